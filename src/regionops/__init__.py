@@ -1,0 +1,11 @@
+"""The region operators of object detection, for PyTorch, TensorFlow, JAX and NumPy.
+
+Every function takes the arrays of any one of these frameworks and returns that framework's arrays, on the
+same device and with gradients. Importing this package imports no framework and compiles nothing.
+"""
+
+from regionops.ops.roi_average.api import prroi_pool, roi_align
+from regionops.ops.roi_pool.api import roi_pool
+
+__version__ = "0.1.0"
+__all__ = ["prroi_pool", "roi_align", "roi_pool"]

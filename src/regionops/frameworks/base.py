@@ -1,0 +1,111 @@
+"""What an adapter gives the operators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.runtime.cpu import memory
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Spec
+
+State = TypeVar("State", bound=tuple[Array, ...])
+
+
+class Namespace(ABC):
+    """The stock operations that portable code is written in, beside Python's operators and slicing.
+
+    Types are named by strings. A size is an int, or a scalar array where it is unknown until run time.
+    """
+
+    abs: Callable[[Array], Array]
+    floor: Callable[[Array], Array]
+    ceil: Callable[[Array], Array]
+    isfinite: Callable[[Array], Array]
+    isnan: Callable[[Array], Array]
+    where: Callable[[Array, Array, Array], Array]
+    reshape: Callable[[Array, Sequence[Any]], Array]
+    transpose: Callable[[Array, Sequence[int]], Array]
+    concatenate: Callable[[Sequence[Array], int], Array]
+    sum: Callable[[Array, int], Array]
+
+    @abstractmethod
+    def dtype(self, array: Array) -> str: ...
+
+    def shape(self, array: Array) -> Sequence[Any]:
+        return tuple(array.shape)
+
+    @abstractmethod
+    def astype(self, array: Array, dtype: str) -> Array:
+        """The array in that type and in row-major order; it may be the array itself."""
+
+    @abstractmethod
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+        """A constant array on the device of `like`."""
+
+    @abstractmethod
+    def arange(self, count: int, like: Array) -> Array:
+        """`0, 1, …` in the type and on the device of `like`."""
+
+    @abstractmethod
+    def take(self, array: Array, indices: Array) -> Array:
+        """`array[indices]`, for indices that are all in range."""
+
+    @abstractmethod
+    def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
+        """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
+
+    @abstractmethod
+    def largest(self, counts: Array) -> Any:
+        """The largest of some whole numbers, or 0 if there are none, as a count for `repeat`."""
+
+    def repeat(self, count: Any, body: Callable[[Any, State], State], state: State) -> State:
+        """`state = body(step, state)` for each step below `count`."""
+        for step in range(count):
+            state = body(step, state)
+        return state
+
+    def number(self, value: Any, like: Array) -> Array:
+        """A size or a step, ready for arithmetic with `like`."""
+        return value
+
+    def clip(self, array: Array, lowest: Array = None, highest: Array = None) -> Array:
+        if lowest is not None:
+            array = self.where(array < lowest, lowest, array)
+        return array if highest is None else self.where(array > highest, highest, array)
+
+
+class Framework(ABC):
+    """Runs operators on one framework's arrays and attaches their gradients."""
+
+    name: str
+    namespace: Namespace
+    index_type = "int64"
+    """The widest integer type that the framework allows."""
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether the value is one of this framework's arrays."""
+
+    @abstractmethod
+    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        """Run an operator. `backend` is `"auto"`, `"kernel"` or `"portable"`."""
+
+    @abstractmethod
+    def peek(self, array: Array) -> HostArray | None:
+        """The array's values if they are concrete, and either in host memory or `checks_on_device()`."""
+
+
+def run_on_host(
+    kernel: Kernel, options: Options, threads: int, arrays: Sequence[HostArray], results: Sequence[HostArray]
+) -> None:
+    """Fill freshly allocated results with the Numba kernels."""
+    for result in results:
+        memory.prefer_huge_pages(result)
+    if any(result.size for result in results):
+        kernel.cpu(options, threads, *map(memory.as_stored, arrays), *map(memory.as_stored, results))
+
+
+def with_like(arguments: Sequence[Any], like: Spec | None) -> Sequence[Any]:
+    """The arguments for a kernel's `results` or portable function."""
+    return arguments if like is None else (*arguments, like)

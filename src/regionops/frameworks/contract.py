@@ -1,0 +1,81 @@
+"""How an operator describes itself to the frameworks, which know none by name."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from regionops.runtime.spec import Spec
+
+Array = Any
+"""An array of any framework."""
+
+Options = Any
+"""A named tuple of the ints, floats, bools and strings that are not arrays."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One computation from arrays to arrays, written three times in the modules of `package`:
+
+        cpu.function(options, threads, *arrays, *results)         fills NumPy views, with Numba
+        cuda.function(options, recipe, *arrays, *results)         records Triton launches that fill buffers
+        portable.function(options, namespace, *arrays) -> results uses stock tensor operations
+
+    `results(options, *specs)` gives the results' specs, and refuses whatever those three could not take.
+
+    A kernel that computes an array's gradient may need that array's shape but not its values. It then sets
+    `takes_like`, and `results` and the portable function get the array's spec as one more, last argument.
+    """
+
+    name: str
+    package: str
+    function: str
+    arrays: tuple[str, ...]
+    options: type
+    results: Callable[..., tuple[Spec, ...]]
+    result_count: int = 1
+    takes_like: bool = False
+
+    @cached_property
+    def cpu(self) -> Callable[..., None]:
+        return self._load("cpu")
+
+    @cached_property
+    def cuda(self) -> Callable[..., None]:
+        return self._load("cuda")
+
+    @cached_property
+    def portable(self) -> Callable[..., tuple[Array, ...]]:
+        return self._load("portable")
+
+    def _load(self, module: str) -> Callable[..., Any]:
+        # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.
+        function: Callable[..., Any]
+        function = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
+        return function
+
+
+class Run(Protocol):
+    """Runs a kernel on the device, and with the backend, of the forward pass."""
+
+    def __call__(
+        self, kernel: Kernel, options: Options, *arrays: Array, like: Spec | None = None
+    ) -> Sequence[Array]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A kernel whose first result has gradients."""
+
+    forward: Kernel
+    training: Kernel
+    """Runs instead of `forward` when a gradient is wanted. It may add results, for the backward pass alone."""
+    backward_kernels: tuple[Kernel, ...]
+    differentiable: Callable[[Options], tuple[bool, ...]]
+    """Which arrays have a gradient. The others are constants."""
+    keep: Callable[[Sequence[bool], Sequence[Array], Sequence[Array]], Mapping[str, Array]]
+    """`keep(wanted, arrays, results)` names what the backward pass needs for the wanted gradients."""
+    backward: Callable[..., tuple[Array | None, ...]]
+    """`backward(run, options, wanted, specs, gradient, **kept)` gives the gradients, `None` where unwanted."""

@@ -1,0 +1,86 @@
+"""The NumPy adapter. NumPy has no gradients, so operators only run forward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from regionops.frameworks.base import Framework, Namespace, run_on_host, with_like
+from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.runtime.cpu import memory, threads
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Spec
+
+
+class NumPyNamespace(Namespace):
+    def __init__(self, module: Any = np) -> None:
+        self._module = module
+        self.abs, self.floor, self.ceil = module.abs, module.floor, module.ceil
+        self.isfinite, self.isnan, self.where = module.isfinite, module.isnan, module.where
+        self.reshape, self.transpose = module.reshape, module.transpose
+        self.concatenate, self.sum = module.concatenate, module.sum
+
+    def dtype(self, array: Array) -> str:
+        return str(array.dtype.name)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return np.asarray(array, dtype, order="C")
+
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+        return self._module.full(shape, value, dtype)
+
+    def arange(self, count: int, like: Array) -> Array:
+        return self._module.arange(count, dtype=like.dtype)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        return array[indices]
+
+    def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
+        np.add.at(array, indices, values)
+        return array
+
+    def largest(self, counts: Array) -> Any:
+        return int(counts.max(initial=0))
+
+
+class NumPyFramework(Framework):
+    name = "NumPy"
+    namespace = NumPyNamespace()
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        return self.run(operator.forward, options, *arrays, backend=backend)
+
+    def peek(self, array: Array) -> HostArray | None:
+        return np.asarray(array)
+
+    def run(
+        self,
+        kernel: Kernel,
+        options: Options,
+        *arrays: HostArray,
+        like: Spec | None = None,
+        backend: str = "auto",
+        thread_count: int = 0,
+    ) -> Sequence[HostArray]:
+        specs = kernel.results(options, *with_like([Spec(a.shape, a.dtype.name) for a in arrays], like))
+        if backend == "portable":
+            with np.errstate(all="ignore"):
+                return kernel.portable(options, self.namespace, *with_like(arrays, like))
+        results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
+        run_on_host(
+            kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results
+        )
+        return results
+
+
+def _native(array: HostArray) -> HostArray:
+    """Kernels step through memory in whole elements of this processor's byte order."""
+    if array.flags.aligned and array.dtype.isnative:
+        return np.asarray(array)
+    return np.array(array, array.dtype.newbyteorder("="))
+
+
+NUMPY = NumPyFramework()

@@ -1,0 +1,43 @@
+"""The PyTorch adapter."""
+
+from collections.abc import Sequence
+
+import torch
+
+from regionops.frameworks.base import Framework
+from regionops.frameworks.contract import Array, Operator, Options
+from regionops.frameworks.settings import checks_on_device
+from regionops.frameworks.torch import autograd, execution, library
+from regionops.frameworks.torch.namespace import NAMESPACE
+from regionops.runtime.cpu.memory import HostArray
+
+
+class TorchFramework(Framework):
+    name = "PyTorch"
+    namespace = NAMESPACE
+
+    def __init__(self, *operators: Operator) -> None:
+        library.register(operators)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        if execution.is_plain_eager(arrays):
+            # Going through the dispatcher would cost more than a small call does altogether.
+            return autograd.apply(operator, options, backend, arrays, execution.execute)
+        if not torch.compiler.is_compiling() and autograd.needs_stock_operations(arrays):
+            return autograd.apply_stock(operator, options, backend, arrays)
+        return autograd.dispatch(operator.forward, options, backend, arrays, None)
+
+    def peek(self, array: Array) -> HostArray | None:
+        if (
+            not (array.is_cpu or checks_on_device())
+            or not execution.is_plain_eager((array,))
+            or array.is_meta
+        ):
+            return None
+        if array.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        values: HostArray = array.numpy(force=True)
+        return values

@@ -1,0 +1,152 @@
+"""Attaching gradients.
+
+First derivatives come from the backward kernels. All others, and everything under `torch.func`, are PyTorch's
+own derivatives of the portable path.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from regionops.frameworks.base import with_like
+from regionops.frameworks.contract import Kernel, Operator, Options
+from regionops.frameworks.settings import fall_back
+from regionops.frameworks.torch import execution
+from regionops.frameworks.torch.namespace import DTYPE_NAMES, NAMESPACE
+from regionops.runtime.spec import Spec
+
+Execute = Callable[[Kernel, Options, str, Sequence[Tensor], Spec | None], Sequence[Tensor]]
+"""Computes a kernel's results and attaches no gradient."""
+
+
+def dispatch(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Tensor]:
+    """Call a kernel through the dispatcher, where tracers, modes and tensor subclasses see it."""
+    outline = () if like is None else (like.shape, like.channels_last)
+    results = getattr(torch.ops.regionops, kernel.name).default(*tensors, *options, backend, *outline)
+    return (results,) if kernel.result_count == 1 else tuple(results)
+
+
+def apply(
+    operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor], execute: Execute
+) -> Sequence[Tensor]:
+    if needs_stock_operations(tensors):
+        return apply_stock(operator, options, backend, tensors)
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+        tensors = _detach_constants(operator, options, tensors)
+        if any([tensor.requires_grad for tensor in tensors]):
+            results: Sequence[Tensor] = _Operation.apply((operator, options, backend, execute), *tensors)
+            return results
+    return execute(operator.forward, options, backend, tensors, None)
+
+
+def apply_backward(
+    kernel: Kernel,
+    options: Options,
+    backend: str,
+    tensors: Sequence[Tensor],
+    like: Spec | None,
+    execute: Execute,
+) -> Sequence[Tensor]:
+    """Run a backward kernel, whose results may be differentiated in their turn."""
+    if needs_stock_operations(tensors):
+        return _run_stock(kernel, options, backend, tensors, like)
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+        results: Sequence[Tensor] = _Gradient.apply((kernel, options, backend, like, execute), *tensors)
+        return results
+    return execute(kernel, options, backend, tensors, like)
+
+
+def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is at work."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def apply_stock(
+    operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    return _run_stock(operator.forward, options, backend, _detach_constants(operator, options, tensors), None)
+
+
+def _run_stock(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Tensor]:
+    execution.result_specs(kernel, options, tensors, like)
+    fall_back(kernel.name, backend, "torch.func and forward-mode derivatives need the portable path")
+    return kernel.portable(options, NAMESPACE, *with_like(tensors, like))
+
+
+def _detach_constants(operator: Operator, options: Options, tensors: Sequence[Tensor]) -> list[Tensor]:
+    varies = operator.differentiable(options)
+    return [tensor if variable else tensor.detach() for tensor, variable in zip(tensors, varies, strict=True)]
+
+
+def _like(tensor: Tensor) -> Spec:
+    """A gradient in its tensor's memory format saves autograd a copy."""
+    channels_last = tensor.ndim == 4 and bool(tensor.stride(1) == 1) and not tensor.is_contiguous()
+    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], channels_last)
+
+
+class _Operation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, call: tuple[Operator, Options, str, Execute], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        operator, options, backend, execute = context.call = call
+        results = execute(operator.training, options, backend, tensors, None)
+        kept = operator.keep(context.needs_input_grad[1:], tensors, results)
+        context.save_for_backward(*kept.values())
+        context.names, context.specs = list(kept), [*map(_like, tensors)]
+        context.set_materialize_grads(False)
+        return tuple(results[: operator.forward.result_count])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * len(context.needs_input_grad)
+        operator, options, backend, _execute = context.call
+
+        def run(
+            kernel: Kernel, options: Options, *tensors: Tensor, like: Spec | None = None
+        ) -> Sequence[Tensor]:
+            if execution.is_plain_eager(tensors):
+                return apply_backward(kernel, options, backend, tensors, like, execution.execute)
+            if needs_stock_operations(tensors):
+                return _run_stock(kernel, options, backend, tensors, like)
+            return dispatch(kernel, options, backend, tensors, like)
+
+        kept = dict(zip(context.names, context.saved_tensors, strict=True))
+        return None, *operator.backward(
+            run, options, context.needs_input_grad[1:], context.specs, gradient, **kept
+        )
+
+
+class _Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, call: tuple[Kernel, Options, str, Spec | None, Execute], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        kernel, options, backend, like, execute = context.call = call
+        context.save_for_backward(*tensors)
+        return tuple(execute(kernel, options, backend, tensors, like))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        kernel, options, _, like, _ = context.call
+        tensors, wanted = context.saved_tensors, context.needs_input_grad[1:]
+
+        def portable(variables: dict[int, Tensor]) -> tuple[Tensor, ...]:
+            arrays = [variables.get(position, tensor) for position, tensor in enumerate(tensors)]
+            return tuple(kernel.portable(options, NAMESPACE, *with_like(arrays, like)))
+
+        variables = {position: tensor for position, tensor in enumerate(tensors) if wanted[position]}
+        (found,) = torch.func.vjp(portable, variables)[1](gradients)
+        return None, *map(found.get, range(len(tensors)))

@@ -1,0 +1,145 @@
+"""Running a kernel on real tensors, on whatever device they are."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regionops.frameworks.base import run_on_host, with_like
+from regionops.frameworks.contract import Kernel, Options
+from regionops.frameworks.settings import fall_back
+from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
+from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
+from regionops.runtime.cuda import launcher
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
+from regionops.runtime.spec import Spec
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
+
+
+def is_plain_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are ordinary tensors and nothing is tracing, transforming or intercepting the call."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor) or tensor.is_neg():
+            return False
+    return True
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype])
+
+
+def result_specs(
+    kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Spec]:
+    """Check a call, and describe its results."""
+    for name, tensor in zip(kernel.arrays, tensors, strict=True):
+        if tensor.device != tensors[0].device:
+            raise ValueError(
+                f"{kernel.name}: {name} must be on the device of {kernel.arrays[0]}, {tensors[0].device}, "
+                f"got {tensor.device}"
+            )
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{kernel.name}: {name} must be a dense tensor, got {tensor.layout}")
+    return kernel.results(options, *with_like([*map(spec_of, tensors)], like))
+
+
+def allocate(spec: Spec, device: torch.device) -> Tensor:
+    memory_format = torch.channels_last if spec.channels_last else torch.contiguous_format
+    return torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=device, memory_format=memory_format)
+
+
+def execute(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Tensor]:
+    """The kernel's results. Gradients are the caller's business."""
+    first = tensors[0]
+    if first.is_cuda and backend != "portable":
+        index = first.get_device()
+        obstacle = gpu_obstacle(index)
+        if obstacle is None:
+            return _launch(kernel, options, tensors, like, index)
+        fall_back(kernel.name, backend, obstacle, mendable=True)
+
+    specs = result_specs(kernel, options, tensors, like)
+    if first.is_meta:
+        return [allocate(spec, first.device) for spec in specs]
+    if backend != "portable" and first.is_cpu:
+        results = [allocate(spec, first.device) for spec in specs]
+        run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], [*map(_view, results)])
+        return results
+    if backend != "portable":
+        fall_back(kernel.name, backend, f"there are no kernels for {first.device.type} devices")
+    with torch.no_grad():
+        results = list(kernel.portable(options, NAMESPACE, *with_like(tensors, like)))
+    return [
+        result.contiguous(memory_format=torch.channels_last) if spec.channels_last else result
+        for result, spec in zip(results, specs, strict=True)
+    ]
+
+
+@functools.cache
+def gpu_obstacle(index: int) -> str | None:
+    """Why the Triton kernels cannot run on this GPU, if they cannot."""
+    if torch.version.hip:
+        return "there are no kernels for AMD GPUs"
+    major, minor = torch.cuda.get_device_capability(index)
+    return launcher.obstacle(10 * major + minor)
+
+
+def _view(tensor: Tensor) -> HostArray:
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(_BFLOAT16_STORAGE)
+    return tensor.numpy(force=True)
+
+
+def _launch(
+    kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None, index: int
+) -> Sequence[Tensor]:
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    forms = [
+        (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0)
+        for tensor, address in zip(tensors, addresses, strict=True)
+    ]
+    key = (kernel, options, like, *forms)
+    plan, device, allocations = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
+    # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
+    made = [
+        torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype in allocations
+    ]
+    addresses += [tensor.data_ptr() for tensor in made]
+    plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
+    return made[: kernel.result_count]
+
+
+# Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once.
+_plans: dict[object, Any] = {}
+_MAX_PLANS = 2048
+
+
+def _make_plan(
+    key: object, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None, index: int
+) -> Any:
+    recipe = record(kernel, options, tensors, like)
+    allocations = [(spec.shape, spec.strides(), DTYPES[spec.dtype]) for spec in recipe.allocations]
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    entry = _plans[key] = launcher.Plan(recipe, launcher.device(index)), tensors[0].device, allocations
+    return entry
+
+
+def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Recipe:
+    specs = result_specs(kernel, options, tensors, like)
+    arrays = [(spec_of(t), t.stride(), t.data_ptr() % POINTER_ALIGNMENT == 0) for t in tensors]
+    return Recipe(functools.partial(kernel.cuda, options), arrays, specs)

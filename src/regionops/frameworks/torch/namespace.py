@@ -1,0 +1,48 @@
+"""PyTorch's stock operations, for the portable path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from regionops.frameworks.base import Namespace
+from regionops.frameworks.contract import Array
+
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class TorchNamespace(Namespace):
+    def __init__(self) -> None:
+        self.abs, self.floor, self.ceil = torch.abs, torch.floor, torch.ceil
+        self.isfinite, self.isnan, self.where = torch.isfinite, torch.isnan, torch.where
+        self.reshape, self.transpose, self.sum = torch.reshape, torch.permute, torch.sum
+        self.concatenate = lambda arrays, axis: torch.cat(list(arrays), axis)
+
+    def dtype(self, array: Array) -> str:
+        return DTYPE_NAMES[array.dtype]
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return array.to(DTYPES[dtype], memory_format=torch.contiguous_format).contiguous()
+
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+        return torch.full(shape, value, dtype=DTYPES[dtype], device=like.device)
+
+    def arange(self, count: int, like: Array) -> Array:
+        return torch.arange(count, dtype=like.dtype, device=like.device)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        return array.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+    def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
+        return array.index_add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
+
+    def largest(self, counts: Array) -> Any:
+        return int(counts.detach().max()) if counts.numel() else 0
+
+
+NAMESPACE = TorchNamespace()

@@ -1,0 +1,1 @@
+"""What the operators that pool boxes from a map have in common."""

@@ -1,0 +1,204 @@
+"""The arguments that every pooling operator takes, checked and brought into one form."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from regionops.frameworks import framework_of
+from regionops.frameworks.base import Framework
+from regionops.frameworks.contract import Array
+from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
+
+Boxes = Array | Sequence[Array]
+OutputSize = int | Sequence[int]
+
+PADDING = -1
+"""The image index of a box that only fills a row: zeros out, no gradient."""
+BROKEN = -2
+"""What kernels make of the image index of a box that is not finite or names no image: NaN out, no gradient."""
+
+FARTHEST = 2.0**120
+"""Scaled coordinates are clipped to this, so that the distance between two of them is finite."""
+
+MAX_OUTPUT_SIDE = 4096
+MAX_MAP_SIDE = 2**20  # float32 still resolves an eighth of a cell there
+MAX_IMAGES = 2**24  # float32 holds no larger image index
+MAX_COUNT = 2**31 - 1  # of cells in an image, of channels, and of bins in a call
+
+
+class Pooling(Protocol):
+    """The options that all pooling operators have."""
+
+    @property
+    def pooled_height(self) -> int: ...
+    @property
+    def pooled_width(self) -> int: ...
+    @property
+    def spatial_scale(self) -> float: ...
+    @property
+    def layout(self) -> str: ...
+
+
+def integer(operator: str, argument: str, value: Any) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
+        raise TypeError(f"{operator}: {argument} must be an integer, got {value!r}")
+    return int(value)
+
+
+def flag(operator: str, argument: str, value: Any) -> bool:
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{operator}: {argument} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def pooling_options(
+    operator: str, output_size: Any, spatial_scale: Any, layout: Any
+) -> tuple[int, int, float, str]:
+    """The fields of `Pooling`, as plain Python values."""
+    if not isinstance(output_size, (tuple, list)):
+        height = width = output_size
+    elif len(output_size) == 2:
+        height, width = output_size
+    else:
+        raise ValueError(
+            f"{operator}: output_size must be an integer or (height, width), got {output_size!r}"
+        )
+    if not isinstance(spatial_scale, (float, int, numbers.Real)):
+        raise TypeError(f"{operator}: spatial_scale must be a number, got {spatial_scale!r}")
+    if not isinstance(layout, str):
+        raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+    height, width = integer(operator, "output_size", height), integer(operator, "output_size", width)
+    return height, width, float(spatial_scale), layout
+
+
+def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework, Array]:
+    """The map's framework, and the boxes as one `(K, 5)` array in the type of the geometry."""
+    framework = framework_of(operator, "input", input)
+    dtype = arithmetic_type(framework.namespace.dtype(input))
+    if isinstance(boxes, (list, tuple)):
+        return framework, _join(operator, framework, input, boxes, dtype)
+    boxes = _convert(operator, framework, boxes, dtype)
+    values = framework.peek(boxes)
+    if (
+        values is not None
+        and values.shape[1:] == (5,)
+        and len(input.shape) == 4
+        and input.shape[0] is not None
+    ):
+        _check_image_indices(operator, values[:, 0], input.shape[0])
+    return framework, boxes
+
+
+def _convert(operator: str, framework: Framework, boxes: Array, dtype: str) -> Array:
+    if not framework.owns(boxes):
+        raise TypeError(
+            f"{operator}: boxes must be a {framework.name} array like input, or a list with one for each image, "
+            f"got {type(boxes).__module__}.{type(boxes).__name__}"
+        )
+    given = framework.namespace.dtype(boxes)
+    if given == dtype:
+        return boxes
+    if given not in FLOAT_TYPES and not given.startswith(("int", "uint")):
+        raise TypeError(f"{operator}: boxes must hold floats or integers, got {given}")
+    return framework.namespace.astype(boxes, dtype)
+
+
+def _join(operator: str, framework: Framework, input: Array, per_image: Sequence[Array], dtype: str) -> Array:
+    xp = framework.namespace
+    rows = []
+    for image, given in enumerate(per_image):
+        corners = _convert(operator, framework, given, dtype)
+        if len(corners.shape) != 2 or _differs(corners.shape[1], 4):
+            raise ValueError(f"{operator}: boxes[{image}] must have shape (K, 4), got {tuple(corners.shape)}")
+        rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
+    if len(input.shape) == 4 and _differs(input.shape[0], len(rows)):
+        raise ValueError(
+            f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, "
+            f"got {len(rows)}"
+        )
+    return xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input)
+
+
+def _check_image_indices(operator: str, indices: Any, images: int) -> None:
+    named = (indices >= PADDING) & (indices < images) & (indices == np.floor(indices))
+    if not named.all():
+        row = int(named.argmin())
+        raise ValueError(
+            f"{operator}: boxes[{row}, 0] must be the index of one of the {images} images, or -1 for padding, "
+            f"got {indices[row]:g}"
+        )
+
+
+def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
+    """A shape as `(N, C, H, W)`."""
+    first, second, third, fourth = shape
+    return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
+
+
+def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Spec:
+    """Check a pooling call, and describe its result."""
+    _check_options(operator, options)
+    if len(input.shape) != 4:
+        raise ValueError(
+            f"{operator}: input must have shape ({', '.join(options.layout)}), got {input.shape}"
+        )
+    if input.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{operator}: input must be float32, float64, float16 or bfloat16, got {input.dtype}")
+    if len(boxes.shape) != 2 or _differs(boxes.shape[1], 5):
+        hint = "; put the image index in column 0, or pass a list" if boxes.shape[1:] == (4,) else ""
+        raise ValueError(f"{operator}: boxes must have shape (K, 5), got {boxes.shape}{hint}")
+    if boxes.dtype != arithmetic_type(input.dtype):
+        raise TypeError(
+            f"{operator}: boxes must be {arithmetic_type(input.dtype)} for {input.dtype} input, got {boxes.dtype}"
+        )
+    images, channels, height, width = map_sizes(input.shape, options.layout)
+    count, bins = boxes.shape[0], (options.pooled_height, options.pooled_width)
+    if _known(height, width) and height * width == 0 and _differs(count, 0):
+        raise ValueError(f"{operator}: input must have at least one cell to pool from, got {input.shape}")
+    for subject, sizes, limit in (
+        ("images in input", (images,), MAX_IMAGES),
+        ("channels in input", (channels,), MAX_COUNT),
+        ("rows in input", (height,), MAX_MAP_SIDE),
+        ("columns in input", (width,), MAX_MAP_SIDE),
+        ("cells in an image of input", (height, width), MAX_COUNT),
+        ("bins in all boxes together", (count, *bins), MAX_COUNT),
+    ):
+        if _known(*sizes) and math.prod(sizes) > limit:
+            raise ValueError(f"{operator}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
+    return Spec(
+        (count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype
+    )
+
+
+def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
+    """For the arrays that a backward kernel gets from the forward pass."""
+    same_rank = len(given.shape) == len(wanted.shape)
+    if given.dtype != wanted.dtype or not same_rank or any(map(_differs, given.shape, wanted.shape)):
+        raise ValueError(
+            f"{operator}: {argument} must be {wanted.dtype} of shape {wanted.shape}, "
+            f"got {given.dtype} of shape {given.shape}"
+        )
+
+
+def _check_options(operator: str, options: Pooling) -> None:
+    size = options.pooled_height, options.pooled_width
+    if min(size) < 1 or max(size) > MAX_OUTPUT_SIDE:
+        raise ValueError(f"{operator}: output_size must be between 1 and {MAX_OUTPUT_SIDE}, got {size}")
+    if not 0 < options.spatial_scale <= FARTHEST:
+        raise ValueError(
+            f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}"
+        )
+    if options.layout not in ("NCHW", "NHWC"):
+        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
+
+
+def _known(*sizes: object) -> bool:
+    """Limits are tested on plain ints alone. Testing a symbolic size would tie the traced graph to the answer."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _differs(size: Any, wanted: Any) -> bool:
+    return _known(size, wanted) and bool(size != wanted)

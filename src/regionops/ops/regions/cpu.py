@@ -1,0 +1,193 @@
+"""Reading boxes, and cutting the work into jobs, on the CPU.
+
+A job is one *group* of boxes and one block of channels. It copies the group's window of the map into a slab, or
+the reverse, and no two jobs write to the same place. No sum depends on how the groups were cut.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
+from regionops.runtime.cpu import slabs, threads
+from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
+from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.slabs import Window
+from regionops.runtime.spec import ceil_divide
+
+# Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
+_ROW_OVERHEAD = 16
+
+
+class Regions(NamedTuple):
+    images: HostArray
+    """`(K,)`: each box's image, or `PADDING` or `BROKEN`."""
+    reach: HostArray
+    """`(K, 2, 2)`: for rows and for columns, the first cell that a box reads and the one after the last."""
+
+    @classmethod
+    def empty(cls, count: int) -> "Regions":
+        return cls(np.empty(count, np.int32), np.zeros((count, 2, 2), np.int32))
+
+
+class Groups(NamedTuple):
+    order: HostArray
+    """The boxes' numbers, sorted by image and top row."""
+    table: HostArray
+    """One row a group: its image, where it starts and stops in `order`, and its window."""
+
+
+class Job(NamedTuple):
+    image: int
+    start: int
+    stop: int
+    window: Window
+    channel: int
+
+
+def channels_first(array: HostArray, layout: str) -> HostArray:
+    return array if layout == "NCHW" else array.transpose(0, 3, 1, 2)
+
+
+def run_jobs(
+    work: Callable[..., None],
+    thread_count: int,
+    regions: Regions,
+    maps: HostArray,
+    tiles: HostArray,
+    *arguments: Any,
+    writes_maps: bool = False,
+    extra_tiles: tuple[type, ...] = (),
+) -> None:
+    """Call `work(first, last, groups, lanes, slab, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
+
+    `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `slab` has room for any group's window, and
+    each tile for one box's bins.
+    """
+    dtype = np.dtype(np.float64 if maps.dtype == np.float64 else np.float32)
+    lanes = slabs.lanes_for(maps.shape[1], dtype.itemsize)
+    blocks = ceil_divide(maps.shape[1], lanes)
+    covered = maps.size if writes_maps else 0
+    if thread_count > 1:
+        sides = regions.reach[:, :, 1] - regions.reach[:, :, 0]
+        covered += int(sides[:, 0].astype(np.int64) @ sides[:, 1]) * maps.shape[1]
+    thread_count = threads.worth_using(thread_count, tiles.size + covered)
+    pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
+
+    order = np.lexsort((regions.reach[:, 0, 0], regions.images))
+    table = np.empty((len(maps) * pieces if writes_maps else len(order), 7), np.int64)
+    if writes_maps:
+        group_count, cells = _group_by_rows(regions, order, maps.shape, pieces, table)
+    else:
+        group_count, cells = _group_by_boxes(regions, order, pieces, table)
+    groups = Groups(order, table[:group_count])
+
+    def worker(turns: threads.Turns) -> None:
+        slab = aligned_empty((cells, lanes), dtype)
+        scratch = [aligned_empty((*tiles.shape[2:], lanes), each) for each in (dtype, *extra_tiles)]
+        for first, last in turns:
+            work(first, last, groups, Constant(lanes), slab, *scratch, maps, tiles, *arguments)
+
+    threads.share(worker, group_count * blocks, thread_count)
+
+
+@inlined
+def job_of(number: int, groups: Groups, channels: int, lanes: int) -> Job:
+    blocks = (channels + lanes - 1) // lanes
+    table, group = groups.table, number // blocks
+    window = Window(table[group, 3], table[group, 4], table[group, 5], table[group, 6])
+    return Job(table[group, 0], table[group, 1], table[group, 2], window, number % blocks * lanes)
+
+
+@helper
+def image_of(boxes: HostArray, box: int, images: int) -> int:
+    index = boxes[box, 0]
+    if index == PADDING:
+        return PADDING
+    if not (0 <= index < images and index == np.floor(index)):
+        return BROKEN
+    for column in range(1, 5):
+        if not math.isfinite(boxes[box, column]):
+            return BROKEN
+    return int(index)
+
+
+@helper
+def scaled_ends(boxes: HostArray, box: int, axis: int, scale: Any) -> tuple[Any, Any]:
+    """A box's two ends in cells. Axis 0 is the rows, as in shapes, although boxes give x first."""
+    farthest = boxes.dtype.type(FARTHEST)
+    start, end = boxes[box, 2 - axis] * scale, boxes[box, 4 - axis] * scale
+    return min(max(start, -farthest), farthest), min(max(end, -farthest), farthest)
+
+
+@kernel
+def _group_by_boxes(regions: Regions, order: HostArray, pieces: int, table: HostArray) -> tuple[int, int]:
+    """Groups that share out the boxes. Returns their number, and the cells in the largest window."""
+    count = cells = start = 0
+    while start < len(order):
+        image, stop, apart = regions.images[order[start]], start, 0
+        while stop < len(order) and regions.images[order[stop]] == image:
+            apart += _copy_cost(_window(regions, order, stop, stop + 1))
+            stop += 1
+        # A few boxes on a large map are cheaper to copy one by one.
+        size = 1 if apart < _copy_cost(_window(regions, order, start, stop)) else -((start - stop) // pieces)
+        for first in range(start, stop, size):
+            last = min(first + size, stop)
+            cells = max(
+                cells, _set_group(table, count, image, first, last, _window(regions, order, first, last))
+            )
+            count += 1
+        start = stop
+    return count, cells
+
+
+@kernel
+def _group_by_rows(
+    regions: Regions, order: HostArray, shape: tuple[int, ...], pieces: int, table: HostArray
+) -> tuple[int, int]:
+    """Groups that share out the rows of the maps, each with all boxes of its image."""
+    images, _, height, width = shape
+    count = cells = stop = 0
+    for image in range(images):
+        start = stop
+        while start < len(order) and regions.images[order[start]] < image:
+            start += 1
+        stop = start
+        while stop < len(order) and regions.images[order[stop]] == image:
+            stop += 1
+        for piece in range(pieces):
+            top, bottom = height * piece // pieces, height * (piece + 1) // pieces
+            cells = max(
+                cells, _set_group(table, count, image, start, stop, Window(top, 0, bottom - top, width))
+            )
+            count += 1
+    return count, cells
+
+
+@helper
+def _window(regions: Regions, order: HostArray, start: int, stop: int) -> Window:
+    """The smallest window that holds every cell that these boxes read."""
+    reach = regions.reach
+    top = left = 2**31
+    bottom = right = 0
+    for position in range(start, stop):
+        box = order[position]
+        if reach[box, 0, 0] < reach[box, 0, 1] and reach[box, 1, 0] < reach[box, 1, 1]:
+            top, bottom = min(top, reach[box, 0, 0]), max(bottom, reach[box, 0, 1])
+            left, right = min(left, reach[box, 1, 0]), max(right, reach[box, 1, 1])
+    top, left = min(top, bottom), min(left, right)
+    return Window(top, left, bottom - top, right - left)
+
+
+@helper
+def _copy_cost(window: Window) -> int:
+    return window.rows * (window.columns + _ROW_OVERHEAD)
+
+
+@helper
+def _set_group(table: HostArray, group: int, image: int, start: int, stop: int, window: Window) -> int:
+    table[group, 0], table[group, 1], table[group, 2] = image, start, stop
+    table[group, 3], table[group, 4], table[group, 5], table[group, 6] = window
+    return window.rows * window.columns

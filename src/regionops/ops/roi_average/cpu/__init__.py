@@ -1,0 +1,170 @@
+"""RoI align and precise RoI pooling on the CPU, one vector of channels at a time."""
+
+import numpy as np
+
+from regionops.ops.regions.arguments import BROKEN
+from regionops.ops.regions.cpu import Groups, channels_first, job_of, run_jobs
+from regionops.ops.roi_average.cpu.taps import Taps, find_taps
+from regionops.ops.roi_average.options import Averaging
+from regionops.runtime.cpu import simd, slabs
+from regionops.runtime.cpu.jit import Constant, kernel
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.simd import address, advance, load, multiply_add, store
+from regionops.runtime.cpu.slabs import Window
+from regionops.runtime.spec import ceil_divide
+
+
+def forward(options: Averaging, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
+    maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
+    regions, taps = find_taps(options, boxes, maps.shape)
+    run_jobs(average_bins, threads, regions, maps, pooled, taps)
+
+
+def map_gradient(
+    options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray
+) -> None:
+    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
+    regions, taps = find_taps(options, boxes, maps.shape)
+    run_jobs(spread_bins, threads, regions, maps, gradient, taps, writes_maps=True)
+
+
+def box_gradient(
+    options: Averaging,
+    threads: int,
+    gradient: HostArray,
+    input: HostArray,
+    boxes: HostArray,
+    result: HostArray,
+) -> None:
+    maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
+    regions, taps = find_taps(options, boxes, maps.shape, with_slopes=True)
+    lanes = slabs.lanes_for(maps.shape[1], boxes.itemsize)
+    shares = np.zeros((ceil_divide(maps.shape[1], lanes), len(boxes), 5), boxes.dtype)
+    # One register's worth of lanes, so that the seven running sums stay in registers.
+    folded = Constant(min(lanes, 32 // boxes.itemsize))
+    run_jobs(weigh_slopes, threads, regions, maps, gradient, taps, folded, shares)
+    with np.errstate(all="ignore"):
+        shares.sum(axis=0, out=result)
+
+
+@kernel
+def average_bins(
+    first: int,
+    last: int,
+    groups: Groups,
+    block: Constant,
+    slab: HostArray,
+    tile: HostArray,
+    maps: HostArray,
+    pooled: HostArray,
+    taps: Taps,
+) -> None:
+    lanes = block.value
+    _, channels, bin_rows, bin_columns = pooled.shape
+    cells, weights = address(taps.cells), address(taps.weights)
+    zero = simd.zeros(address(slab), lanes)
+    for number in range(first, last):
+        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
+        slabs.pack(maps, image, channel, window, address(slab), lanes)
+        initial = simd.full(zero, np.nan) if image == BROKEN else zero
+        for position in range(start, stop):
+            box = groups.order[position]
+            row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
+            column_taps = advance(row_taps, bin_rows)
+            for bin_row in range(bin_rows):
+                for bin_column in range(bin_columns):
+                    total = initial
+                    for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
+                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                            values = load(row, cells[across] * lanes, zero)
+                            total = multiply_add(weights[down] * weights[across], values, total)
+                    store(address(tile), (bin_row * bin_columns + bin_column) * lanes, total)
+            slabs.unpack(address(tile), lanes, pooled, box, channel, Window(0, 0, bin_rows, bin_columns))
+
+
+@kernel
+def spread_bins(
+    first: int,
+    last: int,
+    groups: Groups,
+    block: Constant,
+    slab: HostArray,
+    tile: HostArray,
+    maps: HostArray,
+    gradient: HostArray,
+    taps: Taps,
+) -> None:
+    lanes = block.value
+    _, channels, bin_rows, bin_columns = gradient.shape
+    cells, weights = address(taps.cells), address(taps.weights)
+    zero = simd.zeros(address(slab), lanes)
+    for number in range(first, last):
+        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
+        slabs.clear(address(slab), window, lanes)
+        for position in range(start, stop):
+            box = groups.order[position]
+            slabs.pack(gradient, box, channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+            row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
+            column_taps = advance(row_taps, bin_rows)
+            for bin_row in range(bin_rows):
+                for bin_column in range(bin_columns):
+                    upstream = load(address(tile), (bin_row * bin_columns + bin_column) * lanes, zero)
+                    for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
+                        if not 0 <= cells[down] - window.top < window.rows:
+                            continue
+                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                            weight, cell = weights[down] * weights[across], cells[across] * lanes
+                            store(row, cell, multiply_add(weight, upstream, load(row, cell, zero)))
+        slabs.unpack(address(slab), lanes, maps, image, channel, window)
+
+
+@kernel
+def weigh_slopes(
+    first: int,
+    last: int,
+    groups: Groups,
+    block: Constant,
+    slab: HostArray,
+    tile: HostArray,
+    maps: HostArray,
+    gradient: HostArray,
+    taps: Taps,
+    folded: Constant,
+    shares: HostArray,
+) -> None:
+    """Each block of channels' share of each box's gradient."""
+    lanes = block.value
+    _, channels, bin_rows, bin_columns = gradient.shape
+    cells, weights, slopes = address(taps.cells), address(taps.weights), address(taps.slopes)
+    wide, zero = simd.zeros(address(slab), lanes), simd.zeros(address(slab), folded.value)
+    for number in range(first, last):
+        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
+        slabs.pack(maps, image, channel, window, address(slab), lanes)
+        for position in range(start, stop if window.rows else start):
+            box = groups.order[position]
+            slabs.pack(gradient, box, channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+            row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
+            column_taps = advance(row_taps, bin_rows)
+            left = top = right = bottom = zero
+            for bin_row in range(bin_rows):
+                for bin_column in range(bin_columns):
+                    upstream = load(address(tile), (bin_row * bin_columns + bin_column) * lanes, wide)
+                    for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
+                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        weighted = by_left = by_right = zero
+                        for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                            product = simd.folded_product(
+                                upstream, load(row, cells[across] * lanes, wide), zero
+                            )
+                            weighted = multiply_add(weights[across], product, weighted)
+                            by_left = multiply_add(slopes[2 * across], product, by_left)
+                            by_right = multiply_add(slopes[2 * across + 1], product, by_right)
+                        left = multiply_add(weights[down], by_left, left)
+                        right = multiply_add(weights[down], by_right, right)
+                        top = multiply_add(slopes[2 * down], weighted, top)
+                        bottom = multiply_add(slopes[2 * down + 1], weighted, bottom)
+            share = advance(address(shares), (channel // lanes * shares.shape[1] + box) * 5)
+            share[1], share[2] = simd.lane_sum(left), simd.lane_sum(top)
+            share[3], share[4] = simd.lane_sum(right), simd.lane_sum(bottom)

@@ -1,0 +1,1 @@
+"""What kernels run on: memory, threads, compilers and caches. Private, and knows no framework."""

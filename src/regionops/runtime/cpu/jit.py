@@ -1,0 +1,108 @@
+"""The two decorators that Numba code is written with."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import caching, compiler, compiler_lock, serialize
+
+from regionops.runtime import cache
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they do without reference counts, which are atomic operations on every array
+# passed. NumPy's error model spares each division a test for zero. There is no fastmath: geometry must round
+# exactly as written, and sums ask for fused multiply-adds one by one.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+class Constant(NamedTuple):
+    """An integer argument that is compiled into the kernel."""
+
+    value: int
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels and other helpers call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A helper for inner loops, where vectors must stay in registers."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+class kernel(Generic[Arguments, Result]):
+    """Compile a function that Python calls, once for each combination of element types and constants.
+
+    Numba alone would compile it again for each mix of contiguous, strided and read-only arrays.
+    """
+
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        self._function = function
+        self._entry_points: dict[object, Callable[..., Result]] = {}
+
+    def __call__(self, *arguments: Arguments.args, **_: Arguments.kwargs) -> Result:
+        variant = _variant(arguments)
+        if variant not in self._entry_points:
+            dispatcher = numba.njit(**_OPTIONS)(self._function)
+            dispatcher._cache = _DiskCache(self._function)
+            self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
+        return self._entry_points[variant](*arguments)
+
+
+def _variant(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return value.dtype
+    if isinstance(value, tuple):
+        return value if isinstance(value, Constant) else tuple(map(_variant, value))
+    return type(value)
+
+
+def _numba_type(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return types.Array(numba.from_dtype(value.dtype), value.ndim, "A")
+    if isinstance(value, Constant):
+        return types.NamedTuple([types.IntegerLiteral(value.value)], Constant)
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([_numba_type(field) for field in value], type(value))
+    return numba.typeof(value)
+
+
+class _DiskCache(caching.NullCache):  # type: ignore[misc]
+    """Keeps Numba's compiled code in our cache.
+
+    Numba's own raises when no folder is writable, and overlooks changes to the helpers in other files.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = function.__name__
+        self._module = function.__module__
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        if payload := cache.load(self._name, self._key(signature, context)):
+            return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        cache.compilations.info("compiling %s for the CPU", self._name)
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        key = self._key(signature, compiled.target_context)
+        cache.save(self._name, key, serialize.dumps(compiled._reduce()))
+
+    def _key(self, signature: Any, context: Any) -> str:
+        versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
+        return repr((self._module, signature, context.codegen().magic_tuple(), versions))
+
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would inherit a lock that nobody will ever release.
+    _lock = compiler_lock.global_compiler_lock._lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,215 @@
+"""Pointers and explicit vectors for Numba.
+
+A vector has any number of lanes; LLVM spreads it over as many registers as the processor needs. Offsets count
+elements and are not checked. Loads and stores convert between a vector's type and the 16-bit floats in memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as numba_intrinsic
+from numba.extending import models, register_model
+
+from regionops.runtime.cpu import halves
+
+Pointer = Any
+Vector = Any
+Lowering = tuple[Any, Callable[..., Any]]
+"""What defines an intrinsic: its signature, and the function that emits its instructions."""
+
+TRANSPOSE_SIDE = 8
+
+_INT32 = ir.IntType(32)
+
+
+def intrinsic(definition: Callable[..., Lowering | None]) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = numba_intrinsic(prefer_literal=True)(definition)
+    return compiled
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"Vector({element}, {lanes})")
+
+
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        element = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+register_model(VectorType)(_VectorModel)
+
+
+@intrinsic
+def address(_: Any, array: Any) -> Lowering:
+    """A pointer to the array's first element. Indexing it skips the test for negative indices."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def advance(_: Any, pointer: Any, offset: Any) -> Lowering:
+    return pointer(pointer, types.intp), lambda context, builder, _, values: builder.gep(
+        values[0], values[1:]
+    )
+
+
+@intrinsic
+def zeros(_: Any, pointer: Any, lanes: Any) -> Lowering | None:
+    """A vector of the pointer's element type. `lanes` must be known at compile time."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    vector = VectorType(pointer.dtype, lanes.literal_value)
+    return vector(pointer, lanes), lambda context, *_: context.get_constant_null(vector)
+
+
+@intrinsic
+def full(_: Any, like: VectorType, value: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _broadcast(builder, values[1], like.lanes)
+
+    return like(like, like.element), emit
+
+
+@intrinsic
+def load(_: Any, pointer: Any, offset: Any, like: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _load(builder, pointer.dtype, values[0], values[1], like.lanes)
+
+    return like(pointer, types.intp, like), emit
+
+
+@intrinsic
+def store(_: Any, pointer: Any, offset: Any, vector: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _store(builder, pointer.dtype, *values)
+
+    return types.void(pointer, types.intp, vector), emit
+
+
+@intrinsic
+def multiply_add(_: Any, factor: Any, vector: VectorType, total: VectorType) -> Lowering:
+    """`factor * vector + total`, fused where the processor can. `factor` is a scalar or a vector."""
+    is_vector = isinstance(factor, VectorType)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        factors = values[0] if is_vector else _broadcast(builder, values[0], vector.lanes)
+        return builder.fadd(
+            builder.fmul(factors, values[1], flags=["contract"]), values[2], flags=["contract"]
+        )
+
+    return vector(vector if is_vector else vector.element, vector, vector), emit
+
+
+@intrinsic
+def folded_product(_: Any, left: VectorType, right: VectorType, like: VectorType) -> Lowering:
+    """The lanes' products, added up until only as many are left as `like` has."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = None
+        for first in range(0, left.lanes, like.lanes):
+            parts = [_shuffle(builder, side, side, range(first, first + like.lanes)) for side in values[:2]]
+            product = builder.fmul(*parts, flags=["contract"])
+            total = product if total is None else builder.fadd(total, product, flags=["contract"])
+        return total
+
+    return like(left, right, like), emit
+
+
+@intrinsic
+def lane_sum(_: Any, vector: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = builder.extract_element(values[0], _INT32(0))
+        for lane in range(1, vector.lanes):
+            total = builder.fadd(total, builder.extract_element(values[0], _INT32(lane)))
+        return total
+
+    return vector.element(vector), emit
+
+
+@intrinsic
+def where_greater(_: Any, left: VectorType, right: VectorType, chosen: Any, otherwise: Any) -> Lowering:
+    """`chosen` in the lanes where `left > right`, and `otherwise` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *values[:2]), *values[2:])
+
+    return chosen(left, right, chosen, otherwise), emit
+
+
+@intrinsic
+def where_nan(_: Any, tested: VectorType, chosen: VectorType, otherwise: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_unordered("uno", values[0], values[0]), *values[1:])
+
+    return chosen(tested, chosen, otherwise), emit
+
+
+@intrinsic
+def move(_: Any, source: Any, target: Any, lanes: Any) -> Lowering | None:
+    """Copy `lanes` adjacent elements. `lanes` must be known at compile time."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = _load(builder, source.dtype, values[0], _INT32(0), lanes.literal_value)
+        _store(builder, target.dtype, values[1], _INT32(0), vector)
+
+    return types.void(source, target, lanes), emit
+
+
+@intrinsic
+def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Lowering:
+    """Copy an 8×8 square whose rows are `source_step` apart to one whose columns are `target_step` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def offsets(step: Any) -> list[Any]:
+            return [builder.mul(step, cgutils.intp_t(row)) for row in range(TRANSPOSE_SIDE)]
+
+        rows = [_load(builder, source.dtype, values[0], at, TRANSPOSE_SIDE) for at in offsets(values[1])]
+        # Each round exchanges the off-diagonal corners of squares twice the size of the last round's.
+        for size in (1, 2, 4):
+            upper = [lane + TRANSPOSE_SIDE - size if lane & size else lane for lane in range(TRANSPOSE_SIDE)]
+            lower = [lane + size for lane in upper]
+            for row in range(TRANSPOSE_SIDE):
+                if not row & size:
+                    pair = rows[row], rows[row + size]
+                    rows[row], rows[row + size] = (
+                        _shuffle(builder, *pair, upper),
+                        _shuffle(builder, *pair, lower),
+                    )
+        for column, at in zip(rows, offsets(values[3]), strict=True):
+            _store(builder, target.dtype, values[2], at, column)
+
+    return types.void(source, types.intp, target, types.intp), emit
+
+
+def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
+
+
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _INT32(0))
+    return _shuffle(builder, vector, vector, [0] * lanes)
+
+
+def _load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+    element = ir.IntType(stored.bitwidth) if stored in types.integer_domain else _FLOATS[stored]
+    place = builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(element, lanes).as_pointer())
+    return halves.widen(builder, builder.load(place, align=1), stored)
+
+
+def _store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> None:
+    vector = halves.narrow(builder, vector, stored)
+    builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
+
+
+_FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}

@@ -1,0 +1,124 @@
+"""From a launch to a cubin. Triton's own launcher is not used: it needs a C compiler, and in some versions PyTorch."""
+
+import pickle
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from regionops.runtime import cache
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Launch, Scalar
+
+HIDDEN_POINTERS = 2
+"""Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
+
+_TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int32": "i32",
+    "int64": "i64",
+}
+
+
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+
+
+_binaries: dict[object, Binary] = {}
+_lock = threading.Lock()
+
+
+def leaves(arguments: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """The buffers, constants and scalars among some arguments, each with its position."""
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from leaves(argument, (*path, position))
+        else:
+            yield (*path, position), Scalar(argument, "int32") if isinstance(argument, int) else argument
+
+
+def is_built(launch: Launch, capability: int) -> bool:
+    return _variant(launch, capability) in _binaries
+
+
+def build(launch: Launch, capability: int) -> Binary:
+    """The launch's kernel for a GPU of this compute capability, such as 90."""
+    variant = _variant(launch, capability)
+    if variant not in _binaries:
+        import triton
+
+        name, key = launch.kernel.__name__, repr((variant, triton.__version__))
+        with _lock:
+            if payload := cache.load(name, key):
+                _binaries[variant] = pickle.loads(payload)
+            else:
+                cache.compilations.info("compiling %s for the GPU", name)
+                _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
+                cache.save(name, key, pickle.dumps(_binaries[variant]))
+    return _binaries[variant]
+
+
+def compile_with_triton(launch: Launch, capability: int) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    signature = dict(zip(launch.kernel.arg_names, map(_type, launch.arguments), strict=True))
+    constants = {path: leaf.value for path, leaf in leaves(launch.arguments) if isinstance(leaf, Constant)}
+    hints = {
+        path: [["tt.divisibility", _divisor(leaf)]]
+        for path, leaf in leaves(launch.arguments)
+        if _divisor(leaf) > 1
+    }
+    source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
+    # Fused multiply-adds would move bin edges away from the CPU's. Sums ask for them by name.
+    options = {"num_warps": launch.warps, "num_stages": 1, "enable_fp_fusion": False}
+    try:
+        return triton.compile(source, target, options)
+    except (OSError, ValueError):
+        # Triton gives up if its own cache is read-only or damaged.
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return triton.compile(source, target, options)
+
+
+def _binary(launch: Launch, compiled: Any) -> Binary:
+    metadata = compiled.metadata
+    passed = sum(not isinstance(leaf, Constant) for _, leaf in leaves(launch.arguments)) + HIDDEN_POINTERS
+    declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise RuntimeError(
+            f"regionops cannot launch what this version of Triton makes of {metadata.name}: it takes {declared} "
+            f"parameters where {passed} were expected, or needs scratch memory. Install Triton 3.6 to 3.8, or set "
+            "REGIONOPS_BACKEND=portable"
+        )
+    return Binary(metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared)
+
+
+def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
+    forms = [
+        leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf))
+        for _, leaf in leaves(launch.arguments)
+    ]
+    return launch.kernel.__module__, launch.kernel.__name__, launch.warps, capability, *forms
+
+
+def _type(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return type(argument)(*map(_type, argument))
+    if isinstance(argument, Constant):
+        return "constexpr"
+    if isinstance(argument, int):
+        return _TRITON_TYPES["int32"]
+    return ("*" if isinstance(argument, Buffer) else "") + _TRITON_TYPES[argument.dtype]
+
+
+def _divisor(leaf: Buffer | Constant | Scalar) -> int:
+    if isinstance(leaf, Buffer):
+        return POINTER_ALIGNMENT if leaf.aligned else 1
+    return leaf.multiple_of if isinstance(leaf, Scalar) else 1

@@ -1,0 +1,142 @@
+"""Carrying out a recipe's launches through the CUDA driver."""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+
+_SCALAR_TYPES = {
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+}
+
+# From cuda.h.
+_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+def obstacle(capability: int) -> str | None:
+    """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
+    if capability < 80:
+        return f"Triton needs compute capability 8.0 or later, and this GPU has {capability / 10}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install regionops with its 'cuda' extra"
+    tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
+    if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
+        return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton {triton.__version__} is too old; install 3.6 or later"
+    return None
+
+
+class Device:
+    """A GPU's primary context, which all frameworks share, and the kernels loaded into it."""
+
+    def __init__(self, ordinal: int) -> None:
+        handle, major, minor = c_int(), c_int(), c_int()
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(handle), ordinal)
+        _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, handle)
+        _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, handle)
+        self.capability = 10 * major.value + minor.value
+        self.context = c_void_p()
+        _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
+        self._functions: dict[compiler.Binary, c_void_p] = {}
+
+    def load(self, binary: compiler.Binary) -> c_void_p:
+        if binary not in self._functions:
+            module, function = c_void_p(), c_void_p()
+            _call("cuCtxPushCurrent_v2", self.context)
+            try:
+                _call("cuModuleLoadData", byref(module), binary.cubin)
+                _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
+                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+            finally:
+                _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self._functions[binary] = function
+        return self._functions[binary]
+
+
+device = functools.cache(Device)
+
+
+def prepare(recipe: Recipe, capability: int) -> list[compiler.Binary]:
+    """Compile the recipe's kernels, and with them those that other sizes would choose."""
+    if not all(compiler.is_built(launch, capability) for launch in recipe.launches):
+        for launch in recipe.contrary().launches:
+            compiler.build(launch, capability)
+    return [compiler.build(launch, capability) for launch in recipe.launches]
+
+
+class Plan:
+    """A recipe's launches with everything filled in but the stream and the buffers' addresses."""
+
+    def __init__(self, recipe: Recipe, device: Device) -> None:
+        self._context = device.context
+        self._lock = threading.Lock()
+        self._stream, self._current_context = c_void_p(), c_void_p()
+        self._addresses = (c_void_p * recipe.slot_count)()
+        self._scalars: list[Any] = []  # alive for as long as the parameters point at them
+        self._launches = []
+        for launch, binary in zip(recipe.launches, prepare(recipe, device.capability), strict=True):
+            passed = [
+                leaf for _, leaf in compiler.leaves(launch.arguments) if isinstance(leaf, (Buffer, Scalar))
+            ]
+            places = [*map(self._place, passed + [Scalar(0, "int64")] * compiler.HIDDEN_POINTERS)]
+            shape = launch.programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes
+            self._launches.append(
+                (device.load(binary), *shape, self._stream, (c_void_p * len(places))(*places), None)
+            )
+
+    def launch(self, stream: int, addresses: Sequence[int]) -> None:
+        driver = _driver()
+        with self._lock:
+            self._stream.value = stream
+            self._addresses[:] = addresses
+            driver.cuCtxGetCurrent(byref(self._current_context))
+            elsewhere = self._current_context.value != self._context.value
+            if elsewhere:
+                _call("cuCtxPushCurrent_v2", self._context)
+            try:
+                for arguments in self._launches:
+                    if status := driver.cuLaunchKernel(*arguments):
+                        raise _error("cuLaunchKernel", status)
+            finally:
+                if elsewhere:
+                    _call("cuCtxPopCurrent_v2", byref(self._current_context))
+
+    def _place(self, parameter: Buffer | Scalar) -> int:
+        """The address from which the driver copies a parameter."""
+        if isinstance(parameter, Buffer):
+            return ctypes.addressof(self._addresses) + parameter.slot * ctypes.sizeof(c_void_p)
+        self._scalars.append(_SCALAR_TYPES[parameter.dtype](parameter.value))
+        return ctypes.addressof(self._scalars[-1])
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise _error(function, status)
+
+
+def _error(function: str, status: int) -> RuntimeError:
+    message = ctypes.c_char_p()
+    _driver().cuGetErrorString(status, byref(message))
+    return RuntimeError(
+        f"regionops: {function} failed: {(message.value or b'unknown error').decode()} ({status})"
+    )

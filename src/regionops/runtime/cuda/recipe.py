@@ -1,0 +1,104 @@
+"""GPU work written down as allocations and launches, for a framework to carry out on its own memory and stream.
+
+A launch's arguments say what its kernel is compiled for. Plain ints are never specialised on, so a new box count
+or image size never compiles anything.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from regionops.runtime.spec import Spec
+
+POINTER_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array that will exist when the recipe runs. As a launch's argument, it is a pointer to its start."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    aligned: bool
+
+    def permute(self, *axes: int) -> "Buffer":
+        shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that is compiled into the kernel."""
+
+    value: int | float | bool
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number of a given type. An integer may come with a promise that it is a multiple of something."""
+
+    value: int | float
+    dtype: str
+    multiple_of: int = 1
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    warps: int
+    arguments: tuple[Any, ...]
+    """Buffers, constants, scalars, ints for int32 scalars, and named tuples of these."""
+
+
+class Recipe:
+    """What `write(recipe, *arrays, *results)` asks for. Each array is given as `(spec, strides, aligned)`.
+
+    Buffers' slots number the arrays and then `allocations`: first the results, then any scratch.
+    """
+
+    def __init__(
+        self,
+        write: Callable[..., None],
+        arrays: Sequence[tuple[Spec, tuple[int, ...], bool]],
+        results: Sequence[Spec],
+        *,
+        contrary: bool = False,
+    ) -> None:
+        self.allocations: list[Spec] = []
+        self.launches: list[Launch] = []
+        self._given = write, arrays, results
+        self._contrary = contrary
+        self.slot_count = len(arrays)
+        buffers = [
+            Buffer(slot, spec.shape, strides, spec.dtype, aligned)
+            for slot, (spec, strides, aligned) in enumerate(arrays)
+        ]
+        buffers += [self.allocate(*spec) for spec in results]
+        if any(all(spec.shape) for spec in results):
+            write(self, *buffers)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
+        spec = Spec(shape, dtype, channels_last)
+        self.allocations.append(spec)
+        self.slot_count += 1
+        return Buffer(self.slot_count - 1, shape, spec.strides(), dtype, True)
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+        """Run `programs` programs, numbered along one axis. Keywords give the kernel's last, constant arguments."""
+        if programs >= 2**31:
+            raise ValueError(
+                f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31"
+            )
+        if programs:
+            arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
+            self.launches.append(Launch(kernel, programs, warps, arguments))
+
+    def either(self, choice: bool) -> bool:
+        """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""
+        return choice != self._contrary
+
+    def contrary(self) -> "Recipe":
+        """This recipe with its choices made the other way."""
+        return Recipe(*self._given, contrary=True)
