@@ -1,0 +1,11 @@
+"""Failures, told in one line."""
+
+
+class CommandError(Exception):
+    """Something the user can mend. It is shown with no traceback."""
+
+
+def one_line(error: BaseException) -> str:
+    """The error's message, or its type if it has none."""
+    message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return " ".join(message.split()) or type(error).__name__

@@ -1,0 +1,174 @@
+"""Finding one framework's devices and checking each, in a process of its own.
+
+A broken framework can crash as it is imported, and so can Triton after some versions of TensorFlow. A
+separate process makes that a finding, keeps the framework's log out of the report, and gives GPU memory back.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regionops import roi_align
+from regionops.cli.errors import one_line
+from regionops.frameworks.contract import Array
+from regionops.frameworks.settings import resolve_backend
+
+_NUMBA, _TRITON, _PORTABLE = "Numba kernels", "Triton kernels", "portable path"
+_TIME_LIMIT_SECONDS = 300
+# These mark our lines among whatever else a framework prints.
+_FINDING, _BREAKDOWN = "regionops finding: ", "regionops breakdown: "
+
+
+class Finding(NamedTuple):
+    """What became of the self-check on one device."""
+
+    device: str
+    backend: str
+    failure: str | None = None
+    obstacle: str | None = None
+    """Why a GPU that could have had the Triton kernels does not."""
+
+
+class Report(NamedTuple):
+    findings: list[Finding]
+    breakdown: str | None
+    """Why the process ended early, if it did."""
+
+
+def examine(framework: str) -> Report:
+    """Check every device of `"numpy"`, `"torch"`, `"jax"` or `"tensorflow"`."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        # Both would otherwise claim most of a GPU on which someone may be training.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    }
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", f"import {__name__} as probe; probe.report_on({framework!r})"],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIME_LIMIT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Report([], f"no answer in {_TIME_LIMIT_SECONDS} seconds")
+    findings, breakdown = [], None
+    for line in child.stdout.splitlines():
+        if line.startswith(_FINDING):
+            findings.append(Finding(*json.loads(line.removeprefix(_FINDING))))
+        elif line.startswith(_BREAKDOWN):
+            breakdown = line.removeprefix(_BREAKDOWN)
+    if child.returncode < 0:
+        breakdown = f"the process crashed ({signal.strsignal(-child.returncode)})"
+    elif child.returncode and not breakdown:
+        breakdown = f"the process ended with status {child.returncode}"
+    return Report(findings, breakdown)
+
+
+def report_on(framework: str) -> None:
+    """The other end of `examine`. Each finding is sent at once, in case the next device crashes."""
+    try:
+        for device in _DEVICES[framework]():
+            backend = _PORTABLE if resolve_backend("info", None) == "portable" else device.backend
+            finding = Finding(device.name, backend, _self_check(device), device.obstacle)
+            print(f"\n{_FINDING}{json.dumps(finding)}", flush=True)
+    except Exception as error:
+        print(f"\n{_BREAKDOWN}{_describe(error)}", flush=True)
+
+
+class _Device(NamedTuple):
+    name: str
+    backend: str
+    place: Callable[[Array], Array]
+    """Copies a NumPy array to the device."""
+    obstacle: str | None = None
+
+
+def _self_check(device: _Device) -> str | None:
+    """What goes wrong in pooling the quarters of a ramp, if anything."""
+    ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
+    boxes = np.array([[0, 0, 0, 4, 4]], np.float32)
+    expected = [2.5, 4.5, 10.5, 12.5]
+    try:
+        pooled = roi_align(device.place(ramp), device.place(boxes), 2, aligned=True)
+        values = [float(pooled[0, 0, row, column]) for row, column in np.ndindex(2, 2)]
+    except Exception as error:
+        return _describe(error)
+    return None if np.allclose(values, expected) else f"roi_align gave {values}, not {expected}"
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {one_line(error)}"
+
+
+def _gpu(name: str, place: Callable[[Array], Array], obstacle: str | None) -> _Device:
+    return _Device(name, _PORTABLE if obstacle else _TRITON, place, obstacle)
+
+
+def _numpy_devices() -> Iterator[_Device]:
+    yield _Device("cpu", _NUMBA, np.asarray)
+
+
+def _torch_devices() -> Iterator[_Device]:
+    import torch
+
+    from regionops.frameworks.torch.execution import gpu_obstacle
+
+    def on(device: str) -> Callable[[Array], Array]:
+        return functools.partial(torch.tensor, device=device)
+
+    yield _Device("cpu", _NUMBA, on("cpu"))
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        name = f"cuda:{index}"
+        yield _gpu(f"{name} ({torch.cuda.get_device_name(index)})", on(name), gpu_obstacle(index))
+    if torch.backends.mps.is_available():
+        yield _Device("mps", _PORTABLE, on("mps"))
+
+
+def _jax_devices() -> Iterator[_Device]:
+    import jax
+
+    def on(device: Any) -> Callable[[Array], Array]:
+        return functools.partial(jax.device_put, device=device)
+
+    # JAX_PLATFORMS may have ruled the CPU out.
+    with contextlib.suppress(RuntimeError):
+        yield _Device("cpu", _NUMBA, on(jax.local_devices(backend="cpu")[0]))
+    for device in jax.local_devices():
+        name = f"{device.platform}:{device.id} ({device.device_kind})"
+        if device.platform == "gpu":
+            from regionops.frameworks.jax import gpu_obstacle
+
+            yield _gpu(name, on(device), gpu_obstacle())
+        elif device.platform != "cpu":
+            yield _Device(name, _PORTABLE, on(device))
+
+
+def _tensorflow_devices() -> Iterator[_Device]:
+    import tensorflow as tf
+
+    for device in tf.config.list_logical_devices():
+        # The scope, which stays open while the caller checks the device, decides where operations run.
+        with tf.device(device.name):
+            if device.device_type == "CPU":
+                yield _Device("cpu", _NUMBA, tf.constant)
+            else:
+                yield _Device(device.name.removeprefix("/device:").lower(), _PORTABLE, tf.constant)
+
+
+_DEVICES = {
+    "numpy": _numpy_devices,
+    "torch": _torch_devices,
+    "jax": _jax_devices,
+    "tensorflow": _tensorflow_devices,
+}
