@@ -37,7 +37,10 @@ class Namespace(ABC):
 
     @abstractmethod
     def astype(self, array: Array, dtype: str) -> Array:
-        """The array in that type and in row-major order; it may be the array itself."""
+        """The array in that type and in row-major order; it may be the array itself.
+
+        JAX without its 64-bit mode gives int32 for int64.
+        """
 
     @abstractmethod
     def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
@@ -80,8 +83,6 @@ class Framework(ABC):
 
     name: str
     namespace: Namespace
-    index_type = "int64"
-    """The widest integer type that the framework allows."""
 
     @abstractmethod
     def owns(self, value: object) -> bool:

@@ -94,7 +94,7 @@ def roi_pool(
     output, winners = framework.apply(ROI_POOL_WITH_WINNERS, options, backend, input, boxes)
     if layout == "NCHW":
         winners = framework.namespace.transpose(winners, (0, 3, 1, 2))
-    return Pooled(output, framework.namespace.astype(winners, framework.index_type))
+    return Pooled(output, framework.namespace.astype(winners, "int64"))
 
 
 def _pooled(options: PoolOptions, input: Spec, boxes: Spec) -> tuple[Spec]:

@@ -1,0 +1,1 @@
+"""Speed and memory beside other implementations. Run `python -m benchmarks --help`."""

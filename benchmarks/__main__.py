@@ -1,0 +1,73 @@
+"""Time every workload beside its peers and its floor, and write a table and a chart."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import measure, pooling, report
+
+SUITES = (pooling,)
+PACKAGES = ("numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=2, help="for everyone, on the CPU (default: 2)")
+    parser.add_argument("--only", default="", metavar="OPERATOR", help="measure this operator alone")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
+    arguments = parser.parse_args()
+    device = arguments.device
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no CUDA device")
+    builders = [build for suite in SUITES for build in suite.rows(device) if arguments.only in ("", build.args[0])]
+    if not builders:
+        parser.error(f"no row measures {arguments.only!r}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(arguments.threads)
+
+    bandwidth = measure.copy_bandwidth(device)
+    results = []
+    for number, build in enumerate(builders, 1):
+        row = build()
+        print(f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr)
+        results.append(measure.measure(row, device, bandwidth))
+    first_calls = [
+        "| `{}` | {:.1f} | {:.1f} |".format(operator, *measure.first_calls(operator, device))
+        for operator in dict.fromkeys(result.operator for result in results)
+    ]
+
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
+    text = "\n\n".join(
+        [
+            f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}.",
+            report.table(results, device),
+            "\n".join(["| First call | Empty cache (s) | Full cache (s) |", "| --- | --: | --: |", *first_calls]),
+        ]
+    )
+    print(text)
+    (arguments.out / f"{device}.md").write_text(text + "\n")
+    report.chart(results, f"regionops on {hardware}", arguments.out / f"{device}.png")
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+    return platform.machine()
+
+
+def _versions() -> str:
+    found = [f"Python {platform.python_version()}"]
+    for package in PACKAGES:
+        if package in sys.modules:
+            found.append(f"{package} {importlib.metadata.version(package)}")
+    return ", ".join(found)
+
+
+if __name__ == "__main__":
+    main()

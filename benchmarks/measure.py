@@ -1,0 +1,157 @@
+"""How a row of the benchmark is measured."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Row:
+    """One public call, with the peers that compute the same thing."""
+
+    operator: str
+    workload: str
+    variant: str
+    passes: str
+    ours: Call
+    moved_bytes: int
+    """What must be read and written at the least."""
+    peers: dict[str, list[Call]] = field(default_factory=dict)
+    """Each peer in every memory layout that it takes. Its fastest counts."""
+    expected: Call | None = None
+    """What ours and the peers must return, unless they work in a half type."""
+    host_time: bool = False
+    """Whether to time how long the call keeps Python busy, rather than the device."""
+
+
+@dataclass
+class Result:
+    operator: str
+    workload: str
+    variant: str
+    passes: str
+    seconds: float
+    peer_seconds: dict[str, float]
+    floor_seconds: float
+    scratch_bytes: int
+    error: float | None
+    """The norm of the difference from what was expected, over the norm of that."""
+
+
+def measure(row: Row, device: str, bandwidth: float) -> Result:
+    peer_calls = [call for calls in row.peers.values() for call in calls]
+    error = _check(row, peer_calls)
+    timer = _host_times if row.host_time else _device_times if device == "cuda" else _wall_times
+    ours, *others = timer([row.ours, *peer_calls])
+    remaining = iter(others)
+    peers = {name: min(next(remaining) for _ in calls) for name, calls in row.peers.items()}
+    labels = row.operator, row.workload, row.variant, row.passes
+    return Result(*labels, ours, peers, row.moved_bytes / bandwidth, _scratch_bytes(row.ours, device), error)
+
+
+def copy_bandwidth(device: str) -> float:
+    """Bytes read plus bytes written in a second, in a copy far larger than any cache."""
+    source = torch.rand(2**26, device=device)
+    target = torch.empty_like(source)
+    (seconds,) = (_device_times if device == "cuda" else _wall_times)([lambda: target.copy_(source)])
+    return 2 * source.nbytes / seconds
+
+
+def first_calls(operator: str, device: str) -> tuple[float, float]:
+    """Seconds for a process's first forward call, with an empty kernel cache and then with a full one."""
+    script = (
+        f"import time, torch; maps = torch.randn(1, 64, 32, 32, device='{device}');"
+        f"boxes = torch.tensor([[0.0, 1, 1, 20, 20]], device='{device}'); start = time.perf_counter();"
+        f"import regionops; regionops.{operator}(maps, boxes, 7).cpu(); print(time.perf_counter() - start)"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"REGIONOPS_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
+        cold, warm = (float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in "12")
+    return cold, warm
+
+
+def _check(row: Row, peer_calls: Sequence[Call]) -> float | None:
+    if row.expected is None:
+        return None
+    expected = _tensors(row.expected())
+
+    def error_of(call: Call) -> float:
+        pairs = zip(_tensors(call()), expected, strict=True)
+        return max(float((got.double() - wanted.double()).norm() / wanted.double().norm()) for got, wanted in pairs)
+
+    is_half = _tensors(row.ours())[0].element_size() == 2
+    for call in [row.ours] if is_half else [row.ours, *peer_calls]:
+        if not error_of(call) < (3e-4 if is_half else 2e-5):
+            raise AssertionError(f"{row.operator} on {row.workload}: {call} is off by {error_of(call):.1e}")
+    return error_of(row.ours)
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return [torch.as_tensor(part).detach() for part in (result if isinstance(result, (tuple, list)) else [result])]
+
+
+def _wall_times(calls: Sequence[Call]) -> list[float]:
+    """Medians of interleaved runs: at least five rounds, and more for up to three seconds."""
+    times: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + 3
+    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 200):
+        for call, own in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            own.append(time.perf_counter() - start)
+    return [*map(statistics.median, times)]
+
+
+def _device_times(calls: Sequence[Call]) -> list[float]:
+    """Medians of interleaved runs between CUDA events, each after flushing L2.
+
+    The flush is long enough for Python to stay ahead of the GPU, as it does inside a model.
+    """
+    flush = torch.empty(2**30, dtype=torch.int8, device="cuda")
+    events = [[(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in calls] for _ in range(40)]
+    for pairs in events:
+        for call, (start, stop) in zip(calls, pairs, strict=True):
+            flush.zero_()
+            start.record()
+            call()
+            stop.record()
+    torch.cuda.synchronize()
+    return [statistics.median(start.elapsed_time(stop) for start, stop in own) / 1e3 for own in zip(*events, strict=True)]
+
+
+def _host_times(calls: Sequence[Call]) -> list[float]:
+    repeats = 200
+
+    def repeated(call: Call) -> Call:
+        def run() -> None:
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+
+        return run
+
+    return [seconds / repeats for seconds in _wall_times([*map(repeated, calls)])]
+
+
+def _scratch_bytes(call: Call, device: str) -> int:
+    """Peak memory beyond the call's results. On the CPU those are PyTorch's, and all scratch is NumPy's."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        _results = call()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    tracemalloc.start()
+    call()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak

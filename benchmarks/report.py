@@ -1,0 +1,57 @@
+"""The table and the chart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.measure import Result
+
+UNITS = {"cpu": ("ms", 1e3), "cuda": ("µs", 1e6)}
+
+
+def table(results: Sequence[Result], device: str) -> str:
+    unit, scale = UNITS[device]
+    peers = list(dict.fromkeys(name for result in results for name in result.peer_seconds))
+
+    def time(seconds: float | None) -> str:
+        if seconds is None:
+            return ""
+        return f"{seconds * scale:.0f}" if seconds * scale >= 100 else f"{seconds * scale:.3g}"
+
+    header = ["Operator", "Workload", "Maps", "Pass", f"regionops ({unit})", *peers, "Speed-up", "Floor", "Scratch (MB)", "Error"]
+    lines = [header, ["---"] * 4 + ["--:"] * (len(header) - 4)]
+    for result in results:
+        lines.append(
+            [
+                *(f"`{result.operator}`", f"`{result.workload}`", result.variant, result.passes),
+                time(result.seconds),
+                *(time(result.peer_seconds.get(name)) for name in peers),
+                f"{speed_up(result):.1f}×" if result.peer_seconds else "",
+                time(result.floor_seconds),
+                f"{result.scratch_bytes / 1e6:.1f}",
+                "" if result.error is None else f"{result.error:.0e}" if result.error else "0",
+            ]
+        )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def speed_up(result: Result) -> float:
+    return min(result.peer_seconds.values()) / result.seconds
+
+
+def chart(results: Sequence[Result], title: str, path: Path) -> None:
+    compared = [result for result in results if result.peer_seconds and result.passes in ("forward", "backward")]
+    figure = Figure((9, 1.3 + 0.32 * len(compared)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{result.operator}, {result.workload}, {result.passes} ({result.variant})" for result in compared]
+    bars = axes.barh(labels, [*map(speed_up, compared)], color="#2a7ab0")
+    rivals = [min(result.peer_seconds, key=result.peer_seconds.__getitem__) for result in compared]
+    axes.bar_label(bars, [f"{speed_up(r):.1f}× {rival}" for r, rival in zip(compared, rivals, strict=True)], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.3, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed, as a multiple of the fastest peer's")
+    figure.suptitle(title)
+    figure.savefig(path, dpi=100)

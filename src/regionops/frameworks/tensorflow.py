@@ -1,0 +1,179 @@
+"""The TensorFlow adapter: the Numba kernels on the CPU, and the portable path under XLA, on a GPU and when saved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from regionops.frameworks.base import Framework, Namespace, State, with_like
+from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.frameworks.numpy import NUMPY
+from regionops.frameworks.settings import checks_on_device, fall_back
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Spec
+
+
+class TensorFlowNamespace(Namespace):
+    def __init__(self) -> None:
+        self.abs, self.floor, self.ceil = tf.abs, tf.floor, tf.math.ceil
+        self.isfinite, self.isnan, self.where = tf.math.is_finite, tf.math.is_nan, _where
+        self.reshape, self.transpose = tf.reshape, tf.transpose
+        self.concatenate, self.sum = tf.concat, tf.reduce_sum
+
+    def dtype(self, array: Array) -> str:
+        return str(array.dtype.name)
+
+    def shape(self, array: Array) -> Sequence[Any]:
+        return tuple(
+            tf.shape(array, out_type=tf.int64)[axis] if size is None else size for axis, size in enumerate(array.shape)
+        )
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return tf.cast(array, dtype)
+
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+        return tf.fill(shape, tf.constant(value, dtype))
+
+    def arange(self, count: int, like: Array) -> Array:
+        return tf.cast(tf.range(count), like.dtype)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        return tf.gather(array, indices)
+
+    def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
+        return tf.tensor_scatter_nd_add(array, indices[..., None], values)
+
+    def largest(self, counts: Array) -> Any:
+        return tf.cast(tf.maximum(tf.reduce_max(counts), 0), tf.int32)
+
+    def repeat(self, count: Any, body: Callable[[Any, State], State], state: State) -> State:
+        def advance(step: Array, state: State) -> tuple[Array, Any]:
+            pairs = zip(body(step, state), state, strict=True)
+            return step + 1, tuple(tf.ensure_shape(new, old.shape) for new, old in pairs)
+
+        result: State = tf.while_loop(lambda step, _: step < count, advance, (0, state), parallel_iterations=1)[1]
+        return result
+
+    def number(self, value: Any, like: Array) -> Array:
+        return tf.cast(value, like.dtype)
+
+
+def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:
+    """TensorFlow would make a Python number float32 or int32, whatever the other side is."""
+    dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
+    return tf.where(condition, tf.convert_to_tensor(chosen, dtype), tf.convert_to_tensor(otherwise, dtype))
+
+
+class TensorFlowFramework(Framework):
+    name = "TensorFlow"
+    namespace = TensorFlowNamespace()
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, (tf.Tensor, tf.Variable))
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        pairs = zip(map(tf.convert_to_tensor, arrays), operator.differentiable(options), strict=True)
+        tensors = [tensor if variable else tf.stop_gradient(tensor) for tensor, variable in pairs]
+        return _operation(operator, options, backend, tensors)
+
+    def peek(self, array: Array) -> HostArray | None:
+        if tf.executing_eagerly() and (_is_on_host(array) or checks_on_device()):
+            return np.asarray(array.numpy())
+        return None
+
+
+TENSORFLOW = TensorFlowFramework()
+
+
+def _operation(operator: Operator, options: Options, backend: str, tensors: Sequence[Array]) -> Sequence[Array]:
+    # TensorFlow does not say which gradients it will want. In a graph it prunes the others.
+    wanted = operator.differentiable(options)
+
+    def run(kernel: Kernel, options: Options, *arrays: Array, like: Spec | None = None) -> Sequence[Array]:
+        return _backward_step(kernel, options, backend, arrays, like)
+
+    def function(*arrays: Array) -> tuple[Sequence[Array], Callable[..., Any]]:
+        results = _run(operator.training, options, backend, arrays, None)
+        kept = operator.keep(wanted, arrays, results)
+        specs = [Spec(tuple(TENSORFLOW.namespace.shape(array)), array.dtype.name) for array in arrays]
+
+        def backward(gradient: Array, *_: Array) -> Sequence[Array | None]:
+            return operator.backward(run, options, wanted, specs, tf.convert_to_tensor(gradient), **kept)
+
+        return results[: operator.forward.result_count], backward
+
+    return list(tf.custom_gradient(function)(*tensors))
+
+
+def _backward_step(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None
+) -> Sequence[Array]:
+    """Run a backward kernel. Its own derivatives, which would otherwise be silently zero, are the portable path's."""
+
+    def function(*arrays: Array) -> tuple[Sequence[Array], Callable[..., Any]]:
+        def backward(*gradients: Array) -> Sequence[Array | None]:
+            with tf.GradientTape() as tape:
+                tape.watch([array for array in arrays if array.dtype.is_floating])
+                results = kernel.portable(options, TENSORFLOW.namespace, *with_like(arrays, like))
+            return list(tape.gradient(list(results), list(arrays), list(gradients)))
+
+        return _run(kernel, options, backend, arrays, like), backward
+
+    return list(tf.custom_gradient(function)(*tensors))
+
+
+def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None) -> list[Array]:
+    for name, tensor in zip(kernel.arrays, tensors, strict=True):
+        if tensor.shape.rank is None:
+            raise ValueError(f"{kernel.name}: {name} must have a known rank; use tf.ensure_shape")
+    static_like = like and Spec(tuple(None if tf.is_tensor(size) else size for size in like.shape), like.dtype)  # type: ignore[misc]
+    specs = kernel.results(options, *with_like([Spec(tuple(t.shape), t.dtype.name) for t in tensors], static_like))
+
+    def portable() -> list[Array]:
+        return list(kernel.portable(options, TENSORFLOW.namespace, *with_like(tensors, like)))
+
+    def on_host(like_shape: Any, *arrays: HostArray) -> Sequence[HostArray]:
+        known_like = like and Spec(tuple(map(int, like_shape)), like.dtype)
+        thread_count = tf.config.threading.get_intra_op_parallelism_threads()
+        return NUMPY.run(kernel, options, *arrays, like=known_like, thread_count=thread_count)
+
+    def call_back() -> list[Array]:
+        like_shape = tf.convert_to_tensor(like.shape if like else (), tf.int64)
+        return list(tf.numpy_function(on_host, [like_shape, *tensors], [spec.dtype for spec in specs], stateful=False))
+
+    if backend == "portable":
+        results = portable()
+    elif in_save_context():
+        fall_back(kernel.name, backend, "a SavedModel cannot call back into Python")
+        results = portable()
+    elif tf.executing_eagerly() and not all(map(_is_on_host, tensors)):
+        fall_back(kernel.name, backend, "TensorFlow has kernels for the CPU only")
+        results = portable()
+    elif tf.executing_eagerly():
+        results = [*map(_from_host, on_host(like and like.shape, *map(_view, tensors)))]
+    elif backend == "kernel":
+        results = call_back()
+    else:
+        # The placer turns this index into a constant. XLA takes the last branch, and never sees the callback.
+        results = tf.switch_case(tf.raw_ops.DeviceIndex(device_names=["CPU", "GPU"]), [call_back, portable])
+    return [tf.ensure_shape(result, spec.shape) for result, spec in zip(results, specs, strict=True)]
+
+
+def _is_on_host(tensor: Array) -> bool:
+    return "CPU:" in tensor.device
+
+
+def _view(tensor: Array) -> HostArray:
+    """`tensor.numpy()` would copy. NumPy's DLPack has no bfloat16, so that travels as its bits."""
+    if tensor.dtype == tf.bfloat16:
+        return np.from_dlpack(tf.bitcast(tensor, tf.uint16)).view(tensor.dtype.as_numpy_dtype)
+    return np.from_dlpack(tensor)
+
+
+def _from_host(array: HostArray) -> Array:
+    if array.dtype.name == "bfloat16":
+        return tf.bitcast(_from_host(array.view(np.uint16)), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__()) if array.size else tf.constant(array)

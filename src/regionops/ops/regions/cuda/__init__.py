@@ -1,0 +1,1 @@
+"""The Triton code that pooling operators share."""

@@ -1,0 +1,146 @@
+"""Maps, boxes and results as kernel arguments."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from regionops.ops.regions import arguments
+from regionops.runtime.cuda.language import clip, jit
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
+from regionops.runtime.spec import ceil_divide
+
+PADDING = tl.constexpr(arguments.PADDING)
+BROKEN = tl.constexpr(arguments.BROKEN)
+FARTHEST = tl.constexpr(arguments.FARTHEST)
+INFINITY = tl.constexpr(math.inf)
+
+# Elements in the widest load of the narrowest type.
+_WIDEST_VECTOR = 8
+
+
+class Maps(NamedTuple):
+    """Any `(N, C, H, W)` array. In pooled results and their gradients, a box takes the place of an image."""
+
+    data: Any
+    images: Any
+    channels: Any
+    height: Any
+    width: Any
+    image_stride: Any
+    channel_stride: Any
+    row_stride: Any
+    column_stride: Any
+    channels_last: Any
+
+
+class Boxes(NamedTuple):
+    data: Any
+    total: Any
+    box_stride: Any
+    column_stride: Any
+    scale: Any
+
+
+def channels_first(buffer: Buffer, layout: str) -> Buffer:
+    return buffer if layout == "NCHW" else buffer.permute(0, 3, 1, 2)
+
+
+def is_channels_last(buffer: Buffer) -> bool:
+    return buffer.strides[1] == 1 and buffer.strides[3] != 1
+
+
+def as_maps(buffer: Buffer) -> Maps:
+    """Kernels learn which axis is dense and how many channels can be loaded at once, but no size."""
+    images, channels, height, width = buffer.shape
+    image_stride, channel_stride, row_stride, column_stride = buffer.strides
+    image_span = sum(size * stride for size, stride in zip(buffer.shape[1:], buffer.strides[1:], strict=True))
+    offset_type = "int32" if image_span < 2**31 else "int64"
+    vector = 1
+    if is_channels_last(buffer):
+        vector = math.gcd(_WIDEST_VECTOR, image_stride, row_stride, column_stride)
+    return Maps(
+        buffer,
+        images,
+        Scalar(channels, "int32", math.gcd(_WIDEST_VECTOR, channels)),
+        height,
+        width,
+        Scalar(image_stride, "int64", vector),
+        Constant(1) if is_channels_last(buffer) else Scalar(channel_stride, offset_type),
+        Scalar(row_stride, offset_type, vector),
+        Constant(1) if column_stride == 1 else Scalar(column_stride, offset_type, vector),
+        Constant(is_channels_last(buffer)),
+    )
+
+
+def as_boxes(buffer: Buffer, scale: float) -> Boxes:
+    strides = (Scalar(stride, "int64") for stride in buffer.strides)
+    box_stride, column_stride = strides
+    return Boxes(buffer, buffer.shape[0], box_stride, column_stride, Scalar(scale, buffer.dtype))
+
+
+def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer, bins_per_cell: float) -> Buffer:
+    """The maps, or a channels-last copy if there are more than `bins_per_cell` bins for each of their cells."""
+    images, channels, height, width = maps.shape
+    count, _, bin_rows, bin_columns = pooled.shape
+    if is_channels_last(maps) or channels < _WIDEST_VECTOR:
+        return maps
+    if not recipe.either(count * bin_rows * bin_columns > bins_per_cell * images * height * width):
+        return maps
+    copy = recipe.allocate(maps.shape, maps.dtype, channels_last=True)
+    block_cells, block_channels = COPY_BLOCK
+    programs = images * ceil_divide(height * width, block_cells) * ceil_divide(channels, block_channels)
+    recipe.launch(copy_maps, programs, as_maps(maps), as_maps(copy), BLOCK_CELLS=block_cells, BLOCK_CHANNELS=block_channels)
+    return copy
+
+
+COPY_BLOCK = 64, 64
+
+
+@jit
+def copy_maps(source: Maps, target: Maps, BLOCK_CELLS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr) -> None:
+    """One program copies a run of cells for a block of channels."""
+    channel_blocks = tl.cdiv(source.channels, BLOCK_CHANNELS)
+    cell_blocks = tl.cdiv(source.height * source.width, BLOCK_CELLS)
+    program = tl.program_id(0)
+    channel = program % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    cell = program // channel_blocks % cell_blocks * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)[:, None]
+    image, row, column = program // channel_blocks // cell_blocks, cell // source.width, cell % source.width
+    mask = (row < source.height) & (channel < source.channels)
+    values = tl.load(element(source, image, channel, row, column), mask)
+    tl.store(element(target, image, channel, row, column), values, mask)
+
+
+@jit
+def element(maps: Maps, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Pointers to a tile whose first axis runs over cells and whose last runs over adjacent channels."""
+    plane = maps.data + image * maps.image_stride + channel * maps.channel_stride
+    places = plane + (row * maps.row_stride + column * maps.column_stride)
+    # Triton deals out threads along the axis it believes densest, then the next, and its versions break ties
+    # differently. Claiming pairs along the first axis settles that. No load gets wider, for lack of alignment.
+    run: tl.constexpr = places.shape[len(places.shape) - 1] if maps.channels_last else 1
+    if len(places.shape) == 2:
+        places = tl.max_contiguous(places, [2, run])
+    else:
+        places = tl.max_contiguous(places, [2, 1, run])
+    return places
+
+
+@jit
+def load_box(boxes: Boxes, box: tl.tensor, images: tl.tensor) -> tl.tensor:
+    """A box's image (or `PADDING` or `BROKEN`), and its top, left, bottom and right in cells (or zeros)."""
+    row = boxes.data + box * boxes.box_stride
+    index = tl.load(row)
+    left, top = tl.load(row + boxes.column_stride), tl.load(row + 2 * boxes.column_stride)
+    right, bottom = tl.load(row + 3 * boxes.column_stride), tl.load(row + 4 * boxes.column_stride)
+    live = (index >= 0) & (index < images) & (index == tl.floor(index))
+    live &= (tl.abs(left) < INFINITY) & (tl.abs(top) < INFINITY)
+    live &= (tl.abs(right) < INFINITY) & (tl.abs(bottom) < INFINITY)
+    image = tl.where(live, index, tl.where(index == PADDING, PADDING, BROKEN)).to(tl.int32)
+    top, left = _in_cells(top, boxes.scale, live), _in_cells(left, boxes.scale, live)
+    return image, top, left, _in_cells(bottom, boxes.scale, live), _in_cells(right, boxes.scale, live)
+
+
+@jit
+def _in_cells(coordinate: tl.tensor, scale: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return clip(tl.where(live, coordinate, 0) * scale, -FARTHEST, FARTHEST)

@@ -1,0 +1,67 @@
+"""Sharing out the bins of pooled results, for the kernels that gather from the maps.
+
+Their tiles are `(bins, groups, lanes)`, and a block of channels is `groups * lanes`. Threads spread over lanes and
+bins, so each thread has all groups of one bin, and works out that bin's geometry once for all of them.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from regionops.ops.regions.cuda.arrays import BROKEN, Maps, element
+from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe
+from regionops.runtime.spec import ceil_divide
+
+
+class Share(NamedTuple):
+    """What one program takes of one box."""
+
+    bins: int
+    groups: int
+    lanes: int
+    warps: int
+
+    def launch(self, recipe: Recipe, kernel: Any, pooled: Buffer, *arguments: Any, **constants: Any) -> None:
+        """Run `kernel(share, *arguments)` on all of `pooled`."""
+        count, _, bin_rows, bin_columns = pooled.shape
+        recipe.launch(
+            kernel,
+            count * self.programs_per_box(pooled),
+            Share._make(map(Constant, self)),
+            *arguments,
+            warps=self.warps,
+            BIN_ROWS=bin_rows,
+            BIN_COLUMNS=bin_columns,
+            **constants,
+        )
+
+    def programs_per_box(self, pooled: Buffer) -> int:
+        _, channels, bin_rows, bin_columns = pooled.shape
+        return ceil_divide(bin_rows * bin_columns, self.bins) * ceil_divide(channels, self.groups * self.lanes)
+
+
+@jit
+def own_share(share: Share, box_count: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    """This program's box, first bin, and `(1, groups, lanes)` channels.
+
+    Channels change slowest, so that the programs running at one time read a slice of the maps that fits in L2.
+    """
+    bin_blocks: tl.constexpr = (BINS + share.bins - 1) // share.bins
+    program = tl.program_id(0)
+    group = program // bin_blocks // box_count * share.groups + tl.arange(0, share.groups)[None, :, None]
+    channel = group * share.lanes + tl.arange(0, share.lanes)[None, None, :]
+    return program // bin_blocks % box_count, program % bin_blocks * share.bins, channel
+
+
+@jit
+def store_bins(
+    pooled: Maps, box: tl.tensor, bin: tl.tensor, channel: tl.tensor, values: tl.tensor, BINS: tl.constexpr
+) -> None:
+    """Store a tile in a dense result, whose rows follow on without a gap."""
+    tl.store(element(pooled, box, channel, 0, bin), values, (bin < BINS) & (channel < pooled.channels))
+
+
+@jit
+def mark_broken(values: tl.tensor, image: tl.tensor) -> tl.tensor:
+    return tl.where(image == BROKEN, float("nan"), values)

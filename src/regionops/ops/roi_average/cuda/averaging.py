@@ -1,0 +1,93 @@
+"""The forward pass."""
+
+import triton.language as tl
+
+from regionops.ops.regions.cuda import arrays
+from regionops.ops.regions.cuda.arrays import Boxes, Maps, element, load_box
+from regionops.ops.regions.cuda.shares import Share, mark_broken, own_share, store_bins
+from regionops.ops.roi_average.cuda.weights import Weights, as_constants, divide_axis, load_band, sample_tap, tabulate
+from regionops.ops.roi_average.options import Averaging, Rule
+from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.recipe import Buffer, Recipe
+
+TUNE: dict = {}
+
+
+def forward(options: Averaging, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
+    maps, pooled = arrays.channels_first(input, options.layout), arrays.channels_first(pooled, options.layout)
+    rule, regions = options.rule(), arrays.as_boxes(boxes, options.spatial_scale)
+    maps = arrays.for_gathering(recipe, maps, pooled, TUNE.get("threshold", 1.0))
+    share = Share(*TUNE.get("share", (16, 2, 32, 4)))
+    if 0 < rule.samples <= 4 and not TUNE.get("bands"):
+        spread = TUNE.get("spread", 1)
+        share.launch(recipe, average_samples, pooled, arrays.as_maps(maps), regions, as_constants(rule), arrays.as_maps(pooled), SPREAD=spread, UNROLL=TUNE.get("unroll", 4))
+    else:
+        weights = tabulate(recipe, rule, regions, maps, pooled)
+        share.launch(recipe, average_bands, pooled, arrays.as_maps(maps), weights, arrays.as_maps(pooled))
+
+
+@jit
+def average_samples(
+    share: Share,
+    maps: Maps,
+    boxes: Boxes,
+    rule: Rule,
+    pooled: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
+    SPREAD: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    """A few samples a bin, whose weights cost less to work out than to look up.
+
+    `SPREAD` neighbouring threads share out the column taps of one bin.
+    """
+    bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
+    box, first_bin, channel = own_share(share, boxes.total, bins)
+    image, top, left, bottom, right = load_box(boxes, box, maps.images)
+    top, bin_height, _ = divide_axis(rule, top, bottom, BIN_ROWS)
+    left, bin_width, _ = divide_axis(rule, left, right, BIN_COLUMNS)
+    slot = tl.arange(0, share.bins * SPREAD)[:, None, None]
+    bin = first_bin + slot // SPREAD
+    bin_top, bin_left = top + bin // BIN_COLUMNS * bin_height, left + bin % BIN_COLUMNS * bin_width
+    live = (image >= 0) & (bin < bins) & (channel < maps.channels)
+
+    total = tl.zeros(live.shape, top.dtype)
+    for row_tap in tl.range(2 * rule.samples, loop_unroll_factor=UNROLL):
+        row, row_weight = sample_tap(bin_top, bin_height, maps.height, row_tap, rule.samples)
+        for first_tap in tl.static_range(0, 2 * rule.samples, SPREAD):
+            column, column_weight = sample_tap(bin_left, bin_width, maps.width, first_tap + slot % SPREAD, rule.samples)
+            weight = row_weight * column_weight
+            values = tl.load(element(maps, image, channel, row, column), live & (weight != 0), 0)
+            total = tl.fma(weight, values.to(total.dtype), total)
+    if SPREAD > 1:
+        total = tl.sum(tl.reshape(total, (share.bins, SPREAD, share.groups, share.lanes)), 1)
+    mean = mark_broken(total * (1 / (rule.samples * rule.samples)), image)
+    store_bins(pooled, box, first_bin + tl.arange(0, share.bins)[:, None, None], channel, mean, bins)
+
+
+@jit
+def average_bands(
+    share: Share, maps: Maps, weights: Weights, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
+) -> None:
+    """Any rule, reading each cell of a bin once."""
+    bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
+    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
+    box, first_bin, channel = own_share(share, pooled.images, bins)
+    image = tl.load(weights.bands.images + box)
+    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
+    top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
+    left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
+    rows, columns = tl.max(bottom - top), tl.max(right - left)
+
+    total = tl.zeros((share.bins, share.groups, share.lanes), weights.table.dtype.element_ty)
+    for row_step in range(rows):
+        row = top + row_step
+        row_weight = tl.load(row_weights + row, row < bottom, 0)
+        for column_step in range(columns):
+            column = left + column_step
+            weight = row_weight * tl.load(column_weights + column, column < right, 0)
+            mask = (row < bottom) & (column < right) & (channel < maps.channels)
+            values = tl.load(element(maps, image, channel, row, column), mask, 0)
+            total = tl.fma(weight, values.to(total.dtype), total)
+    store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)

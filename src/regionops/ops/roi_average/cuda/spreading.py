@@ -1,0 +1,89 @@
+"""The maps' gradient: each tile multiplies its bins' weights by their upstream gradients, on tensor cores."""
+
+import triton.language as tl
+
+from regionops.ops.regions.cuda import arrays
+from regionops.ops.regions.cuda.arrays import Maps, element
+from regionops.ops.regions.cuda.tiles import BLOCK_BOXES, QUEUE, TileIndex, Tiling, box_span, count_bins, own_tile, queue_bins, take_bins
+from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
+from regionops.ops.roi_average.options import Averaging
+from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.recipe import Buffer, Recipe
+
+TUNE: dict = {}
+
+# Weights are at most 1. This lifts the small ones of large bins out of float16's subnormal range.
+_HALF_SCALE = tl.constexpr(2.0**15)
+
+
+def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
+    maps, gradient = arrays.channels_first(result, options.layout), arrays.channels_first(gradient, options.layout)
+    weights = tabulate(recipe, options.rule(), arrays.as_boxes(boxes, options.spatial_scale), maps, gradient)
+    tiling = Tiling(*TUNE.get("tiling", (8, 8, 128, 32, 4)))
+    tiling.launch(recipe, spread_bins, maps, gradient, weights.bands, weights, arrays.as_maps(gradient), arrays.as_maps(maps))
+
+
+@jit
+def spread_bins(
+    index: TileIndex,
+    weights: Weights,
+    gradient: Maps,
+    maps: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
+    TILE_HEIGHT: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+    BLOCK_BINS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    image, tile_row, tile_column, channel = own_tile(index, maps.images, BLOCK_CHANNELS)
+    rows = tile_row * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT)
+    columns = tile_column * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
+    cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
+    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
+
+    total = tl.zeros((cells, BLOCK_CHANNELS), weights.table.dtype.element_ty)
+    span_start, span_stop = box_span(index, image)
+    for first_box in range(span_start, span_stop, BLOCK_BOXES):
+        running_count, count = count_bins(index, image, tile_row, tile_column, first_box)
+        for done in range(0, count, QUEUE):
+            queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
+            for start in range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS):
+                exists, box, bin_row, bin_column = take_bins(queue, start, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
+                places = element(gradient, box[:, None], channel[None, :], bin_row[:, None], bin_column[:, None])
+                upstream = tl.load(places, exists[:, None] & (channel < maps.channels)[None, :], 0)
+                row_weights = _weights_of(weights, box, bin_row, exists, rows, entries)
+                column_weights = _weights_of(weights, box, BIN_ROWS + bin_column, exists, columns, entries)
+                cell_weights = tl.reshape(row_weights[:, :, None] * column_weights[:, None, :], (BLOCK_BINS, cells))
+                total = _multiply_add(tl.trans(cell_weights), upstream, total)
+
+    if maps.data.dtype.element_ty == tl.float16:
+        total *= 1 / _HALF_SCALE
+    cell = tl.arange(0, cells)[:, None]
+    row, column = tile_row * TILE_HEIGHT + cell // TILE_WIDTH, tile_column * TILE_WIDTH + cell % TILE_WIDTH
+    mask = (row < maps.height) & (column < maps.width) & (channel < maps.channels)[None, :]
+    tl.store(element(maps, image, channel[None, :], row, column), total, mask)
+
+
+@jit
+def _multiply_add(weights: tl.tensor, upstream: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Tensor cores take short operands, so the weights go in as a leading part and a rest."""
+    if upstream.dtype == tl.float64:
+        total = tl.dot(weights, upstream, total, input_precision="ieee", out_dtype=tl.float64)
+    elif upstream.dtype == tl.float32:
+        total = tl.dot(weights, upstream, total, input_precision="tf32x3")
+    else:
+        if upstream.dtype == tl.float16:
+            weights *= _HALF_SCALE
+        leading = weights.to(upstream.dtype)
+        total = tl.dot(leading, upstream, tl.dot((weights - leading).to(upstream.dtype), upstream, total))
+    return total
+
+
+@jit
+def _weights_of(
+    weights: Weights, box: tl.tensor, entry: tl.tensor, exists: tl.tensor, cell: tl.tensor, ENTRIES: tl.constexpr
+) -> tl.tensor:
+    """`(bins, cells)` along one axis."""
+    first, stop, table = load_band(weights, box, entry, exists, ENTRIES)
+    return tl.load(table[:, None] + cell[None, :], (first[:, None] <= cell[None, :]) & (cell[None, :] < stop[:, None]), 0)

@@ -1,0 +1,198 @@
+"""Turning boxes into weights on the GPU: one sample at a time, or as a table of every bin's band."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from regionops.ops.regions.cuda.arrays import Boxes, load_box
+from regionops.ops.regions.cuda.tiles import Bands
+from regionops.ops.roi_average import options
+from regionops.ops.roi_average.options import Rule
+from regionops.runtime.cuda.language import clip, divide, jit
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
+from regionops.runtime.spec import next_power_of_two
+
+NEARBY_SAMPLES = tl.constexpr(options.NEARBY_SAMPLES)
+
+
+class Weights(NamedTuple):
+    """The weight of `cell` in a bin is `table[box * box_stride + origins[entry] + cell]`, inside the bin's band.
+
+    If there are slopes, the derivatives by the box's two coordinates follow, each `plane_stride` further on.
+    """
+
+    bands: Bands
+    origins: Any
+    table: Any
+    box_stride: Any
+    plane_stride: Any
+
+
+def as_constants(rule: Rule) -> Rule:
+    return Rule._make(map(Constant, rule))
+
+
+def tabulate(
+    recipe: Recipe, rule: Rule, boxes: Boxes, maps: Buffer, pooled: Buffer, with_slopes: bool = False
+) -> Weights:
+    images, _, height, width = maps.shape
+    count, _, bin_rows, bin_columns = pooled.shape
+    plane = 2 * (height + 2 * bin_rows) + 2 * (width + 2 * bin_columns)
+    table = recipe.allocate((count, 3 if with_slopes else 1, plane), boxes.data.dtype)
+    bands = Bands.allocate(recipe, pooled)
+    origins = recipe.allocate(bands.first.shape, "int32")
+    weights = Weights(bands, origins, table, Scalar(table.strides[0], "int64"), plane)
+    recipe.launch(
+        fill_weights,
+        2 * count,
+        weights,
+        boxes,
+        as_constants(rule),
+        images,
+        height,
+        width,
+        warps=1,
+        BIN_ROWS=bin_rows,
+        BIN_COLUMNS=bin_columns,
+        WITH_SLOPES=with_slopes,
+        BLOCK_BINS=min(next_power_of_two(max(bin_rows, bin_columns)), 32),
+        BLOCK_CELLS=4,
+    )
+    return weights
+
+
+@jit
+def fill_weights(
+    weights: Weights,
+    boxes: Boxes,
+    rule: Rule,
+    images: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
+    WITH_SLOPES: tl.constexpr,
+    BLOCK_BINS: tl.constexpr,
+    BLOCK_CELLS: tl.constexpr,
+) -> None:
+    """One program fills in one axis of one box."""
+    box, is_rows = tl.program_id(0) // 2, tl.program_id(0) % 2 == 0
+    image, top, left, bottom, right = load_box(boxes, box, images)
+    tl.store(weights.bands.images + box, image, is_rows)
+    bins, length = tl.where(is_rows, BIN_ROWS, BIN_COLUMNS), tl.where(is_rows, height, width)
+    start, size, stretches = divide_axis(rule, tl.where(is_rows, top, left), tl.where(is_rows, bottom, right), bins)
+    samples = tl.ceil(size) if rule.samples == 0 else tl.full((), rule.samples, size.dtype)
+    entries = box.to(tl.int64) * (BIN_ROWS + BIN_COLUMNS) + tl.where(is_rows, 0, BIN_ROWS)
+
+    for first_bin in range(0, bins, BLOCK_BINS):
+        bin = first_bin + tl.arange(0, BLOCK_BINS)[:, None]
+        bin_start = start + bin * size
+        first, stop = _band(rule, bin_start, size, samples, length)
+        stop = tl.where((image >= 0) & (bin < bins), stop, 0)
+        # Bands overlap their neighbours', so even and odd bins take separate lines, each moved on by two a bin.
+        rank = tl.where(size < 0, bins - 1 - bin, bin)
+        origin = tl.where(is_rows, 0, 2 * (height + 2 * BIN_ROWS)) + rank % 2 * (length + 2 * bins) + 2 * rank
+        tl.store(weights.bands.first + entries + bin, first, bin < bins)
+        tl.store(weights.bands.stop + entries + bin, stop, bin < bins)
+        tl.store(weights.origins + entries + bin, origin, bin < bins)
+
+        for step in range(0, tl.max(stop - first), BLOCK_CELLS):
+            cell = first + step + tl.arange(0, BLOCK_CELLS)[None, :]
+            if rule.precise:
+                weight, by_shift, by_size = _integrated(bin_start, size, cell.to(size.dtype))
+            else:
+                weight, by_shift, by_size = _sampled(rule, bin_start, size, samples, length, cell.to(size.dtype))
+            place = weights.table + box * weights.box_stride + origin + cell
+            tl.store(place, weight, cell < stop)
+            if WITH_SLOPES:
+                by_end = tl.where(stretches, (bin * by_shift + by_size) / bins, 0)
+                tl.store(place + weights.plane_stride, (by_shift - by_end) * boxes.scale, cell < stop)
+                tl.store(place + 2 * weights.plane_stride, by_end * boxes.scale, cell < stop)
+
+
+@jit
+def load_band(weights: Weights, box: tl.tensor, entry: tl.tensor, mask: tl.tensor, ENTRIES: tl.constexpr) -> tl.tensor:
+    """A bin's first cell and the one after its last, and a pointer to where the weight of cell 0 would be."""
+    entry = box.to(tl.int64) * ENTRIES + entry
+    first, stop = tl.load(weights.bands.first + entry, mask, 0), tl.load(weights.bands.stop + entry, mask, 0)
+    return first, stop, weights.table + box * weights.box_stride + tl.load(weights.origins + entry, mask, 0)
+
+
+@jit
+def divide_axis(rule: Rule, start: tl.tensor, end: tl.tensor, bins: tl.tensor) -> tl.tensor:
+    """Where the first bin starts, the bins' size, and whether that size follows the box's ends."""
+    start, end = start - rule.offset, end - rule.offset
+    return start, divide(tl.maximum(end - start, rule.smallest_extent), bins), end - start >= rule.smallest_extent
+
+
+@jit
+def sample_tap(
+    bin_start: tl.tensor, size: tl.tensor, length: tl.tensor, tap: tl.tensor, SAMPLES: tl.constexpr
+) -> tl.tensor:
+    """Each sample has two taps, the cells on either side of it. Returns a tap's cell and weight."""
+    distance = (tap // 2 + 0.5) * size
+    # Dividing by a power of two is exact either way, and multiplying is much cheaper.
+    position = bin_start + (distance * (1 / SAMPLES) if SAMPLES & (SAMPLES - 1) == 0 else divide(distance, SAMPLES))
+    accepted, below, fraction = _read_at(position, length)
+    weight = tl.where(accepted, tl.where(tap % 2 == 0, 1 - fraction, fraction), 0)
+    return tl.minimum(below.to(tl.int32) + tap % 2, length - 1), weight
+
+
+@jit
+def _read_at(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    inside = clip(position, 0, length - 1)
+    below = tl.floor(inside)
+    return (position >= -1) & (position <= length), below, inside - below
+
+
+@jit
+def _band(rule: Rule, bin_start: tl.tensor, size: tl.tensor, samples: tl.tensor, length: tl.tensor) -> tl.tensor:
+    if rule.precise:
+        low, high = bin_start, bin_start + size
+    else:
+        first = bin_start + divide(0.5 * size, tl.maximum(samples, 1))
+        last = bin_start + divide((samples - 1 + 0.5) * size, tl.maximum(samples, 1))
+        low, high = tl.minimum(first, last), tl.maximum(first, last)
+    stop = tl.where(samples > 0, tl.minimum(clip(high, 0, length).to(tl.int32) + 2, length), 0)
+    return clip(low, 0, length - 1).to(tl.int32), tl.where((high >= -1) & (low <= length), stop, 0)
+
+
+@jit
+def _sampled(
+    rule: Rule, bin_start: tl.tensor, size: tl.tensor, samples: tl.tensor, length: tl.tensor, cell: tl.tensor
+) -> tl.tensor:
+    """A cell's weight in a bin, and its derivatives by the bin's position and by the bin's size."""
+    number, weight = tl.zeros_like(cell), tl.zeros_like(cell)
+    by_shift, by_size = tl.zeros_like(cell), tl.zeros_like(cell)
+    steps = rule.samples
+    if rule.samples == 0:
+        before = (cell - 1 - bin_start) * (samples / size) - 0.5
+        number = tl.where(before > 0, tl.minimum(tl.floor(before), samples - 1), 0)
+        steps = tl.minimum(samples, NEARBY_SAMPLES).to(tl.int32)
+    for _ in range(steps):
+        position = bin_start + divide((number + 0.5) * size, samples)
+        accepted, below, fraction = _read_at(position, length)
+        counts = accepted & (number < samples) & (below <= cell) & (cell <= below + 1)
+        weight += tl.where(counts, tl.where(cell == below, 1 - fraction, fraction), 0)
+        slope = tl.where(counts & (position >= 0) & (position < length - 1), 2 * (cell - below) - 1, 0)
+        by_shift += slope
+        by_size += slope * ((number + 0.5) / samples)
+        number += 1
+    return divide(weight, samples), by_shift / samples, by_size / samples
+
+
+@jit
+def _integrated(bin_start: tl.tensor, size: tl.tensor, cell: tl.tensor) -> tl.tensor:
+    """The mean over a bin of a cell's tent, and its derivatives by the bin's position and by the bin's size.
+
+    It is summed from the bin's overlaps with the tent's two sides, which keeps its digits in a small bin.
+    """
+    start = bin_start - cell
+    rising = clip(tl.minimum(-start, start + 1 + size), 0, tl.minimum(size, 1))
+    falling = clip(tl.minimum(1 - start, start + size), 0, tl.minimum(size, 1))
+    rising_from, falling_from = tl.maximum(start, -1), tl.maximum(start, 0)
+    rising_share, falling_share = divide(rising, size), divide(falling, size)
+    weight = rising_share * (1 + rising_from + 0.5 * rising) + falling_share * (1 - falling_from - 0.5 * falling)
+    by_size = rising_share * (rising_from - start + 0.5 * rising)
+    by_size -= falling_share * (falling_from - start + 0.5 * falling)
+    return weight, rising_share - falling_share, divide(by_size, size)
