@@ -35,7 +35,10 @@ def main() -> None:
     results = []
     for number, build in enumerate(builders, 1):
         row = build()
-        print(f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr)
+        print(
+            f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}",
+            file=sys.stderr,
+        )
         results.append(measure.measure(row, device, bandwidth))
     first_calls = [
         "| `{}` | {:.1f} | {:.1f} |".format(operator, *measure.first_calls(operator, device))

@@ -102,14 +102,18 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _wall_times(calls: Sequence[Call]) -> list[float]:
-    """Medians of interleaved runs: at least five rounds, and more for up to three seconds."""
+    """Medians over five rounds, in each of which every call repeats for half a second.
+
+    A virtual machine may hand memory back after a few idle seconds, and then takes ten times as long to touch it.
+    Strict alternation would charge that to whoever follows a slow peer.
+    """
     times: list[list[float]] = [[] for _ in calls]
-    deadline = time.perf_counter() + 3
-    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 200):
+    for _ in range(5):
         for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call()
-            own.append(time.perf_counter() - start)
+            deadline = time.perf_counter() + 0.5
+            while (start := time.perf_counter()) < deadline:
+                call()
+                own.append(time.perf_counter() - start)
     return [*map(statistics.median, times)]
 
 
@@ -127,7 +131,9 @@ def _device_times(calls: Sequence[Call]) -> list[float]:
             call()
             stop.record()
     torch.cuda.synchronize()
-    return [statistics.median(start.elapsed_time(stop) for start, stop in own) / 1e3 for own in zip(*events, strict=True)]
+    return [
+        statistics.median(start.elapsed_time(stop) for start, stop in own) / 1e3 for own in zip(*events, strict=True)
+    ]
 
 
 def _host_times(calls: Sequence[Call]) -> list[float]:

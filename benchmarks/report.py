@@ -19,7 +19,18 @@ def table(results: Sequence[Result], device: str) -> str:
             return ""
         return f"{seconds * scale:.0f}" if seconds * scale >= 100 else f"{seconds * scale:.3g}"
 
-    header = ["Operator", "Workload", "Maps", "Pass", f"regionops ({unit})", *peers, "Speed-up", "Floor", "Scratch (MB)", "Error"]
+    header = [
+        "Operator",
+        "Workload",
+        "Maps",
+        "Pass",
+        f"regionops ({unit})",
+        *peers,
+        "Speed-up",
+        "Floor",
+        "Scratch (MB)",
+        "Error",
+    ]
     lines = [header, ["---"] * 4 + ["--:"] * (len(header) - 4)]
     for result in results:
         lines.append(

@@ -25,11 +25,15 @@ def peers(operator: str, inputs: dict[str, np.ndarray], threads: int, **attribut
         for name, array in inputs.items()
     ]
     output = helper.make_tensor_value_info("output", TensorProto.FLOAT, None)
-    graph = helper.make_graph([helper.make_node(operator, inputs, ["output"], **attributes)], operator, described, [output])
+    graph = helper.make_graph(
+        [helper.make_node(operator, inputs, ["output"], **attributes)], operator, described, [output]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8).SerializeToString()
     makers = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvino", _openvino)}
     return {
-        name: [make(model, inputs, threads)] for name, (module, make) in makers.items() if importlib.util.find_spec(module)
+        name: [make(model, inputs, threads)]
+        for name, (module, make) in makers.items()
+        if importlib.util.find_spec(module)
     }
 
 
@@ -49,6 +53,10 @@ def _openvino(model: bytes, inputs: dict[str, np.ndarray], threads: int) -> Call
     import openvino
 
     core = openvino.Core()
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]

@@ -107,9 +107,7 @@ class TestInfo:
         for framework in ("NumPy", "PyTorch", "JAX", "TensorFlow"):
             assert re.search(rf"{framework} +cpu: Numba kernels, self-check passed", out)
 
-    def test_bare_installation_with_no_cache_and_a_chosen_backend(
-        self, installed, monkeypatch, tmp_path, capsys
-    ):
+    def test_bare_installation_with_no_cache_and_a_chosen_backend(self, installed, monkeypatch, tmp_path, capsys):
         installed("numpy", "numba")
         (tmp_path / "file").touch()
         monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))

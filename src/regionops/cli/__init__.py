@@ -47,9 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"regionops {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
-    commands.add_parser(
-        "info", help="show versions, devices and backends, and check each", description=info.__doc__
-    )
+    commands.add_parser("info", help="show versions, devices and backends, and check each", description=info.__doc__)
     demo_parser = commands.add_parser(
         "demo", help="draw the operators at work on photographs", description=demo.__doc__
     )

@@ -58,9 +58,7 @@ def _check_destination(out: Path, image: Path | None) -> None:
 
 def _print_errors(refinement: refine.Refinement) -> None:
     before, after = refinement.errors[[0, -1]]
-    print(
-        f"\n  {'Distance from the true position':<34}median before   median after   mean after   within 1 px"
-    )
+    print(f"\n  {'Distance from the true position':<34}median before   median after   mean after   within 1 px")
     for label, chosen in refinement.groups().items():
         print(
             f"  {label:<34}{np.median(before[chosen]):>10.2f} px{np.median(after[chosen]):>12.2f} px"

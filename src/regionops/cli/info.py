@@ -103,11 +103,7 @@ def _framework_advice(module: str, report: probe.Report, gpu: str | None) -> Ite
             yield f"{name} failed with REGIONOPS_BACKEND set: unset it, and check again."
         else:
             yield f"{name} failed: reinstall Numba (CPU) or Triton (GPU), or set REGIONOPS_BACKEND=portable."
-    elif (
-        gpu
-        and module in _HOW_TO_REACH_THE_GPU
-        and all(finding.device == "cpu" for finding in report.findings)
-    ):
+    elif gpu and module in _HOW_TO_REACH_THE_GPU and all(finding.device == "cpu" for finding in report.findings):
         yield f"nvidia-smi sees a GPU ({gpu}) and {name} does not: {_how_to_reach_the_gpu(module)}."
 
 

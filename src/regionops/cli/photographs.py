@@ -36,9 +36,7 @@ def read(path: Path) -> Floats:
             ImageOps.exif_transpose(image, in_place=True)
             return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image)
     except UnidentifiedImageError:
-        raise CommandError(
-            f"cannot read {path}: not an image in a known format, such as PNG or JPEG"
-        ) from None
+        raise CommandError(f"cannot read {path}: not an image in a known format, such as PNG or JPEG") from None
     except Exception as error:  # each decoder has its own way to refuse a damaged file
         raise CommandError(f"cannot read {path}: {one_line(error)}") from None
     finally:

@@ -40,9 +40,7 @@ def draw(
     return figure
 
 
-def _draw_pooling(
-    section: SubFigure, photograph: Floats, boxes: Floats, pooled: Mapping[str, Floats]
-) -> None:
+def _draw_pooling(section: SubFigure, photograph: Floats, boxes: Floats, pooled: Mapping[str, Floats]) -> None:
     _heading(section, f"Three operators pool each box into {pooling.BINS} × {pooling.BINS} bins")
     grid = section.add_gridspec(len(boxes), 2 + len(pooled), width_ratios=[3.16] + [1] * (1 + len(pooled)))
     grid.update(left=_MARGIN, right=1 - _MARGIN, top=0.835, bottom=0.01, wspace=0.06, hspace=0.08)
@@ -93,9 +91,7 @@ def _draw_errors(axes: Axes, refinement: refine.Refinement) -> None:
         axes.plot(medians, color=colour, linewidth=1.8, label=f"{label}: {medians[-1]:.2f}")
     borders = refine.STEPS_PER_STAGE * np.arange(len(refine.BIN_COUNTS) + 1)
     axes.set(xlim=(0, borders[-1]), ylim=(0, refine.MISPLACEMENT))
-    axes.set_xticks(
-        borders[1:] - refine.STEPS_PER_STAGE / 2, [f"{bins} × {bins}" for bins in refine.BIN_COUNTS]
-    )
+    axes.set_xticks(borders[1:] - refine.STEPS_PER_STAGE / 2, [f"{bins} × {bins}" for bins in refine.BIN_COUNTS])
     axes.set_xlabel(f"bins, for {refine.STEPS_PER_STAGE} steps each", color=_MUTED)
     for start, end in zip(borders[::2], borders[1::2], strict=False):
         axes.axvspan(start, end, color="#f0f2f5", linewidth=0)
@@ -105,9 +101,7 @@ def _draw_errors(axes: Axes, refinement: refine.Refinement) -> None:
 
 
 def _heading(section: SubFigure, text: str) -> None:
-    section.suptitle(
-        text, x=_MARGIN, y=0.955, horizontalalignment="left", fontsize=15, fontweight="bold", color=_INK
-    )
+    section.suptitle(text, x=_MARGIN, y=0.955, horizontalalignment="left", fontsize=15, fontweight="bold", color=_INK)
 
 
 def _title(axes: Axes, name: str, caption: str) -> None:

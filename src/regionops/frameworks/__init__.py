@@ -33,4 +33,4 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
 
 def _array_types(module: str, *names: str) -> tuple[type, ...]:
     # A module that is blocked, or still being imported by another thread, lacks them.
-    return tuple([getattr(sys.modules[module], name, ()) for name in names])  # type: ignore[misc]
+    return tuple([getattr(sys.modules[module], name, ()) for name in names])

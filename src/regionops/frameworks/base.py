@@ -88,6 +88,10 @@ class Framework(ABC):
     def owns(self, value: object) -> bool:
         """Whether the value is one of this framework's arrays."""
 
+    def device(self, array: Array) -> object:
+        """Where the array is, if the framework refuses to mix devices."""
+        return None
+
     @abstractmethod
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         """Run an operator. `backend` is `"auto"`, `"kernel"` or `"portable"`."""

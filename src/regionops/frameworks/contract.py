@@ -30,6 +30,8 @@ class Kernel:
     """
 
     name: str
+    operator: str
+    """The public function, which errors name."""
     package: str
     function: str
     arrays: tuple[str, ...]
@@ -52,8 +54,7 @@ class Kernel:
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.
-        function: Callable[..., Any]
-        function = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
+        function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
         return function
 
 

@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
@@ -87,20 +86,15 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     def function(*arrays: Array) -> Sequence[Array]:
         return run(operator.forward, options, *arrays)
 
-    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], Any]:
-        arrays, wanted = [primal.value for primal in primals], [primal.perturbed for primal in primals]
+    def forward(*arrays: Array) -> tuple[Sequence[Array], Mapping[str, Array]]:
         results = run(operator.training, options, *arrays)
-        # Residuals must be arrays, but their structure is static, and can say which gradients are wanted.
-        residuals = operator.keep(wanted, arrays, results), [() if asked else None for asked in wanted]
-        return results[: operator.forward.result_count], residuals
+        return results[: operator.forward.result_count], operator.keep(varies, arrays, results)
 
-    def backward(residuals: Any, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
-        kept, marks = residuals
-        if isinstance(gradients[0], SymbolicZero):
-            return (None,) * len(specs)
-        return operator.backward(run, options, [mark is not None for mark in marks], specs, gradients[0], **kept)
+    def backward(kept: Mapping[str, Array], gradients: Sequence[Array]) -> tuple[Array | None, ...]:
+        # Every gradient is traced, and XLA drops the kernels of those that nobody asked for.
+        return operator.backward(run, options, varies, specs, gradients[0], **kept)
 
-    function.defvjp(forward, backward, symbolic_zeros=True)
+    function.defvjp(forward, backward)
 
     def call(*arrays: Array) -> Sequence[Array]:
         pairs = zip(arrays, varies, strict=True)
@@ -124,7 +118,7 @@ def _run(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array]
         return on_host(*arrays)
     obstacle = gpu_obstacle() if platform == "gpu" else f"there are no kernels for {platform} devices"
     if obstacle is not None:
-        fall_back(kernel.name, backend, obstacle, mendable=platform == "gpu")
+        fall_back(kernel.operator, backend, obstacle, mendable=platform == "gpu")
     # The device is not known until the program is compiled, and only its branch is kept.
     on_device = portable if obstacle else functools.partial(_on_gpu, kernel, options, specs)
     results: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)

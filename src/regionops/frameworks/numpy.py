@@ -70,9 +70,7 @@ class NumPyFramework(Framework):
             with np.errstate(all="ignore"):
                 return kernel.portable(options, self.namespace, *with_like(arrays, like))
         results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
-        run_on_host(
-            kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results
-        )
+        run_on_host(kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results)
         return results
 
 

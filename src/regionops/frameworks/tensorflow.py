@@ -128,9 +128,9 @@ def _backward_step(
 def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None) -> list[Array]:
     for name, tensor in zip(kernel.arrays, tensors, strict=True):
         if tensor.shape.rank is None:
-            raise ValueError(f"{kernel.name}: {name} must have a known rank; use tf.ensure_shape")
-    static_like = like and Spec(tuple(None if tf.is_tensor(size) else size for size in like.shape), like.dtype)  # type: ignore[misc]
-    specs = kernel.results(options, *with_like([Spec(tuple(t.shape), t.dtype.name) for t in tensors], static_like))
+            raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
+    given = [Spec(tuple(tensor.shape), tensor.dtype.name) for tensor in tensors]
+    specs = kernel.results(options, *with_like(given, like and _static(like)))
 
     def portable() -> list[Array]:
         return list(kernel.portable(options, TENSORFLOW.namespace, *with_like(tensors, like)))
@@ -147,10 +147,10 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
     if backend == "portable":
         results = portable()
     elif in_save_context():
-        fall_back(kernel.name, backend, "a SavedModel cannot call back into Python")
+        fall_back(kernel.operator, backend, "a SavedModel cannot call back into Python")
         results = portable()
     elif tf.executing_eagerly() and not all(map(_is_on_host, tensors)):
-        fall_back(kernel.name, backend, "TensorFlow has kernels for the CPU only")
+        fall_back(kernel.operator, backend, "TensorFlow has kernels for the CPU only")
         results = portable()
     elif tf.executing_eagerly():
         results = [*map(_from_host, on_host(like and like.shape, *map(_view, tensors)))]
@@ -162,6 +162,12 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
     return [tf.ensure_shape(result, spec.shape) for result, spec in zip(results, specs, strict=True)]
 
 
+def _static(spec: Spec) -> Spec:
+    """The spec with `None` for the sizes that are tensors."""
+    shape: list[Any] = [None if tf.is_tensor(size) else size for size in spec.shape]
+    return Spec(tuple(shape), spec.dtype)
+
+
 def _is_on_host(tensor: Array) -> bool:
     return "CPU:" in tensor.device
 
@@ -169,7 +175,7 @@ def _is_on_host(tensor: Array) -> bool:
 def _view(tensor: Array) -> HostArray:
     """`tensor.numpy()` would copy. NumPy's DLPack has no bfloat16, so that travels as its bits."""
     if tensor.dtype == tf.bfloat16:
-        return np.from_dlpack(tf.bitcast(tensor, tf.uint16)).view(tensor.dtype.as_numpy_dtype)
+        return _view(tf.bitcast(tensor, tf.uint16)).view(np.dtype("bfloat16"))
     return np.from_dlpack(tensor)
 
 

@@ -69,15 +69,11 @@ class RoIPool(_Pooling):
     """`regionops.roi_pool` as a module."""
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
-        return roi_pool(
-            input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend
-        )
+        return roi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
 
 
 class PrRoIPool(_Pooling):
     """`regionops.prroi_pool` as a module."""
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
-        return prroi_pool(
-            input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend
-        )
+        return prroi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)

@@ -22,6 +22,9 @@ class TorchFramework(Framework):
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def device(self, array: Array) -> object:
+        return array.device
+
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         if execution.is_plain_eager(arrays):
             # Going through the dispatcher would cost more than a small call does altogether.
@@ -31,11 +34,7 @@ class TorchFramework(Framework):
         return autograd.dispatch(operator.forward, options, backend, arrays, None)
 
     def peek(self, array: Array) -> HostArray | None:
-        if (
-            not (array.is_cpu or checks_on_device())
-            or not execution.is_plain_eager((array,))
-            or array.is_meta
-        ):
+        if not (array.is_cpu or checks_on_device()) or not execution.is_plain_eager((array,)) or array.is_meta:
             return None
         if array.is_cuda and torch.cuda.is_current_stream_capturing():
             return None

@@ -65,14 +65,10 @@ def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is at work."""
     if torch._C._are_functorch_transforms_active():
         return True
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    )
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
-def apply_stock(
-    operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]
-) -> Sequence[Tensor]:
+def apply_stock(operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return _run_stock(operator.forward, options, backend, _detach_constants(operator, options, tensors), None)
 
 
@@ -80,7 +76,7 @@ def _run_stock(
     kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
 ) -> Sequence[Tensor]:
     execution.result_specs(kernel, options, tensors, like)
-    fall_back(kernel.name, backend, "torch.func and forward-mode derivatives need the portable path")
+    fall_back(kernel.operator, backend, "torch.func and forward-mode derivatives need the portable path")
     return kernel.portable(options, NAMESPACE, *with_like(tensors, like))
 
 
@@ -97,9 +93,7 @@ def _like(tensor: Tensor) -> Spec:
 
 class _Operation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, call: tuple[Operator, Options, str, Execute], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(context: Any, call: tuple[Operator, Options, str, Execute], *tensors: Tensor) -> tuple[Tensor, ...]:
         operator, options, backend, execute = context.call = call
         results = execute(operator.training, options, backend, tensors, None)
         kept = operator.keep(context.needs_input_grad[1:], tensors, results)
@@ -114,9 +108,7 @@ class _Operation(torch.autograd.Function):
             return (None,) * len(context.needs_input_grad)
         operator, options, backend, _execute = context.call
 
-        def run(
-            kernel: Kernel, options: Options, *tensors: Tensor, like: Spec | None = None
-        ) -> Sequence[Tensor]:
+        def run(kernel: Kernel, options: Options, *tensors: Tensor, like: Spec | None = None) -> Sequence[Tensor]:
             if execution.is_plain_eager(tensors):
                 return apply_backward(kernel, options, backend, tensors, like, execution.execute)
             if needs_stock_operations(tensors):
@@ -124,9 +116,7 @@ class _Operation(torch.autograd.Function):
             return dispatch(kernel, options, backend, tensors, like)
 
         kept = dict(zip(context.names, context.saved_tensors, strict=True))
-        return None, *operator.backward(
-            run, options, context.needs_input_grad[1:], context.specs, gradient, **kept
-        )
+        return None, *operator.backward(run, options, context.needs_input_grad[1:], context.specs, gradient, **kept)
 
 
 class _Gradient(torch.autograd.Function):

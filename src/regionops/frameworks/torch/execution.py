@@ -39,18 +39,16 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype])
 
 
-def result_specs(
-    kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None
-) -> Sequence[Spec]:
+def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Sequence[Spec]:
     """Check a call, and describe its results."""
     for name, tensor in zip(kernel.arrays, tensors, strict=True):
         if tensor.device != tensors[0].device:
             raise ValueError(
-                f"{kernel.name}: {name} must be on the device of {kernel.arrays[0]}, {tensors[0].device}, "
+                f"{kernel.operator}: {name} must be on the device of {kernel.arrays[0]}, {tensors[0].device}, "
                 f"got {tensor.device}"
             )
         if tensor.layout != torch.strided:
-            raise TypeError(f"{kernel.name}: {name} must be a dense tensor, got {tensor.layout}")
+            raise TypeError(f"{kernel.operator}: {name} must be a dense tensor, got {tensor.layout}")
     return kernel.results(options, *with_like([*map(spec_of, tensors)], like))
 
 
@@ -69,7 +67,7 @@ def execute(
         obstacle = gpu_obstacle(index)
         if obstacle is None:
             return _launch(kernel, options, tensors, like, index)
-        fall_back(kernel.name, backend, obstacle, mendable=True)
+        fall_back(kernel.operator, backend, obstacle, mendable=True)
 
     specs = result_specs(kernel, options, tensors, like)
     if first.is_meta:
@@ -79,7 +77,7 @@ def execute(
         run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], [*map(_view, results)])
         return results
     if backend != "portable":
-        fall_back(kernel.name, backend, f"there are no kernels for {first.device.type} devices")
+        fall_back(kernel.operator, backend, f"there are no kernels for {first.device.type} devices")
     with torch.no_grad():
         results = list(kernel.portable(options, NAMESPACE, *with_like(tensors, like)))
     return [
@@ -114,10 +112,7 @@ def _launch(
     key = (kernel, options, like, *forms)
     plan, device, allocations = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
     # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
-    made = [
-        torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for shape, strides, dtype in allocations
-    ]
+    made = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in allocations]
     addresses += [tensor.data_ptr() for tensor in made]
     plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
     return made[: kernel.result_count]

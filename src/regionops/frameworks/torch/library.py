@@ -14,7 +14,7 @@ from regionops.frameworks.torch import autograd, execution
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
 from regionops.runtime.spec import Spec
 
-_library = torch.library.Library("regionops", "DEF")
+_library: Any = torch.library.Library("regionops", "DEF")
 
 
 def register(operators: Sequence[Operator]) -> None:
@@ -55,9 +55,7 @@ def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., 
         tensors, options = arguments[:options_start], kernel.options(*arguments[options_start:options_stop])
         backend, *outline = arguments[options_stop:]
         if backend not in ("auto", "kernel", "portable"):
-            raise ValueError(
-                f"{kernel.name}: backend must be 'auto', 'kernel' or 'portable', got {backend!r}"
-            )
+            raise ValueError(f"{kernel.operator}: backend must be 'auto', 'kernel' or 'portable', got {backend!r}")
         like = Spec(tuple(outline[0]), DTYPE_NAMES[tensors[0].dtype], outline[1]) if outline else None
         results = execute(kernel, options, backend, tensors, like)
         return results[0] if kernel.result_count == 1 else tuple(results)

@@ -9,9 +9,7 @@ from regionops.frameworks.base import Namespace
 from regionops.frameworks.contract import Array
 
 DTYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.")
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -20,7 +18,8 @@ class TorchNamespace(Namespace):
     def __init__(self) -> None:
         self.abs, self.floor, self.ceil = torch.abs, torch.floor, torch.ceil
         self.isfinite, self.isnan, self.where = torch.isfinite, torch.isnan, torch.where
-        self.reshape, self.transpose, self.sum = torch.reshape, torch.permute, torch.sum
+        self.reshape, self.sum = torch.reshape, torch.sum
+        self.transpose = lambda array, axes: array.permute(axes)
         self.concatenate = lambda arrays, axis: torch.cat(list(arrays), axis)
 
     def dtype(self, array: Array) -> str:

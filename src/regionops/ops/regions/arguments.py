@@ -54,18 +54,14 @@ def flag(operator: str, argument: str, value: Any) -> bool:
     return bool(value)
 
 
-def pooling_options(
-    operator: str, output_size: Any, spatial_scale: Any, layout: Any
-) -> tuple[int, int, float, str]:
+def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout: Any) -> tuple[int, int, float, str]:
     """The fields of `Pooling`, as plain Python values."""
     if not isinstance(output_size, (tuple, list)):
         height = width = output_size
     elif len(output_size) == 2:
         height, width = output_size
     else:
-        raise ValueError(
-            f"{operator}: output_size must be an integer or (height, width), got {output_size!r}"
-        )
+        raise ValueError(f"{operator}: output_size must be an integer or (height, width), got {output_size!r}")
     if not isinstance(spatial_scale, (float, int, numbers.Real)):
         raise TypeError(f"{operator}: spatial_scale must be a number, got {spatial_scale!r}")
     if not isinstance(layout, str):
@@ -82,12 +78,7 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
         return framework, _join(operator, framework, input, boxes, dtype)
     boxes = _convert(operator, framework, boxes, dtype)
     values = framework.peek(boxes)
-    if (
-        values is not None
-        and values.shape[1:] == (5,)
-        and len(input.shape) == 4
-        and input.shape[0] is not None
-    ):
+    if values is not None and values.shape[1:] == (5,) and len(input.shape) == 4 and input.shape[0] is not None:
         _check_image_indices(operator, values[:, 0], input.shape[0])
     return framework, boxes
 
@@ -113,11 +104,15 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
         corners = _convert(operator, framework, given, dtype)
         if len(corners.shape) != 2 or _differs(corners.shape[1], 4):
             raise ValueError(f"{operator}: boxes[{image}] must have shape (K, 4), got {tuple(corners.shape)}")
+        if framework.device(corners) != framework.device(input):
+            raise ValueError(
+                f"{operator}: boxes[{image}] must be on the device of input, {framework.device(input)}, "
+                f"got {framework.device(corners)}"
+            )
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
     if len(input.shape) == 4 and _differs(input.shape[0], len(rows)):
         raise ValueError(
-            f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, "
-            f"got {len(rows)}"
+            f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, got {len(rows)}"
         )
     return xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input)
 
@@ -142,9 +137,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
     """Check a pooling call, and describe its result."""
     _check_options(operator, options)
     if len(input.shape) != 4:
-        raise ValueError(
-            f"{operator}: input must have shape ({', '.join(options.layout)}), got {input.shape}"
-        )
+        raise ValueError(f"{operator}: input must have shape ({', '.join(options.layout)}), got {input.shape}")
     if input.dtype not in FLOAT_TYPES:
         raise TypeError(f"{operator}: input must be float32, float64, float16 or bfloat16, got {input.dtype}")
     if len(boxes.shape) != 2 or _differs(boxes.shape[1], 5):
@@ -168,9 +161,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
     ):
         if _known(*sizes) and math.prod(sizes) > limit:
             raise ValueError(f"{operator}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
-    return Spec(
-        (count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype
-    )
+    return Spec((count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype)
 
 
 def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
@@ -188,9 +179,7 @@ def _check_options(operator: str, options: Pooling) -> None:
     if min(size) < 1 or max(size) > MAX_OUTPUT_SIDE:
         raise ValueError(f"{operator}: output_size must be between 1 and {MAX_OUTPUT_SIDE}, got {size}")
     if not 0 < options.spatial_scale <= FARTHEST:
-        raise ValueError(
-            f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}"
-        )
+        raise ValueError(f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}")
     if options.layout not in ("NCHW", "NHWC"):
         raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
 

@@ -14,11 +14,14 @@ from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
 from regionops.runtime.cpu import slabs, threads
 from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
-from regionops.runtime.cpu.slabs import Window
+from regionops.runtime.cpu.simd import address
+from regionops.runtime.cpu.slabs import Slab, Window
 from regionops.runtime.spec import ceil_divide
 
 # Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
 _ROW_OVERHEAD = 16
+# In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
+_SMALLEST_SLAB = 2048
 
 
 class Regions(NamedTuple):
@@ -34,17 +37,10 @@ class Regions(NamedTuple):
 
 class Groups(NamedTuple):
     order: HostArray
-    """The boxes' numbers, sorted by image and top row."""
+    """The boxes' numbers, sorted by image and top row, so that a slab moves down the map only once."""
+    reach: HostArray
     table: HostArray
-    """One row a group: its image, where it starts and stops in `order`, and its window."""
-
-
-class Job(NamedTuple):
-    image: int
-    start: int
-    stop: int
-    window: Window
-    channel: int
+    """One row a group: its image, where it starts and stops in `order`, its window, and its slab's capacity."""
 
 
 def channels_first(array: HostArray, layout: str) -> HostArray:
@@ -61,13 +57,13 @@ def run_jobs(
     writes_maps: bool = False,
     extra_tiles: tuple[type, ...] = (),
 ) -> None:
-    """Call `work(first, last, groups, lanes, slab, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
+    """Call `work(first, last, groups, lanes, space, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
 
-    `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `slab` has room for any group's window, and
-    each tile for one box's bins.
+    `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `space` has room for any group's slab, and
+    starts as zeros if the jobs write the maps. Each tile has room for one box's bins.
     """
-    dtype = np.dtype(np.float64 if maps.dtype == np.float64 else np.float32)
-    lanes = slabs.lanes_for(maps.shape[1], dtype.itemsize)
+    dtype: Any = np.float64 if maps.dtype == np.float64 else np.float32
+    lanes = slabs.lanes_for(maps.shape[1], np.dtype(dtype).itemsize)
     blocks = ceil_divide(maps.shape[1], lanes)
     covered = maps.size if writes_maps else 0
     if thread_count > 1:
@@ -77,28 +73,39 @@ def run_jobs(
     pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
     order = np.lexsort((regions.reach[:, 0, 0], regions.images))
-    table = np.empty((len(maps) * pieces if writes_maps else len(order), 7), np.int64)
+    table = np.empty((len(maps) * pieces if writes_maps else len(order), 8), np.int64)
+    groups = Groups(order, regions.reach, table)
     if writes_maps:
-        group_count, cells = _group_by_rows(regions, order, maps.shape, pieces, table)
+        group_count, cells = _group_by_rows(regions.images, groups, maps.shape, pieces)
     else:
-        group_count, cells = _group_by_boxes(regions, order, pieces, table)
-    groups = Groups(order, table[:group_count])
+        group_count, cells = _group_by_boxes(regions.images, groups, pieces)
 
     def worker(turns: threads.Turns) -> None:
-        slab = aligned_empty((cells, lanes), dtype)
+        space = aligned_empty((cells, lanes), dtype)
+        if writes_maps:
+            space.fill(0)
         scratch = [aligned_empty((*tiles.shape[2:], lanes), each) for each in (dtype, *extra_tiles)]
         for first, last in turns:
-            work(first, last, groups, Constant(lanes), slab, *scratch, maps, tiles, *arguments)
+            work(first, last, groups, Constant(lanes), space, *scratch, maps, tiles, *arguments)
 
     threads.share(worker, group_count * blocks, thread_count)
 
 
 @inlined
-def job_of(number: int, groups: Groups, channels: int, lanes: int) -> Job:
+def job_of(number: int, groups: Groups, space: HostArray, channels: int, lanes: int) -> tuple[Slab, int, int]:
+    """A job's slab, and where its boxes start and stop in `groups.order`."""
     blocks = (channels + lanes - 1) // lanes
     table, group = groups.table, number // blocks
     window = Window(table[group, 3], table[group, 4], table[group, 5], table[group, 6])
-    return Job(table[group, 0], table[group, 1], table[group, 2], window, number % blocks * lanes)
+    slab = Slab(address(space), int(lanes), table[group, 0], number % blocks * lanes, window, table[group, 7])
+    return slab, table[group, 1], table[group, 2]
+
+
+@inlined
+def rows_of(groups: Groups, box: int, slab: Slab) -> tuple[int, int]:
+    """The first of the window's rows that a box reads, and the one after the last."""
+    top, bottom = slab.window.top, slab.window.top + slab.window.rows
+    return min(max(groups.reach[box, 0, 0], top), bottom), min(max(groups.reach[box, 0, 1], top), bottom)
 
 
 @helper
@@ -123,57 +130,52 @@ def scaled_ends(boxes: HostArray, box: int, axis: int, scale: Any) -> tuple[Any,
 
 
 @kernel
-def _group_by_boxes(regions: Regions, order: HostArray, pieces: int, table: HostArray) -> tuple[int, int]:
-    """Groups that share out the boxes. Returns their number, and the cells in the largest window."""
+def _group_by_boxes(images: HostArray, groups: Groups, pieces: int) -> tuple[int, int]:
+    """Groups that share out the boxes. Returns their number, and the cells in the largest slab."""
+    order = groups.order
     count = cells = start = 0
     while start < len(order):
-        image, stop, apart = regions.images[order[start]], start, 0
-        while stop < len(order) and regions.images[order[stop]] == image:
-            apart += _copy_cost(_window(regions, order, stop, stop + 1))
+        image, stop, apart = images[order[start]], start, 0
+        while stop < len(order) and images[order[stop]] == image:
+            apart += _copy_cost(_window(groups, stop, stop + 1))
             stop += 1
         # A few boxes on a large map are cheaper to copy one by one.
-        size = 1 if apart < _copy_cost(_window(regions, order, start, stop)) else -((start - stop) // pieces)
+        size = 1 if apart < _copy_cost(_window(groups, start, stop)) else -((start - stop) // pieces)
         for first in range(start, stop, size):
             last = min(first + size, stop)
-            cells = max(
-                cells, _set_group(table, count, image, first, last, _window(regions, order, first, last))
-            )
+            cells = max(cells, _set_group(groups, count, image, first, last, _window(groups, first, last)))
             count += 1
         start = stop
     return count, cells
 
 
 @kernel
-def _group_by_rows(
-    regions: Regions, order: HostArray, shape: tuple[int, ...], pieces: int, table: HostArray
-) -> tuple[int, int]:
+def _group_by_rows(images: HostArray, groups: Groups, shape: tuple[int, ...], pieces: int) -> tuple[int, int]:
     """Groups that share out the rows of the maps, each with all boxes of its image."""
-    images, _, height, width = shape
+    order, height, width = groups.order, shape[2], shape[3]
     count = cells = stop = 0
-    for image in range(images):
+    for image in range(shape[0]):
         start = stop
-        while start < len(order) and regions.images[order[start]] < image:
+        while start < len(order) and images[order[start]] < image:
             start += 1
         stop = start
-        while stop < len(order) and regions.images[order[stop]] == image:
+        while stop < len(order) and images[order[stop]] == image:
             stop += 1
         for piece in range(pieces):
             top, bottom = height * piece // pieces, height * (piece + 1) // pieces
-            cells = max(
-                cells, _set_group(table, count, image, start, stop, Window(top, 0, bottom - top, width))
-            )
+            cells = max(cells, _set_group(groups, count, image, start, stop, Window(top, 0, bottom - top, width)))
             count += 1
     return count, cells
 
 
 @helper
-def _window(regions: Regions, order: HostArray, start: int, stop: int) -> Window:
+def _window(groups: Groups, start: int, stop: int) -> Window:
     """The smallest window that holds every cell that these boxes read."""
-    reach = regions.reach
+    reach = groups.reach
     top = left = 2**31
     bottom = right = 0
     for position in range(start, stop):
-        box = order[position]
+        box = groups.order[position]
         if reach[box, 0, 0] < reach[box, 0, 1] and reach[box, 1, 0] < reach[box, 1, 1]:
             top, bottom = min(top, reach[box, 0, 0]), max(bottom, reach[box, 0, 1])
             left, right = min(left, reach[box, 1, 0]), max(right, reach[box, 1, 1])
@@ -187,7 +189,16 @@ def _copy_cost(window: Window) -> int:
 
 
 @helper
-def _set_group(table: HostArray, group: int, image: int, start: int, stop: int, window: Window) -> int:
-    table[group, 0], table[group, 1], table[group, 2] = image, start, stop
+def _set_group(groups: Groups, group: int, image: int, start: int, stop: int, window: Window) -> int:
+    """Returns the cells in the group's slab, which holds the tallest box."""
+    capacity = 1
+    while capacity * max(window.columns, 1) < _SMALLEST_SLAB:
+        capacity *= 2
+    for position in range(start, stop):
+        box = groups.order[position]
+        while capacity < groups.reach[box, 0, 1] - groups.reach[box, 0, 0]:
+            capacity *= 2
+    table = groups.table
+    table[group, 0], table[group, 1], table[group, 2], table[group, 7] = image, start, stop, capacity
     table[group, 3], table[group, 4], table[group, 5], table[group, 6] = window
-    return window.rows * window.columns
+    return min(capacity, window.rows) * window.columns

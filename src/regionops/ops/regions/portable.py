@@ -33,10 +33,7 @@ def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[An
         live = live & xp.isfinite(boxes[:, column : column + 1])
     corners = xp.clip(xp.where(live, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
     ends = (corners[:, 1:2], corners[:, 3:4]), (corners[:, 0:1], corners[:, 2:3])
-    small = (
-        all(isinstance(size, int) for size in sizes)
-        and sizes[0] * sizes[1] * sizes[2] * sizes[3] <= MAX_COUNT
-    )
+    small = all(isinstance(size, int) for size in sizes) and sizes[0] * sizes[1] * sizes[2] * sizes[3] <= MAX_COUNT
     index_type = "int32" if small else "int64"
     image = xp.astype(xp.where(live, index, 0), index_type)
     return Regions(live, ~live & (index != PADDING), image, ends, sizes, index_type)
@@ -56,6 +53,11 @@ def bin_size(xp: Namespace, extent: Array, bins: int) -> Array:
     return xp.where((quotient > 0) & (quotient < 2**20), corrected, extent / bins)
 
 
+def rounded(xp: Namespace, product: Array) -> Array:
+    """The product as it stands. XLA would fuse it with the sum that follows, and so move a position by one bit."""
+    return xp.clip(product, None, 64 * FARTHEST)
+
+
 def down(by_row: Array) -> Array:
     """`(K, height)`, ready to meet `(K, height, width, C)`."""
     return by_row[:, :, None, None]
@@ -71,7 +73,7 @@ def cell_numbers(xp: Namespace, regions: Regions, rows: Array, columns: Array) -
     _, _, height, width = regions.sizes
     rows, columns = xp.astype(rows, regions.index_type), xp.astype(columns, regions.index_type)
     starts = (regions.image * xp.number(height, rows) + rows) * xp.number(width, rows)
-    return starts[:, :, None] + columns[:, None, :]
+    return xp.where(regions.live[:, :, None], starts[:, :, None] + columns[:, None, :], 0)
 
 
 def channels_last(xp: Namespace, array: Array, layout: str, dtype: str) -> Array:

@@ -123,7 +123,7 @@ def _operator(name: str, options_type: type[Averaging]) -> Operator:
         arguments.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))
         return (Spec(boxes.shape, boxes.dtype),)
 
-    kernel = partial(Kernel, package="regionops.ops.roi_average", options=options_type)
+    kernel = partial(Kernel, operator=name, package="regionops.ops.roi_average", options=options_type)
     forward = kernel(name, function="forward", arrays=("input", "boxes"), results=pooled)
     to_map = kernel(
         f"_{name}_map_gradient",

@@ -36,7 +36,7 @@ class Axis:
         self.stretches = end - start >= self.rule.smallest_extent
         size = common.bin_size(xp, xp.clip(end - start, self.rule.smallest_extent), self.bins)
         self.numbers = xp.arange(self.bins, start)
-        self.starts = start + self.numbers * size
+        self.starts = start + common.rounded(xp, self.numbers * size)
         if self.rule.samples:
             self.live, self.size, self.samples = regions.live, size, self.rule.samples
             self.count: Any = 2 * self.samples
@@ -77,7 +77,7 @@ class Axis:
         return self.xp.clip(self.xp.where(position >= last, last, position), 0)
 
     def _sample(self, number: Array) -> Array:
-        return self.starts + (number + 0.5) * self.size / self.samples
+        return self.starts + common.rounded(self.xp, (number + 0.5) * self.size / self.samples)
 
     def _one_sample(self, number: Array, cell: Array) -> list[Array]:
         xp = self.xp
@@ -87,9 +87,7 @@ class Axis:
         fraction, side = inside - below, cell - below
         counts = (position >= -1) & (position <= self.length) & (side >= 0) & (side <= 1)
         weight = xp.where(counts, xp.where(side == 0, 1 - fraction, fraction), 0) / self.samples
-        slope = (
-            xp.where(counts & (position >= 0) & (position < self.length - 1), 2 * side - 1, 0) / self.samples
-        )
+        slope = xp.where(counts & (position >= 0) & (position < self.length - 1), 2 * side - 1, 0) / self.samples
         return [weight, slope, slope * ((number + 0.5) / self.samples)]
 
     def _nearby_samples(self, cell: Array) -> list[Array]:
@@ -143,9 +141,7 @@ def forward(options: Averaging, xp: Namespace, input: Array, boxes: Array) -> tu
     return (common.in_layout(xp, pooled, options.layout, xp.dtype(input)),)
 
 
-def map_gradient(
-    options: Averaging, xp: Namespace, gradient: Array, boxes: Array, like: Spec
-) -> tuple[Array]:
+def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Array, like: Spec) -> tuple[Array]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, like.shape)
     images, channels, height, width = regions.sizes
@@ -163,9 +159,7 @@ def map_gradient(
     return (common.in_layout(xp, maps, options.layout, like.dtype),)
 
 
-def box_gradient(
-    options: Averaging, xp: Namespace, gradient: Array, input: Array, boxes: Array
-) -> tuple[Array]:
+def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Array, boxes: Array) -> tuple[Array]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, xp.shape(input))
     cells = as_cells(xp, regions, input, options.layout, dtype)
@@ -183,9 +177,7 @@ def box_gradient(
         return (state[0] + xp.concatenate([xp.sum(term, 1)[:, None] for term in terms], 1),)
 
     count = xp.shape(boxes)[0]
-    (corners,) = for_each_cell(
-        xp, (rows.count, columns.count), add_cell, (xp.full((count, 4), 0, dtype, boxes),)
-    )
+    (corners,) = for_each_cell(xp, (rows.count, columns.count), add_cell, (xp.full((count, 4), 0, dtype, boxes),))
     return (xp.concatenate([xp.full((count, 1), 0, dtype, boxes), corners], 1),)
 
 

@@ -115,7 +115,9 @@ def _like_map(options: PoolOptions, gradient: Spec, boxes: Spec, winners: Spec, 
     return (like,)
 
 
-_kernel = partial(Kernel, package="regionops.ops.roi_pool", options=PoolOptions, arrays=("input", "boxes"))
+_kernel = partial(
+    Kernel, operator=_NAME, package="regionops.ops.roi_pool", options=PoolOptions, arrays=("input", "boxes")
+)
 _FORWARD = _kernel("roi_pool", function="forward", results=_pooled)
 _WITH_WINNERS = _kernel(
     "roi_pool_with_winners", function="forward_with_winners", results=_pooled_and_winners, result_count=2

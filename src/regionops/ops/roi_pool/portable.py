@@ -15,9 +15,7 @@ def forward(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> 
     return forward_with_winners(options, xp, input, boxes)[:1]
 
 
-def forward_with_winners(
-    options: PoolOptions, xp: Namespace, input: Array, boxes: Array
-) -> tuple[Array, Array]:
+def forward_with_winners(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array, Array]:
     dtype = xp.dtype(boxes)
     regions = common.read_boxes(xp, boxes, options.spatial_scale, xp.shape(input), options.layout)
     cells = common.as_cells(xp, regions, input, options.layout, dtype)

@@ -13,7 +13,7 @@ HostArray = NDArray[Any]
 # Numba has no 16-bit floats, so kernels get their bits, and tell the two formats apart by signedness.
 STORAGE_TYPES = {"float16": np.dtype(np.uint16), "bfloat16": np.dtype(np.int16)}
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
@@ -27,8 +27,8 @@ def as_stored(array: HostArray) -> HostArray:
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
     """An array that starts on a cache line, so that no vector straddles two. TensorFlow insists on it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def prefer_huge_pages(result: HostArray) -> None:

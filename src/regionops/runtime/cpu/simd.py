@@ -57,9 +57,20 @@ def address(_: Any, array: Any) -> Lowering:
 
 @intrinsic
 def advance(_: Any, pointer: Any, offset: Any) -> Lowering:
-    return pointer(pointer, types.intp), lambda context, builder, _, values: builder.gep(
-        values[0], values[1:]
-    )
+    return pointer(pointer, types.intp), lambda context, builder, _, values: builder.gep(values[0], values[1:])
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Lowering:
+    """Start loading a cache line. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, keep_close, as_data = _INT32(0), _INT32(3), _INT32(1)
+        builder.call(function, [builder.bitcast(values[0], cgutils.voidptr_t), for_reading, keep_close, as_data])
+
+    return types.void(pointer), emit
 
 
 @intrinsic
@@ -102,9 +113,7 @@ def multiply_add(_: Any, factor: Any, vector: VectorType, total: VectorType) -> 
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         factors = values[0] if is_vector else _broadcast(builder, values[0], vector.lanes)
-        return builder.fadd(
-            builder.fmul(factors, values[1], flags=["contract"]), values[2], flags=["contract"]
-        )
+        return builder.fadd(builder.fmul(factors, values[1], flags=["contract"]), values[2], flags=["contract"])
 
     return vector(vector if is_vector else vector.element, vector, vector), emit
 

@@ -7,11 +7,19 @@ arithmetic. One cell is then one vector, and the window is small enough to stay 
 from typing import NamedTuple
 
 from regionops.runtime.cpu.jit import helper, inlined
-from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, move, move_transposed
+from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
+from regionops.runtime.cpu.simd import (
+    TRANSPOSE_SIDE,
+    Pointer,
+    address,
+    advance,
+    move,
+    move_transposed,
+    prefetch,
+)
 
-# Cells copied for eight channels before turning to the next eight: their part of the slab stays in L1.
-_RUN = 64
+# Cells copied for eight channels before turning to the next eight. Runs of 64 were a fifth slower.
+_RUN = 512
 
 
 class Window(NamedTuple):
@@ -21,17 +29,77 @@ class Window(NamedTuple):
     columns: int
 
 
+class Slab(NamedTuple):
+    """A window of one image and one block of channels, or as many of its rows as fit."""
+
+    data: Pointer
+    lanes: int
+    image: int
+    channel: int
+    window: Window
+    capacity: int
+    """Rows held at a time, a power of two. A later row takes the place of the one that many before it."""
+
+
 def lanes_for(channels: int, item_size: int) -> int:
-    """How many channels a slab holds. Wide vectors share out the cost of the geometry, if there are channels."""
-    if channels >= 24:
-        return 128 // item_size
+    """How many channels a slab holds. Wide vectors share out the cost of the geometry, if there are channels.
+
+    On an AVX2 core, eight registers' worth make the forward pass a third faster than four do.
+    """
+    if channels >= 32:
+        return 256 // item_size
     return 8 if channels >= 3 else 1
 
 
 @inlined
-def row_offset(window: Window, row: int, lanes: int) -> int:
-    """Where in a slab the map's cell `(row, 0)` would be."""
-    return ((row - window.top) * window.columns - window.left) * lanes
+def row_of(slab: Slab, row: int) -> Pointer:
+    """Where the map's cell `(row, 0)` would be."""
+    line = (row - slab.window.top) & (slab.capacity - 1)
+    return advance(slab.data, (line * slab.window.columns - slab.window.left) * slab.lanes)
+
+
+@helper
+def load_rows(maps: HostArray, slab: Slab, loaded: int, top: int, bottom: int) -> int:
+    """Make a slab hold rows `top` to `bottom`. `top` may never fall. Returns the new `loaded`, which starts at 0."""
+    if bottom <= loaded:
+        return loaded
+    row, stop = max(loaded, top), min(top + slab.capacity, slab.window.top + slab.window.rows)
+    while row < stop:
+        place, window = _run_of_rows(slab, row, stop)
+        pack(maps, slab.image, slab.channel, window, place, slab.lanes)
+        row += window.rows
+    return stop
+
+
+@helper
+def flush_rows(slab: Slab, maps: HostArray, row: int, stop: int) -> None:
+    """Write finished rows to the maps, and zero their places for the rows that take them next."""
+    while row < stop:
+        place, window = _run_of_rows(slab, row, stop)
+        unpack(place, slab.lanes, maps, slab.image, slab.channel, window)
+        clear(place, window, slab.lanes)
+        row += window.rows
+
+
+@inlined
+def _run_of_rows(slab: Slab, row: int, stop: int) -> tuple[Pointer, Window]:
+    """The rows from `row` on that follow each other in the slab."""
+    top, left, _, columns = slab.window
+    rows = min(stop - row, slab.capacity - ((row - top) & (slab.capacity - 1)))
+    return advance(row_of(slab, row), left * slab.lanes), Window(row, left, rows, columns)
+
+
+@inlined
+def prefetch_part(tiles: HostArray, box: int, channel: int, part: int, lanes: int) -> None:
+    """Start loading one bin's worth of a box's block of channels.
+
+    The processor does not foresee the jump from box to box. One call a bin hides that wait behind the arithmetic.
+    """
+    size = tiles.itemsize
+    step = tiles.strides[3] if tiles.strides[1] == size else lanes * size
+    start = advance(address(tiles), (box * tiles.strides[0] + channel * tiles.strides[1] + part * step) // size)
+    for offset in range(0, lanes, CACHE_LINE // size):
+        prefetch(advance(start, offset))
 
 
 @helper
@@ -63,9 +131,7 @@ def unpack(slab: Pointer, lanes: int, maps: HostArray, image: int, channel: int,
 
 
 @inlined
-def _locate(
-    maps: HostArray, image: int, channel: int, window: Window
-) -> tuple[Pointer, int, int, int, int, int]:
+def _locate(maps: HostArray, image: int, channel: int, window: Window) -> tuple[Pointer, int, int, int, int, int]:
     """The window's first element, its steps and its size. Rows that follow on without a gap count as one."""
     size = maps.itemsize
     channel_step, row_step, column_step = (
@@ -98,8 +164,7 @@ def _copy(
                 origin = advance(source, cell * source_cell_step + channel)
                 move(origin, advance(target, cell * target_cell_step + channel), TRANSPOSE_SIDE)
     elif cells >= TRANSPOSE_SIDE and (
-        (source_cell_step == 1 and target_channel_step == 1)
-        or (source_channel_step == 1 and target_cell_step == 1)
+        (source_cell_step == 1 and target_channel_step == 1) or (source_channel_step == 1 and target_cell_step == 1)
     ):
         source_step = source_channel_step * source_cell_step  # one of the two is 1
         target_step = target_channel_step * target_cell_step

@@ -71,9 +71,7 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
     signature = dict(zip(launch.kernel.arg_names, map(_type, launch.arguments), strict=True))
     constants = {path: leaf.value for path, leaf in leaves(launch.arguments) if isinstance(leaf, Constant)}
     hints = {
-        path: [["tt.divisibility", _divisor(leaf)]]
-        for path, leaf in leaves(launch.arguments)
-        if _divisor(leaf) > 1
+        path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves(launch.arguments) if _divisor(leaf) > 1
     }
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
     # Fused multiply-adds would move bin edges away from the CPU's. Sums ask for them by name.

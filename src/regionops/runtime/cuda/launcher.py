@@ -12,7 +12,7 @@ from typing import Any
 from regionops.runtime.cuda import compiler
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 
-_SCALAR_TYPES = {
+_SCALAR_TYPES: dict[str, Any] = {
     "int32": ctypes.c_int32,
     "int64": ctypes.c_int64,
     "float32": ctypes.c_float,
@@ -86,18 +86,14 @@ class Plan:
         self._context = device.context
         self._lock = threading.Lock()
         self._stream, self._current_context = c_void_p(), c_void_p()
-        self._addresses = (c_void_p * recipe.slot_count)()
+        self._addresses: Any = (c_void_p * recipe.slot_count)()
         self._scalars: list[Any] = []  # alive for as long as the parameters point at them
         self._launches = []
         for launch, binary in zip(recipe.launches, prepare(recipe, device.capability), strict=True):
-            passed = [
-                leaf for _, leaf in compiler.leaves(launch.arguments) if isinstance(leaf, (Buffer, Scalar))
-            ]
+            passed = [leaf for _, leaf in compiler.leaves(launch.arguments) if isinstance(leaf, (Buffer, Scalar))]
             places = [*map(self._place, passed + [Scalar(0, "int64")] * compiler.HIDDEN_POINTERS)]
             shape = launch.programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes
-            self._launches.append(
-                (device.load(binary), *shape, self._stream, (c_void_p * len(places))(*places), None)
-            )
+            self._launches.append((device.load(binary), *shape, self._stream, (c_void_p * len(places))(*places), None))
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         driver = _driver()
@@ -137,6 +133,4 @@ def _call(function: str, *arguments: Any) -> None:
 def _error(function: str, status: int) -> RuntimeError:
     message = ctypes.c_char_p()
     _driver().cuGetErrorString(status, byref(message))
-    return RuntimeError(
-        f"regionops: {function} failed: {(message.value or b'unknown error').decode()} ({status})"
-    )
+    return RuntimeError(f"regionops: {function} failed: {(message.value or b'unknown error').decode()} ({status})")

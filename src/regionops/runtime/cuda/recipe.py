@@ -88,9 +88,7 @@ class Recipe:
     def launch(self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
         """Run `programs` programs, numbered along one axis. Keywords give the kernel's last, constant arguments."""
         if programs >= 2**31:
-            raise ValueError(
-                f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31"
-            )
+            raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
         if programs:
             arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
             self.launches.append(Launch(kernel, programs, warps, arguments))

@@ -90,7 +90,14 @@ def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer, bins_per_cell: f
     copy = recipe.allocate(maps.shape, maps.dtype, channels_last=True)
     block_cells, block_channels = COPY_BLOCK
     programs = images * ceil_divide(height * width, block_cells) * ceil_divide(channels, block_channels)
-    recipe.launch(copy_maps, programs, as_maps(maps), as_maps(copy), BLOCK_CELLS=block_cells, BLOCK_CHANNELS=block_channels)
+    recipe.launch(
+        copy_maps,
+        programs,
+        as_maps(maps),
+        as_maps(copy),
+        BLOCK_CELLS=block_cells,
+        BLOCK_CHANNELS=block_channels,
+    )
     return copy
 
 

@@ -21,6 +21,7 @@ class Share(NamedTuple):
     groups: int
     lanes: int
     warps: int
+    flat: bool = False
 
     def launch(self, recipe: Recipe, kernel: Any, pooled: Buffer, *arguments: Any, **constants: Any) -> None:
         """Run `kernel(share, *arguments)` on all of `pooled`."""
@@ -56,10 +57,29 @@ def own_share(share: Share, box_count: tl.tensor, BINS: tl.constexpr) -> tl.tens
 
 @jit
 def store_bins(
-    pooled: Maps, box: tl.tensor, bin: tl.tensor, channel: tl.tensor, values: tl.tensor, BINS: tl.constexpr
+    share: Share,
+    pooled: Maps,
+    box: tl.tensor,
+    bin: tl.tensor,
+    channel: tl.tensor,
+    values: tl.tensor,
+    BINS: tl.constexpr,
 ) -> None:
     """Store a tile in a dense result, whose rows follow on without a gap."""
-    tl.store(element(pooled, box, channel, 0, bin), values, (bin < BINS) & (channel < pooled.channels))
+    if share.flat and not pooled.channels_last:
+        width: tl.constexpr = share.groups * share.lanes
+        first_channel = tl.program_id(0) // pooled.images * width
+        place = tl.arange(0, share.bins * width)
+        source = tl.reshape(tl.permute(values.to(pooled.data.dtype.element_ty), (1, 2, 0)), (share.bins * width,))
+        packed = tl.gather(source, tl.minimum(place + place // BINS * (share.bins - BINS), share.bins * width - 1), 0)
+        start = (box.to(tl.int64) * pooled.channels + first_channel) * BINS
+        tl.store(
+            pooled.data + start + place,
+            packed,
+            place < tl.minimum(pooled.channels - first_channel, width) * BINS,
+        )
+    else:
+        tl.store(element(pooled, box, channel, 0, bin), values, (bin < BINS) & (channel < pooled.channels))
 
 
 @jit

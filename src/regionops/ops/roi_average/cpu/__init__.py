@@ -3,7 +3,7 @@
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import Groups, channels_first, job_of, run_jobs
+from regionops.ops.regions.cpu import Groups, channels_first, job_of, rows_of, run_jobs
 from regionops.ops.roi_average.cpu.taps import Taps, find_taps
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cpu import simd, slabs
@@ -20,9 +20,7 @@ def forward(options: Averaging, threads: int, input: HostArray, boxes: HostArray
     run_jobs(average_bins, threads, regions, maps, pooled, taps)
 
 
-def map_gradient(
-    options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray
-) -> None:
+def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     regions, taps = find_taps(options, boxes, maps.shape)
     run_jobs(spread_bins, threads, regions, maps, gradient, taps, writes_maps=True)
@@ -53,7 +51,7 @@ def average_bins(
     last: int,
     groups: Groups,
     block: Constant,
-    slab: HostArray,
+    space: HostArray,
     tile: HostArray,
     maps: HostArray,
     pooled: HostArray,
@@ -62,25 +60,28 @@ def average_bins(
     lanes = block.value
     _, channels, bin_rows, bin_columns = pooled.shape
     cells, weights = address(taps.cells), address(taps.weights)
-    zero = simd.zeros(address(slab), lanes)
+    zero = simd.zeros(address(space), lanes)
     for number in range(first, last):
-        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
-        slabs.pack(maps, image, channel, window, address(slab), lanes)
-        initial = simd.full(zero, np.nan) if image == BROKEN else zero
+        slab, start, stop = job_of(number, groups, space, channels, lanes)
+        loaded = 0
+        initial = simd.full(zero, np.nan) if slab.image == BROKEN else zero
         for position in range(start, stop):
             box = groups.order[position]
+            loaded = slabs.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
             column_taps = advance(row_taps, bin_rows)
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
+                    bin = bin_row * bin_columns + bin_column
+                    slabs.prefetch_part(pooled, box, slab.channel, bin, lanes)
                     total = initial
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        row = slabs.row_of(slab, cells[down])
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
                             values = load(row, cells[across] * lanes, zero)
                             total = multiply_add(weights[down] * weights[across], values, total)
-                    store(address(tile), (bin_row * bin_columns + bin_column) * lanes, total)
-            slabs.unpack(address(tile), lanes, pooled, box, channel, Window(0, 0, bin_rows, bin_columns))
+                    store(address(tile), bin * lanes, total)
+            slabs.unpack(address(tile), lanes, pooled, box, slab.channel, Window(0, 0, bin_rows, bin_columns))
 
 
 @kernel
@@ -89,7 +90,7 @@ def spread_bins(
     last: int,
     groups: Groups,
     block: Constant,
-    slab: HostArray,
+    space: HostArray,
     tile: HostArray,
     maps: HostArray,
     gradient: HostArray,
@@ -98,26 +99,34 @@ def spread_bins(
     lanes = block.value
     _, channels, bin_rows, bin_columns = gradient.shape
     cells, weights = address(taps.cells), address(taps.weights)
-    zero = simd.zeros(address(slab), lanes)
+    zero = simd.zeros(address(space), lanes)
     for number in range(first, last):
-        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
-        slabs.clear(address(slab), window, lanes)
+        slab, start, stop = job_of(number, groups, space, channels, lanes)
+        flushed = slab.window.top
         for position in range(start, stop):
-            box = groups.order[position]
-            slabs.pack(gradient, box, channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+            box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
+            top, bottom = rows_of(groups, box, slab)
+            if top == bottom:
+                continue
+            if bottom > flushed + slab.capacity:
+                slabs.flush_rows(slab, maps, flushed, top)
+                flushed = top
+            slabs.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
             column_taps = advance(row_taps, bin_rows)
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
-                    upstream = load(address(tile), (bin_row * bin_columns + bin_column) * lanes, zero)
+                    bin = bin_row * bin_columns + bin_column
+                    slabs.prefetch_part(gradient, following, slab.channel, bin, lanes)
+                    upstream = load(address(tile), bin * lanes, zero)
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        if not 0 <= cells[down] - window.top < window.rows:
+                        if not top <= cells[down] < bottom:
                             continue
-                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        row = slabs.row_of(slab, cells[down])
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
                             weight, cell = weights[down] * weights[across], cells[across] * lanes
                             store(row, cell, multiply_add(weight, upstream, load(row, cell, zero)))
-        slabs.unpack(address(slab), lanes, maps, image, channel, window)
+        slabs.flush_rows(slab, maps, flushed, slab.window.top + slab.window.rows)
 
 
 @kernel
@@ -126,7 +135,7 @@ def weigh_slopes(
     last: int,
     groups: Groups,
     block: Constant,
-    slab: HostArray,
+    space: HostArray,
     tile: HostArray,
     maps: HostArray,
     gradient: HostArray,
@@ -138,26 +147,27 @@ def weigh_slopes(
     lanes = block.value
     _, channels, bin_rows, bin_columns = gradient.shape
     cells, weights, slopes = address(taps.cells), address(taps.weights), address(taps.slopes)
-    wide, zero = simd.zeros(address(slab), lanes), simd.zeros(address(slab), folded.value)
+    wide, zero = simd.zeros(address(space), lanes), simd.zeros(address(space), folded.value)
     for number in range(first, last):
-        image, start, stop, window, channel = job_of(number, groups, channels, lanes)
-        slabs.pack(maps, image, channel, window, address(slab), lanes)
-        for position in range(start, stop if window.rows else start):
-            box = groups.order[position]
-            slabs.pack(gradient, box, channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+        slab, start, stop = job_of(number, groups, space, channels, lanes)
+        loaded = 0
+        for position in range(start, stop):
+            box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
+            loaded = slabs.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
+            slabs.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
             column_taps = advance(row_taps, bin_rows)
             left = top = right = bottom = zero
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
-                    upstream = load(address(tile), (bin_row * bin_columns + bin_column) * lanes, wide)
+                    bin = bin_row * bin_columns + bin_column
+                    slabs.prefetch_part(gradient, following, slab.channel, bin, lanes)
+                    upstream = load(address(tile), bin * lanes, wide)
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        row = advance(address(slab), slabs.row_offset(window, cells[down], lanes))
+                        row = slabs.row_of(slab, cells[down])
                         weighted = by_left = by_right = zero
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
-                            product = simd.folded_product(
-                                upstream, load(row, cells[across] * lanes, wide), zero
-                            )
+                            product = simd.folded_product(upstream, load(row, cells[across] * lanes, wide), zero)
                             weighted = multiply_add(weights[across], product, weighted)
                             by_left = multiply_add(slopes[2 * across], product, by_left)
                             by_right = multiply_add(slopes[2 * across + 1], product, by_right)
@@ -165,6 +175,6 @@ def weigh_slopes(
                         right = multiply_add(weights[down], by_right, right)
                         top = multiply_add(slopes[2 * down], weighted, top)
                         bottom = multiply_add(slopes[2 * down + 1], weighted, bottom)
-            share = advance(address(shares), (channel // lanes * shares.shape[1] + box) * 5)
+            share = advance(address(shares), (slab.channel // lanes * shares.shape[1] + box) * 5)
             share[1], share[2] = simd.lane_sum(left), simd.lane_sum(top)
             share[3], share[4] = simd.lane_sum(right), simd.lane_sum(bottom)

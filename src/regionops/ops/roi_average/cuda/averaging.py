@@ -5,7 +5,16 @@ import triton.language as tl
 from regionops.ops.regions.cuda import arrays
 from regionops.ops.regions.cuda.arrays import Boxes, Maps, element, load_box
 from regionops.ops.regions.cuda.shares import Share, mark_broken, own_share, store_bins
-from regionops.ops.roi_average.cuda.weights import Weights, as_constants, divide_axis, load_band, sample_tap, tabulate
+from regionops.ops.roi_average.cuda.weights import (
+    Weights,
+    as_constants,
+    count_taps,
+    divide_axis,
+    load_band,
+    next_tap,
+    place_samples,
+    tabulate,
+)
 from regionops.ops.roi_average.options import Averaging, Rule
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
@@ -19,8 +28,16 @@ def forward(options: Averaging, recipe: Recipe, input: Buffer, boxes: Buffer, po
     maps = arrays.for_gathering(recipe, maps, pooled, TUNE.get("threshold", 1.0))
     share = Share(*TUNE.get("share", (16, 2, 32, 4)))
     if 0 < rule.samples <= 4 and not TUNE.get("bands"):
-        spread = TUNE.get("spread", 1)
-        share.launch(recipe, average_samples, pooled, arrays.as_maps(maps), regions, as_constants(rule), arrays.as_maps(pooled), SPREAD=spread, UNROLL=TUNE.get("unroll", 4))
+        share.launch(
+            recipe,
+            average_samples,
+            pooled,
+            arrays.as_maps(maps),
+            regions,
+            as_constants(rule),
+            arrays.as_maps(pooled),
+            SKIP=TUNE.get("skip", True),
+        )
     else:
         weights = tabulate(recipe, rule, regions, maps, pooled)
         share.launch(recipe, average_bands, pooled, arrays.as_maps(maps), weights, arrays.as_maps(pooled))
@@ -35,40 +52,42 @@ def average_samples(
     pooled: Maps,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
-    SPREAD: tl.constexpr,
-    UNROLL: tl.constexpr,
+    SKIP: tl.constexpr,
 ) -> None:
-    """A few samples a bin, whose weights cost less to work out than to look up.
-
-    `SPREAD` neighbouring threads share out the column taps of one bin.
-    """
+    """A few samples a bin, whose weights cost less to work out than to look up."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, boxes.total, bins)
     image, top, left, bottom, right = load_box(boxes, box, maps.images)
     top, bin_height, _ = divide_axis(rule, top, bottom, BIN_ROWS)
     left, bin_width, _ = divide_axis(rule, left, right, BIN_COLUMNS)
-    slot = tl.arange(0, share.bins * SPREAD)[:, None, None]
-    bin = first_bin + slot // SPREAD
-    bin_top, bin_left = top + bin // BIN_COLUMNS * bin_height, left + bin % BIN_COLUMNS * bin_width
+    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
+    down = place_samples(top + bin // BIN_COLUMNS * bin_height, bin_height, maps.height, rule.samples)
+    across = place_samples(left + bin % BIN_COLUMNS * bin_width, bin_width, maps.width, rule.samples)
     live = (image >= 0) & (bin < bins) & (channel < maps.channels)
 
     total = tl.zeros(live.shape, top.dtype)
-    for row_tap in tl.range(2 * rule.samples, loop_unroll_factor=UNROLL):
-        row, row_weight = sample_tap(bin_top, bin_height, maps.height, row_tap, rule.samples)
-        for first_tap in tl.static_range(0, 2 * rule.samples, SPREAD):
-            column, column_weight = sample_tap(bin_left, bin_width, maps.width, first_tap + slot % SPREAD, rule.samples)
-            weight = row_weight * column_weight
-            values = tl.load(element(maps, image, channel, row, column), live & (weight != 0), 0)
-            total = tl.fma(weight, values.to(total.dtype), total)
-    if SPREAD > 1:
-        total = tl.sum(tl.reshape(total, (share.bins, SPREAD, share.groups, share.lanes)), 1)
+    row = tl.full(bin.shape, -1, tl.int32)
+    for row_tap in range(count_taps(bin_height, rule.samples)):
+        row, row_weight = next_tap(down, row_tap, row)
+        column = tl.full(bin.shape, -1, tl.int32)
+        for column_tap in tl.static_range(2 * rule.samples):
+            column, column_weight = next_tap(across, column_tap, column)
+            if not SKIP or column_tap < 3 or column_tap < count_taps(bin_width, rule.samples):
+                weight = row_weight * column_weight
+                values = tl.load(element(maps, image, channel, row, column), live & (weight != 0), 0)
+                total = tl.fma(weight, values.to(total.dtype), total)
     mean = mark_broken(total * (1 / (rule.samples * rule.samples)), image)
-    store_bins(pooled, box, first_bin + tl.arange(0, share.bins)[:, None, None], channel, mean, bins)
+    store_bins(share, pooled, box, bin, channel, mean, bins)
 
 
 @jit
 def average_bands(
-    share: Share, maps: Maps, weights: Weights, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
+    share: Share,
+    maps: Maps,
+    weights: Weights,
+    pooled: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Any rule, reading each cell of a bin once."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
@@ -90,4 +109,4 @@ def average_bands(
             mask = (row < bottom) & (column < right) & (channel < maps.channels)
             values = tl.load(element(maps, image, channel, row, column), mask, 0)
             total = tl.fma(weight, values.to(total.dtype), total)
-    store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)
+    store_bins(share, pooled, box, bin, channel, mark_broken(total, image), bins)

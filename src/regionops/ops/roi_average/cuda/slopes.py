@@ -16,7 +16,10 @@ TUNE: dict = {}
 def box_gradient(
     options: Averaging, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
 ) -> None:
-    maps, gradient = arrays.channels_first(input, options.layout), arrays.channels_first(gradient, options.layout)
+    maps, gradient = (
+        arrays.channels_first(input, options.layout),
+        arrays.channels_first(gradient, options.layout),
+    )
     regions = arrays.as_boxes(boxes, options.spatial_scale)
     maps = arrays.for_gathering(recipe, maps, gradient, TUNE.get("threshold", 0.25))
     weights = tabulate(recipe, options.rule(), regions, maps, gradient, with_slopes=True)
@@ -64,7 +67,10 @@ def weigh_slopes(
             line = tl.fma(weight, values, line)
             line_by_left = tl.fma(left_slope, values, line_by_left)
             line_by_right = tl.fma(right_slope, values, line_by_right)
-        by_left, by_right = tl.fma(row_weight, line_by_left, by_left), tl.fma(row_weight, line_by_right, by_right)
+        by_left, by_right = (
+            tl.fma(row_weight, line_by_left, by_left),
+            tl.fma(row_weight, line_by_right, by_right),
+        )
         by_top, by_bottom = tl.fma(top_slope, line, by_top), tl.fma(bottom_slope, line, by_bottom)
 
     places = element(gradient, box, channel, bin_row, bin_column)

@@ -4,7 +4,17 @@ import triton.language as tl
 
 from regionops.ops.regions.cuda import arrays
 from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.ops.regions.cuda.tiles import BLOCK_BOXES, QUEUE, TileIndex, Tiling, box_span, count_bins, own_tile, queue_bins, take_bins
+from regionops.ops.regions.cuda.tiles import (
+    BLOCK_BOXES,
+    QUEUE,
+    TileIndex,
+    Tiling,
+    box_span,
+    count_bins,
+    own_tile,
+    queue_bins,
+    take_bins,
+)
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cuda.language import jit
@@ -17,10 +27,22 @@ _HALF_SCALE = tl.constexpr(2.0**15)
 
 
 def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
-    maps, gradient = arrays.channels_first(result, options.layout), arrays.channels_first(gradient, options.layout)
+    maps, gradient = (
+        arrays.channels_first(result, options.layout),
+        arrays.channels_first(gradient, options.layout),
+    )
     weights = tabulate(recipe, options.rule(), arrays.as_boxes(boxes, options.spatial_scale), maps, gradient)
     tiling = Tiling(*TUNE.get("tiling", (8, 8, 128, 32, 4)))
-    tiling.launch(recipe, spread_bins, maps, gradient, weights.bands, weights, arrays.as_maps(gradient), arrays.as_maps(maps))
+    tiling.launch(
+        recipe,
+        spread_bins,
+        maps,
+        gradient,
+        weights.bands,
+        weights,
+        arrays.as_maps(gradient),
+        arrays.as_maps(maps),
+    )
 
 
 @jit
@@ -82,8 +104,15 @@ def _multiply_add(weights: tl.tensor, upstream: tl.tensor, total: tl.tensor) -> 
 
 @jit
 def _weights_of(
-    weights: Weights, box: tl.tensor, entry: tl.tensor, exists: tl.tensor, cell: tl.tensor, ENTRIES: tl.constexpr
+    weights: Weights,
+    box: tl.tensor,
+    entry: tl.tensor,
+    exists: tl.tensor,
+    cell: tl.tensor,
+    ENTRIES: tl.constexpr,
 ) -> tl.tensor:
     """`(bins, cells)` along one axis."""
     first, stop, table = load_band(weights, box, entry, exists, ENTRIES)
-    return tl.load(table[:, None] + cell[None, :], (first[:, None] <= cell[None, :]) & (cell[None, :] < stop[:, None]), 0)
+    return tl.load(
+        table[:, None] + cell[None, :], (first[:, None] <= cell[None, :]) & (cell[None, :] < stop[:, None]), 0
+    )

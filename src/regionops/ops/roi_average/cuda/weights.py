@@ -122,20 +122,42 @@ def load_band(weights: Weights, box: tl.tensor, entry: tl.tensor, mask: tl.tenso
 def divide_axis(rule: Rule, start: tl.tensor, end: tl.tensor, bins: tl.tensor) -> tl.tensor:
     """Where the first bin starts, the bins' size, and whether that size follows the box's ends."""
     start, end = start - rule.offset, end - rule.offset
-    return start, divide(tl.maximum(end - start, rule.smallest_extent), bins), end - start >= rule.smallest_extent
+    return (
+        start,
+        divide(tl.maximum(end - start, rule.smallest_extent), bins),
+        end - start >= rule.smallest_extent,
+    )
 
 
 @jit
-def sample_tap(
-    bin_start: tl.tensor, size: tl.tensor, length: tl.tensor, tap: tl.tensor, SAMPLES: tl.constexpr
-) -> tl.tensor:
-    """Each sample has two taps, the cells on either side of it. Returns a tap's cell and weight."""
-    distance = (tap // 2 + 0.5) * size
-    # Dividing by a power of two is exact either way, and multiplying is much cheaper.
-    position = bin_start + (distance * (1 / SAMPLES) if SAMPLES & (SAMPLES - 1) == 0 else divide(distance, SAMPLES))
-    accepted, below, fraction = _read_at(position, length)
-    weight = tl.where(accepted, tl.where(tap % 2 == 0, 1 - fraction, fraction), 0)
-    return tl.minimum(below.to(tl.int32) + tap % 2, length - 1), weight
+def place_samples(bin_start: tl.tensor, size: tl.tensor, length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    """For each of a bin's samples, in rising order: its position on the map, and 1 if it counts or else 0."""
+    samples = ()
+    for rank in tl.static_range(SAMPLES):
+        distance = tl.where(size < 0, SAMPLES - rank - 0.5, rank + 0.5).to(size.dtype) * size
+        # Dividing by a power of two is exact either way, and multiplying is much cheaper.
+        position = bin_start + (distance * (1 / SAMPLES) if SAMPLES & (SAMPLES - 1) == 0 else divide(distance, SAMPLES))
+        samples += ((clip(position, 0, length - 1), ((position >= -1) & (position <= length)).to(size.dtype)),)
+    return samples
+
+
+@jit
+def next_tap(samples: tl.tensor, tap: tl.tensor, previous: tl.tensor) -> tl.tensor:
+    """The cell and weight of a bin's tap. Each sample brings two, and no cell comes twice, so the last may be idle."""
+    own = samples[0][0]
+    for rank in tl.static_range(1, len(samples)):
+        own = tl.where(tap // 2 == rank, samples[rank][0], own)
+    cell = tl.maximum(own.to(tl.int32) + tap % 2, previous + 1)
+    weight = tl.zeros_like(own)
+    for rank in tl.static_range(len(samples)):
+        weight += tl.maximum(samples[rank][1] - tl.abs(samples[rank][0] - cell), 0)
+    return cell, weight
+
+
+@jit
+def count_taps(size: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    """How many taps a bin can need. Samples close together share cells; a quarter cell allows for rounding."""
+    return tl.minimum(tl.abs(size) * ((SAMPLES - 1) / SAMPLES) + 3.25, 2 * SAMPLES).to(tl.int32)
 
 
 @jit

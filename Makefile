@@ -1,0 +1,22 @@
+PYTHON ?= python3
+
+.PHONY: demo test benchmark
+
+demo: .venv-demo/.has-demo
+	.venv-demo/bin/regionops demo
+
+test: .venv/.has-test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+benchmark: .venv/.has-benchmark
+	.venv/bin/python -m benchmarks $(OPTIONS)
+
+# A marker file stands for an environment with one of the extras installed. The demo has an environment of its
+# own, because it needs none of the frameworks.
+.venv-demo/.has-demo .venv/.has-test .venv/.has-benchmark: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[$(@F:.has-%=%)]"
+	touch $@

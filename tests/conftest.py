@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+# These must be set before Triton, JAX and TensorFlow are imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":
+    os.environ.pop(variable, None)
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_host_memory(monkeypatch):
+    """Results start as NaN or -1, so that a cell which no kernel writes shows."""
+    from regionops.runtime.cpu import memory
+
+    monkeypatch.setattr(memory, "prefer_huge_pages", lambda result: memory.as_stored(result).fill(_poison(result)))
+
+
+def _poison(array):
+    return float("nan") if array.itemsize > 2 and array.dtype.kind == "f" else 0x7FFF
+
+
+@pytest.fixture
+def fresh_process():
+    """Runs a script in a new interpreter, and returns what it prints."""
+
+    def run(script, **variables):
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
+        command = [sys.executable, "-c", textwrap.dedent(script)]
+        done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return done.stdout.strip()
+
+    return run

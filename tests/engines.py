@@ -1,0 +1,144 @@
+"""Every way to run an operator, behind one interface on NumPy arrays."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from regionops.frameworks.torch import execution
+
+
+def to_torch(array, device="cpu"):
+    if array.dtype == ml_dtypes.bfloat16:
+        return to_torch(array.astype(np.float32), device).bfloat16()
+    return torch.tensor(np.ascontiguousarray(array), device=device)
+
+
+def from_torch(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return from_torch(tensor.float()).astype(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+@dataclass
+class Engine:
+    """`run(function, maps, boxes, gradient)` gives `function`'s results, then the two gradients if there is one."""
+
+    name: str
+    backend: str | None
+    sees_values: bool = False
+    """Whether a wrong image index raises."""
+    has_gradients = True
+    dtypes = ("float32", "float64", "float16", "bfloat16")
+
+    def __call__(self, operator, maps, boxes, *arguments, gradient=None, **keywords):
+        def function(maps, boxes):
+            results = operator(maps, boxes, *arguments, backend=self.backend, **keywords)
+            return tuple(results) if isinstance(results, tuple) else (results,)
+
+        return self.run(function, maps, boxes, gradient)
+
+
+class NumPy(Engine):
+    has_gradients = False
+
+    def run(self, function, maps, boxes, gradient):
+        return function(maps, boxes)
+
+
+@dataclass
+class Torch(Engine):
+    device: str = "cpu"
+
+    def context(self):
+        return contextlib.nullcontext()
+
+    def run(self, function, maps, boxes, gradient):
+        with self.context():
+            tensors = [to_torch(array, self.device).requires_grad_(gradient is not None) for array in (maps, boxes)]
+            results = function(*tensors)
+            if gradient is not None:
+                upstream = to_torch(gradient, self.device)
+                results += torch.autograd.grad(results[0], tensors, upstream, materialize_grads=True)
+        return tuple(map(from_torch, results))
+
+
+class Interpreter(Torch):
+    dtypes = ("float32", "float64", "float16")  # it gets bfloat16 wrong
+
+    def context(self):
+        import interpreter
+
+        return mock.patch.object(execution, "execute", interpreter.execute)
+
+
+@dataclass
+class Jax(Engine):
+    platform: str = "cpu"
+
+    def run(self, function, maps, boxes, gradient):
+        import jax
+
+        def step(maps, boxes, gradient):
+            if gradient is None:
+                return function(maps, boxes)
+            output, pull_back, others = jax.vjp(
+                lambda *a: (lambda r: (r[0], r[1:]))(function(*a)), maps, boxes, has_aux=True
+            )
+            return output, *others, *pull_back(gradient)
+
+        with jax.enable_x64(maps.dtype == np.float64):
+            arrays = jax.device_put((maps, boxes, gradient), jax.devices(self.platform)[0])
+            return tuple(map(np.asarray, jax.jit(step)(*arrays)))
+
+
+@dataclass
+class TensorFlow(Engine):
+    xla: bool = False
+
+    def run(self, function, maps, boxes, gradient):
+        import tensorflow as tf
+
+        def step(maps, boxes):
+            with tf.GradientTape() as tape:
+                tape.watch([maps, boxes])
+                results = function(maps, boxes)
+            if gradient is None:
+                return results
+            return *results, *tape.gradient(results[0], [maps, boxes], tf.constant(gradient), "zero")
+
+        signature = tf.TensorSpec(maps.shape, maps.dtype), tf.TensorSpec((None, 5), boxes.dtype)
+        traced = tf.function(step, signature, autograph=False, jit_compile=self.xla)
+        return tuple(result.numpy() for result in traced(maps, boxes))
+
+
+if torch.cuda.is_available():
+    TRITON = Torch("triton", "kernel", device="cuda")
+    _ON_GPU = [
+        Torch("torch-cuda-portable", "portable", device="cuda"),
+        Jax("jax-gpu", "kernel", platform="gpu"),
+        Jax("jax-gpu-portable", "portable", platform="gpu"),
+    ]
+else:
+    TRITON, _ON_GPU = Interpreter("triton-interpreter", "kernel", sees_values=True), []
+
+NUMBA = Torch("torch", "kernel", sees_values=True)
+ENGINES = [
+    NumPy("numpy", "kernel", sees_values=True),
+    NumPy("numpy-portable", "portable", sees_values=True),
+    NUMBA,
+    Torch("torch-portable", "portable", sees_values=True),
+    TRITON,
+    Jax("jax", "kernel"),
+    Jax("jax-portable", "portable"),
+    TensorFlow("tensorflow", None),
+    TensorFlow("tensorflow-xla", None, xla=True),
+    *_ON_GPU,
+]
+
+
+def name_of(value):
+    return value.name

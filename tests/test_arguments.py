@@ -1,0 +1,180 @@
+"""The forms that arguments may take, and the errors for those they may not."""
+
+import doctest
+import re
+
+import numpy as np
+import pytest
+import torch
+from cases import problem
+
+import regionops
+
+OPERATORS = [regionops.roi_align, regionops.roi_pool, regionops.prroi_pool]
+MAPS, BOXES = np.ones((2, 4, 8, 8), np.float32), np.array([[0, 1, 1, 6, 6]], np.float32)
+
+pytestmark = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
+
+
+def _jax(array):
+    import jax
+
+    return jax.device_put(array, jax.devices("cpu")[0])
+
+
+def _tensorflow(array):
+    import tensorflow as tf
+
+    return tf.constant(array)
+
+
+FRAMEWORKS = {"numpy": np.asarray, "torch": torch.tensor, "jax": _jax, "tensorflow": _tensorflow}
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def convert(request):
+    return FRAMEWORKS[request.param]
+
+
+def test_the_docstring_example(operator):
+    (example,) = doctest.DocTestFinder().find(operator)
+    assert doctest.DocTestRunner().run(example) == (0, 3)
+
+
+def test_boxes_as_a_list_and_as_integers(operator, convert):
+    maps = problem(0, (3, 4, 8, 8), (2, 2), 1.0)[0]
+    boxes = np.array([[0, 1, 2, 5, 6], [0, 0, 0, 3, 7], [2, 2, 1, 7, 4]])
+    expected = operator(maps, boxes.astype(np.float32), 2)
+    per_image = [convert(boxes[boxes[:, 0] == image, 1:].astype(np.float16)) for image in range(3)]
+    for given in per_image, tuple(per_image), convert(boxes), convert(boxes.astype(np.uint8)):
+        result = operator(convert(maps), given, 2)
+        assert type(result) is type(convert(maps))
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_list_of_half_boxes_for_many_images(operator):
+    maps = torch.arange(300.0).reshape(300, 1, 1, 1).expand(300, 1, 4, 4)
+    boxes = [torch.tensor([[1, 1, 2, 2]], dtype=torch.bfloat16)] * 300
+    assert operator(maps, boxes, 1).flatten().tolist() == list(range(300))
+
+
+def test_no_images_and_no_channels(operator, convert):
+    assert tuple(operator(convert(MAPS[:0]), [], 2).shape) == (0, 4, 2, 2)
+    assert tuple(operator(convert(MAPS[:, :0]), convert(BOXES), 2).shape) == (1, 0, 2, 2)
+
+
+@pytest.mark.parametrize("size", [3, (3, 3), [3, 3], np.int64(3), (np.int32(3), 3), torch.Size([3, 3])], ids=repr)
+def test_output_sizes(operator, size):
+    assert operator(MAPS, BOXES, size, np.float32(0.5)).shape == (1, 4, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"input": MAPS[None]}, ValueError, "input must have shape (N, C, H, W), got (1, 2, 4, 8, 8)"),
+        (
+            {"input": MAPS.astype(np.int32)},
+            TypeError,
+            "input must be float32, float64, float16 or bfloat16, got int32",
+        ),
+        ({"input": MAPS[:, :, :0, :0]}, ValueError, "input must have at least one cell"),
+        (
+            {"boxes": BOXES[:, 1:]},
+            ValueError,
+            "boxes must have shape (K, 5), got (1, 4); put the image index",
+        ),
+        ({"boxes": BOXES[0]}, ValueError, "boxes must have shape (K, 5), got (5,)"),
+        ({"boxes": BOXES > 0}, TypeError, "boxes must hold floats or integers, got bool"),
+        ({"boxes": None}, TypeError, "boxes must be a"),
+        ({"boxes": [BOXES[:, 1:]]}, ValueError, "one array for each of the 2 images, got 1"),
+        ({"boxes": [BOXES, BOXES]}, ValueError, "boxes[0] must have shape (K, 4), got (1, 5)"),
+        *(
+            (
+                {"boxes": np.float32([[0, 1, 1, 6, 6], [index, 1, 1, 6, 6]])},
+                ValueError,
+                "boxes[1, 0] must be the index",
+            )
+            for index in (2, 1e6, -2, 0.5, np.nan)
+        ),
+        ({"output_size": 0}, ValueError, "output_size must be between 1 and 4096, got (0, 0)"),
+        ({"output_size": (2, -1)}, ValueError, "output_size must be between 1 and 4096, got (2, -1)"),
+        ({"output_size": 10**30}, ValueError, "output_size must be between 1 and 4096"),
+        ({"output_size": (2, 2, 2)}, ValueError, "output_size must be an integer or (height, width)"),
+        ({"output_size": 2.0}, TypeError, "output_size must be an integer, got 2.0"),
+        *(
+            ({"spatial_scale": scale}, ValueError, "spatial_scale must be positive and finite")
+            for scale in (np.nan, np.inf, 0, -1)
+        ),
+        ({"spatial_scale": "1"}, TypeError, "spatial_scale must be a number, got '1'"),
+        ({"layout": "HWCN"}, ValueError, "layout must be 'NCHW' or 'NHWC', got 'HWCN'"),
+        ({"backend": "cuda"}, ValueError, "backend must be 'kernel' or 'portable', got 'cuda'"),
+    ],
+)
+def test_errors_name_the_operator_the_argument_and_the_value(operator, convert, change, error, message):
+    def converted(value):
+        if isinstance(value, list):
+            return [*map(convert, value)]
+        return convert(value) if isinstance(value, np.ndarray) else value
+
+    arguments = {"input": MAPS, "boxes": BOXES, "output_size": 2} | change
+    with pytest.raises(error, match=f"{operator.__name__}: .*{re.escape(message)}"):
+        operator(**{name: converted(value) for name, value in arguments.items()})
+
+
+def test_arrays_of_no_framework_or_of_two(operator):
+    with pytest.raises(TypeError, match="input must be a NumPy, PyTorch, JAX or TensorFlow array, got list"):
+        operator(MAPS.tolist(), BOXES, 2)
+    with pytest.raises(TypeError, match=r"boxes must be a PyTorch array like input.* got numpy\.ndarray"):
+        operator(torch.tensor(MAPS), BOXES, 2)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_tensors_on_two_devices(operator, device, requires_grad):
+    maps = torch.tensor(MAPS, device=device, requires_grad=requires_grad)
+    elsewhere = "meta" if device == "cpu" else "cpu"
+    for boxes in (
+        torch.ones(1, 5, device=elsewhere),
+        [torch.ones(1, 4, device=where) for where in (device, elsewhere)],
+    ):
+        with pytest.raises(ValueError, match=f"{operator.__name__}: boxes.* must be on the device of input"):
+            operator(maps, boxes, 2)
+
+
+@pytest.mark.parametrize(
+    ("map_shape", "count", "size", "subject"),
+    [
+        ((1, 1, 2**20 + 1, 1), 1, 1, "rows"),
+        ((1, 1, 2**16, 2**16), 1, 1, "cells"),
+        ((2**24 + 1, 1, 1, 1), 1, 1, "images"),
+        ((1, 1, 1, 1), 200, 4096, "bins"),
+    ],
+)
+def test_limits_are_refused_before_any_work(operator, map_shape, count, size, subject):
+    with pytest.raises(ValueError, match=rf"there may be at most \d+ {subject}"):
+        operator(np.broadcast_to(np.float32(0), map_shape), np.zeros((count, 5), np.float32), size)
+
+
+def test_options_of_one_operator(operator):
+    wrong = {
+        regionops.roi_align: [
+            {"sampling_ratio": 2.0},
+            {"sampling_ratio": 1025},
+            {"aligned": "no"},
+            {"box_grad": None},
+        ],
+        regionops.roi_pool: [{"return_indices": "yes"}],
+        regionops.prroi_pool: [{"layout": None}],
+    }
+    for keywords in wrong[operator]:
+        with pytest.raises((TypeError, ValueError), match=f"{operator.__name__}: {next(iter(keywords))} must be"):
+            operator(MAPS, BOXES, 2, **keywords)
+
+
+def test_the_environment_sets_the_default_backend(operator, monkeypatch):
+    expected = operator(MAPS, BOXES, 2)
+    monkeypatch.setattr("regionops.frameworks.numpy.run_on_host", None)
+    monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
+    np.testing.assert_allclose(operator(MAPS, BOXES, 2), expected, rtol=1e-6)
+    monkeypatch.setenv("REGIONOPS_BACKEND", "fast")
+    with pytest.raises(ValueError, match="REGIONOPS_BACKEND must be 'kernel' or 'portable', got 'fast'"):
+        operator(MAPS, BOXES, 2)
