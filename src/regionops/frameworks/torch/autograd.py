@@ -36,9 +36,9 @@ def apply(
 ) -> Sequence[Tensor]:
     if needs_stock_operations(tensors):
         return apply_stock(operator, options, backend, tensors)
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+    if _records_gradient(tensors):
         tensors = _detach_constants(operator, options, tensors)
-        if any([tensor.requires_grad for tensor in tensors]):
+        if _records_gradient(tensors):
             results: Sequence[Tensor] = _Operation.apply((operator, options, backend, execute), *tensors)
             return results
     return execute(operator.forward, options, backend, tensors, None)
@@ -55,7 +55,7 @@ def apply_backward(
     """Run a backward kernel, whose results may be differentiated in their turn."""
     if needs_stock_operations(tensors):
         return _run_stock(kernel, options, backend, tensors, like)
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+    if _records_gradient(tensors):
         results: Sequence[Tensor] = _Gradient.apply((kernel, options, backend, like, execute), *tensors)
         return results
     return execute(kernel, options, backend, tensors, like)
@@ -78,6 +78,10 @@ def _run_stock(
     execution.result_specs(kernel, options, tensors, like)
     fall_back(kernel.operator, backend, "torch.func and forward-mode derivatives need the portable path")
     return kernel.portable(options, NAMESPACE, *with_like(tensors, like))
+
+
+def _records_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _detach_constants(operator: Operator, options: Options, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -126,11 +126,7 @@ def element(maps: Maps, image: tl.tensor, channel: tl.tensor, row: tl.tensor, co
     # Triton deals out threads along the axis it believes densest, then the next, and its versions break ties
     # differently. Claiming pairs along the first axis settles that. No load gets wider, for lack of alignment.
     run: tl.constexpr = places.shape[len(places.shape) - 1] if maps.channels_last else 1
-    if len(places.shape) == 2:
-        places = tl.max_contiguous(places, [2, run])
-    else:
-        places = tl.max_contiguous(places, [2, 1, run])
-    return places
+    return tl.max_contiguous(places, [2, run] if len(places.shape) == 2 else [2, 1, run])
 
 
 @jit
