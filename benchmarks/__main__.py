@@ -36,8 +36,7 @@ def main() -> None:
     for number, build in enumerate(builders, 1):
         row = build()
         print(
-            f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}",
-            file=sys.stderr,
+            f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr
         )
         results.append(measure.measure(row, device, bandwidth))
     first_calls = [

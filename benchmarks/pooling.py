@@ -16,11 +16,7 @@ FLOAT32, FLOAT16 = torch.float32, torch.float16
 
 def rows(device: str) -> Iterator[Callable[[], Row]]:
     """Rows are built one at a time, since each holds its arrays."""
-    variants = [
-        (FLOAT32, False),
-        (FLOAT32, True),
-        *([(FLOAT16, False), (FLOAT16, True)] if device == "cuda" else []),
-    ]
+    variants = [(FLOAT32, False), (FLOAT32, True), *([(FLOAT16, False), (FLOAT16, True)] if device == "cuda" else [])]
     for passes in "forward", "backward":
         for dtype, channels_last in variants:
             yield partial(_row, "roi_align", "box", dtype, channels_last, passes, device)
@@ -39,11 +35,7 @@ def _row(operator: str, name: str, dtype: torch.dtype, channels_last: bool, pass
     maps, boxes = workload.maps(dtype, channels_last, device), workload.boxes(device)
     size = workload.output_size
     gradient = torch.randn(len(boxes), maps.shape[1], size, size, device=device).to(dtype)
-    options = (
-        size,
-        1 / workload.stride,
-        *((workload.sampling_ratio, True) if operator == "roi_align" else ()),
-    )
+    options = (size, 1 / workload.stride, *((workload.sampling_ratio, True) if operator == "roi_align" else ()))
 
     def call(function: Callable[..., torch.Tensor], maps: torch.Tensor, boxes: torch.Tensor) -> Call:
         if passes in ("forward", "host time"):
@@ -79,11 +71,7 @@ def _runtime_peers(operator: str, workload: Workload, maps: torch.Tensor, boxes:
     if operator == "roi_pool":
         inputs = {"maps": maps.numpy(), "boxes": boxes.numpy()}
         return runtimes.peers("MaxRoiPool", inputs, threads, pooled_shape=(size, size), spatial_scale=scale)
-    inputs = {
-        "maps": maps.numpy(),
-        "boxes": boxes[:, 1:].contiguous().numpy(),
-        "images": boxes[:, 0].long().numpy(),
-    }
+    inputs = {"maps": maps.numpy(), "boxes": boxes[:, 1:].contiguous().numpy(), "images": boxes[:, 0].long().numpy()}
     return runtimes.peers(
         "RoiAlign",
         inputs,

@@ -72,28 +72,16 @@ def test_output_sizes(operator, size):
     ("change", "error", "message"),
     [
         ({"input": MAPS[None]}, ValueError, "input must have shape (N, C, H, W), got (1, 2, 4, 8, 8)"),
-        (
-            {"input": MAPS.astype(np.int32)},
-            TypeError,
-            "input must be float32, float64, float16 or bfloat16, got int32",
-        ),
+        ({"input": MAPS.astype(np.int32)}, TypeError, "input must be float32, float64, float16 or bfloat16, got int32"),
         ({"input": MAPS[:, :, :0, :0]}, ValueError, "input must have at least one cell"),
-        (
-            {"boxes": BOXES[:, 1:]},
-            ValueError,
-            "boxes must have shape (K, 5), got (1, 4); put the image index",
-        ),
+        ({"boxes": BOXES[:, 1:]}, ValueError, "boxes must have shape (K, 5), got (1, 4); put the image index"),
         ({"boxes": BOXES[0]}, ValueError, "boxes must have shape (K, 5), got (5,)"),
         ({"boxes": BOXES > 0}, TypeError, "boxes must hold floats or integers, got bool"),
         ({"boxes": None}, TypeError, "boxes must be a"),
         ({"boxes": [BOXES[:, 1:]]}, ValueError, "one array for each of the 2 images, got 1"),
         ({"boxes": [BOXES, BOXES]}, ValueError, "boxes[0] must have shape (K, 4), got (1, 5)"),
         *(
-            (
-                {"boxes": np.float32([[0, 1, 1, 6, 6], [index, 1, 1, 6, 6]])},
-                ValueError,
-                "boxes[1, 0] must be the index",
-            )
+            ({"boxes": np.float32([[0, 1, 1, 6, 6], [index, 1, 1, 6, 6]])}, ValueError, "boxes[1, 0] must be the index")
             for index in (2, 1e6, -2, 0.5, np.nan)
         ),
         ({"output_size": 0}, ValueError, "output_size must be between 1 and 4096, got (0, 0)"),
@@ -156,12 +144,7 @@ def test_limits_are_refused_before_any_work(operator, map_shape, count, size, su
 
 def test_options_of_one_operator(operator):
     wrong = {
-        regionops.roi_align: [
-            {"sampling_ratio": 2.0},
-            {"sampling_ratio": 1025},
-            {"aligned": "no"},
-            {"box_grad": None},
-        ],
+        regionops.roi_align: [{"sampling_ratio": 2.0}, {"sampling_ratio": 1025}, {"aligned": "no"}, {"box_grad": None}],
         regionops.roi_pool: [{"return_indices": "yes"}],
         regionops.prroi_pool: [{"layout": None}],
     }

@@ -63,12 +63,7 @@ def test_new_box_counts_and_image_sizes_load_no_new_kernel(pooling, caplog):
     step(pooling, *tensors(0))
     known = len(compiler._binaries)
     with caplog.at_level(logging.INFO, "regionops.compile"):
-        for images, height, width, count in (
-            (1, 16, 32, 1),
-            (3, 17, 5, 2000),
-            (2, 200, 304, 16),
-            (1, 2, 2, 129),
-        ):
+        for images, height, width, count in ((1, 16, 32, 1), (3, 17, 5, 2000), (2, 200, 304, 16), (1, 2, 2, 129)):
             step(pooling, *tensors(0, (images, 64, height, width), count))
     assert len(compiler._binaries) == known and not caplog.records
 

@@ -96,9 +96,7 @@ def test_boxes_are_constants_unless_asked_for(device):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "kernel"),
-    [(0, "_prroi_pool_map_gradient"), (1, "_prroi_pool_box_gradient")],
-    ids=["maps", "boxes"],
+    ("wanted", "kernel"), [(0, "_prroi_pool_map_gradient"), (1, "_prroi_pool_box_gradient")], ids=["maps", "boxes"]
 )
 def test_backward_computes_only_what_is_asked_for(device, monkeypatch, wanted, kernel):
     arguments = [tensor.detach() for tensor in tensors(device)[:2]]
@@ -242,14 +240,8 @@ def test_a_trace_records_the_operator(device):
 @pytest.mark.parametrize(
     ("module", "function"),
     [
-        (
-            regionops.torch.RoIAlign((3, 2), 0.5, 2, True),
-            lambda *a: regionops.roi_align(*a, (3, 2), 0.5, 2, True),
-        ),
-        (
-            regionops.torch.RoIPool(3, 0.5, layout="NHWC"),
-            lambda *a: regionops.roi_pool(*a, 3, 0.5, layout="NHWC"),
-        ),
+        (regionops.torch.RoIAlign((3, 2), 0.5, 2, True), lambda *a: regionops.roi_align(*a, (3, 2), 0.5, 2, True)),
+        (regionops.torch.RoIPool(3, 0.5, layout="NHWC"), lambda *a: regionops.roi_pool(*a, 3, 0.5, layout="NHWC")),
         (regionops.torch.PrRoIPool(3, 0.5), lambda *a: regionops.prroi_pool(*a, 3, 0.5)),
     ],
     ids=["RoIAlign", "RoIPool", "PrRoIPool"],

@@ -130,10 +130,7 @@ def test_precise_pooling_keeps_its_digits_in_tiny_boxes(engine):
 def test_half_precision_sums_in_float32(engine):
     maps, boxes = np.ones((1, 1, 128, 128), np.float16), np.array([[0, 0, 0, 128, 128]], np.float32)
     if "interpreter" in engine.name or "portable" in engine.name or "xla" in engine.name:
-        maps, boxes = (
-            maps[..., :48, :48],
-            boxes * 48 / 128,
-        )  # they take a step a cell; 48² is past float16's 2048
+        maps, boxes = (maps[..., :48, :48], boxes * 48 / 128)  # they take a step a cell; 48² is past float16's 2048
     assert engine(ADAPTIVE, maps, boxes, 1)[0].item() == 1
 
 
@@ -176,6 +173,8 @@ def test_mxnet_roi_pooling(engine, case):
     options, maps, boxes = json.loads(str(record["params"])), record["data"], record["rois"]
     boxes[(boxes[:, 0] < 0) | (boxes[:, 0] >= len(maps)), 0] = -1  # MXNet takes any such box for padding
     arguments = maps, boxes, options["pooled_size"], options["spatial_scale"]
+    if case == "float_edges" and "interpreter" in engine.name:
+        pytest.skip("takes a minute in the interpreter, where the test of bin edges above covers the same")
     results = engine(regionops.roi_pool, *arguments, gradient=record["grad_output"])
     np.testing.assert_array_equal(results[0], record["output"])
     assert_close(results, (record["output"], record["grad_data"]))

@@ -52,10 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "demo", help="draw the operators at work on photographs", description=demo.__doc__
     )
     demo_parser.add_argument(
-        "--image",
-        type=Path,
-        metavar="FILE",
-        help="your own photograph to pool boxes from (default: a portrait)",
+        "--image", type=Path, metavar="FILE", help="your own photograph to pool boxes from (default: a portrait)"
     )
     demo_parser.add_argument(
         "--out",

@@ -27,11 +27,7 @@ _CAPTIONS = {
 
 
 def draw(
-    photograph: Floats,
-    boxes: Floats,
-    pooled: Mapping[str, Floats],
-    right: Floats,
-    refinement: refine.Refinement,
+    photograph: Floats, boxes: Floats, pooled: Mapping[str, Floats], right: Floats, refinement: refine.Refinement
 ) -> Figure:
     figure = Figure(figsize=(13, 11), dpi=100)
     grid = figure.add_gridspec(2, 1, height_ratios=(6.4, 4.6))
@@ -71,9 +67,7 @@ def _draw_refinement(section: SubFigure, right: Floats, refinement: refine.Refin
         errors = refinement.errors[step]
         _show(axes, 0.62 * right)  # dimmed, so that thin outlines stand out
         _title(
-            axes,
-            name,
-            f"median error {np.median(errors):.2f} px over {len(errors)} boxes; every third one is drawn",
+            axes, name, f"median error {np.median(errors):.2f} px over {len(errors)} boxes; every third one is drawn"
         )
         for target, box, error in [*zip(refinement.targets, refinement.path[step], errors, strict=True)][::3]:
             colour = _NEAR if error < 1 else _CLOSE if error < _CLOSE_PIXELS else _FAR
@@ -107,25 +101,14 @@ def _heading(section: SubFigure, text: str) -> None:
 def _title(axes: Axes, name: str, caption: str) -> None:
     axes.set_title(name, loc="left", pad=19, fontsize=11.5, fontweight="bold", color=_INK)
     axes.annotate(
-        caption,
-        (0, 1),
-        (0, 6),
-        xycoords="axes fraction",
-        textcoords="offset points",
-        fontsize=9,
-        color=_MUTED,
+        caption, (0, 1), (0, 6), xycoords="axes fraction", textcoords="offset points", fontsize=9, color=_MUTED
     )
 
 
 def _key(axes: Axes, colours: Mapping[str, str]) -> None:
     lines = [Line2D([], [], color=colour, linewidth=3, label=label) for label, colour in colours.items()]
     axes.legend(
-        handles=lines,
-        loc="upper left",
-        bbox_to_anchor=(0, 0),
-        ncols=len(lines),
-        frameon=False,
-        labelcolor=_MUTED,
+        handles=lines, loc="upper left", bbox_to_anchor=(0, 0), ncols=len(lines), frameon=False, labelcolor=_MUTED
     )
 
 

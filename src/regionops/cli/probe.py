@@ -166,9 +166,4 @@ def _tensorflow_devices() -> Iterator[_Device]:
                 yield _Device(device.name.removeprefix("/device:").lower(), _PORTABLE, tf.constant)
 
 
-_DEVICES = {
-    "numpy": _numpy_devices,
-    "torch": _torch_devices,
-    "jax": _jax_devices,
-    "tensorflow": _tensorflow_devices,
-}
+_DEVICES = {"numpy": _numpy_devices, "torch": _torch_devices, "jax": _jax_devices, "tensorflow": _tensorflow_devices}

@@ -11,12 +11,7 @@ from regionops.ops.roi_pool.api import roi_pool
 
 class _Pooling(nn.Module):
     def __init__(
-        self,
-        output_size: OutputSize,
-        spatial_scale: float = 1.0,
-        *,
-        layout: str = "NCHW",
-        backend: str | None = None,
+        self, output_size: OutputSize, spatial_scale: float = 1.0, *, layout: str = "NCHW", backend: str | None = None
     ) -> None:
         super().__init__()
         self.output_size = output_size

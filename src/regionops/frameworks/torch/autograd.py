@@ -45,12 +45,7 @@ def apply(
 
 
 def apply_backward(
-    kernel: Kernel,
-    options: Options,
-    backend: str,
-    tensors: Sequence[Tensor],
-    like: Spec | None,
-    execute: Execute,
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None, execute: Execute
 ) -> Sequence[Tensor]:
     """Run a backward kernel, whose results may be differentiated in their turn."""
     if needs_stock_operations(tensors):

@@ -133,10 +133,7 @@ def _operator(name: str, options_type: type[Averaging]) -> Operator:
         takes_like=True,
     )
     to_boxes = kernel(
-        f"_{name}_box_gradient",
-        function="box_gradient",
-        arrays=("gradient", "input", "boxes"),
-        results=like_boxes,
+        f"_{name}_box_gradient", function="box_gradient", arrays=("gradient", "input", "boxes"), results=like_boxes
     )
 
     def differentiable(options: Averaging) -> tuple[bool, bool]:

@@ -5,29 +5,12 @@ from typing import Any
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import (
-    Groups,
-    Regions,
-    channels_first,
-    image_of,
-    job_of,
-    rows_of,
-    run_jobs,
-    scaled_ends,
-)
+from regionops.ops.regions.cpu import Groups, Regions, channels_first, image_of, job_of, rows_of, run_jobs, scaled_ends
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import (
-    Vector,
-    address,
-    advance,
-    load,
-    store,
-    where_greater,
-    where_nan,
-)
+from regionops.runtime.cpu.simd import Vector, address, advance, load, store, where_greater, where_nan
 from regionops.runtime.cpu.slabs import Slab, Window
 
 _NO_WINNERS = np.empty((0, 0, 0, 0), np.int32)
@@ -38,12 +21,7 @@ def forward(options: PoolOptions, threads: int, input: HostArray, boxes: HostArr
 
 
 def forward_with_winners(
-    options: PoolOptions,
-    threads: int,
-    input: HostArray,
-    boxes: HostArray,
-    pooled: HostArray,
-    winners: HostArray,
+    options: PoolOptions, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray, winners: HostArray
 ) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
     regions, edges = _find_edges(options, boxes, maps.shape)
@@ -52,12 +30,7 @@ def forward_with_winners(
 
 
 def map_gradient(
-    options: PoolOptions,
-    threads: int,
-    gradient: HostArray,
-    boxes: HostArray,
-    winners: HostArray,
-    result: HostArray,
+    options: PoolOptions, threads: int, gradient: HostArray, boxes: HostArray, winners: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     regions, _ = _find_edges(options, boxes, maps.shape)
@@ -75,12 +48,7 @@ def _find_edges(options: PoolOptions, boxes: HostArray, map_shape: tuple[int, ..
 
 @kernel
 def _fill_edges(
-    boxes: HostArray,
-    scale: Any,
-    bins: tuple[int, int],
-    shape: tuple[int, ...],
-    regions: Regions,
-    edges: HostArray,
+    boxes: HostArray, scale: Any, bins: tuple[int, int], shape: tuple[int, ...], regions: Regions, edges: HostArray
 ) -> None:
     real = boxes.dtype.type
     for box in range(len(boxes)):

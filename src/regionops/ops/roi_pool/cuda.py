@@ -2,15 +2,18 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda import arrays
 from regionops.ops.regions.cuda.arrays import (
     INFINITY,
     Boxes,
     Maps,
+    as_boxes,
+    as_maps,
+    channels_first,
     element,
+    for_gathering,
     load_box,
 )
-from regionops.ops.regions.cuda.shares import Share, mark_broken, own_share, store_bins
+from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
 from regionops.ops.regions.cuda.tiles import (
     BLOCK_BOXES,
     QUEUE,
@@ -26,8 +29,9 @@ from regionops.ops.regions.cuda.tiles import (
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.spec import next_power_of_two
 
-TUNE: dict = {}
+_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 2, 32, 4), Share(32, 2, 32, 4))
 
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
@@ -37,55 +41,27 @@ def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, 
 def forward_with_winners(
     options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer, winners: Buffer | None
 ) -> None:
-    maps, pooled = arrays.channels_first(input, options.layout), arrays.channels_first(pooled, options.layout)
-    maps = arrays.for_gathering(recipe, maps, pooled, TUNE.get("threshold", 0.5))
-    Share(*TUNE.get("share", (16, 2, 32, 4))).launch(
-        recipe,
-        take_maxima,
-        pooled,
-        arrays.as_maps(maps),
-        arrays.as_boxes(boxes, options.spatial_scale),
-        arrays.as_maps(pooled),
-        arrays.as_maps(arrays.channels_first(winners, "NHWC") if winners else pooled),
-        WITH_WINNERS=winners is not None,
-        MODE=TUNE.get("mode", 0),
-    )
+    pooled = channels_first(pooled, options.layout)
+    maps = for_gathering(recipe, channels_first(input, options.layout), pooled)
+    results = as_maps(pooled), as_maps(channels_first(winners, "NHWC") if winners else pooled)
+    arguments = as_maps(maps), as_boxes(boxes, options.spatial_scale), *results
+    _SHARES.pick(maps, pooled).launch(recipe, take_maxima, pooled, *arguments, WITH_WINNERS=winners is not None)
 
 
 def map_gradient(
     options: PoolOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, winners: Buffer, result: Buffer
 ) -> None:
-    maps, gradient = (
-        arrays.channels_first(result, options.layout),
-        arrays.channels_first(gradient, options.layout),
-    )
-    images, _, height, width = maps.shape
+    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
+    images, channels, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
-    bands, regions = Bands.allocate(recipe, gradient), arrays.as_boxes(boxes, options.spatial_scale)
+    bands, regions = Bands.allocate(recipe, gradient), as_boxes(boxes, options.spatial_scale)
     recipe.launch(
-        fill_bands,
-        count,
-        bands,
-        regions,
-        images,
-        height,
-        width,
-        warps=1,
-        BIN_ROWS=bin_rows,
-        BIN_COLUMNS=bin_columns,
+        fill_bands, count, bands, regions, images, height, width, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
     )
-    winners = arrays.channels_first(winners, "NHWC")
-    tiling = Tiling(*TUNE.get("tiling", (4, 4, 32, 16, 4)))
-    tiling.launch(
-        recipe,
-        reward_winners,
-        maps,
-        gradient,
-        bands,
-        *map(arrays.as_maps, (gradient, winners, maps)),
-        STAGES=TUNE.get("stages", 1),
-        AHEAD=TUNE.get("ahead", 1),
-    )
+    # Every bin is compared with every cell of its tile, so tiles are small.
+    tiling = Tiling(height=4, width=4, channels=min(next_power_of_two(channels), 32), bins=16, warps=4)
+    arguments = as_maps(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(maps)
+    tiling.launch(recipe, reward_winners, maps, gradient, bands, *arguments)
 
 
 @jit
@@ -114,7 +90,6 @@ def take_maxima(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
     WITH_WINNERS: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:
     """All bins step through their cells together, in row-major order."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
@@ -129,34 +104,16 @@ def take_maxima(
     winner = tl.broadcast_to(tl.where(filled, top * maps.width + left, -1), best.shape)
     row, column = top, left
     for _ in range(tl.max(tl.where(filled, (bottom - top) * (right - left), 0))):
-        if MODE & 1:
-            values = tl.load(
-                element(
-                    maps,
-                    tl.maximum(image, 0),
-                    channel,
-                    tl.where(filled, tl.minimum(row, bottom - 1), 0),
-                    tl.where(filled, column, 0),
-                )
-            ).to(best.dtype)
-        else:
-            mask = filled & (row < bottom) & (channel < maps.channels)
-            values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
-        keeps = (values <= best) | (best != best)  # so a NaN wins, and then stays
-        if MODE & 2:
-            best = tl.where(values == best, best, tl.maximum(values, best, tl.PropagateNan.ALL))
-        elif MODE & 4:
-            best = tl.maximum(values, best, tl.PropagateNan.ALL)
-        else:
-            best = tl.where(keeps, best, values)
-        winner = tl.where(keeps, winner, row * maps.width + column)
-        row, column = (
-            tl.where(column + 1 < right, row, row + 1),
-            tl.where(column + 1 < right, column + 1, left),
-        )
-    store_bins(share, pooled, box, bin, channel, mark_broken(tl.where(filled, best, 0), image), bins)
+        mask = filled & (row < bottom) & (channel < maps.channels)
+        values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
+        # The first NaN wins and stays. Of two zeros the first stays too, which the maximum alone would not ensure.
+        winner = tl.where((values <= best) | (best != best), winner, row * maps.width + column)
+        best = tl.where(values == best, best, tl.maximum(values, best, tl.PropagateNan.ALL))
+        wraps = column + 1 == right
+        row, column = tl.where(wraps, row + 1, row), tl.where(wraps, left, column + 1)
+    store_bins(pooled, box, bin, channel, mark_broken(tl.where(filled, best, 0), image), bins)
     if WITH_WINNERS:
-        store_bins(share, winners, box, bin, channel, winner, bins)
+        store_bins(winners, box, bin, channel, winner, bins)
 
 
 @jit
@@ -195,8 +152,6 @@ def reward_winners(
     TILE_WIDTH: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
-    STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
     image, tile_row, tile_column, channel = own_tile(index, maps.images, BLOCK_CHANNELS)
@@ -214,23 +169,13 @@ def reward_winners(
         running_count, count = count_bins(index, image, tile_row, tile_column, first_box)
         for done in range(0, count, QUEUE):
             queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
-            for start in tl.range(0, tl.minimum(count - done, QUEUE), AHEAD * BLOCK_BINS, num_stages=STAGES):
-                taken, loaded = (), ()
-                for step in tl.static_range(AHEAD):
-                    taken += (take_bins(queue, start + step * BLOCK_BINS, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS),)
-                for step in tl.static_range(AHEAD):
-                    exists, box, bin_row, bin_column = taken[step]
-                    box, bin_row, bin_column = (
-                        box[:, None, None],
-                        bin_row[:, None, None],
-                        bin_column[:, None, None],
-                    )
-                    mask = exists[:, None, None] & (lane < maps.channels)
-                    winner = tl.load(element(winners, box, lane, bin_row, bin_column), mask, -1)
-                    loaded += ((winner, tl.load(element(gradient, box, lane, bin_row, bin_column), mask, 0)),)
-                for step in tl.static_range(AHEAD):
-                    winner, upstream = loaded[step]
-                    totals = tl.where(winner == cell, totals + upstream.to(dtype), totals)
+            for start in tl.range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS, num_stages=3):
+                exists, box, bin_row, bin_column = take_bins(queue, start, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
+                box, bin_row, bin_column = box[:, None, None], bin_row[:, None, None], bin_column[:, None, None]
+                mask = exists[:, None, None] & (lane < maps.channels)
+                winner = tl.load(element(winners, box, lane, bin_row, bin_column), mask, -1)
+                upstream = tl.load(element(gradient, box, lane, bin_row, bin_column), mask, 0).to(dtype)
+                totals = tl.where(winner == cell, totals + upstream, totals)
 
     mask = ((row < maps.height) & (column < maps.width))[:, None] & (channel < maps.channels)[None, :]
     tl.store(element(maps, image, channel[None, :], row[:, None], column[:, None]), tl.sum(totals, 0), mask)

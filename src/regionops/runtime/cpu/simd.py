@@ -191,10 +191,7 @@ def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_s
             for row in range(TRANSPOSE_SIDE):
                 if not row & size:
                     pair = rows[row], rows[row + size]
-                    rows[row], rows[row + size] = (
-                        _shuffle(builder, *pair, upper),
-                        _shuffle(builder, *pair, lower),
-                    )
+                    rows[row], rows[row + size] = (_shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower))
         for column, at in zip(rows, offsets(values[3]), strict=True):
             _store(builder, target.dtype, values[2], at, column)
 

@@ -8,15 +8,7 @@ from typing import NamedTuple
 
 from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
-from regionops.runtime.cpu.simd import (
-    TRANSPOSE_SIDE,
-    Pointer,
-    address,
-    advance,
-    move,
-    move_transposed,
-    prefetch,
-)
+from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, move, move_transposed, prefetch
 
 # Cells copied for eight channels before turning to the next eight. Runs of 64 were a fifth slower.
 _RUN = 512
@@ -134,11 +126,7 @@ def unpack(slab: Pointer, lanes: int, maps: HostArray, image: int, channel: int,
 def _locate(maps: HostArray, image: int, channel: int, window: Window) -> tuple[Pointer, int, int, int, int, int]:
     """The window's first element, its steps and its size. Rows that follow on without a gap count as one."""
     size = maps.itemsize
-    channel_step, row_step, column_step = (
-        maps.strides[1] // size,
-        maps.strides[2] // size,
-        maps.strides[3] // size,
-    )
+    channel_step, row_step, column_step = (maps.strides[1] // size, maps.strides[2] // size, maps.strides[3] // size)
     offset = image * (maps.strides[0] // size) + channel * channel_step
     corner = advance(address(maps), offset + window.top * row_step + window.left * column_step)
     if row_step == window.columns * column_step:

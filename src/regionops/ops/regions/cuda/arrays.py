@@ -17,6 +17,7 @@ INFINITY = tl.constexpr(math.inf)
 
 # Elements in the widest load of the narrowest type.
 _WIDEST_VECTOR = 8
+_COPY_BLOCK = 64
 
 
 class Maps(NamedTuple):
@@ -74,44 +75,35 @@ def as_maps(buffer: Buffer) -> Maps:
 
 
 def as_boxes(buffer: Buffer, scale: float) -> Boxes:
-    strides = (Scalar(stride, "int64") for stride in buffer.strides)
-    box_stride, column_stride = strides
+    box_stride, column_stride = (Scalar(stride, "int64") for stride in buffer.strides)
     return Boxes(buffer, buffer.shape[0], box_stride, column_stride, Scalar(scale, buffer.dtype))
 
 
-def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer, bins_per_cell: float) -> Buffer:
-    """The maps, or a channels-last copy if there are more than `bins_per_cell` bins for each of their cells."""
+def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer) -> Buffer:
+    """The maps, or a channels-last copy if that pays.
+
+    On an H100 the copy costs about as much for each cell as it saves for each bin.
+    """
     images, channels, height, width = maps.shape
     count, _, bin_rows, bin_columns = pooled.shape
     if is_channels_last(maps) or channels < _WIDEST_VECTOR:
         return maps
-    if not recipe.either(count * bin_rows * bin_columns > bins_per_cell * images * height * width):
+    if not recipe.either(count * bin_rows * bin_columns > images * height * width):
         return maps
     copy = recipe.allocate(maps.shape, maps.dtype, channels_last=True)
-    block_cells, block_channels = COPY_BLOCK
-    programs = images * ceil_divide(height * width, block_cells) * ceil_divide(channels, block_channels)
-    recipe.launch(
-        copy_maps,
-        programs,
-        as_maps(maps),
-        as_maps(copy),
-        BLOCK_CELLS=block_cells,
-        BLOCK_CHANNELS=block_channels,
-    )
+    programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
+    recipe.launch(copy_maps, programs, as_maps(maps), as_maps(copy), BLOCK=_COPY_BLOCK)
     return copy
 
 
-COPY_BLOCK = 64, 64
-
-
 @jit
-def copy_maps(source: Maps, target: Maps, BLOCK_CELLS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr) -> None:
+def copy_maps(source: Maps, target: Maps, BLOCK: tl.constexpr) -> None:
     """One program copies a run of cells for a block of channels."""
-    channel_blocks = tl.cdiv(source.channels, BLOCK_CHANNELS)
-    cell_blocks = tl.cdiv(source.height * source.width, BLOCK_CELLS)
+    channel_blocks = tl.cdiv(source.channels, BLOCK)
+    cell_blocks = tl.cdiv(source.height * source.width, BLOCK)
     program = tl.program_id(0)
-    channel = program % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
-    cell = program // channel_blocks % cell_blocks * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)[:, None]
+    channel = program % channel_blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    cell = program // channel_blocks % cell_blocks * BLOCK + tl.arange(0, BLOCK)[:, None]
     image, row, column = program // channel_blocks // cell_blocks, cell // source.width, cell % source.width
     mask = (row < source.height) & (channel < source.channels)
     values = tl.load(element(source, image, channel, row, column), mask)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import BROKEN, Maps, element
+from regionops.ops.regions.cuda.arrays import BROKEN, Maps, element, is_channels_last
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe
-from regionops.runtime.spec import ceil_divide
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 
 class Share(NamedTuple):
@@ -21,7 +21,6 @@ class Share(NamedTuple):
     groups: int
     lanes: int
     warps: int
-    flat: bool = False
 
     def launch(self, recipe: Recipe, kernel: Any, pooled: Buffer, *arguments: Any, **constants: Any) -> None:
         """Run `kernel(share, *arguments)` on all of `pooled`."""
@@ -42,6 +41,25 @@ class Share(NamedTuple):
         return ceil_divide(bin_rows * bin_columns, self.bins) * ceil_divide(channels, self.groups * self.lanes)
 
 
+class Shares(NamedTuple):
+    """A kernel's fastest shares on an H100, by how the maps are stored."""
+
+    planar: Share
+    channels_last: Share
+    half_channels_last: Share
+
+    def pick(self, maps: Buffer, pooled: Buffer) -> Share:
+        """The share for these maps, cut down if there are few bins or channels."""
+        share = self.planar
+        if is_channels_last(maps):
+            share = self.half_channels_last if ITEM_SIZES[maps.dtype] == 2 else self.channels_last
+        _, channels, bin_rows, bin_columns = pooled.shape
+        bins = min(share.bins, next_power_of_two(bin_rows * bin_columns))
+        lanes = min(share.lanes, next_power_of_two(channels))
+        groups = min(share.groups, next_power_of_two(channels) // lanes)
+        return Share(bins, groups, lanes, min(share.warps, ceil_divide(bins * lanes, 32)))
+
+
 @jit
 def own_share(share: Share, box_count: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
     """This program's box, first bin, and `(1, groups, lanes)` channels.
@@ -57,29 +75,10 @@ def own_share(share: Share, box_count: tl.tensor, BINS: tl.constexpr) -> tl.tens
 
 @jit
 def store_bins(
-    share: Share,
-    pooled: Maps,
-    box: tl.tensor,
-    bin: tl.tensor,
-    channel: tl.tensor,
-    values: tl.tensor,
-    BINS: tl.constexpr,
+    pooled: Maps, box: tl.tensor, bin: tl.tensor, channel: tl.tensor, values: tl.tensor, BINS: tl.constexpr
 ) -> None:
     """Store a tile in a dense result, whose rows follow on without a gap."""
-    if share.flat and not pooled.channels_last:
-        width: tl.constexpr = share.groups * share.lanes
-        first_channel = tl.program_id(0) // pooled.images * width
-        place = tl.arange(0, share.bins * width)
-        source = tl.reshape(tl.permute(values.to(pooled.data.dtype.element_ty), (1, 2, 0)), (share.bins * width,))
-        packed = tl.gather(source, tl.minimum(place + place // BINS * (share.bins - BINS), share.bins * width - 1), 0)
-        start = (box.to(tl.int64) * pooled.channels + first_channel) * BINS
-        tl.store(
-            pooled.data + start + place,
-            packed,
-            place < tl.minimum(pooled.channels - first_channel, width) * BINS,
-        )
-    else:
-        tl.store(element(pooled, box, channel, 0, bin), values, (bin < BINS) & (channel < pooled.channels))
+    tl.store(element(pooled, box, channel, 0, bin), values, (bin < BINS) & (channel < pooled.channels))
 
 
 @jit

@@ -34,11 +34,7 @@ class Bands(NamedTuple):
     def allocate(cls, recipe: Recipe, pooled: Buffer) -> "Bands":
         count, _, bin_rows, bin_columns = pooled.shape
         shape = count, bin_rows + bin_columns
-        return cls(
-            recipe.allocate((count,), "int32"),
-            recipe.allocate(shape, "int32"),
-            recipe.allocate(shape, "int32"),
-        )
+        return cls(recipe.allocate((count,), "int32"), recipe.allocate(shape, "int32"), recipe.allocate(shape, "int32"))
 
 
 class TileIndex(NamedTuple):
@@ -63,14 +59,7 @@ class Tiling(NamedTuple):
     warps: int
 
     def launch(
-        self,
-        recipe: Recipe,
-        kernel: Any,
-        maps: Buffer,
-        pooled: Buffer,
-        bands: Bands,
-        *arguments: Any,
-        **constants: Any,
+        self, recipe: Recipe, kernel: Any, maps: Buffer, pooled: Buffer, bands: Bands, *arguments: Any, **constants: Any
     ) -> None:
         """Index the tiles, and run `kernel(index, *arguments)` on them."""
         images, channels, height, width = maps.shape
@@ -79,12 +68,7 @@ class Tiling(NamedTuple):
         spans = recipe.allocate((images, 2), "int32")
         ranges = recipe.allocate((tile_rows + tile_columns, count), "int32")
         index = TileIndex(bands.images, spans, ranges, Scalar(count, "int32"), tile_rows, tile_columns)
-        sizes = {
-            "BIN_ROWS": bin_rows,
-            "BIN_COLUMNS": bin_columns,
-            "TILE_HEIGHT": self.height,
-            "TILE_WIDTH": self.width,
-        }
+        sizes = {"BIN_ROWS": bin_rows, "BIN_COLUMNS": bin_columns, "TILE_HEIGHT": self.height, "TILE_WIDTH": self.width}
         range_programs = (tile_rows + tile_columns) * ceil_divide(count, _RANGE_BLOCK)
         recipe.launch(index_tiles, images + range_programs, index, bands, images, BLOCK=_RANGE_BLOCK, **sizes)
         recipe.launch(
@@ -141,12 +125,7 @@ def _find_span(index: TileIndex, image: tl.tensor) -> None:
 
 @jit
 def _find_range(
-    bands: Bands,
-    entries: tl.tensor,
-    exists: tl.tensor,
-    start: tl.tensor,
-    SIZE: tl.constexpr,
-    BINS: tl.constexpr,
+    bands: Bands, entries: tl.tensor, exists: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, BINS: tl.constexpr
 ) -> tl.tensor:
     first, stop = tl.full(entries.shape, BINS, tl.int32), tl.zeros(entries.shape, tl.int32)
     for bin in tl.range(BINS, loop_unroll_factor=7):
@@ -207,10 +186,7 @@ def queue_bins(
     exists = number < tl.gather(running_count, slot, 0)
     rows, columns = _ranges(index, tile_row, tile_column, first_box + slot, exists)
     width = tl.maximum(columns >> 16, 1)
-    row, column = (
-        (rows & 0xFFFF) + (number - skipped) // width,
-        (columns & 0xFFFF) + (number - skipped) % width,
-    )
+    row, column = ((rows & 0xFFFF) + (number - skipped) // width, (columns & 0xFFFF) + (number - skipped) % width)
     return tl.where(exists, ((first_box + slot) * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
 
 

@@ -27,12 +27,7 @@ def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: H
 
 
 def box_gradient(
-    options: Averaging,
-    threads: int,
-    gradient: HostArray,
-    input: HostArray,
-    boxes: HostArray,
-    result: HostArray,
+    options: Averaging, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
     regions, taps = find_taps(options, boxes, maps.shape, with_slopes=True)

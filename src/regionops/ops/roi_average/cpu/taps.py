@@ -50,12 +50,7 @@ def find_taps(
 
 @kernel
 def _count_taps(
-    boxes: HostArray,
-    scale: Real,
-    rule: Rule,
-    bins: tuple[int, int],
-    shape: tuple[int, ...],
-    images: HostArray,
+    boxes: HostArray, scale: Real, rule: Rule, bins: tuple[int, int], shape: tuple[int, ...], images: HostArray
 ) -> int:
     """Find each box's image, and a bound on the number of taps."""
     total = 0

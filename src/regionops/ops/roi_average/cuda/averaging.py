@@ -2,9 +2,17 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda import arrays
-from regionops.ops.regions.cuda.arrays import Boxes, Maps, element, load_box
-from regionops.ops.regions.cuda.shares import Share, mark_broken, own_share, store_bins
+from regionops.ops.regions.cuda.arrays import (
+    Boxes,
+    Maps,
+    as_boxes,
+    as_maps,
+    channels_first,
+    element,
+    for_gathering,
+    load_box,
+)
+from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
 from regionops.ops.roi_average.cuda.weights import (
     Weights,
     as_constants,
@@ -19,40 +27,28 @@ from regionops.ops.roi_average.options import Averaging, Rule
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
-TUNE: dict = {}
+# Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
+_MOST_INLINE_SAMPLES = 4
+
+_SAMPLE_SHARES = Shares(Share(64, 1, 16, 4), Share(32, 2, 32, 4), Share(8, 2, 128, 4))
+_BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 32, 4), Share(32, 2, 32, 4))
 
 
 def forward(options: Averaging, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
-    maps, pooled = arrays.channels_first(input, options.layout), arrays.channels_first(pooled, options.layout)
-    rule, regions = options.rule(), arrays.as_boxes(boxes, options.spatial_scale)
-    maps = arrays.for_gathering(recipe, maps, pooled, TUNE.get("threshold", 1.0))
-    share = Share(*TUNE.get("share", (16, 2, 32, 4)))
-    if 0 < rule.samples <= 4 and not TUNE.get("bands"):
-        share.launch(
-            recipe,
-            average_samples,
-            pooled,
-            arrays.as_maps(maps),
-            regions,
-            as_constants(rule),
-            arrays.as_maps(pooled),
-            SKIP=TUNE.get("skip", True),
-        )
+    pooled = channels_first(pooled, options.layout)
+    maps = for_gathering(recipe, channels_first(input, options.layout), pooled)
+    rule, regions = options.rule(), as_boxes(boxes, options.spatial_scale)
+    if 0 < rule.samples <= _MOST_INLINE_SAMPLES:
+        arguments = as_maps(maps), regions, as_constants(rule), as_maps(pooled)
+        _SAMPLE_SHARES.pick(maps, pooled).launch(recipe, average_samples, pooled, *arguments)
     else:
         weights = tabulate(recipe, rule, regions, maps, pooled)
-        share.launch(recipe, average_bands, pooled, arrays.as_maps(maps), weights, arrays.as_maps(pooled))
+        _BAND_SHARES.pick(maps, pooled).launch(recipe, average_bands, pooled, as_maps(maps), weights, as_maps(pooled))
 
 
 @jit
 def average_samples(
-    share: Share,
-    maps: Maps,
-    boxes: Boxes,
-    rule: Rule,
-    pooled: Maps,
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
-    SKIP: tl.constexpr,
+    share: Share, maps: Maps, boxes: Boxes, rule: Rule, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> None:
     """A few samples a bin, whose weights cost less to work out than to look up."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
@@ -72,22 +68,17 @@ def average_samples(
         column = tl.full(bin.shape, -1, tl.int32)
         for column_tap in tl.static_range(2 * rule.samples):
             column, column_weight = next_tap(across, column_tap, column)
-            if not SKIP or column_tap < 3 or column_tap < count_taps(bin_width, rule.samples):
+            if column_tap < 3 or column_tap < count_taps(bin_width, rule.samples):
                 weight = row_weight * column_weight
                 values = tl.load(element(maps, image, channel, row, column), live & (weight != 0), 0)
                 total = tl.fma(weight, values.to(total.dtype), total)
     mean = mark_broken(total * (1 / (rule.samples * rule.samples)), image)
-    store_bins(share, pooled, box, bin, channel, mean, bins)
+    store_bins(pooled, box, bin, channel, mean, bins)
 
 
 @jit
 def average_bands(
-    share: Share,
-    maps: Maps,
-    weights: Weights,
-    pooled: Maps,
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
+    share: Share, maps: Maps, weights: Weights, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> None:
     """Any rule, reading each cell of a bin once."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
@@ -109,4 +100,4 @@ def average_bands(
             mask = (row < bottom) & (column < right) & (channel < maps.channels)
             values = tl.load(element(maps, image, channel, row, column), mask, 0)
             total = tl.fma(weight, values.to(total.dtype), total)
-    store_bins(share, pooled, box, bin, channel, mark_broken(total, image), bins)
+    store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)

@@ -2,31 +2,26 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda import arrays
-from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.ops.regions.cuda.shares import Share, own_share
+from regionops.ops.regions.cuda.arrays import Maps, as_boxes, as_maps, channels_first, element, for_gathering
+from regionops.ops.regions.cuda.shares import Share, Shares, own_share
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
-TUNE: dict = {}
+_SHARES = Shares(Share(64, 1, 8, 2), Share(8, 2, 32, 2), Share(8, 2, 32, 2))
 
 
 def box_gradient(
     options: Averaging, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
 ) -> None:
-    maps, gradient = (
-        arrays.channels_first(input, options.layout),
-        arrays.channels_first(gradient, options.layout),
-    )
-    regions = arrays.as_boxes(boxes, options.spatial_scale)
-    maps = arrays.for_gathering(recipe, maps, gradient, TUNE.get("threshold", 0.25))
-    weights = tabulate(recipe, options.rule(), regions, maps, gradient, with_slopes=True)
-    share = Share(*TUNE.get("share", (16, 2, 32, 4)))
+    gradient = channels_first(gradient, options.layout)
+    maps = for_gathering(recipe, channels_first(input, options.layout), gradient)
+    weights = tabulate(recipe, options.rule(), as_boxes(boxes, options.spatial_scale), maps, gradient, with_slopes=True)
+    share = _SHARES.pick(maps, gradient)
     count, parts = boxes.shape[0], share.programs_per_box(gradient)
     shares = recipe.allocate((count, parts, 4), boxes.dtype)
-    share.launch(recipe, weigh_slopes, gradient, arrays.as_maps(maps), weights, arrays.as_maps(gradient), shares, parts)
+    share.launch(recipe, weigh_slopes, gradient, as_maps(maps), weights, as_maps(gradient), shares, parts)
     recipe.launch(add_shares, count, shares, parts, result, warps=1, BLOCK=32)
 
 
@@ -67,10 +62,7 @@ def weigh_slopes(
             line = tl.fma(weight, values, line)
             line_by_left = tl.fma(left_slope, values, line_by_left)
             line_by_right = tl.fma(right_slope, values, line_by_right)
-        by_left, by_right = (
-            tl.fma(row_weight, line_by_left, by_left),
-            tl.fma(row_weight, line_by_right, by_right),
-        )
+        by_left, by_right = (tl.fma(row_weight, line_by_left, by_left), tl.fma(row_weight, line_by_right, by_right))
         by_top, by_bottom = tl.fma(top_slope, line, by_top), tl.fma(bottom_slope, line, by_bottom)
 
     places = element(gradient, box, channel, bin_row, bin_column)

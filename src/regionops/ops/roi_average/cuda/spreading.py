@@ -2,8 +2,7 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda import arrays
-from regionops.ops.regions.cuda.arrays import Maps, element
+from regionops.ops.regions.cuda.arrays import Maps, as_boxes, as_maps, channels_first, element
 from regionops.ops.regions.cuda.tiles import (
     BLOCK_BOXES,
     QUEUE,
@@ -19,30 +18,24 @@ from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.spec import next_power_of_two
 
-TUNE: dict = {}
-
+_SMALLEST_PRODUCT = 16  # of the sides that `tl.dot` takes
 # Weights are at most 1. This lifts the small ones of large bins out of float16's subnormal range.
 _HALF_SCALE = tl.constexpr(2.0**15)
 
 
 def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
-    maps, gradient = (
-        arrays.channels_first(result, options.layout),
-        arrays.channels_first(gradient, options.layout),
-    )
-    weights = tabulate(recipe, options.rule(), arrays.as_boxes(boxes, options.spatial_scale), maps, gradient)
-    tiling = Tiling(*TUNE.get("tiling", (8, 8, 128, 32, 4)))
-    tiling.launch(
-        recipe,
-        spread_bins,
-        maps,
-        gradient,
-        weights.bands,
-        weights,
-        arrays.as_maps(gradient),
-        arrays.as_maps(maps),
-    )
+    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
+    weights = tabulate(recipe, options.rule(), as_boxes(boxes, options.spatial_scale), maps, gradient)
+    _tiling(maps).launch(recipe, spread_bins, maps, gradient, weights.bands, weights, as_maps(gradient), as_maps(maps))
+
+
+def _tiling(maps: Buffer) -> Tiling:
+    """On an H100, 4×16 tiles beat 8×8 by 5 to 20% on NCHW maps, whose rows they write in longer runs."""
+    most_channels, bins = (32, 16) if maps.dtype == "float64" else (128, 32)
+    channels = min(max(next_power_of_two(maps.shape[1]), _SMALLEST_PRODUCT), most_channels)
+    return Tiling(height=4, width=16, channels=channels, bins=bins, warps=4)
 
 
 @jit
@@ -104,12 +97,7 @@ def _multiply_add(weights: tl.tensor, upstream: tl.tensor, total: tl.tensor) -> 
 
 @jit
 def _weights_of(
-    weights: Weights,
-    box: tl.tensor,
-    entry: tl.tensor,
-    exists: tl.tensor,
-    cell: tl.tensor,
-    ENTRIES: tl.constexpr,
+    weights: Weights, box: tl.tensor, entry: tl.tensor, exists: tl.tensor, cell: tl.tensor, ENTRIES: tl.constexpr
 ) -> tl.tensor:
     """`(bins, cells)` along one axis."""
     first, stop, table = load_band(weights, box, entry, exists, ENTRIES)

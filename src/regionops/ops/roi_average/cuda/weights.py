@@ -122,17 +122,13 @@ def load_band(weights: Weights, box: tl.tensor, entry: tl.tensor, mask: tl.tenso
 def divide_axis(rule: Rule, start: tl.tensor, end: tl.tensor, bins: tl.tensor) -> tl.tensor:
     """Where the first bin starts, the bins' size, and whether that size follows the box's ends."""
     start, end = start - rule.offset, end - rule.offset
-    return (
-        start,
-        divide(tl.maximum(end - start, rule.smallest_extent), bins),
-        end - start >= rule.smallest_extent,
-    )
+    return (start, divide(tl.maximum(end - start, rule.smallest_extent), bins), end - start >= rule.smallest_extent)
 
 
 @jit
 def place_samples(bin_start: tl.tensor, size: tl.tensor, length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
     """For each of a bin's samples, in rising order: its position on the map, and 1 if it counts or else 0."""
-    samples = ()
+    samples: tl.tuple = ()
     for rank in tl.static_range(SAMPLES):
         distance = tl.where(size < 0, SAMPLES - rank - 0.5, rank + 0.5).to(size.dtype) * size
         # Dividing by a power of two is exact either way, and multiplying is much cheaper.
