@@ -63,7 +63,9 @@ def test_no_images_and_no_channels(operator, convert):
     assert tuple(operator(convert(MAPS[:, :0]), convert(BOXES), 2).shape) == (1, 0, 2, 2)
 
 
-@pytest.mark.parametrize("size", [3, (3, 3), [3, 3], np.int64(3), (np.int32(3), 3), torch.Size([3, 3])], ids=repr)
+@pytest.mark.parametrize(
+    "size", [3, [3, 3], np.int64(3), np.array([3, 3]), torch.tensor(3), torch.Size([3, 3])], ids=repr
+)
 def test_output_sizes(operator, size):
     assert operator(MAPS, BOXES, size, np.float32(0.5)).shape == (1, 4, 3, 3)
 
@@ -93,7 +95,7 @@ def test_output_sizes(operator, size):
             ({"spatial_scale": scale}, ValueError, "spatial_scale must be positive and finite")
             for scale in (np.nan, np.inf, 0, -1)
         ),
-        ({"spatial_scale": "1"}, TypeError, "spatial_scale must be a number, got '1'"),
+        ({"spatial_scale": "1"}, TypeError, "spatial_scale must be a constant number, got '1'"),
         ({"layout": "HWCN"}, ValueError, "layout must be 'NCHW' or 'NHWC', got 'HWCN'"),
         ({"backend": "cuda"}, ValueError, "backend must be 'kernel' or 'portable', got 'cuda'"),
     ],
@@ -110,7 +112,7 @@ def test_errors_name_the_operator_the_argument_and_the_value(operator, convert, 
 
 
 def test_arrays_of_no_framework_or_of_two(operator):
-    with pytest.raises(TypeError, match="input must be a NumPy, PyTorch, JAX or TensorFlow array, got list"):
+    with pytest.raises(TypeError, match=r"input must be a NumPy, PyTorch, JAX or TensorFlow array, got builtins\.list"):
         operator(MAPS.tolist(), BOXES, 2)
     with pytest.raises(TypeError, match=r"boxes must be a PyTorch array like input.* got numpy\.ndarray"):
         operator(torch.tensor(MAPS), BOXES, 2)

@@ -29,11 +29,33 @@ def test_kernels_run_under_jit_and_only_for_the_gradients_asked_for():
 @pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
 def test_eager_vmap_and_checkpoint(pooling):
     def loss(maps):
-        return (pooling(maps, jnp.asarray(BOXES), (3, 5)) * GRADIENT).sum()
+        return (pooling(maps, BOXES, (3, 5)) * GRADIENT).sum()
 
     expected = pooling.expected(MAPS, BOXES, GRADIENT, 1.0)[1]
     gradients = jax.vmap(jax.grad(jax.checkpoint(loss)))(jnp.stack([MAPS, 2 * MAPS]))
     assert_close(np.asarray(gradients), [expected, expected])
+
+
+def test_gradients_under_shard_map(fresh_process):
+    script = """
+        import jax, numpy as np, regionops
+        from jax.sharding import PartitionSpec as P
+
+        random = np.random.default_rng(0)
+        maps, boxes = random.normal(size=(2, 3, 8, 8)).astype("f4"), np.float32([[1, 1, 6, 5]])
+        mesh = jax.sharding.Mesh(jax.devices(), "images")
+        for backend in "kernel", "portable":
+
+            def loss(weight, maps, boxes):
+                return (weight * regionops.prroi_pool(maps, [boxes] * len(maps), 2, backend=backend)).sum()
+
+            sharded = jax.shard_map(
+                lambda *a: jax.lax.psum(loss(*a), "images"), mesh=mesh, in_specs=(P(), P("images"), P()), out_specs=P()
+            )
+            got, wanted = (jax.jit(jax.grad(each, (0, 1, 2)))(1.5, maps, boxes) for each in (sharded, loss))
+            print(all(np.allclose(*pair, atol=1e-5) for pair in zip(got, wanted)))
+    """
+    assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["True", "True"]
 
 
 def test_derivatives_that_do_not_exist_raise():

@@ -64,6 +64,14 @@ def test_second_derivatives(tf):
     assert_close([outer.gradient(total, maps).numpy()], [ALIGN.expected(MAPS, BOXES, pooled_ones, 1.0)[1]])
 
 
+@each_pooling
+def test_forward_mode_with_numpy_boxes(tf, pooling):
+    maps = tf.constant(MAPS)
+    with tf.autodiff.ForwardAccumulator(maps, maps) as accumulator:
+        output = pooling(maps, BOXES, (3, 5))
+    assert_close([accumulator.jvp(output).numpy()], [output.numpy()])
+
+
 def test_a_saved_model_holds_no_callback(tf, tmp_path):
     module = tf.Module()
     signature = tf.TensorSpec(MAPS.shape), tf.TensorSpec([None, 5])

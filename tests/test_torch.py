@@ -89,6 +89,33 @@ def test_torch_func_agrees_with_the_kernels(device, pooling):
         torch.func.grad(lambda maps: pooling(maps, boxes, 2, backend="kernel").sum())(maps)
 
 
+@each_pooling
+def test_vmap_over_boxes(device, pooling):
+    maps, boxes, _ = tensors(device, "float64")
+    batch = torch.stack([boxes, boxes * torch.tensor([1, 1, 1, 3, 3], device=device)])
+    expected = torch.stack([pooling(maps, each, (3, 2)) for each in batch])
+    torch.testing.assert_close(torch.vmap(lambda each: pooling(maps, each, (3, 2)))(batch), expected)
+
+
+def test_second_derivatives_with_saved_tensor_hooks(device):
+    maps, boxes, _ = tensors(device)
+
+    def penalty_gradient():
+        (first,) = torch.autograd.grad(PRECISE(maps, boxes, (3, 2)).square().sum(), maps, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), maps)
+
+    expected = penalty_gradient()
+    with torch.autograd.graph.save_on_cpu():
+        torch.testing.assert_close(penalty_gradient(), expected)
+
+
+def test_a_module_made_with_numpy_numbers_compiles():
+    maps, boxes, _ = tensors("cpu")
+    module = regionops.torch.RoIAlign(np.int64(2), np.float32(0.5), np.int32(2), np.True_)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(maps, boxes), regionops.roi_align(maps, boxes, 2, 0.5, 2, True))
+
+
 def test_boxes_are_constants_unless_asked_for(device):
     maps, boxes, _ = tensors(device)
     for operator in regionops.roi_align, regionops.roi_pool:

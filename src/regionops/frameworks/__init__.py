@@ -24,11 +24,10 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
 
     from regionops.frameworks.numpy import NUMPY
 
-    if NUMPY.owns(array):
+    if NUMPY.adopt(array) is not None:
         return NUMPY
-    raise TypeError(
-        f"{operator}: {argument} must be a NumPy, PyTorch, JAX or TensorFlow array, got {type(array).__name__}"
-    )
+    kind = f"{type(array).__module__}.{type(array).__name__}"
+    raise TypeError(f"{operator}: {argument} must be a NumPy, PyTorch, JAX or TensorFlow array, got {kind}")
 
 
 def _array_types(module: str, *names: str) -> tuple[type, ...]:

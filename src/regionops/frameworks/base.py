@@ -85,8 +85,8 @@ class Framework(ABC):
     namespace: Namespace
 
     @abstractmethod
-    def owns(self, value: object) -> bool:
-        """Whether the value is one of this framework's arrays."""
+    def adopt(self, value: object) -> Array | None:
+        """The value as one of this framework's arrays, if the framework's own functions would take it as one."""
 
     def device(self, array: Array) -> object:
         """Where the array is, if the framework refuses to mix devices."""

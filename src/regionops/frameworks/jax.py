@@ -27,6 +27,9 @@ class JaxNamespace(NumPyNamespace):
     def astype(self, array: Array, dtype: str) -> Array:
         return jnp.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
 
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+        return _varying_with(jnp.full(shape, value, dtype), [like])
+
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
 
@@ -45,8 +48,8 @@ class JaxFramework(Framework):
     name = "JAX"
     namespace = JaxNamespace(jnp)
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, jax.Array)
+    def adopt(self, value: object) -> Array | None:
+        return jnp.asarray(value) if isinstance(value, (jax.Array, np.ndarray)) else None
 
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         results: Sequence[Array] = _differentiable(operator, options, backend, *map(_spec, arrays))(*arrays)
@@ -97,7 +100,7 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     function.defvjp(forward, backward)
 
     def call(*arrays: Array) -> Sequence[Array]:
-        pairs = zip(arrays, varies, strict=True)
+        pairs = zip([_varying_with(array, arrays) for array in arrays], varies, strict=True)
         return function(*(array if variable else jax.lax.stop_gradient(array) for array, variable in pairs))
 
     operator.forward.results(options, *specs)  # here, an error does not come wrapped in a trace
@@ -149,8 +152,17 @@ def _on_gpu(kernel: Kernel, options: Options, specs: Sequence[Spec], *arrays: Ar
 
 def _call_back(callback: Callable[..., None], specs: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
     shapes = tuple(jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs)
-    results: Sequence[Array] = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
-    return results
+    results = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
+    return [_varying_with(result, arrays) for result in results]
+
+
+def _varying_with(array: Array, others: Sequence[Array]) -> Array:
+    """Under `shard_map`, mark an array as differing between devices wherever the others do.
+
+    JAX would otherwise take it to be the same everywhere, and leave a sum out of the gradient.
+    """
+    axes = {axis for other in others for axis in jax.typeof(other).mat.varying} - jax.typeof(array).mat.varying
+    return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

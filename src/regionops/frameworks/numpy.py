@@ -47,8 +47,8 @@ class NumPyFramework(Framework):
     name = "NumPy"
     namespace = NumPyNamespace()
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, np.ndarray)
+    def adopt(self, value: object) -> Array | None:
+        return value if isinstance(value, np.ndarray) else None
 
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         return self.run(operator.forward, options, *arrays, backend=backend)

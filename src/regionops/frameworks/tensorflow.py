@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from regionops.frameworks.base import Framework, Namespace, State, with_like
@@ -70,8 +71,8 @@ class TensorFlowFramework(Framework):
     name = "TensorFlow"
     namespace = TensorFlowNamespace()
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, (tf.Tensor, tf.Variable))
+    def adopt(self, value: object) -> Array | None:
+        return tf.convert_to_tensor(value) if isinstance(value, (tf.Tensor, tf.Variable, np.ndarray)) else None
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
@@ -151,6 +152,9 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
         results = portable()
     elif tf.executing_eagerly() and not all(map(_is_on_host, tensors)):
         fall_back(kernel.operator, backend, "TensorFlow has kernels for the CPU only")
+        results = portable()
+    elif tf.executing_eagerly() and pack_tangents(list(tensors)).tangents:
+        fall_back(kernel.operator, backend, "forward-mode derivatives need the portable path")
         results = portable()
     elif tf.executing_eagerly():
         results = [*map(_from_host, on_host(like and like.shape, *map(_view, tensors)))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from regionops.ops.regions.arguments import OutputSize
+from regionops.ops.regions.arguments import OutputSize, flag, integer, pooling_options
 from regionops.ops.roi_average.api import prroi_pool, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
@@ -14,9 +14,11 @@ class _Pooling(nn.Module):
         self, output_size: OutputSize, spatial_scale: float = 1.0, *, layout: str = "NCHW", backend: str | None = None
     ) -> None:
         super().__init__()
-        self.output_size = output_size
-        self.spatial_scale = spatial_scale
-        self.layout = layout
+        # As plain Python values: torch.compile takes NumPy's numbers for tensors.
+        height, width, self.spatial_scale, self.layout = pooling_options(
+            type(self).__name__, output_size, spatial_scale, layout
+        )
+        self.output_size = output_size if isinstance(output_size, int) else (height, width)
         self.backend = backend
 
     def extra_repr(self) -> str:
@@ -38,9 +40,9 @@ class RoIAlign(_Pooling):
         backend: str | None = None,
     ) -> None:
         super().__init__(output_size, spatial_scale, layout=layout, backend=backend)
-        self.sampling_ratio = sampling_ratio
-        self.aligned = aligned
-        self.box_grad = box_grad
+        self.sampling_ratio = integer("RoIAlign", "sampling_ratio", sampling_ratio)
+        self.aligned = flag("RoIAlign", "aligned", aligned)
+        self.box_grad = flag("RoIAlign", "box_grad", box_grad)
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return roi_align(

@@ -19,8 +19,8 @@ class TorchFramework(Framework):
     def __init__(self, *operators: Operator) -> None:
         library.register(operators)
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor)
+    def adopt(self, value: object) -> Array | None:
+        return value if isinstance(value, torch.Tensor) else None
 
     def device(self, array: Array) -> object:
         return array.device

@@ -130,12 +130,13 @@ class _Gradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         kernel, options, _, like, _ = context.call
-        tensors, wanted = context.saved_tensors, context.needs_input_grad[1:]
-
-        def portable(variables: dict[int, Tensor]) -> tuple[Tensor, ...]:
-            arrays = [variables.get(position, tensor) for position, tensor in enumerate(tensors)]
-            return tuple(kernel.portable(options, NAMESPACE, *with_like(arrays, like)))
-
-        variables = {position: tensor for position, tensor in enumerate(tensors) if wanted[position]}
-        (found,) = torch.func.vjp(portable, variables)[1](gradients)
-        return None, *map(found.get, range(len(tensors)))
+        wanted, go_on = context.needs_input_grad[1:], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Through fresh views, so that no path from one of these tensors to another is counted.
+            tensors = [tensor.view_as(tensor) for tensor in context.saved_tensors]
+            results = kernel.portable(options, NAMESPACE, *with_like(tensors, like))
+        variables = [tensor for tensor, asked in zip(tensors, wanted, strict=True) if asked]
+        if not any(result.requires_grad for result in results):
+            return (None,) * len(context.needs_input_grad)
+        found = iter(torch.autograd.grad(results, variables, gradients, create_graph=go_on, allow_unused=True))
+        return None, *(next(found) if asked else None for asked in wanted)

@@ -41,7 +41,8 @@ class TorchNamespace(Namespace):
         return array.index_add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
 
     def largest(self, counts: Array) -> Any:
-        return int(counts.detach().max()) if counts.numel() else 0
+        # Under vmap, the largest of the whole batch serves every member.
+        return int(torch.func.debug_unwrap(counts.detach()).max()) if counts.numel() else 0
 
 
 NAMESPACE = TorchNamespace()

@@ -1,7 +1,7 @@
 """The arguments that every pooling operator takes, checked and brought into one form."""
 
+import contextlib
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -43,9 +43,22 @@ class Pooling(Protocol):
 
 
 def integer(operator: str, argument: str, value: Any) -> int:
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
-        raise TypeError(f"{operator}: {argument} must be an integer, got {value!r}")
-    return int(value)
+    """Sizes read from a traced array's shape are not ints, but they can become one."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError, AttributeError):
+            return int(value.__index__())
+    raise TypeError(f"{operator}: {argument} must be an integer, got {value!r}")
+
+
+def number(operator: str, argument: str, value: Any) -> float:
+    if isinstance(value, (float, int)):
+        return float(value)
+    if hasattr(value, "__float__") and not getattr(value, "requires_grad", False):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(value)
+    raise TypeError(f"{operator}: {argument} must be a constant number, got {value!r}")
 
 
 def flag(operator: str, argument: str, value: Any) -> bool:
@@ -56,18 +69,16 @@ def flag(operator: str, argument: str, value: Any) -> bool:
 
 def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout: Any) -> tuple[int, int, float, str]:
     """The fields of `Pooling`, as plain Python values."""
-    if not isinstance(output_size, (tuple, list)):
+    if isinstance(output_size, int) or not hasattr(output_size, "__len__") or getattr(output_size, "ndim", 1) == 0:
         height = width = output_size
     elif len(output_size) == 2:
         height, width = output_size
     else:
         raise ValueError(f"{operator}: output_size must be an integer or (height, width), got {output_size!r}")
-    if not isinstance(spatial_scale, (float, int, numbers.Real)):
-        raise TypeError(f"{operator}: spatial_scale must be a number, got {spatial_scale!r}")
     if not isinstance(layout, str):
         raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
     height, width = integer(operator, "output_size", height), integer(operator, "output_size", width)
-    return height, width, float(spatial_scale), layout
+    return height, width, number(operator, "spatial_scale", spatial_scale), layout
 
 
 def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework, Array]:
@@ -83,11 +94,12 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
     return framework, boxes
 
 
-def _convert(operator: str, framework: Framework, boxes: Array, dtype: str) -> Array:
-    if not framework.owns(boxes):
+def _convert(operator: str, framework: Framework, value: object, dtype: str) -> Array:
+    boxes = framework.adopt(value)
+    if boxes is None:
         raise TypeError(
             f"{operator}: boxes must be a {framework.name} array like input, or a list with one for each image, "
-            f"got {type(boxes).__module__}.{type(boxes).__name__}"
+            f"got {type(value).__module__}.{type(value).__name__}"
         )
     given = framework.namespace.dtype(boxes)
     if given == dtype:

@@ -22,6 +22,8 @@ from regionops.runtime.spec import ceil_divide
 _ROW_OVERHEAD = 16
 # In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
 _SMALLEST_SLAB = 2048
+# What all slabs together may take, however small the maps are.
+_SCRATCH_BYTES = 64 << 20
 
 
 class Regions(NamedTuple):
@@ -79,6 +81,10 @@ def run_jobs(
         group_count, cells = _group_by_rows(regions.images, groups, maps.shape, pieces)
     else:
         group_count, cells = _group_by_boxes(regions.images, groups, pieces)
+
+    # Boxes as tall as the map need slabs as large, and every thread has one.
+    affordable = max(maps.nbytes, _SCRATCH_BYTES) // max(cells * lanes * np.dtype(dtype).itemsize, 1)
+    thread_count = max(min(thread_count, affordable), 1)
 
     def worker(turns: threads.Turns) -> None:
         space = aligned_empty((cells, lanes), dtype)

@@ -129,7 +129,8 @@ def _band(rule: Rule, along: Axis, bin_start: Real) -> tuple[int, int]:
     else:
         first = _sample(along, bin_start, np.float32(0))
         last = _sample(along, bin_start, along.samples - np.float32(1))
-        low, high = min(first, last), max(first, last)
+        # In a bin of over 2^64 cells the last position overflows, and the band would take in all later bins.
+        low, high = min(first, last), min(max(first, last), bin_start + abs(along.bin_size))
     if along.samples <= 0 or high < -1 or low > along.length:
         return 0, 0
     last_cell = along.length - 1

@@ -170,7 +170,8 @@ def _band(rule: Rule, bin_start: tl.tensor, size: tl.tensor, samples: tl.tensor,
     else:
         first = bin_start + divide(0.5 * size, tl.maximum(samples, 1))
         last = bin_start + divide((samples - 1 + 0.5) * size, tl.maximum(samples, 1))
-        low, high = tl.minimum(first, last), tl.maximum(first, last)
+        # In a bin of over 2^64 cells the last position overflows, and the band would take in all later bins.
+        low, high = tl.minimum(first, last), tl.minimum(tl.maximum(first, last), bin_start + tl.abs(size))
     stop = tl.where(samples > 0, tl.minimum(clip(high, 0, length).to(tl.int32) + 2, length), 0)
     return clip(low, 0, length - 1).to(tl.int32), tl.where((high >= -1) & (low <= length), stop, 0)
 
