@@ -24,14 +24,16 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def poisoned_host_memory(monkeypatch):
-    """Results start as NaN or -1, so that a cell which no kernel writes shows."""
+    """Results start as NaN or a wrong index, so that a cell which no kernel writes shows."""
     from regionops.runtime.cpu import memory
 
-    monkeypatch.setattr(memory, "prefer_huge_pages", lambda result: memory.as_stored(result).fill(_poison(result)))
+    fault_in = memory.fault_in
 
+    def poison(result, thread_count):
+        fault_in(result, thread_count)
+        memory.as_stored(result).fill(float("nan") if result.itemsize > 2 and result.dtype.kind == "f" else 0x7FFF)
 
-def _poison(array):
-    return float("nan") if array.itemsize > 2 and array.dtype.kind == "f" else 0x7FFF
+    monkeypatch.setattr(memory, "fault_in", poison)
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def run_on_host(
 ) -> None:
     """Fill freshly allocated results with the Numba kernels."""
     for result in results:
-        memory.prefer_huge_pages(result)
+        memory.fault_in(result, threads)
     if any(result.size for result in results):
         kernel.cpu(options, threads, *map(memory.as_stored, arrays), *map(memory.as_stored, results))
 

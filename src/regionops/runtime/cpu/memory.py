@@ -1,12 +1,16 @@
 """Host memory the way the kernels like it."""
 
 import ctypes
+import functools
 import math
 import mmap
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from regionops.runtime.cpu import threads
+from regionops.runtime.spec import ceil_divide
 
 HostArray = NDArray[Any]
 
@@ -15,6 +19,7 @@ STORAGE_TYPES = {"float16": np.dtype(np.uint16), "bfloat16": np.dtype(np.int16)}
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14; Python does not name it
 
 
 def as_stored(array: HostArray) -> HostArray:
@@ -31,12 +36,30 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
-def prefer_huge_pages(result: HostArray) -> None:
-    """Ask Linux to back a fresh, dense array with huge pages, as NumPy does for its own.
+def fault_in(result: HostArray, thread_count: int) -> None:
+    """Have Linux back a fresh, dense array with memory, in huge pages if it can. Nothing depends on its answer.
 
-    Faulting a large result in 4 KB at a time takes longer than computing it.
+    Left to the kernels, pages would come 4 KB at a time, and threads that write side by side would each clear the
+    same ones. That takes longer than computing the result.
     """
-    if result.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -result.ctypes.data % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(result.ctypes.data + skipped), ctypes.c_size_t(result.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    if result.nbytes < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    start = result.ctypes.data + -result.ctypes.data % mmap.PAGESIZE
+    stop = result.ctypes.data + result.nbytes
+    base = start - start % _HUGE_PAGE
+
+    def advise(low: int, high: int, advice: int) -> None:
+        low, high = max(low, start), min(high, stop - stop % mmap.PAGESIZE)
+        _c_library().madvise(ctypes.c_void_p(low), ctypes.c_size_t(max(high - low, 0)), advice)
+
+    def worker(turns: threads.Turns) -> None:
+        for first, last in turns:
+            advise(base + first * _HUGE_PAGE, base + last * _HUGE_PAGE, _MADV_POPULATE_WRITE)
+
+    advise(start, stop, mmap.MADV_HUGEPAGE)
+    threads.share(worker, ceil_divide(stop - base, _HUGE_PAGE), thread_count)
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
