@@ -195,7 +195,8 @@ def take_bins(
     queue: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """For some places in the queue: whether there is a bin, and its box, row and column."""
-    bin = tl.gather(queue, start + tl.arange(0, COUNT), 0)
+    # A pipelined loop runs this for steps beyond its last, and Triton guards only the loads there, not a gather.
+    bin = tl.gather(queue, start % QUEUE + tl.arange(0, COUNT), 0)
     return bin >= 0, bin // (BIN_ROWS * BIN_COLUMNS), bin // BIN_COLUMNS % BIN_ROWS, bin % BIN_COLUMNS
 
 
