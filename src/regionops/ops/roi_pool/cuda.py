@@ -169,7 +169,7 @@ def reward_winners(
         running_count, count = count_bins(index, image, tile_row, tile_column, first_box)
         for done in range(0, count, QUEUE):
             queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
-            for start in tl.range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS, num_stages=3):
+            for start in range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS):
                 exists, box, bin_row, bin_column = take_bins(queue, start, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
                 box, bin_row, bin_column = box[:, None, None], bin_row[:, None, None], bin_column[:, None, None]
                 mask = exists[:, None, None] & (lane < maps.channels)
