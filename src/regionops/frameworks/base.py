@@ -92,6 +92,10 @@ class Framework(ABC):
         """Where the array is, if the framework refuses to mix devices."""
         return None
 
+    def as_factor(self, array: Array) -> Array:
+        """The array in the type that the framework's automatic mixed precision gives the factors of a product."""
+        return array
+
     @abstractmethod
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         """Run an operator. `backend` is `"auto"`, `"kernel"` or `"portable"`."""

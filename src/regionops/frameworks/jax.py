@@ -3,11 +3,13 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
@@ -77,6 +79,13 @@ def _spec(array: Array) -> Spec:
     return Spec(tuple(array.shape), array.dtype.name)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class _Kept:
+    arrays: Mapping[str, Array]
+    wanted: tuple[bool, ...] = field(metadata={"static": True})
+
+
 @functools.lru_cache(maxsize=1024)
 def _differentiable(operator: Operator, options: Options, backend: str, *specs: Spec) -> Callable[..., Any]:
     """Cached, because JAX compiles again for every new function object."""
@@ -89,15 +98,17 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     def function(*arrays: Array) -> Sequence[Array]:
         return run(operator.forward, options, *arrays)
 
-    def forward(*arrays: Array) -> tuple[Sequence[Array], Mapping[str, Array]]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Kept]:
+        arrays, wanted = [primal.value for primal in primals], tuple(primal.perturbed for primal in primals)
         results = run(operator.training, options, *arrays)
-        return results[: operator.forward.result_count], operator.keep(varies, arrays, results)
+        return results[: operator.forward.result_count], _Kept(operator.keep(wanted, arrays, results), wanted)
 
-    def backward(kept: Mapping[str, Array], gradients: Sequence[Array]) -> tuple[Array | None, ...]:
-        # Every gradient is traced, and XLA drops the kernels of those that nobody asked for.
-        return operator.backward(run, options, varies, specs, gradients[0], **kept)
+    def backward(kept: _Kept, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
+        if isinstance(gradients[0], SymbolicZero):
+            return (None,) * len(specs)
+        return operator.backward(run, options, kept.wanted, specs, gradients[0], **kept.arrays)
 
-    function.defvjp(forward, backward)
+    function.defvjp(forward, backward, symbolic_zeros=True)
 
     def call(*arrays: Array) -> Sequence[Array]:
         pairs = zip([_varying_with(array, arrays) for array in arrays], varies, strict=True)

@@ -25,6 +25,11 @@ class TorchFramework(Framework):
     def device(self, array: Array) -> object:
         return array.device
 
+    def as_factor(self, array: Array) -> Array:
+        kind = array.device.type
+        narrows = array.dtype in (torch.float32, torch.float16, torch.bfloat16) and kind != "meta"
+        return array.to(torch.get_autocast_dtype(kind)) if narrows and torch.is_autocast_enabled(kind) else array
+
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         if execution.is_plain_eager(arrays):
             # Going through the dispatcher would cost more than a small call does altogether.

@@ -15,7 +15,7 @@ from regionops.frameworks.base import with_like
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import execution
-from regionops.frameworks.torch.namespace import DTYPE_NAMES, NAMESPACE
+from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.spec import Spec
 
 Execute = Callable[[Kernel, Options, str, Sequence[Tensor], Spec | None], Sequence[Tensor]]
@@ -84,12 +84,6 @@ def _detach_constants(operator: Operator, options: Options, tensors: Sequence[Te
     return [tensor if variable else tensor.detach() for tensor, variable in zip(tensors, varies, strict=True)]
 
 
-def _like(tensor: Tensor) -> Spec:
-    """A gradient in its tensor's memory format saves autograd a copy."""
-    channels_last = tensor.ndim == 4 and bool(tensor.stride(1) == 1) and not tensor.is_contiguous()
-    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], channels_last)
-
-
 class _Operation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: tuple[Operator, Options, str, Execute], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -97,7 +91,7 @@ class _Operation(torch.autograd.Function):
         results = execute(operator.training, options, backend, tensors, None)
         kept = operator.keep(context.needs_input_grad[1:], tensors, results)
         context.save_for_backward(*kept.values())
-        context.names, context.specs = list(kept), [*map(_like, tensors)]
+        context.names, context.specs = list(kept), [*map(execution.spec_of, tensors)]
         context.set_materialize_grads(False)
         return tuple(results[: operator.forward.result_count])
 
@@ -136,7 +130,9 @@ class _Gradient(torch.autograd.Function):
             tensors = [tensor.view_as(tensor) for tensor in context.saved_tensors]
             results = kernel.portable(options, NAMESPACE, *with_like(tensors, like))
         variables = [tensor for tensor, asked in zip(tensors, wanted, strict=True) if asked]
-        if not any(result.requires_grad for result in results):
+        pairs = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad]
+        if not pairs:
             return (None,) * len(context.needs_input_grad)
+        results, gradients = zip(*pairs, strict=True)
         found = iter(torch.autograd.grad(results, variables, gradients, create_graph=go_on, allow_unused=True))
         return None, *(next(found) if asked else None for asked in wanted)

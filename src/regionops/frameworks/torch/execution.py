@@ -36,7 +36,10 @@ def is_plain_eager(tensors: Sequence[Tensor]) -> bool:
 
 
 def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype])
+    """It names the memory format, for results that follow it. A gradient that does saves autograd a copy."""
+    strided = tensor.ndim == 4 and tensor.layout == torch.strided
+    channels_last = strided and bool(tensor.stride(1) == 1) and not tensor.is_contiguous()
+    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], channels_last)
 
 
 def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Sequence[Spec]:

@@ -1,0 +1,168 @@
+"""`deform_conv2d`: signature, arguments and gradients."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from regionops.frameworks import framework_of
+from regionops.frameworks.base import Framework
+from regionops.frameworks.contract import Array, Kernel, Operator, Run
+from regionops.frameworks.settings import resolve_backend
+from regionops.ops.deform_conv import shapes
+from regionops.ops.deform_conv.shapes import ABSENT, NAME, ConvOptions, GradientOptions
+from regionops.ops.regions.arguments import integer
+from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
+
+Map = TypeVar("Map")
+Pair = int | Sequence[int]
+
+
+def deform_conv2d(
+    input: Map,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    mask: Array | None = None,
+    *,
+    layout: str = "NCHW",
+    backend: str | None = None,
+) -> Map:
+    """A convolution in which each tap, at each position, reads the input at a place of its own.
+
+    From "Deformable Convolutional Networks" (Dai et al., 2017) and, with a mask, "Deformable ConvNets v2" (Zhu et
+    al., 2019), with the arguments and numbers of `torchvision.ops.deform_conv2d`. Taps read bilinearly, and cells
+    off the map hold zero. All five arrays get gradients. The shapes decide both kinds of groups: `g` groups of
+    weights as in an ordinary convolution, and `D` groups of adjacent input channels that share their offsets.
+
+    Args:
+        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
+        offset: `(N, 2 * D * kh * kw, H', W')`, in cells. Channels run over offset groups, then over taps in
+            row-major order, then over `(y, x)`. It may have another type than `input`, and is never rounded to a
+            half type. A NaN gives NaN in the outputs that use it.
+        weight: `(O, C / g, kh, kw)` in either layout, of the type of `input`.
+        bias: `(O,)`, of the type of `input`.
+        stride: An int, or `(height, width)`. So are `padding` and `dilation`.
+        padding: Zeros on each side.
+        dilation: The distance between taps.
+        mask: `(N, D * kh * kw, H', W')`, a factor for each tap, used as given. It may have another type too.
+        layout: `"NCHW"` or `"NHWC"`, the axis order of `input`, `offset`, `mask` and the result.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(N, O, H', W')`, sized as in an ordinary convolution, in the framework, type, device and memory format of
+        `input`. Under PyTorch's autocast, `input`, `weight` and `bias` are first cast as `conv2d`'s are.
+
+    Example:
+        >>> import numpy as np
+        >>> ramp = np.arange(4, dtype=np.float32).reshape(1, 1, 1, 4)
+        >>> half_right = np.zeros((1, 2, 1, 4), np.float32)
+        >>> half_right[:, 1] = 0.5
+        >>> deform_conv2d(ramp, half_right, np.ones((1, 1, 1, 1), np.float32))[0, 0]
+        array([[0.5, 1.5, 2.5, 1.5]], dtype=float32)
+    """
+    options = conv_options(NAME, stride, padding, dilation, layout)
+    return cast(Map, convolve(options, input, offset, weight, bias, mask, backend))
+
+
+def conv_options(
+    operator: str, stride: Any, padding: Any, dilation: Any, layout: Any, *, slope_at_border: bool = True
+) -> ConvOptions:
+    if not isinstance(layout, str):
+        raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+    sizes = pair(operator, "stride", stride), pair(operator, "padding", padding), pair(operator, "dilation", dilation)
+    return ConvOptions(*sizes[0], *sizes[1], *sizes[2], layout, slope_at_border)
+
+
+def pair(operator: str, argument: str, value: Any) -> tuple[int, int]:
+    """One size for both axes, or one for each."""
+    if isinstance(value, (int, str)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+        value = value, value
+    elif len(value) != 2:
+        raise ValueError(f"{operator}: {argument} must be an integer or (height, width), got {value!r}")
+    return integer(operator, argument, value[0]), integer(operator, argument, value[1])
+
+
+def convolve(
+    options: ConvOptions, input: Array, offset: Array, weight: Array, bias: Array, mask: Array, backend: str | None
+) -> Array:
+    """`deform_conv2d`, for callers that make their own options."""
+    backend = resolve_backend(NAME, backend)
+    framework = framework_of(NAME, "input", input)
+    input = framework.as_factor(input)
+    dtype = framework.namespace.dtype(input)
+    offset = _as_geometry(framework, "offset", _adopt(framework, "offset", offset), dtype)
+    weight = framework.as_factor(_adopt(framework, "weight", weight))
+    absent = framework.namespace.full(ABSENT, 0, dtype, input) if bias is None or mask is None else None
+    bias = absent if bias is None else framework.as_factor(_adopt(framework, "bias", bias))
+    mask = absent if mask is None else _as_geometry(framework, "mask", _adopt(framework, "mask", mask), dtype)
+    return framework.apply(DEFORM_CONV, options, backend, input, offset, weight, bias, mask)[0]
+
+
+def _adopt(framework: Framework, argument: str, value: object) -> Array:
+    array = framework.adopt(value)
+    if array is None:
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        raise TypeError(f"{NAME}: {argument} must be a {framework.name} array like input, got {kind}")
+    if argument in ("bias", "mask") and array.shape == ABSENT:
+        raise ValueError(f"{NAME}: {argument} must be None if there is none, got an array of shape {ABSENT}")
+    return array
+
+
+def _as_geometry(framework: Framework, argument: str, array: Array, dtype: str) -> Array:
+    """Offsets and masks in the maps' type or in that of the geometry, which are the two that kernels read."""
+    given = framework.namespace.dtype(array)
+    if given in (dtype, arithmetic_type(dtype)):
+        return array
+    if given not in FLOAT_TYPES and not given.startswith(("int", "uint", "bool")):
+        raise TypeError(f"{NAME}: {argument} must hold real numbers, got {given}")
+    return framework.namespace.astype(array, arithmetic_type(dtype))
+
+
+_kernel = partial(Kernel, operator=NAME, package="regionops.ops.deform_conv")
+_FORWARD = _kernel(
+    NAME,
+    function="forward",
+    arrays=("input", "offset", "weight", "bias", "mask"),
+    options=ConvOptions,
+    results=shapes.convolved,
+)
+# One kernel for all gradients, since they share their copies of the arrays and, on the CPU, a matrix product.
+_BACKWARD = _kernel(
+    "_deform_conv2d_gradients",
+    function="backward",
+    arrays=("gradient", "input", "offset", "weight", "mask"),
+    options=GradientOptions,
+    results=shapes.gradients,
+    result_count=5,
+)
+
+
+def _differentiable(options: ConvOptions) -> tuple[bool, ...]:
+    return (True,) * 5
+
+
+def _keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:
+    input, offset, weight, _, mask = arrays
+    return {"input": input, "offset": offset, "weight": weight, "mask": mask}
+
+
+def _backward(
+    run: Run,
+    options: ConvOptions,
+    wanted: Sequence[bool],
+    specs: Sequence[Spec],
+    gradient: Array,
+    input: Array,
+    offset: Array,
+    weight: Array,
+    mask: Array,
+) -> tuple[Array | None, ...]:
+    wanted = [asked and spec.shape != ABSENT for asked, spec in zip(wanted, specs, strict=True)]
+    found = run(_BACKWARD, GradientOptions._make([*options, *wanted]), gradient, input, offset, weight, mask)
+    return tuple(result if asked else None for result, asked in zip(found, wanted, strict=True))
+
+
+DEFORM_CONV = Operator(_FORWARD, _FORWARD, (_BACKWARD,), _differentiable, _keep, _backward)
