@@ -3,8 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,11 +78,10 @@ def _spec(array: Array) -> Spec:
     return Spec(tuple(array.shape), array.dtype.name)
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class _Kept:
+class _Kept(NamedTuple):
     arrays: Mapping[str, Array]
-    wanted: tuple[bool, ...] = field(metadata={"static": True})
+    wanted: Array
+    """Empty, with the flags for a shape: JAX remembers one tree for a function, whichever gradients are wanted."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,14 +97,16 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
         return run(operator.forward, options, *arrays)
 
     def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Kept]:
-        arrays, wanted = [primal.value for primal in primals], tuple(primal.perturbed for primal in primals)
+        arrays = [primal.value for primal in primals]
+        wanted = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)))
         results = run(operator.training, options, *arrays)
-        return results[: operator.forward.result_count], _Kept(operator.keep(wanted, arrays, results), wanted)
+        return results[: operator.forward.result_count], _Kept(operator.keep(varies, arrays, results), wanted)
 
     def backward(kept: _Kept, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
         if isinstance(gradients[0], SymbolicZero):
             return (None,) * len(specs)
-        return operator.backward(run, options, kept.wanted, specs, gradients[0], **kept.arrays)
+        wanted = [*map(bool, kept.wanted.shape[1:])]
+        return operator.backward(run, options, wanted, specs, gradients[0], **kept.arrays)
 
     function.defvjp(forward, backward, symbolic_zeros=True)
 
