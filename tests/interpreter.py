@@ -22,7 +22,9 @@ def execute(kernel, options, backend, tensors, like):
         if isinstance(argument, tuple):
             return type(argument)(*map(realise, argument))
         if isinstance(argument, Buffer):
-            return slots[argument.slot]
+            whole = slots[argument.slot]
+            start = whole.storage_offset() + argument.start // whole.itemsize
+            return whole.as_strided(argument.shape, argument.strides, start)
         if isinstance(argument, Constant):
             return tl.constexpr(argument.value)
         if isinstance(argument, Scalar):

@@ -74,8 +74,7 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
         path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves(launch.arguments) if _divisor(leaf) > 1
     }
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
-    # Fused multiply-adds would move bin edges away from the CPU's. Sums ask for them by name.
-    options = {"num_warps": launch.warps, "num_stages": 1, "enable_fp_fusion": False}
+    options = {"num_warps": launch.warps, "num_stages": 1, "enable_fp_fusion": launch.fused}
     try:
         return triton.compile(source, target, options)
     except (OSError, ValueError):
@@ -103,7 +102,7 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
         leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf))
         for _, leaf in leaves(launch.arguments)
     ]
-    return launch.kernel.__module__, launch.kernel.__name__, launch.warps, capability, *forms
+    return launch.kernel.__module__, launch.kernel.__name__, launch.warps, launch.fused, capability, *forms
 
 
 def _type(argument: Any) -> Any:

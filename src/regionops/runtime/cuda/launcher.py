@@ -88,6 +88,7 @@ class Plan:
         self._stream, self._current_context = c_void_p(), c_void_p()
         self._addresses: Any = (c_void_p * recipe.slot_count)()
         self._scalars: list[Any] = []  # alive for as long as the parameters point at them
+        self._parts: dict[tuple[int, int], c_void_p] = {}  # the addresses of buffers that start inside a slot
         self._launches = []
         for launch, binary in zip(recipe.launches, prepare(recipe, device.capability), strict=True):
             passed = [leaf for _, leaf in compiler.leaves(launch.arguments) if isinstance(leaf, (Buffer, Scalar))]
@@ -100,6 +101,8 @@ class Plan:
         with self._lock:
             self._stream.value = stream
             self._addresses[:] = addresses
+            for (slot, start), address in self._parts.items():
+                address.value = addresses[slot] + start
             driver.cuCtxGetCurrent(byref(self._current_context))
             elsewhere = self._current_context.value != self._context.value
             if elsewhere:
@@ -114,6 +117,8 @@ class Plan:
 
     def _place(self, parameter: Buffer | Scalar) -> int:
         """The address from which the driver copies a parameter."""
+        if isinstance(parameter, Buffer) and parameter.start:
+            return ctypes.addressof(self._parts.setdefault((parameter.slot, parameter.start), c_void_p()))
         if isinstance(parameter, Buffer):
             return ctypes.addressof(self._addresses) + parameter.slot * ctypes.sizeof(c_void_p)
         self._scalars.append(_SCALAR_TYPES[parameter.dtype](parameter.value))

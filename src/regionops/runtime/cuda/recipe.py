@@ -6,11 +6,13 @@ or image size never compiles anything.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import ITEM_SIZES, Spec
 
 POINTER_ALIGNMENT = 16
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,15 @@ class Buffer:
     strides: tuple[int, ...]
     dtype: str
     aligned: bool
+    start: int = 0
+    """In bytes from the start of the slot's array."""
+
+    def part(self, first: int, count: int) -> "Buffer":
+        """`self[first : first + count]`."""
+        step = self.strides[0] * ITEM_SIZES[self.dtype]
+        shape = min(count, self.shape[0] - first), *self.shape[1:]
+        aligned = self.aligned and step % POINTER_ALIGNMENT == 0
+        return replace(self, shape=shape, aligned=aligned, start=self.start + first * step)
 
     def permute(self, *axes: int) -> "Buffer":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
@@ -44,12 +55,19 @@ class Scalar:
     multiple_of: int = 1
 
 
+def as_constants(fields: Fields) -> Fields:
+    """A named tuple, to be compiled into the kernel."""
+    return type(fields)(*map(Constant, fields))
+
+
 class Launch(NamedTuple):
     kernel: Any
     programs: int
     warps: int
     arguments: tuple[Any, ...]
     """Buffers, constants, scalars, ints for int32 scalars, and named tuples of these."""
+    fused: bool
+    """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
 
 
 class Recipe:
@@ -85,13 +103,15 @@ class Recipe:
         self.slot_count += 1
         return Buffer(self.slot_count - 1, shape, spec.strides(), dtype, True)
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+    def launch(
+        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, fused: bool = False, **constants: Any
+    ) -> None:
         """Run `programs` programs, numbered along one axis. Keywords give the kernel's last, constant arguments."""
         if programs >= 2**31:
             raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
         if programs:
             arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
-            self.launches.append(Launch(kernel, programs, warps, arguments))
+            self.launches.append(Launch(kernel, programs, warps, arguments, fused))
 
     def either(self, choice: bool) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""

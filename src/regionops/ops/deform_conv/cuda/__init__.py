@@ -1,0 +1,90 @@
+"""Deformable convolution on the GPU. Every product is fused with its gather, so no column matrix is ever stored."""
+
+from collections.abc import Sequence
+
+from regionops.ops.deform_conv.cuda.batches import Staging, image_runs
+from regionops.ops.deform_conv.cuda.blocks import Grouping
+from regionops.ops.deform_conv.cuda.convolving import convolve
+from regionops.ops.deform_conv.cuda.filters import pack
+from regionops.ops.deform_conv.cuda.listing import Listing
+from regionops.ops.deform_conv.cuda.samples import as_samples
+from regionops.ops.deform_conv.cuda.slopes import sample_gradients
+from regionops.ops.deform_conv.cuda.spreading import InputGradient
+from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
+from regionops.ops.deform_conv.shapes import ABSENT, ConvOptions, GradientOptions
+from regionops.ops.regions.cuda.arrays import channels_first
+from regionops.runtime.cuda.recipe import Buffer, Recipe
+
+
+def forward(
+    options: ConvOptions,
+    recipe: Recipe,
+    input: Buffer,
+    offset: Buffer,
+    weight: Buffer,
+    bias: Buffer,
+    mask: Buffer,
+    output: Buffer,
+) -> None:
+    input, offset, mask, output = _channels_first(options.layout, input, offset, mask, output)
+    grouping = Grouping.of(input, offset, weight)
+    filters = pack(recipe, grouping, weight, outputs_last=False)
+    run, firsts = image_runs(input.shape[0], Staging.bytes_per_image(input))
+    inputs = Staging(recipe, input, run)
+    for first in firsts:
+        maps = inputs.load(first)
+        samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
+        convolve(recipe, grouping, maps, samples, filters, bias, output.part(first, run))
+
+
+def backward(
+    options: GradientOptions,
+    recipe: Recipe,
+    gradient: Buffer,
+    input: Buffer,
+    offset: Buffer,
+    weight: Buffer,
+    mask: Buffer,
+    to_input: Buffer,
+    to_offset: Buffer,
+    to_weight: Buffer,
+    to_bias: Buffer,
+    to_mask: Buffer,
+) -> None:
+    gradient, input, offset, mask = _channels_first(options.layout, gradient, input, offset, mask)
+    to_input, to_offset, to_mask = _channels_first(options.layout, to_input, to_offset, to_mask)
+    grouping = Grouping.of(input, offset, weight)
+    to_samples = options.to_offset or options.to_mask
+    reads_input = to_samples or options.to_weight
+    scratch = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
+    run, firsts = image_runs(input.shape[0], scratch + options.to_input * Listing.bytes_per_image(offset))
+
+    filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
+    gradients, inputs = Staging(recipe, gradient, run), Staging(recipe, input, run) if reads_input else None
+    spreading = InputGradient(recipe, grouping, input, offset, run) if options.to_input else None
+    weighing = WeightGradient(recipe, grouping, gradient, run) if options.to_weight else None
+    summing = BiasGradient(recipe, gradient, run) if options.to_bias else None
+    for first in firsts:
+        upstream, maps = gradients.load(first), inputs.load(first) if inputs else input
+        samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
+        if filters and spreading:
+            spreading.fill(upstream, samples, filters, to_input.part(first, run))
+        if filters and to_samples:
+            results = _part(to_offset, first, run), _part(to_mask, first, run)
+            sample_gradients(recipe, grouping, upstream, maps, samples, filters, *results, options.slope_at_border)
+        if weighing:
+            weighing.add(upstream, maps, samples)
+        if summing:
+            summing.add(upstream)
+    if weighing:
+        weighing.finish(to_weight)
+    if summing:
+        summing.finish(to_bias)
+
+
+def _channels_first(layout: str, *buffers: Buffer) -> Sequence[Buffer]:
+    return [buffer if buffer.shape == ABSENT else channels_first(buffer, layout) for buffer in buffers]
+
+
+def _part(buffer: Buffer, first: int, count: int) -> Buffer | None:
+    return None if buffer.shape == ABSENT else buffer.part(first, count)

@@ -1,0 +1,52 @@
+"""Taking a batch a run of images at a time, so that scratch memory stops growing with it."""
+
+import math
+from dataclasses import replace
+
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, copy_maps, is_channels_last
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide
+
+SCRATCH_BYTES = 96 << 20
+"""For a run's copies and lists. That is enough work to fill an H100."""
+
+_FEWEST_COPIED_CHANNELS = 8
+_COPY_BLOCK = 64
+
+
+def image_runs(images: int, bytes_per_image: int) -> tuple[int, range]:
+    """How many images a run has, and the first of each. Runs are as even as can be, and have at least one image."""
+    most = max(SCRATCH_BYTES // bytes_per_image if bytes_per_image else images, 1)
+    run = ceil_divide(images, ceil_divide(images, most)) if images else 1
+    return run, range(0, images, run)
+
+
+def run_as_maps(buffer: Buffer) -> Maps:
+    """`as_maps`, claiming no alignment that another image size would break. That would compile the kernel again."""
+    cell_bytes = buffer.strides[3] * ITEM_SIZES[buffer.dtype]
+    lasting = is_channels_last(buffer) and cell_bytes % POINTER_ALIGNMENT == 0
+    return as_maps(replace(buffer, aligned=buffer.aligned and lasting))
+
+
+class Staging:
+    """Runs of images with their channels last, which is how gathers want them. They are copied if need be."""
+
+    def __init__(self, recipe: Recipe, maps: Buffer, run: int) -> None:
+        self._recipe, self._maps, self._run = recipe, maps, run
+        self._copy = recipe.allocate((run, *maps.shape[1:]), maps.dtype, True) if self.bytes_per_image(maps) else None
+
+    @staticmethod
+    def bytes_per_image(maps: Buffer) -> int:
+        if is_channels_last(maps) or maps.shape[1] < _FEWEST_COPIED_CHANNELS:
+            return 0
+        return math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
+
+    def load(self, first: int) -> Buffer:
+        source = self._maps.part(first, self._run)
+        if self._copy is None:
+            return source
+        images, channels, height, width = source.shape
+        copy = self._copy.part(0, images)
+        programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
+        self._recipe.launch(copy_maps, programs, run_as_maps(source), run_as_maps(copy), BLOCK=_COPY_BLOCK)
+        return copy

@@ -1,0 +1,150 @@
+"""The gradients of offsets and masks: each sample's own gradient, multiplied by its four cells."""
+
+import triton.language as tl
+
+from regionops.ops.deform_conv.cuda.batches import run_as_maps
+from regionops.ops.deform_conv.cuda.blocks import (
+    Blocks,
+    Grouping,
+    block_positions,
+    multiply_add,
+    slice_channels,
+    zeros_for,
+)
+from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
+from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners, sample_element
+from regionops.ops.regions.cuda.arrays import Maps, element
+from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
+from regionops.runtime.spec import ITEM_SIZES
+
+
+def _blocks(grouping: Grouping, item_size: int) -> Blocks:
+    return {2: Blocks(64, 64, 256, 4), 4: Blocks(64, 32, 64, 4), 8: Blocks(32, 16, 32, 4)}[item_size]
+
+
+def sample_gradients(
+    recipe: Recipe,
+    grouping: Grouping,
+    gradient: Buffer,
+    input: Buffer,
+    samples: Samples,
+    filters: Filters,
+    to_offset: Buffer | None,
+    to_mask: Buffer | None,
+    slope_at_border: bool,
+) -> None:
+    blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+    per_image = blocks.per_image(gradient)
+    blocks.launch(
+        recipe,
+        weigh_corners,
+        gradient.shape[0] * per_image * grouping.channels // grouping.offset_channels,
+        grouping,
+        run_as_maps(gradient),
+        run_as_maps(input),
+        samples,
+        filters,
+        *(run_as_maps(result or gradient) for result in (to_offset, to_mask)),
+        per_image,
+        TO_OFFSET=to_offset is not None,
+        TO_MASK=to_mask is not None,
+        SLOPE_AT_BORDER=slope_at_border,
+        VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[input.dtype], blocks.lanes),
+    )
+
+
+@jit
+def weigh_corners(
+    blocks: Blocks,
+    grouping: Grouping,
+    gradient: Maps,
+    input: Maps,
+    samples: Samples,
+    filters: Filters,
+    to_offset: Maps,
+    to_mask: Maps,
+    per_image: tl.tensor,
+    TO_OFFSET: tl.constexpr,
+    TO_MASK: tl.constexpr,
+    SLOPE_AT_BORDER: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """One program has a block of positions and one offset group."""
+    offset_groups: tl.constexpr = grouping.channels // grouping.offset_channels
+    slices: tl.constexpr = grouping.offset_channels // grouping.run * blocks.run_slices
+    offset_group, block = tl.program_id(0) % offset_groups, tl.program_id(0) // offset_groups
+    image = block // per_image
+    row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
+    at = image, row[:, None], column[:, None], exists[:, None]
+    lane = tl.arange(0, blocks.lanes)[None, None, :]
+    row, column, exists = row[:, None, None], column[:, None, None], exists[:, None, None]
+
+    for first_tap in range(0, grouping.taps, blocks.taps):
+        tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
+        has_sample = exists & (tap < grouping.taps)
+        y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
+        # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
+        zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
+        by_y, by_x, by_factor = zeros, zeros, zeros
+        for own_slice in range(slices):
+            slice = offset_group * slices + own_slice
+            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+            corners = read_corners(input, image, channel, has_channel, y, x)
+            own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap)
+            if grouping.run % blocks.lanes:
+                own = tl.where(has_channel, own, 0)
+            top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
+            bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
+            down, across = corners[4], corners[5]
+            top = top_left + across * (top_right - top_left)
+            bottom = bottom_left + across * (bottom_right - bottom_left)
+            by_y += bottom - top
+            by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
+            by_factor += top + down * (bottom - top)
+
+        number = offset_group * grouping.taps + tap
+        if TO_OFFSET:
+            if not SLOPE_AT_BORDER:
+                factor = tl.where((y == -1) | (x == -1), 0, factor)
+            place = sample_element(to_offset, image, 2 * number, row, column)
+            tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
+            tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
+        if TO_MASK:
+            place = sample_element(to_mask, image, number, row, column)
+            tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
+
+
+@jit
+def _own_gradients(
+    blocks: Blocks,
+    grouping: Grouping,
+    gradient: Maps,
+    filters: Filters,
+    at: tl.tensor,
+    slice: tl.tensor,
+    first_tap: tl.tensor,
+) -> tl.tensor:
+    """The gradients of the samples' values, as `(positions, taps, lanes)`."""
+    image, row, column, exists = at
+    depth = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
+    group, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
+    if grouping.group_channels == grouping.channels:
+        group = 0  # with one block of outputs too, the compiler then loads the upstream gradient only once
+    tap = first_tap + depth // blocks.lanes
+    total = zeros_for(gradient.data, blocks.positions, blocks.taps * blocks.lanes)
+    for output_block in range(blocks.output_blocks):
+        output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
+        has_output = output < grouping.group_outputs
+        places = element(gradient, image, (group * grouping.group_outputs + output)[None, :], row, column)
+        upstream = tl.load(places, exists & has_output[None, :], 0)
+        places = filter_element(filters, output[:, None], channel, tap)
+        weights = tl.load(places, has_output[:, None] & has_channel & (tap < grouping.taps), 0)
+        total = multiply_add(upstream, weights, total, blocks.mode)
+    return tl.reshape(total, (blocks.positions, blocks.taps, blocks.lanes))
+
+
+@jit
+def _fold(products: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    positions: tl.constexpr = products.shape[0]
+    return tl.sum(tl.reshape(products, (positions, products.shape[1], products.shape[2] // VECTOR, VECTOR)), 3)

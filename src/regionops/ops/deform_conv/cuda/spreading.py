@@ -1,0 +1,134 @@
+"""The input's gradient, gathered by the tiles of the input.
+
+For each tap, a tile first spreads the upstream gradients of its listed samples over its cells, and only then
+multiplies by that tap's weights. Both are products on tensor cores, and no sample's own gradient is ever stored.
+"""
+
+import triton.language as tl
+
+from regionops.ops.deform_conv.cuda.batches import run_as_maps
+from regionops.ops.deform_conv.cuda.blocks import (
+    SMALLEST_PRODUCT,
+    Blocks,
+    Grouping,
+    multiply_add,
+    slice_channels,
+    zeros_for,
+)
+from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
+from regionops.ops.deform_conv.cuda.listing import MOST_JOBS, TILE, Listing, Lists, entries_of, plane_of
+from regionops.ops.deform_conv.cuda.samples import Samples, locate
+from regionops.ops.regions.cuda.arrays import Maps, element
+from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.spec import ITEM_SIZES, arithmetic_type
+
+_CELLS = tl.constexpr(TILE.value**2)
+
+
+def _blocks(grouping: Grouping, item_size: int) -> Blocks:
+    return {2: Blocks(32, 128, 128, 4), 4: Blocks(32, 64, 64, 4), 8: Blocks(16, 32, 32, 4)}[item_size]
+
+
+class InputGradient:
+    def __init__(self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int) -> None:
+        self._recipe, self._grouping = recipe, grouping
+        blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+        self._blocks = blocks._replace(lanes=max(blocks.lanes, SMALLEST_PRODUCT))
+        self._listing = Listing(recipe, grouping, input, offset, run)
+        shape = max(self._listing.jobs, 1), _CELLS.value, grouping.offset_channels
+        self._job_sums = recipe.allocate(shape, arithmetic_type(input.dtype))
+
+    def fill(self, gradient: Buffer, samples: Samples, filters: Filters, result: Buffer) -> None:
+        grouping, listing = self._grouping, self._listing
+        all_planes = result.shape[0] * grouping.channels // grouping.offset_channels
+        slices = self._blocks.slices(grouping, grouping.offset_channels)
+        for first_plane in range(0, all_planes, listing.planes):
+            planes = min(listing.planes, all_planes - first_plane)
+            lists = listing.fill(samples, first_plane, planes)
+            arrays = run_as_maps(gradient), samples, lists, filters, self._job_sums, run_as_maps(result)
+            for count, does_jobs in (listing.jobs, 1), (planes * listing.tiles, 0):
+                self._blocks.launch(self._recipe, spread_samples, count * slices, grouping, *arrays, does_jobs)
+
+
+@jit
+def spread_samples(
+    blocks: Blocks,
+    grouping: Grouping,
+    gradient: Maps,
+    samples: Samples,
+    lists: Lists,
+    filters: Filters,
+    job_sums: tl.tensor,
+    result: Maps,
+    does_jobs: tl.tensor,
+) -> None:
+    """One program has a slice, and either a job or a tile. A tile's program runs later, and adds its jobs' sums."""
+    slices: tl.constexpr = grouping.offset_channels // grouping.run * blocks.run_slices
+    own, own_slice = tl.program_id(0) // slices, tl.program_id(0) % slices
+    plane_tile, part = own, 0
+    if does_jobs:
+        if own >= tl.load(lists.job_count):
+            return
+        plane_tile, part = tl.load(lists.jobs + 2 * own), tl.load(lists.jobs + 2 * own + 1)
+    parts = tl.load(lists.totals + plane_tile) // lists.part_size + 1
+    tiles = lists.tile_rows * lists.tile_columns
+    plane, tile = plane_tile // tiles, plane_tile % tiles
+    image, offset_group = plane_of(grouping, lists, plane)
+    top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
+    lane = tl.arange(0, blocks.lanes)[None, :]
+    group, _, channel, has_channel = slice_channels(blocks, grouping, offset_group * slices + own_slice, lane)
+
+    total = zeros_for(gradient.data, _CELLS, blocks.lanes)
+    for tap in range(grouping.taps):
+        plane_tap = plane * grouping.taps + tap
+        extent = lists.extents + 2 * (plane_tap * tiles + tile)
+        entries, count = entries_of(samples, lists, plane_tap) + tl.load(extent), tl.load(extent + 1)
+        share = tl.cdiv(count, parts)
+        stop = tl.minimum((part + 1) * share, count)
+        for output_block in range(blocks.output_blocks):
+            output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
+            has_output = output < grouping.group_outputs
+            spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
+            for first in range(part * share, stop, blocks.positions):
+                number = first + tl.arange(0, blocks.positions)
+                entry = tl.load(entries + number, number < stop, 0)
+                row = entry >> lists.column_bits
+                column = entry - (row << lists.column_bits)
+                channels = (group * grouping.group_outputs + output)[None, :]
+                places = element(gradient, image, channels, row[:, None], column[:, None])
+                upstream = tl.load(places, (number < stop)[:, None] & has_output[None, :], 0)
+                y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, number < stop)
+                weights = (_tents(y - top) * factor[:, None])[:, :, None] * _tents(x - left)[:, None, :]
+                weights = tl.reshape(weights.to(upstream.dtype), (blocks.positions, _CELLS))
+                spread = multiply_add(tl.trans(weights), upstream, spread, blocks.mode)
+            tap_weights = tl.load(
+                filter_element(filters, output[:, None], channel, tap), has_output[:, None] & has_channel, 0
+            )
+            total = multiply_add(spread.to(tap_weights.dtype), tap_weights, total, blocks.mode)
+
+    cell = tl.arange(0, _CELLS)[:, None]
+    sums = job_sums + (cell * grouping.offset_channels + (channel - offset_group * grouping.offset_channels))
+    job_stride: tl.constexpr = _CELLS * grouping.offset_channels
+    if does_jobs:
+        tl.store(sums + own.to(tl.int64) * job_stride, total, has_channel)
+    else:
+        for later_part in range(1, parts):
+            total += tl.load(sums + _job_of(lists, plane_tile, later_part).to(tl.int64) * job_stride, has_channel, 0)
+        cell_row, cell_column = top + cell // TILE, left + cell % TILE
+        mask = (cell_row < result.height) & (cell_column < result.width) & has_channel
+        tl.store(element(result, image, channel, cell_row, cell_column), total, mask)
+
+
+@jit
+def _tents(position: tl.tensor) -> tl.tensor:
+    """`(samples, cells)` along one side of a tile."""
+    return tl.maximum(1 - tl.abs(position[:, None] - tl.arange(0, TILE)[None, :]), 0)
+
+
+@jit
+def _job_of(lists: Lists, plane_tile: tl.tensor, part: tl.tensor) -> tl.tensor:
+    job = tl.arange(0, MOST_JOBS)
+    posted = job < tl.load(lists.job_count)
+    tiles, parts = tl.load(lists.jobs + 2 * job, posted, -1), tl.load(lists.jobs + 2 * job + 1, posted, -1)
+    return tl.max(tl.where((tiles == plane_tile) & (parts == part), job, 0))
