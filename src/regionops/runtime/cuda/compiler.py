@@ -74,7 +74,12 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
         path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves(launch.arguments) if _divisor(leaf) > 1
     }
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
-    options = {"num_warps": launch.warps, "num_stages": 1, "enable_fp_fusion": launch.fused}
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": 1,
+        "enable_fp_fusion": launch.fused,
+        "maxnreg": launch.registers or None,
+    }
     try:
         return triton.compile(source, target, options)
     except (OSError, ValueError):
@@ -102,7 +107,15 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
         leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf))
         for _, leaf in leaves(launch.arguments)
     ]
-    return launch.kernel.__module__, launch.kernel.__name__, launch.warps, launch.fused, capability, *forms
+    return (
+        launch.kernel.__module__,
+        launch.kernel.__name__,
+        launch.warps,
+        launch.fused,
+        launch.registers,
+        capability,
+        *forms,
+    )
 
 
 def _type(argument: Any) -> Any:

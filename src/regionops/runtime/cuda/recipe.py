@@ -68,6 +68,8 @@ class Launch(NamedTuple):
     """Buffers, constants, scalars, ints for int32 scalars, and named tuples of these."""
     fused: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
+    registers: int
+    """The most that a thread may use, so that more programs run at once; or 0, to leave that to the compiler."""
 
 
 class Recipe:
@@ -104,14 +106,21 @@ class Recipe:
         return Buffer(self.slot_count - 1, shape, spec.strides(), dtype, True)
 
     def launch(
-        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, fused: bool = False, **constants: Any
+        self,
+        kernel: Any,
+        programs: int,
+        *arguments: Any,
+        warps: int = 4,
+        fused: bool = False,
+        registers: int = 0,
+        **constants: Any,
     ) -> None:
         """Run `programs` programs, numbered along one axis. Keywords give the kernel's last, constant arguments."""
         if programs >= 2**31:
             raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
         if programs:
             arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
-            self.launches.append(Launch(kernel, programs, warps, arguments, fused))
+            self.launches.append(Launch(kernel, programs, warps, arguments, fused, registers))
 
     def either(self, choice: bool) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""

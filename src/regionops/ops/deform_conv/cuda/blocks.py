@@ -65,6 +65,8 @@ class Blocks(NamedTuple):
     output_blocks: int = 1
     """In one weight group."""
     mode: int = 0
+    registers: int = 0
+    stages: int = 1
 
     def fit(self, grouping: Grouping) -> "Blocks":
         """These blocks, cut down for few channels. Where runs are short, several taps fill a product's side."""
@@ -93,7 +95,7 @@ class Blocks(NamedTuple):
     ) -> None:
         """Run `kernel(blocks, grouping, *arguments)`."""
         arguments = as_constants(self), as_constants(grouping), *arguments
-        recipe.launch(kernel, programs, *arguments, warps=self.warps, fused=True, **constants)
+        recipe.launch(kernel, programs, *arguments, warps=self.warps, fused=True, registers=self.registers, **constants)
 
 
 @jit

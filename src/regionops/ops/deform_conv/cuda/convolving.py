@@ -12,7 +12,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
-from regionops.ops.deform_conv.cuda.samples import Samples, interpolate, locate
+from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
 from regionops.ops.deform_conv.shapes import ABSENT
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
@@ -66,7 +66,7 @@ def convolve_samples(
     steps: tl.constexpr = group_slices * blocks.tap_blocks
     if blocks.mode & 1:
         ahead = _locate_step(blocks, grouping, samples, at, group * steps, True)
-    for own_step in range(steps):
+    for own_step in tl.range(steps, num_stages=blocks.stages):
         step = group * steps + own_step
         slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
         if blocks.mode & 1:
@@ -85,9 +85,8 @@ def convolve_samples(
         else:
             weights = tl.load(places, has_weight, 0)
         _, _, lane_channel, has_lane = slice_channels(blocks, grouping, slice, lane)
-        total = multiply_add(
-            interpolate(input, image, lane_channel, has_lane, y, x, factor), weights, total, blocks.mode
-        )
+        values = gather(blocks, input, image, lane_channel, has_lane, y, x, factor)
+        total = multiply_add(values, weights, total, blocks.mode)
 
     output = (group * grouping.group_outputs + output)[None, :]
     if WITH_BIAS:

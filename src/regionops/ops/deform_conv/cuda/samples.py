@@ -117,6 +117,17 @@ def interpolate(
 
 
 @jit
+def gather(blocks, maps, image, channel, has_channel, y, x, factor):
+    if blocks.mode & 4:
+        values = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), maps.data.dtype.element_ty)
+        if image < maps.images:
+            values = interpolate(maps, image, channel, has_channel, y, x, factor)
+    else:
+        values = interpolate(maps, image, channel, has_channel, y, x, factor)
+    return values
+
+
+@jit
 def _split(position: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The cell at or before a position, and the rest. A NaN is off the map, and its rest is NaN."""
     near = clip(position, -2, length)

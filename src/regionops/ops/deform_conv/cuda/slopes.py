@@ -80,39 +80,98 @@ def weigh_corners(
     lane = tl.arange(0, blocks.lanes)[None, None, :]
     row, column, exists = row[:, None, None], column[:, None, None], exists[:, None, None]
 
-    for first_tap in range(0, grouping.taps, blocks.taps):
-        tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
-        has_sample = exists & (tap < grouping.taps)
-        y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
-        # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
-        zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
-        by_y, by_x, by_factor = zeros, zeros, zeros
-        for own_slice in range(slices):
-            slice = offset_group * slices + own_slice
-            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
-            corners = read_corners(input, image, channel, has_channel, y, x)
-            own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap)
-            if grouping.run % blocks.lanes:
-                own = tl.where(has_channel, own, 0)
-            top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
-            bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
-            down, across = corners[4], corners[5]
-            top = top_left + across * (top_right - top_left)
-            bottom = bottom_left + across * (bottom_right - bottom_left)
-            by_y += bottom - top
-            by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
-            by_factor += top + down * (bottom - top)
+    kept = None
+    if blocks.output_blocks == 1 and grouping.group_channels == grouping.channels:
+        kept = _load_upstream(grouping, gradient, at, 0, tl.arange(0, blocks.outputs))
+    if not blocks.mode & 4:
+        if blocks.mode & 1:
+            ahead = locate(
+                grouping, samples, image, offset_group, tl.arange(0, blocks.taps)[None, :, None], row, column, exists
+            )
+        for first_tap in range(0, grouping.taps, blocks.taps):
+            tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
+            has_sample = exists & (tap < grouping.taps)
+            if blocks.mode & 1:
+                y, x, factor = ahead
+                ahead = locate(
+                    grouping,
+                    samples,
+                    image,
+                    offset_group,
+                    tap + blocks.taps,
+                    row,
+                    column,
+                    exists & (tap + blocks.taps < grouping.taps),
+                )
+            else:
+                y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
+            # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
+            zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
+            by_y, by_x, by_factor = zeros, zeros, zeros
+            for own_slice in range(slices):
+                slice = offset_group * slices + own_slice
+                own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
+                _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+                corners = read_corners(input, image, channel, has_channel, y, x)
+                top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
+                bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
+                down, across = corners[4], corners[5]
+                top = top_left + across * (top_right - top_left)
+                bottom = bottom_left + across * (bottom_right - bottom_left)
+                by_y += bottom - top
+                by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
+                by_factor += top + down * (bottom - top)
 
-        number = offset_group * grouping.taps + tap
-        if TO_OFFSET:
-            if not SLOPE_AT_BORDER:
-                factor = tl.where((y == -1) | (x == -1), 0, factor)
-            place = sample_element(to_offset, image, 2 * number, row, column)
-            tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
-            tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
-        if TO_MASK:
-            place = sample_element(to_mask, image, number, row, column)
-            tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
+            number = offset_group * grouping.taps + tap
+            if TO_OFFSET:
+                if not SLOPE_AT_BORDER:
+                    factor = tl.where((y == -1) | (x == -1), 0, factor)
+                place = sample_element(to_offset, image, 2 * number, row, column)
+                tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
+                tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
+            if TO_MASK:
+                place = sample_element(to_mask, image, number, row, column)
+                tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
+    else:
+        # One sum for each thread's vector of lanes, so that threads exchange nothing until a tap's last slice is in.
+        dtype: tl.constexpr = tl.float64 if samples.in_float64 else tl.float32
+        zeros = tl.zeros((blocks.positions, blocks.taps, 1), dtype)
+        by_y, by_x, by_factor = zeros, zeros, zeros
+        for own_step in tl.range(
+            blocks.tap_blocks * slices, num_stages=blocks.stages if blocks.output_blocks == 1 else 1
+        ):
+            step = own_step
+            slice, first_tap = offset_group * slices + step % slices, step // slices * blocks.taps
+            tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
+            has_sample = exists & (tap < grouping.taps)
+            y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
+            own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
+            if image < input.images:
+                _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+                corners = read_corners(input, image, channel, has_channel, y, x)
+                top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
+                bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
+                down, across = corners[4], corners[5]
+                top = top_left + across * (top_right - top_left)
+                bottom = bottom_left + across * (bottom_right - bottom_left)
+                by_y += tl.sum(bottom - top, 2, keep_dims=True)
+                by_x += tl.sum(
+                    (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left), 2, keep_dims=True
+                )
+                by_factor += tl.sum(top + down * (bottom - top), 2, keep_dims=True)
+
+            if step % slices == slices - 1:
+                number = offset_group * grouping.taps + tap
+                if TO_OFFSET:
+                    if not SLOPE_AT_BORDER:
+                        factor = tl.where((y == -1) | (x == -1), 0, factor)
+                    place = sample_element(to_offset, image, 2 * number, row, column)
+                    tl.store(place, factor * by_y, has_sample)
+                    tl.store(place + to_offset.channel_stride, factor * by_x, has_sample)
+                if TO_MASK:
+                    place = sample_element(to_mask, image, number, row, column)
+                    tl.store(place, by_factor, has_sample)
+                by_y, by_x, by_factor = zeros, zeros, zeros
 
 
 @jit
@@ -124,24 +183,28 @@ def _own_gradients(
     at: tl.tensor,
     slice: tl.tensor,
     first_tap: tl.tensor,
+    kept: tl.tensor,
 ) -> tl.tensor:
     """The gradients of the samples' values, as `(positions, taps, lanes)`."""
-    image, row, column, exists = at
     depth = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
     group, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-    if grouping.group_channels == grouping.channels:
-        group = 0  # with one block of outputs too, the compiler then loads the upstream gradient only once
     tap = first_tap + depth // blocks.lanes
     total = zeros_for(gradient.data, blocks.positions, blocks.taps * blocks.lanes)
-    for output_block in range(blocks.output_blocks):
+    for output_block in tl.range(blocks.output_blocks, num_stages=blocks.stages):
         output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
         has_output = output < grouping.group_outputs
-        places = element(gradient, image, (group * grouping.group_outputs + output)[None, :], row, column)
-        upstream = tl.load(places, exists & has_output[None, :], 0)
+        upstream = _load_upstream(grouping, gradient, at, group, output) if kept is None else kept
         places = filter_element(filters, output[:, None], channel, tap)
         weights = tl.load(places, has_output[:, None] & has_channel & (tap < grouping.taps), 0)
         total = multiply_add(upstream, weights, total, blocks.mode)
     return tl.reshape(total, (blocks.positions, blocks.taps, blocks.lanes))
+
+
+@jit
+def _load_upstream(grouping: Grouping, gradient: Maps, at: tl.tensor, group: tl.tensor, output: tl.tensor) -> tl.tensor:
+    image, row, column, exists = at
+    places = element(gradient, image, (output + group * grouping.group_outputs)[None, :], row, column)
+    return tl.load(places, exists & (output < grouping.group_outputs)[None, :], 0)
 
 
 @jit

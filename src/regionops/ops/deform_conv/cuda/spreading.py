@@ -19,11 +19,12 @@ from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
 from regionops.ops.deform_conv.cuda.listing import MOST_JOBS, TILE, Listing, Lists, entries_of, plane_of
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type
 
 _CELLS = tl.constexpr(TILE.value**2)
+_QUEUE = tl.constexpr(128)
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
@@ -86,26 +87,37 @@ def spread_samples(
         entries, count = entries_of(samples, lists, plane_tap) + tl.load(extent), tl.load(extent + 1)
         share = tl.cdiv(count, parts)
         stop = tl.minimum((part + 1) * share, count)
-        for output_block in range(blocks.output_blocks):
-            output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
-            has_output = output < grouping.group_outputs
-            spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
-            for first in range(part * share, stop, blocks.positions):
-                number = first + tl.arange(0, blocks.positions)
-                entry = tl.load(entries + number, number < stop, 0)
-                row = entry >> lists.column_bits
-                column = entry - (row << lists.column_bits)
-                channels = (group * grouping.group_outputs + output)[None, :]
-                places = element(gradient, image, channels, row[:, None], column[:, None])
-                upstream = tl.load(places, (number < stop)[:, None] & has_output[None, :], 0)
-                y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, number < stop)
-                weights = (_tents(y - top) * factor[:, None])[:, :, None] * _tents(x - left)[:, None, :]
-                weights = tl.reshape(weights.to(upstream.dtype), (blocks.positions, _CELLS))
-                spread = multiply_add(tl.trans(weights), upstream, spread, blocks.mode)
-            tap_weights = tl.load(
-                filter_element(filters, output[:, None], channel, tap), has_output[:, None] & has_channel, 0
-            )
-            total = multiply_add(spread.to(tap_weights.dtype), tap_weights, total, blocks.mode)
+        for first in range(part * share, stop, _QUEUE):
+            number = first + tl.arange(0, _QUEUE)
+            entry = tl.load(entries + number, number < stop, -1)
+            row, column = _unpack(lists, entry)
+            y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
+            queue = entry, y - top, x - left, factor
+            for output_block in range(blocks.output_blocks):
+                output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
+                has_output = output < grouping.group_outputs
+                places = filter_element(filters, output[:, None], channel, tap)
+                if blocks.mode & 1:
+                    weights = tl.load(places, has_output[:, None] & has_channel, 0)
+                outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
+                spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
+                if blocks.positions == _QUEUE:
+                    spread = _spread(blocks, gradient, lists, image, outputs, queue, spread)
+                else:
+                    for done in tl.range(
+                        0, tl.minimum(stop - first, _QUEUE), blocks.positions, num_stages=blocks.stages
+                    ):
+                        taken = (done + tl.arange(0, blocks.positions)) % _QUEUE
+                        some = (
+                            tl.gather(queue[0], taken, 0),
+                            tl.gather(queue[1], taken, 0),
+                            tl.gather(queue[2], taken, 0),
+                            tl.gather(queue[3], taken, 0),
+                        )
+                        spread = _spread(blocks, gradient, lists, image, outputs, some, spread)
+                if not blocks.mode & 1:
+                    weights = tl.load(places, has_output[:, None] & has_channel, 0)
+                total = multiply_add(spread.to(weights.dtype), weights, total, blocks.mode)
 
     cell = tl.arange(0, _CELLS)[:, None]
     sums = job_sums + (cell * grouping.offset_channels + (channel - offset_group * grouping.offset_channels))
@@ -121,9 +133,33 @@ def spread_samples(
 
 
 @jit
-def _tents(position: tl.tensor) -> tl.tensor:
-    """`(samples, cells)` along one side of a tile."""
-    return tl.maximum(1 - tl.abs(position[:, None] - tl.arange(0, TILE)[None, :]), 0)
+def _spread(
+    blocks: Blocks,
+    gradient: Maps,
+    lists: Lists,
+    image: tl.tensor,
+    outputs: tl.tensor,
+    queue: tl.tensor,
+    total: tl.tensor,
+) -> tl.tensor:
+    """Add some samples' upstream gradients to the tile's `(cells, outputs)`."""
+    entry, y, x, factor = queue
+    row, column = _unpack(lists, entry[:, None])
+    upstream = tl.load(element(gradient, image, outputs[0], row, column), (entry >= 0)[:, None] & outputs[1], 0)
+    cell = tl.arange(0, _CELLS)[:, None]
+    weights = _tent(y[None, :] - cell // TILE) * (_tent(x[None, :] - cell % TILE) * factor[None, :])
+    return multiply_add(weights.to(upstream.dtype), upstream, total, blocks.mode)
+
+
+@jit
+def _unpack(lists: Lists, entry: tl.tensor) -> tl.tensor:
+    row = entry >> lists.column_bits
+    return row, entry - (row << lists.column_bits)
+
+
+@jit
+def _tent(distance: tl.tensor) -> tl.tensor:
+    return clip(1 - tl.abs(distance), 0.0, 1.0)
 
 
 @jit

@@ -14,7 +14,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, as_filters, filter_element, size_of, weight_element
-from regionops.ops.deform_conv.cuda.samples import Samples, interpolate, locate
+from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
@@ -109,7 +109,7 @@ def weigh_samples(
     stop = gradient.images * per_image
     if blocks.mode & 1:
         ahead = _locate_block(blocks, grouping, samples, offset_group, tap, part, per_image)
-    for block in range(part, stop, parts):
+    for block in tl.range(part, stop, parts, num_stages=blocks.stages):
         image = block // per_image
         row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
         if blocks.mode & 1:
@@ -119,7 +119,7 @@ def weigh_samples(
             y, x, factor = _locate_block(blocks, grouping, samples, offset_group, tap, block, per_image)
         places = element(gradient, image, group * grouping.group_outputs + output, row[:, None], column[:, None])
         upstream = tl.load(places, exists[:, None] & has_output, 0)
-        values = interpolate(input, image, channel, has_channel, y, x, factor)
+        values = gather(blocks, input, image, channel, has_channel, y, x, factor)
         total = multiply_add(tl.trans(values), upstream, total, blocks.mode)
 
     depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
