@@ -79,7 +79,8 @@ def problem(seed, map_shape, output_size, spatial_scale, dtype="float32", count=
 
 def assert_close(results, expected):
     """`results` may stop short, for engines that have no gradients."""
-    for part, got, wanted in zip(("output", "map gradient", "box gradient"), results, expected, strict=False):
+    parts = "output", "map gradient", "box gradient", "offset gradient"
+    for part, got, wanted in zip(parts, results, expected, strict=False):
         assert got.shape == wanted.shape, part
         wanted = np.asarray(wanted, np.float64)
         tolerance = TOLERANCES[got.dtype.name] * abs(wanted[np.isfinite(wanted)]).max(initial=0)

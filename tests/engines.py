@@ -25,7 +25,10 @@ def from_torch(tensor):
 
 @dataclass
 class Engine:
-    """`run(function, maps, boxes, gradient)` gives `function`'s results, then the two gradients if there is one."""
+    """`run(function, maps, boxes, gradient, *others)` gives `function`'s results, then each array's gradient.
+
+    There are gradients only if `gradient` is not `None`. `others` are arrays with a row for each box.
+    """
 
     name: str
     backend: str | None
@@ -34,19 +37,19 @@ class Engine:
     has_gradients = True
     dtypes = ("float32", "float64", "float16", "bfloat16")
 
-    def __call__(self, operator, maps, boxes, *arguments, gradient=None, **keywords):
-        def function(maps, boxes):
-            results = operator(maps, boxes, *arguments, backend=self.backend, **keywords)
+    def __call__(self, operator, maps, boxes, *arguments, gradient=None, others=(), **keywords):
+        def function(*arrays):
+            results = operator(*arrays, *arguments, backend=self.backend, **keywords)
             return tuple(results) if isinstance(results, tuple) else (results,)
 
-        return self.run(function, maps, boxes, gradient)
+        return self.run(function, maps, boxes, gradient, *others)
 
 
 class NumPy(Engine):
     has_gradients = False
 
-    def run(self, function, maps, boxes, gradient):
-        return function(maps, boxes)
+    def run(self, function, maps, boxes, gradient, *others):
+        return function(maps, boxes, *others)
 
 
 @dataclass
@@ -56,9 +59,10 @@ class Torch(Engine):
     def context(self):
         return contextlib.nullcontext()
 
-    def run(self, function, maps, boxes, gradient):
+    def run(self, function, maps, boxes, gradient, *others):
         with self.context():
-            tensors = [to_torch(array, self.device).requires_grad_(gradient is not None) for array in (maps, boxes)]
+            arrays = maps, boxes, *others
+            tensors = [to_torch(array, self.device).requires_grad_(gradient is not None) for array in arrays]
             results = function(*tensors)
             if gradient is not None:
                 upstream = to_torch(gradient, self.device)
@@ -79,19 +83,17 @@ class Interpreter(Torch):
 class Jax(Engine):
     platform: str = "cpu"
 
-    def run(self, function, maps, boxes, gradient):
+    def run(self, function, maps, boxes, gradient, *others):
         import jax
 
-        def step(maps, boxes, gradient):
+        def step(gradient, *arrays):
             if gradient is None:
-                return function(maps, boxes)
-            output, pull_back, others = jax.vjp(
-                lambda *a: (lambda r: (r[0], r[1:]))(function(*a)), maps, boxes, has_aux=True
-            )
-            return output, *others, *pull_back(gradient)
+                return function(*arrays)
+            output, pull_back, rest = jax.vjp(lambda *a: (lambda r: (r[0], r[1:]))(function(*a)), *arrays, has_aux=True)
+            return output, *rest, *pull_back(gradient)
 
         with jax.enable_x64(maps.dtype == np.float64):
-            arrays = jax.device_put((maps, boxes, gradient), jax.devices(self.platform)[0])
+            arrays = jax.device_put((gradient, maps, boxes, *others), jax.devices(self.platform)[0])
             return tuple(map(np.asarray, jax.jit(step)(*arrays)))
 
 
@@ -99,20 +101,21 @@ class Jax(Engine):
 class TensorFlow(Engine):
     xla: bool = False
 
-    def run(self, function, maps, boxes, gradient):
+    def run(self, function, maps, boxes, gradient, *others):
         import tensorflow as tf
 
-        def step(maps, boxes):
+        def step(*arrays):
             with tf.GradientTape() as tape:
-                tape.watch([maps, boxes])
-                results = function(maps, boxes)
+                tape.watch(arrays)
+                results = function(*arrays)
             if gradient is None:
                 return results
-            return *results, *tape.gradient(results[0], [maps, boxes], tf.constant(gradient), "zero")
+            return *results, *tape.gradient(results[0], arrays, tf.constant(gradient), "zero")
 
-        signature = tf.TensorSpec(maps.shape, maps.dtype), tf.TensorSpec((None, 5), boxes.dtype)
+        by_box = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in (boxes, *others)]
+        signature = tf.TensorSpec(maps.shape, maps.dtype), *by_box
         traced = tf.function(step, signature, autograph=False, jit_compile=self.xla)
-        return tuple(result.numpy() for result in traced(maps, boxes))
+        return tuple(result.numpy() for result in traced(maps, boxes, *others))
 
 
 if torch.cuda.is_available():

@@ -1,14 +1,24 @@
 """PyTorch modules. Importing this registers the operators as `torch.ops.regionops.*`."""
 
 from regionops.frameworks.torch import TorchFramework
+from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, MXNET_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
 from regionops.ops.roi_average.api import PRROI_POOL, ROI_ALIGN
 from regionops.ops.roi_pool.api import ROI_POOL, ROI_POOL_WITH_WINNERS
-from regionops.torch._pooling import PrRoIPool, RoIAlign, RoIPool
+from regionops.torch._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
 
-__all__ = ["PrRoIPool", "RoIAlign", "RoIPool"]
+__all__ = ["DeformPSRoIPool", "PSRoIAlign", "PSRoIPool", "PrRoIPool", "RoIAlign", "RoIPool"]
 
-_FRAMEWORK = TorchFramework(ROI_ALIGN, PRROI_POOL, ROI_POOL, ROI_POOL_WITH_WINNERS)
+_FRAMEWORK = TorchFramework(
+    ROI_ALIGN,
+    PRROI_POOL,
+    ROI_POOL,
+    ROI_POOL_WITH_WINNERS,
+    PS_ROI_POOL,
+    PS_ROI_ALIGN,
+    DEFORM_PS_ROI_POOL,
+    MXNET_PS_ROI_POOL,
+)
 
 # Pickles name a class by its module, and this is the name that will last.
-for _module in PrRoIPool, RoIAlign, RoIPool:
-    _module.__module__ = __name__
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,10 +1,11 @@
-"""The pooling operators as modules. They have no parameters, and are called as `(input, rois)`."""
+"""The pooling operators as modules. They have no parameters, and are called with the operators' arrays."""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from regionops.ops.regions.arguments import OutputSize, flag, integer, pooling_options
+from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
+from regionops.ops.regions.arguments import OutputSize, flag, height_and_width, integer, number, pooling_options
 from regionops.ops.roi_average.api import prroi_pool, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
@@ -74,3 +75,77 @@ class PrRoIPool(_Pooling):
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return prroi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
+
+
+class PSRoIPool(_Pooling):
+    """`regionops.ps_roi_pool` as a module."""
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return ps_roi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
+
+
+class PSRoIAlign(_Pooling):
+    """`regionops.ps_roi_align` as a module."""
+
+    def __init__(
+        self,
+        output_size: OutputSize,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        *,
+        layout: str = "NCHW",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, layout=layout, backend=backend)
+        self.sampling_ratio = integer("PSRoIAlign", "sampling_ratio", sampling_ratio)
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        options = self.output_size, self.spatial_scale, self.sampling_ratio
+        return ps_roi_align(input, rois, *options, layout=self.layout, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, sampling_ratio={self.sampling_ratio}"
+
+
+class DeformPSRoIPool(_Pooling):
+    """`regionops.deform_ps_roi_pool` as a module. The caller brings the offsets."""
+
+    def __init__(
+        self,
+        output_size: OutputSize,
+        spatial_scale: float = 1.0,
+        *,
+        group_size: OutputSize = 1,
+        part_size: OutputSize | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.1,
+        layout: str = "NCHW",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, layout=layout, backend=backend)
+        name = "DeformPSRoIPool"
+        self.group_size = height_and_width(name, "group_size", group_size)
+        self.part_size = None if part_size is None else height_and_width(name, "part_size", part_size)
+        self.sample_per_part = integer(name, "sample_per_part", sample_per_part)
+        self.trans_std = number(name, "trans_std", trans_std)
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor], offset: Tensor | None = None) -> Tensor:
+        return deform_ps_roi_pool(
+            input,
+            rois,
+            offset,
+            self.output_size,
+            self.spatial_scale,
+            group_size=self.group_size,
+            part_size=self.part_size,
+            sample_per_part=self.sample_per_part,
+            trans_std=self.trans_std,
+            layout=self.layout,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, group_size={self.group_size}, part_size={self.part_size}, "
+            f"sample_per_part={self.sample_per_part}, trans_std={self.trans_std}"
+        )

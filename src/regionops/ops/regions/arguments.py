@@ -67,17 +67,21 @@ def flag(operator: str, argument: str, value: Any) -> bool:
     return bool(value)
 
 
+def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int]:
+    if isinstance(value, int) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+        height = width = value
+    elif len(value) == 2:
+        height, width = value
+    else:
+        raise ValueError(f"{operator}: {argument} must be an integer or (height, width), got {value!r}")
+    return integer(operator, argument, height), integer(operator, argument, width)
+
+
 def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout: Any) -> tuple[int, int, float, str]:
     """The fields of `Pooling`, as plain Python values."""
-    if isinstance(output_size, int) or not hasattr(output_size, "__len__") or getattr(output_size, "ndim", 1) == 0:
-        height = width = output_size
-    elif len(output_size) == 2:
-        height, width = output_size
-    else:
-        raise ValueError(f"{operator}: output_size must be an integer or (height, width), got {output_size!r}")
+    height, width = height_and_width(operator, "output_size", output_size)
     if not isinstance(layout, str):
         raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
-    height, width = integer(operator, "output_size", height), integer(operator, "output_size", width)
     return height, width, number(operator, "spatial_scale", spatial_scale), layout
 
 
@@ -87,14 +91,14 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
     dtype = arithmetic_type(framework.namespace.dtype(input))
     if isinstance(boxes, (list, tuple)):
         return framework, _join(operator, framework, input, boxes, dtype)
-    boxes = _convert(operator, framework, boxes, dtype)
+    boxes = convert_boxes(operator, framework, boxes, dtype)
     values = framework.peek(boxes)
     if values is not None and values.shape[1:] == (5,) and len(input.shape) == 4 and input.shape[0] is not None:
         _check_image_indices(operator, values[:, 0], input.shape[0])
     return framework, boxes
 
 
-def _convert(operator: str, framework: Framework, value: object, dtype: str) -> Array:
+def convert_boxes(operator: str, framework: Framework, value: object, dtype: str) -> Array:
     boxes = framework.adopt(value)
     if boxes is None:
         raise TypeError(
@@ -113,8 +117,8 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
     xp = framework.namespace
     rows = []
     for image, given in enumerate(per_image):
-        corners = _convert(operator, framework, given, dtype)
-        if len(corners.shape) != 2 or _differs(corners.shape[1], 4):
+        corners = convert_boxes(operator, framework, given, dtype)
+        if len(corners.shape) != 2 or differs(corners.shape[1], 4):
             raise ValueError(f"{operator}: boxes[{image}] must have shape (K, 4), got {tuple(corners.shape)}")
         if framework.device(corners) != framework.device(input):
             raise ValueError(
@@ -122,7 +126,7 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
                 f"got {framework.device(corners)}"
             )
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
-    if len(input.shape) == 4 and _differs(input.shape[0], len(rows)):
+    if len(input.shape) == 4 and differs(input.shape[0], len(rows)):
         raise ValueError(
             f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, got {len(rows)}"
         )
@@ -152,7 +156,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
         raise ValueError(f"{operator}: input must have shape ({', '.join(options.layout)}), got {input.shape}")
     if input.dtype not in FLOAT_TYPES:
         raise TypeError(f"{operator}: input must be float32, float64, float16 or bfloat16, got {input.dtype}")
-    if len(boxes.shape) != 2 or _differs(boxes.shape[1], 5):
+    if len(boxes.shape) != 2 or differs(boxes.shape[1], 5):
         hint = "; put the image index in column 0, or pass a list" if boxes.shape[1:] == (4,) else ""
         raise ValueError(f"{operator}: boxes must have shape (K, 5), got {boxes.shape}{hint}")
     if boxes.dtype != arithmetic_type(input.dtype):
@@ -161,7 +165,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
         )
     images, channels, height, width = map_sizes(input.shape, options.layout)
     count, bins = boxes.shape[0], (options.pooled_height, options.pooled_width)
-    if _known(height, width) and height * width == 0 and _differs(count, 0):
+    if known(height, width) and height * width == 0 and differs(count, 0):
         raise ValueError(f"{operator}: input must have at least one cell to pool from, got {input.shape}")
     for subject, sizes, limit in (
         ("images in input", (images,), MAX_IMAGES),
@@ -171,7 +175,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
         ("cells in an image of input", (height, width), MAX_COUNT),
         ("bins in all boxes together", (count, *bins), MAX_COUNT),
     ):
-        if _known(*sizes) and math.prod(sizes) > limit:
+        if known(*sizes) and math.prod(sizes) > limit:
             raise ValueError(f"{operator}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
     return Spec((count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype)
 
@@ -179,7 +183,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
 def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
     """For the arrays that a backward kernel gets from the forward pass."""
     same_rank = len(given.shape) == len(wanted.shape)
-    if given.dtype != wanted.dtype or not same_rank or any(map(_differs, given.shape, wanted.shape)):
+    if given.dtype != wanted.dtype or not same_rank or any(map(differs, given.shape, wanted.shape)):
         raise ValueError(
             f"{operator}: {argument} must be {wanted.dtype} of shape {wanted.shape}, "
             f"got {given.dtype} of shape {given.shape}"
@@ -196,10 +200,10 @@ def _check_options(operator: str, options: Pooling) -> None:
         raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
 
 
-def _known(*sizes: object) -> bool:
+def known(*sizes: object) -> bool:
     """Limits are tested on plain ints alone. Testing a symbolic size would tie the traced graph to the answer."""
     return all(isinstance(size, int) for size in sizes)
 
 
-def _differs(size: Any, wanted: Any) -> bool:
-    return _known(size, wanted) and bool(size != wanted)
+def differs(size: Any, wanted: Any) -> bool:
+    return known(size, wanted) and bool(size != wanted)

@@ -23,7 +23,7 @@ _ROW_OVERHEAD = 16
 # In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
 _SMALLEST_SLAB = 2048
 # What all slabs together may take, however small the maps are.
-_SCRATCH_BYTES = 64 << 20
+SCRATCH_BYTES = 64 << 20
 
 
 class Regions(NamedTuple):
@@ -83,7 +83,7 @@ def run_jobs(
         group_count, cells = _group_by_boxes(regions.images, groups, pieces)
 
     # Boxes as tall as the map need slabs as large, and every thread has one.
-    affordable = max(maps.nbytes, _SCRATCH_BYTES) // max(cells * lanes * np.dtype(dtype).itemsize, 1)
+    affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * np.dtype(dtype).itemsize, 1)
     thread_count = max(min(thread_count, affordable), 1)
 
     def worker(turns: threads.Turns) -> None:
@@ -133,6 +133,13 @@ def scaled_ends(boxes: HostArray, box: int, axis: int, scale: Any) -> tuple[Any,
     farthest = boxes.dtype.type(FARTHEST)
     start, end = boxes[box, 2 - axis] * scale, boxes[box, 4 - axis] * scale
     return min(max(start, -farthest), farthest), min(max(end, -farthest), farthest)
+
+
+@helper
+def round_half_away(value: Any) -> Any:
+    whole = np.floor(abs(value))
+    whole = whole + np.float32(1) if abs(value) - whole >= 0.5 else whole
+    return -whole if value < 0 else whole
 
 
 @kernel

@@ -58,6 +58,12 @@ def rounded(xp: Namespace, product: Array) -> Array:
     return xp.clip(product, None, 64 * FARTHEST)
 
 
+def round_half_away(xp: Namespace, value: Array) -> Array:
+    whole = xp.floor(xp.abs(value))
+    whole = xp.where(xp.abs(value) - whole >= 0.5, whole + 1, whole)
+    return xp.where(value < 0, -whole, whole)
+
+
 def down(by_row: Array) -> Array:
     """`(K, height)`, ready to meet `(K, height, width, C)`."""
     return by_row[:, :, None, None]

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import Groups, Regions, channels_first, image_of, job_of, rows_of, run_jobs, scaled_ends
+from regionops.ops.regions.cpu import (
+    Groups,
+    Regions,
+    channels_first,
+    image_of,
+    job_of,
+    round_half_away,
+    rows_of,
+    run_jobs,
+    scaled_ends,
+)
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
@@ -55,7 +65,7 @@ def _fill_edges(
         regions.images[box] = image_of(boxes, box, shape[0])
         for axis in range(2 if regions.images[box] >= 0 else 0):
             start, end = scaled_ends(boxes, box, axis, scale)
-            start, end = _round_half_away(start), _round_half_away(end)
+            start, end = round_half_away(start), round_half_away(end)
             bin_size = max(end - start + real(1), real(1)) / real(bins[axis])
             slot, length = axis * bins[0], shape[2 + axis]
             for bin in range(bins[axis]):
@@ -63,13 +73,6 @@ def _fill_edges(
                 edges[box, slot + bin, 1] = min(max(np.ceil(real(bin + 1) * bin_size) + start, 0), length)
             regions.reach[box, axis, 0] = edges[box, slot, 0]
             regions.reach[box, axis, 1] = edges[box, slot + bins[axis] - 1, 1]
-
-
-@helper
-def _round_half_away(value: Any) -> Any:
-    whole = np.floor(abs(value))
-    whole = whole + np.float32(1) if abs(value) - whole >= 0.5 else whole
-    return -whole if value < 0 else whole
 
 
 @kernel

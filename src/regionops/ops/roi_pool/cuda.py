@@ -12,6 +12,7 @@ from regionops.ops.regions.cuda.arrays import (
     element,
     for_gathering,
     load_box,
+    round_half_away,
 )
 from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
 from regionops.ops.regions.cuda.tiles import (
@@ -67,17 +68,10 @@ def map_gradient(
 @jit
 def _edges(start: tl.tensor, end: tl.tensor, bin: tl.tensor, length: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
     """A bin's first cell along one axis, and the one after its last."""
-    start, end = _round_half_away(start), _round_half_away(end)
+    start, end = round_half_away(start), round_half_away(end)
     size = divide(tl.maximum(end - start + 1, 1), BINS)
     first, stop = tl.floor(bin * size) + start, tl.ceil((bin + 1) * size) + start
     return clip(first, 0, length).to(tl.int32), clip(stop, 0, length).to(tl.int32)
-
-
-@jit
-def _round_half_away(value: tl.tensor) -> tl.tensor:
-    whole = tl.floor(tl.abs(value))
-    whole = tl.where(tl.abs(value) - whole >= 0.5, whole + 1, whole)
-    return tl.where(value < 0, -whole, whole)
 
 
 @jit

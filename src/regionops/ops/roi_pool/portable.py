@@ -59,15 +59,9 @@ def map_gradient(
 
 def _bins(xp: Namespace, regions: Regions, axis: int, bins: int) -> tuple[Array, Array]:
     """Each bin's first cell and its number of cells, as `(K, bins)`."""
-    start, end = (_round_half_away(xp, side) for side in regions.ends[axis])
+    start, end = (common.round_half_away(xp, side) for side in regions.ends[axis])
     size = common.bin_size(xp, xp.clip(end - start + 1, 1), bins)
     numbers, length = xp.arange(bins, start), xp.number(regions.sizes[2 + axis], start)
     first = xp.clip(xp.floor(numbers * size) + start, 0, length)
     stop = xp.clip(xp.ceil((numbers + 1) * size) + start, 0, length)
     return first, xp.where(regions.live, stop - first, 0)
-
-
-def _round_half_away(xp: Namespace, value: Array) -> Array:
-    whole = xp.floor(xp.abs(value))
-    whole = xp.where(xp.abs(value) - whole >= 0.5, whole + 1, whole)
-    return xp.where(value < 0, -whole, whole)

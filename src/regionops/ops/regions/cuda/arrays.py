@@ -139,3 +139,10 @@ def load_box(boxes: Boxes, box: tl.tensor, images: tl.tensor) -> tl.tensor:
 @jit
 def _in_cells(coordinate: tl.tensor, scale: tl.tensor, live: tl.tensor) -> tl.tensor:
     return clip(tl.where(live, coordinate, 0) * scale, -FARTHEST, FARTHEST)
+
+
+@jit
+def round_half_away(value: tl.tensor) -> tl.tensor:
+    whole = tl.floor(tl.abs(value))
+    whole = tl.where(tl.abs(value) - whole >= 0.5, whole + 1, whole)
+    return tl.where(value < 0, -whole, whole)

@@ -1,0 +1,5 @@
+"""MXNet's region operators, with its names, keywords and defaults, for the arrays of any supported framework."""
+
+from regionops.compat.mxnet._pooling import DeformablePSROIPooling, PSROIPooling, ROIPooling
+
+__all__ = ["DeformablePSROIPooling", "PSROIPooling", "ROIPooling"]

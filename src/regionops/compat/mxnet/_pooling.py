@@ -1,0 +1,140 @@
+"""`mx.nd.ROIPooling`, `mx.nd.contrib.PSROIPooling` and `mx.nd.contrib.DeformablePSROIPooling`."""
+
+from typing import TypeVar, cast
+
+from regionops.frameworks import framework_of
+from regionops.frameworks.contract import Array
+from regionops.frameworks.settings import resolve_backend
+from regionops.ops.ps_pool.api import deform_ps_roi_pool
+from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
+from regionops.ops.ps_pool.options import MXNetOptions
+from regionops.ops.regions import arguments
+from regionops.ops.regions.arguments import PADDING, OutputSize, differs, flag, integer, number
+from regionops.ops.roi_pool.api import roi_pool
+from regionops.runtime.spec import arithmetic_type
+
+Map = TypeVar("Map")
+
+
+def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: float) -> Map:
+    """`regionops.roi_pool`, where a box whose image index names no image gives zeros.
+
+    Args:
+        data: The maps, `(N, C, H, W)`.
+        rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
+        pooled_size: The number of bins, as `(height, width)`.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+
+    Returns:
+        `(K, C, height, width)`.
+    """
+    name = "ROIPooling"
+    size = arguments.height_and_width(name, "pooled_size", pooled_size)
+    boxes = _boxes(name, data, rois, strays_are_padding=True)
+    return roi_pool(data, boxes, size, number(name, "spatial_scale", spatial_scale))
+
+
+def PSROIPooling(
+    data: Map, rois: Array, spatial_scale: float, output_dim: int, pooled_size: int, group_size: int = 0
+) -> Map:
+    """Average whole cells in each bin, over the channels of the bin's position.
+
+    Unlike in `regionops.ps_roi_pool`, corners are rounded before they are scaled, both ends belong to the box, and
+    the map's last row and column are read.
+
+    Args:
+        data: The maps, `(N, output_dim * group_size**2, H, W)`.
+        rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        output_dim: The number of output channels.
+        pooled_size: The number of bins on each axis.
+        group_size: The number of positions on each axis, or 0 for as many as there are bins.
+
+    Returns:
+        `(K, output_dim, pooled_size, pooled_size)`.
+    """
+    name = "PSROIPooling"
+    size = integer(name, "pooled_size", pooled_size)
+    groups = integer(name, "group_size", group_size) or size
+    options = MXNetOptions(size, size, number(name, "spatial_scale", spatial_scale), "NCHW", groups)
+    framework, boxes = arguments.map_and_boxes(name, data, _boxes(name, data, rois))
+    _check_channels(name, data, output_dim, groups)
+    return cast(Map, framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend(name, None), data, boxes)[0])
+
+
+def DeformablePSROIPooling(
+    data: Map,
+    rois: Array,
+    trans: Array | None = None,
+    spatial_scale: float | None = None,
+    output_dim: int | None = None,
+    group_size: int | None = None,
+    pooled_size: int | None = None,
+    part_size: int = 0,
+    sample_per_part: int = 1,
+    trans_std: float = 0.0,
+    no_trans: bool = False,
+) -> Map:
+    """`regionops.deform_ps_roi_pool`. As in MXNet, the four arguments after `trans` are required.
+
+    Args:
+        data: The maps, `(N, output_dim * group_size**2, H, W)`.
+        rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
+        trans: The offsets, `(K, 2 * classes, part_size, part_size)`. Left out, or ignored, with `no_trans`.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        output_dim: The number of output channels.
+        group_size: The number of positions on each axis.
+        pooled_size: The number of bins on each axis.
+        part_size: The number of offsets on each axis, or 0 for as many as there are bins.
+        sample_per_part: Samples for each bin and axis.
+        trans_std: How far an offset of 1 shifts a bin, as a fraction of the box. The default shifts nothing.
+        no_trans: Whether to pool without offsets.
+
+    Returns:
+        `(K, output_dim, pooled_size, pooled_size)`.
+    """
+    name = "DeformablePSROIPooling"
+    if flag(name, "no_trans", no_trans):
+        trans = None
+    elif trans is None:
+        raise TypeError(f"{name}: trans must be an array unless no_trans is set, got None")
+    boxes, groups = _boxes(name, data, rois), integer(name, "group_size", group_size)
+    _check_channels(name, data, output_dim, groups)
+    return deform_ps_roi_pool(
+        data,
+        boxes,
+        trans,
+        integer(name, "pooled_size", pooled_size),
+        number(name, "spatial_scale", spatial_scale),
+        group_size=groups,
+        part_size=integer(name, "part_size", part_size) or None,
+        sample_per_part=integer(name, "sample_per_part", sample_per_part),
+        trans_std=number(name, "trans_std", trans_std),
+    )
+
+
+def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False) -> Array:
+    """The boxes with their image indices as MXNet reads them."""
+    framework = framework_of(name, "data", data)
+    xp = framework.namespace
+    if len(data.shape) != 4:
+        raise ValueError(f"{name}: data must have shape (N, C, H, W), got {tuple(data.shape)}")
+    if framework.adopt(rois) is None:
+        kind = f"{type(rois).__module__}.{type(rois).__name__}"
+        raise TypeError(f"{name}: rois must be a {framework.name} array like data, got {kind}")
+    if len(rois.shape) != 2 or differs(rois.shape[1], 5):
+        raise ValueError(f"{name}: rois must have shape (K, 5), got {tuple(rois.shape)}")
+    boxes = arguments.convert_boxes(name, framework, rois, arithmetic_type(xp.dtype(data)))
+    index = xp.where(boxes[:, :1] < 0, xp.ceil(boxes[:, :1]), xp.floor(boxes[:, :1]))
+    if strays_are_padding:
+        index = xp.where((index < 0) | (index >= xp.number(xp.shape(data)[0], index)), PADDING, index)
+    return xp.concatenate([index, boxes[:, 1:]], 1)
+
+
+def _check_channels(name: str, data: Array, output_dim: object, groups: int) -> None:
+    channels = integer(name, "output_dim", output_dim) * groups**2
+    if differs(data.shape[1], channels):
+        raise ValueError(
+            f"{name}: data must have shape (N, {channels}, H, W) for output_dim {output_dim} and group_size {groups}, "
+            f"got {tuple(data.shape)}"
+        )

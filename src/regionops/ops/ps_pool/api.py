@@ -1,0 +1,185 @@
+"""`ps_roi_pool`, `ps_roi_align` and `deform_ps_roi_pool`."""
+
+from typing import TypeVar, cast
+
+from regionops.frameworks.base import Framework
+from regionops.frameworks.contract import Array
+from regionops.frameworks.settings import resolve_backend
+from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
+from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, PoolOptions
+from regionops.ops.regions import arguments
+from regionops.ops.regions.arguments import Boxes, OutputSize
+from regionops.runtime.spec import FLOAT_TYPES
+
+Map = TypeVar("Map")
+
+
+def ps_roi_pool(
+    input: Map,
+    boxes: Boxes,
+    output_size: OutputSize,
+    spatial_scale: float = 1.0,
+    *,
+    layout: str = "NCHW",
+    backend: str | None = None,
+) -> Map:
+    """Round each box to whole cells, divide it into bins, and average each bin over channels of its own.
+
+    From "R-FCN" (Dai et al., 2016), with the arguments and numbers of `torchvision.ops.ps_roi_pool`. Output channel
+    `c` of bin `(i, j)` reads input channel `(c * height + i) * width + j`. Halves round away from zero, the box's
+    far end is left out, and so are the map's last row and column. A bin with no cells gives zero.
+
+    Args:
+        input: The maps, `(N, C * height * width, H, W)`: float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
+            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
+        output_size: The number of bins, as an int or as `(height, width)`.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+
+    Example:
+        >>> import numpy as np
+        >>> numbered = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1) * np.ones((5, 5), np.float32)
+        >>> ps_roi_pool(numbered, np.array([[0, 0, 0, 4, 4]]), 2)[0, 0]
+        array([[0., 1.],
+               [2., 3.]], dtype=float32)
+    """
+    name = "ps_roi_pool"
+    options = PoolOptions(*arguments.pooling_options(name, output_size, spatial_scale, layout))
+    framework, boxes = arguments.map_and_boxes(name, input, boxes)
+    return cast(Map, framework.apply(PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes)[0])
+
+
+def ps_roi_align(
+    input: Map,
+    boxes: Boxes,
+    output_size: OutputSize,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    *,
+    layout: str = "NCHW",
+    backend: str | None = None,
+) -> Map:
+    """Divide each box into bins, and average bilinear samples in each bin over channels of its own.
+
+    From "Light-Head R-CNN" (Li et al., 2017), with the arguments and numbers of `torchvision.ops.ps_roi_align`.
+    The samples are those of `roi_align` with `aligned=True`, and the channels those of `ps_roi_pool`. A bin with
+    no samples gives zero. Coordinates and sums are float64 for a float64 map, and otherwise float32.
+
+    Args:
+        input: The maps, `(N, C * height * width, H, W)`: float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
+            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
+        output_size: The number of bins, as an int or as `(height, width)`.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in cells, rounded up.
+        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+
+    Example:
+        >>> import numpy as np
+        >>> ramps = np.arange(64, dtype=np.float32).reshape(1, 4, 4, 4)
+        >>> ps_roi_align(ramps, np.array([[0, 0, 0, 4, 4]]), 2)[0, 0]
+        array([[ 2.5, 20.5],
+               [42.5, 60.5]], dtype=float32)
+    """
+    name = "ps_roi_align"
+    options = AlignOptions(
+        *arguments.pooling_options(name, output_size, spatial_scale, layout),
+        arguments.integer(name, "sampling_ratio", sampling_ratio),
+    )
+    framework, boxes = arguments.map_and_boxes(name, input, boxes)
+    return cast(Map, framework.apply(PS_ROI_ALIGN, options, resolve_backend(name, backend), input, boxes)[0])
+
+
+def deform_ps_roi_pool(
+    input: Map,
+    boxes: Boxes,
+    offset: Array | None,
+    output_size: OutputSize,
+    spatial_scale: float = 1.0,
+    *,
+    group_size: OutputSize = 1,
+    part_size: OutputSize | None = None,
+    sample_per_part: int = 4,
+    trans_std: float = 0.1,
+    layout: str = "NCHW",
+    backend: str | None = None,
+) -> Map:
+    """Divide each box into bins, shift each bin by a learnt offset, and average bilinear samples in it.
+
+    From "Deformable Convolutional Networks" (Dai et al., 2017), with the numbers of MXNet's
+    `DeformablePSROIPooling` and of DCNv2. Corners are rounded before they are scaled, and both ends belong to the
+    box. Samples over half a cell beyond the outermost cells are left out of the mean, and a bin with none gives
+    zero. Coordinates, offsets and sums are float64 for a float64 map, and otherwise float32. The maps and the
+    offsets get gradients.
+
+    Args:
+        input: The maps, `(N, C * positions, H, W)`: float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
+            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
+        offset: `(K, 2 * classes, *part_size)` in any float type, or `None` for no shift. The output channels are
+            divided evenly among the classes, and each class has an x shift and then a y shift. A NaN gives NaN.
+        output_size: The number of bins, as an int or as `(height, width)`.
+        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        group_size: The grid of positions, each of which has channels of its own. With 1, all bins read the same.
+        part_size: The grid of offsets, if it is not that of the bins.
+        sample_per_part: Samples for each bin and axis.
+        trans_std: How far an offset of 1 shifts a bin, as a fraction of the box's width or height.
+        layout: `"NCHW"` or `"NHWC"`, the axis order of `input`, of `offset` and of the result.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+
+    Example:
+        >>> import numpy as np
+        >>> ramp = np.tile(np.arange(8, dtype=np.float32), (1, 1, 8, 1))
+        >>> box, rightwards = np.array([[0, 1, 1, 4, 4]]), np.array([1.0, 0.0]).reshape(1, 2, 1, 1)
+        >>> [deform_ps_roi_pool(ramp, box, offset, 1, trans_std=0.5).item() for offset in (None, rightwards)]
+        [2.0, 4.0]
+    """
+    name = "deform_ps_roi_pool"
+    options = DeformOptions(
+        *arguments.pooling_options(name, output_size, spatial_scale, layout),
+        *arguments.height_and_width(name, "group_size", group_size),
+        arguments.integer(name, "sample_per_part", sample_per_part),
+        arguments.number(name, "trans_std", trans_std),
+    )
+    parts = arguments.height_and_width(name, "part_size", output_size if part_size is None else part_size)
+    framework, boxes = arguments.map_and_boxes(name, input, boxes)
+    offset = _offset(name, framework, offset, boxes, parts, layout)
+    results = framework.apply(DEFORM_PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes, offset)
+    return cast(Map, results[0])
+
+
+def _offset(name: str, framework: Framework, given: object, boxes: Array, parts: tuple[int, int], layout: str) -> Array:
+    """The offsets in the type of the geometry. `None` becomes one shift of zero for each box."""
+    xp = framework.namespace
+    dtype = xp.dtype(boxes)
+    if given is None:
+        count = xp.shape(boxes)[0] if len(boxes.shape) else 0
+        return xp.full((count, 2, 1, 1) if layout == "NCHW" else (count, 1, 1, 2), 0, dtype, boxes)
+    offset = framework.adopt(given)
+    if offset is None:
+        raise TypeError(
+            f"{name}: offset must be a {framework.name} array like input, or None, "
+            f"got {type(given).__module__}.{type(given).__name__}"
+        )
+    if xp.dtype(offset) not in FLOAT_TYPES:
+        raise TypeError(f"{name}: offset must be float32, float64, float16 or bfloat16, got {xp.dtype(offset)}")
+    shape = tuple(offset.shape)
+    if layout in ("NCHW", "NHWC") and (
+        len(shape) != 4 or any(map(arguments.differs, arguments.map_sizes(shape, layout)[2:], parts))
+    ):
+        grid = f"{parts[0]}, {parts[1]}"
+        wanted = f"(K, 2 * classes, {grid})" if layout == "NCHW" else f"(K, {grid}, 2 * classes)"
+        raise ValueError(f"{name}: offset must have shape {wanted} for part_size {parts}, got {shape}")
+    return offset if xp.dtype(offset) == dtype else xp.astype(offset, dtype)

@@ -1,0 +1,55 @@
+"""Every block size of the position-sensitive kernels. All are powers of two."""
+
+from typing import NamedTuple
+
+
+class Share(NamedTuple):
+    """What one program of a gathering kernel takes, as a tile of `(items, groups, lanes)`.
+
+    Its channels are `groups * lanes`. Threads spread over the items, and over the lanes if those are adjacent in
+    memory. A share should give each thread one item, whose geometry then serves all that thread's channels.
+    """
+
+    items: int
+    groups: int
+    lanes: int
+    patch: int
+    """The side of the square of cells that is loaded in one step. Any size will do."""
+    warps: int
+
+
+class Tiling(NamedTuple):
+    """What one program of the maps' gradient owns, and how it steps."""
+
+    height: int
+    width: int
+    channels: int
+    items: int
+    """Added up in one step."""
+    words: int
+    """Of 32 marks each, looked through in one step."""
+    rows_with_channels: bool
+    """Whether the product is `columns × (rows · channels)` rather than `(rows · columns) × channels`."""
+    warps: int
+
+
+SHARES = {
+    ("forward", "planar"): Share(64, 1, 4, 4, 2),
+    ("forward", "channels last"): Share(32, 4, 32, 2, 8),
+    ("slopes", "planar"): Share(64, 1, 4, 4, 2),
+    ("slopes", "channels last"): Share(32, 2, 32, 2, 8),
+}
+
+# By the most channels that a class may have. The last serves all wider classes.
+TILINGS = {
+    1: Tiling(32, 32, 1, 32, 32, True, 4),
+    4: Tiling(8, 64, 4, 32, 32, True, 4),
+    32: Tiling(4, 64, 32, 32, 32, True, 4),
+    64: Tiling(4, 16, 64, 32, 32, False, 4),
+    128: Tiling(4, 16, 128, 32, 32, False, 4),
+}
+FLOAT64_TILING = Tiling(4, 8, 16, 16, 32, False, 4)
+
+# Items are cut into slices until the maps' gradient has this many programs, or slices would be shorter than this.
+ENOUGH_PROGRAMS = 512
+SHORTEST_SLICE = 1024
