@@ -59,6 +59,10 @@ class Namespace(ABC):
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
 
     @abstractmethod
+    def matmul(self, left: Array, right: Array) -> Array:
+        """Products of stacked matrices, at their type's full accuracy unless the user has asked for less."""
+
+    @abstractmethod
     def largest(self, counts: Array) -> Any:
         """The largest of some whole numbers, or 0 if there are none, as a count for `repeat`."""
 

@@ -34,6 +34,10 @@ class JaxNamespace(NumPyNamespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        # Left to itself, JAX rounds float32 factors on GPUs and TPUs.
+        return jnp.matmul(left, right, precision=jax.default_matmul_precision.value or "highest")
+
     def largest(self, counts: Array) -> Any:
         return counts.max(initial=0).astype(jnp.int32)
 

@@ -39,6 +39,9 @@ class NumPyNamespace(Namespace):
         np.add.at(array, indices, values)
         return array
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        return left @ right
+
     def largest(self, counts: Array) -> Any:
         return int(counts.max(initial=0))
 

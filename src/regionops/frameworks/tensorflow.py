@@ -46,6 +46,12 @@ class TensorFlowNamespace(Namespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return tf.tensor_scatter_nd_add(array, indices[..., None], values)
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        # On GPUs TensorFlow rounds float32 factors by default, and a single product has no way to decline.
+        if tf.config.experimental.tensor_float_32_execution_enabled() and tf.config.get_visible_devices("GPU"):
+            return tf.cast(tf.matmul(tf.cast(left, tf.float64), tf.cast(right, tf.float64)), left.dtype)
+        return tf.matmul(left, right)
+
     def largest(self, counts: Array) -> Any:
         return tf.cast(tf.maximum(tf.reduce_max(counts), 0), tf.int32)
 

@@ -40,6 +40,12 @@ class TorchNamespace(Namespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.index_add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        if not torch.amp.is_autocast_available(left.device.type):
+            return left @ right
+        with torch.autocast(left.device.type, enabled=False):
+            return left @ right
+
     def largest(self, counts: Array) -> Any:
         # Under vmap, the largest of the whole batch serves every member.
         return int(torch.func.debug_unwrap(counts.detach()).max()) if counts.numel() else 0

@@ -106,7 +106,7 @@ def _adopt(framework: Framework, argument: str, value: object) -> Array:
     if array is None:
         kind = f"{type(value).__module__}.{type(value).__name__}"
         raise TypeError(f"{NAME}: {argument} must be a {framework.name} array like input, got {kind}")
-    if argument in ("bias", "mask") and array.shape == ABSENT:
+    if argument in ("bias", "mask") and shapes.is_absent(array.shape):
         raise ValueError(f"{NAME}: {argument} must be None if there is none, got an array of shape {ABSENT}")
     return array
 
@@ -160,7 +160,7 @@ def _backward(
     weight: Array,
     mask: Array,
 ) -> tuple[Array | None, ...]:
-    wanted = [asked and spec.shape != ABSENT for asked, spec in zip(wanted, specs, strict=True)]
+    wanted = [asked and not shapes.is_absent(spec.shape) for asked, spec in zip(wanted, specs, strict=True)]
     found = run(_BACKWARD, GradientOptions._make([*options, *wanted]), gradient, input, offset, weight, mask)
     return tuple(result if asked else None for result, asked in zip(found, wanted, strict=True))
 

@@ -56,8 +56,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
     _check_filters(options, input, weight, bias)
     images, _, height, width = map_sizes(input.shape, options.layout)
     outputs, _, kernel_height, kernel_width = weight.shape
-    rows = _positions(height, kernel_height, options.stride_height, options.padding_height, options.dilation_height)
-    columns = _positions(width, kernel_width, options.stride_width, options.padding_width, options.dilation_width)
+    rows, columns = result_sides(options, height, width, kernel_height, kernel_width)
     if any(_known(size) and size < 1 for size in (height, width, rows, columns)):
         raise ValueError(
             f"{NAME}: input must have at least one cell and, once padded, cover the dilated "
@@ -87,6 +86,20 @@ def gradients(
     wanted = options.to_input, options.to_offset, options.to_weight, options.to_bias, options.to_mask
     pairs = zip((input, offset, weight, bias, mask), wanted, strict=True)
     return tuple(spec if asked else Spec(ABSENT, spec.dtype) for spec, asked in pairs)
+
+
+def is_absent(shape: Sequence[Any]) -> bool:
+    """Comparing with `ABSENT` would ask for the value of a size that is unknown until run time."""
+    return len(shape) == 1 and isinstance(shape[0], int) and shape[0] == 0
+
+
+def result_sides(
+    options: AnyOptions, height: Any, width: Any, kernel_height: Any, kernel_width: Any
+) -> tuple[Any, Any]:
+    return (
+        _positions(height, kernel_height, options.stride_height, options.padding_height, options.dilation_height),
+        _positions(width, kernel_width, options.stride_width, options.padding_width, options.dilation_width),
+    )
 
 
 def _positions(length: Any, kernel: Any, stride: int, padding: int, dilation: int) -> Any:

@@ -1,0 +1,108 @@
+"""The convolution's Numba and Triton kernels: against torchvision, on any strides, and where they cut up their work."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from convolution_cases import ARRAYS, DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, assert_close, problem, run, run_tensors
+from engines import NUMBA, TRITON, Torch, from_torch, name_of, to_torch
+from test_kernels import REARRANGEMENTS
+
+PORTABLE = Torch("torch-portable", "portable")
+
+each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
+
+
+@pytest.fixture
+def thread_count():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def assert_agrees_with_torchvision(engine, case):
+    """It runs in float64. Offsets are made multiples of 1/256, so that float32 finds the very same positions."""
+    case.offset[:] = np.round(case.offset * 256) / 256
+    tensors = {name: to_torch(array).double().requires_grad_() for name, array in case.arrays().items()}
+    output = torchvision.ops.deform_conv2d(**tensors, stride=case.stride, padding=case.padding, dilation=case.dilation)
+    gradients = torch.autograd.grad(output, [*tensors.values()], to_torch(case.gradient).double())
+    assert_close(run(engine, case), {"output": output.detach(), **dict(zip(tensors, gradients, strict=True))})
+
+
+def random_problem(random, layer):
+    stride, padding, dilation = (tuple(random.integers(low, low + 3, 2).tolist()) for low in (1, 0, 1))
+    sides = [gap * (taps - 1) + random.integers(1, 8) for gap, taps in zip(dilation, layer.kernel, strict=True)]
+    size = random.integers(1, 4), *sides
+    return problem(layer, size, stride=stride, padding=padding, dilation=dilation, seed=random)
+
+
+@pytest.mark.parametrize("engine", [NUMBA, PORTABLE], ids=name_of)
+@pytest.mark.parametrize("seed", range(60))
+def test_random_layers_agree_with_torchvision(engine, seed):
+    random = np.random.default_rng(seed)
+    channels = int(random.choice([1, 3, 8, 12, 20, 32, 48, 66, 96, 160]))
+    divisors = [size for size in range(1, channels + 1) if channels % size == 0]
+    groups, offset_groups = (int(random.choice(divisors)) if random.random() < 0.6 else 1 for _ in range(2))
+    outputs = groups * int(random.choice([1, 2, 3, 4, 8, 17, 40] if groups < 9 else [1, 1, 2, 4]))
+    kernel = tuple(random.integers(1, 5, 2).tolist())
+    layer = Layer("random", channels, outputs, kernel, groups, offset_groups, *random.random(2) < 0.7)
+    assert_agrees_with_torchvision(engine, random_problem(random, layer))
+
+
+@each_kernel
+@pytest.mark.parametrize("layer", LAYERS, ids=name_of)
+def test_random_geometry_agrees_with_torchvision(engine, layer):
+    assert_agrees_with_torchvision(engine, random_problem(np.random.default_rng(layer.outputs), layer))
+
+
+@pytest.mark.parametrize("layer", [PLAIN, DEPTHWISE, WIDE], ids=name_of)
+@pytest.mark.parametrize("size", [(1, 67, 93), (37, 9, 11)], ids=str)
+def test_large_maps_and_large_batches(device, layer, size):
+    assert_agrees_with_torchvision(NUMBA if device == "cpu" else TRITON, problem(layer, size))
+
+
+@pytest.mark.parametrize("layer", [PLAIN, DEPTHWISE, WIDE], ids=name_of)
+@pytest.mark.parametrize("size", [(1, 120, 130), (21, 25, 30)], ids=str)
+def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, layer, size, thread_count):
+    case, runs = problem(layer, size), []
+    for threads in 1, 2, 7:
+        thread_count(threads)
+        runs.append([result.tobytes() for result in run(NUMBA if device == "cpu" else TRITON, case).values()])
+    assert runs[0] == runs[1] == runs[2]
+
+
+@each_kernel
+@pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
+def test_any_strides(engine, rearrangement):
+    def rearranged(array):
+        tensor = to_torch(array, engine.device)
+        return REARRANGEMENTS[rearrangement if tensor.ndim == 4 else "sliced"](tensor)
+
+    tensors = problem(PLAIN).map(rearranged)
+    before = tensors.map(lambda tensor: from_torch(tensor).copy())
+    assert_close(run_tensors(engine, tensors), before.expected())
+    for name in *ARRAYS, "gradient":
+        np.testing.assert_array_equal(from_torch(getattr(tensors, name)), getattr(before, name))
+
+
+@pytest.mark.parametrize("engine", [NUMBA, PORTABLE, TRITON], ids=name_of)
+@pytest.mark.parametrize("names", [("input",), ("offset", "weight", "mask", "gradient")], ids="+".join)
+def test_results_follow_the_memory_format_of_their_arrays(engine, names):
+    case = problem(PLAIN)
+    tensors = case.map(lambda array: to_torch(array, engine.device)).map(REARRANGEMENTS["channels-last"], names)
+    results = run_tensors(engine, tensors)
+    assert_close(results, case.expected())
+    for name, result in results.items():
+        follows = ("input" if name == "output" else name) in names
+        assert result.is_contiguous(memory_format=torch.channels_last if follows else torch.contiguous_format), name
+
+
+@pytest.mark.parametrize("layer", [PLAIN, WIDE], ids=name_of)
+def test_numpy_arrays_reversed_read_only_and_swapped(layer):
+    case = problem(layer)
+
+    def reversed_view(array):
+        return np.broadcast_to(np.flip(np.flip(array).copy()), array.shape)
+
+    for form in reversed_view, lambda array: array.astype(">f4"), np.asfortranarray:
+        np.testing.assert_array_equal(case.call(**case.map(form).arrays()), case.call(**case.arrays()))
