@@ -33,6 +33,10 @@ class Row:
     """What ours and the peers must return, unless they work in a half type."""
     host_time: bool = False
     """Whether to time how long the call keeps Python busy, rather than the device."""
+    floor: Call | None = None
+    """Work that ours cannot do without. It takes the place of `moved_bytes`."""
+    half_tolerance: float = 3e-4
+    """Ours must be this close in a half type. The default allows for rounding the result, and no more."""
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Result:
     peer_seconds: dict[str, float]
     floor_seconds: float
     scratch_bytes: int
+    peak_bytes: tuple[int, int] | None
+    """On the GPU, the most that ours and the first peer hold at a time, results included."""
     error: float | None
     """The norm of the difference from what was expected, over the norm of that."""
 
@@ -53,11 +59,17 @@ def measure(row: Row, device: str, bandwidth: float) -> Result:
     peer_calls = [call for calls in row.peers.values() for call in calls]
     error = _check(row, peer_calls)
     timer = _host_times if row.host_time else _device_times if device == "cuda" else _wall_times
-    ours, *others = timer([row.ours, *peer_calls])
+    ours, *others = timer([row.ours, *peer_calls, *([row.floor] if row.floor else [])])
     remaining = iter(others)
     peers = {name: min(next(remaining) for _ in calls) for name, calls in row.peers.items()}
     labels = row.operator, row.workload, row.variant, row.passes
-    return Result(*labels, ours, peers, row.moved_bytes / bandwidth, _scratch_bytes(row.ours, device), error)
+    floor = next(remaining, row.moved_bytes / bandwidth)
+    peaks = (_peak_bytes(row.ours), _peak_bytes(peer_calls[0])) if device == "cuda" and peer_calls else None
+    return Result(*labels, ours, peers, floor, _scratch_bytes(row.ours, device), peaks, error)
+
+
+def variant_name(dtype: torch.dtype, channels_last: bool) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{', channels-last' if channels_last else ''}"
 
 
 def copy_bandwidth(device: str) -> float:
@@ -68,12 +80,13 @@ def copy_bandwidth(device: str) -> float:
     return 2 * source.nbytes / seconds
 
 
-def first_calls(operator: str, device: str) -> tuple[float, float]:
+def first_calls(operator: str, arguments: str, device: str) -> tuple[float, float]:
     """Seconds for a process's first forward call, with an empty kernel cache and then with a full one."""
     script = (
-        f"import time, torch; maps = torch.randn(1, 64, 32, 32, device='{device}');"
-        f"boxes = torch.tensor([[0.0, 1, 1, 20, 20]], device='{device}'); start = time.perf_counter();"
-        f"import regionops; regionops.{operator}(maps, boxes, 7).cpu(); print(time.perf_counter() - start)"
+        f"import time, torch; maps = torch.randn(1, 196, 32, 32, device='{device}');"
+        f"boxes = torch.tensor([[0.0, 1, 1, 20, 20]], device='{device}'); arguments = {arguments};"
+        "start = time.perf_counter();"
+        f"import regionops; regionops.{operator}(*arguments).cpu(); print(time.perf_counter() - start)"
     )
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"REGIONOPS_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
@@ -91,10 +104,12 @@ def _check(row: Row, peer_calls: Sequence[Call]) -> float | None:
         return max(float((got.double() - wanted.double()).norm() / wanted.double().norm()) for got, wanted in pairs)
 
     is_half = _tensors(row.ours())[0].element_size() == 2
-    for call in [row.ours] if is_half else [row.ours, *peer_calls]:
-        if not error_of(call) < (3e-4 if is_half else 2e-5):
-            raise AssertionError(f"{row.operator} on {row.workload}: {call} is off by {error_of(call):.1e}")
-    return error_of(row.ours)
+    calls = [row.ours] if is_half else [row.ours, *peer_calls]
+    errors = [*map(error_of, calls)]
+    for call, error in zip(calls, errors, strict=True):
+        if not error < (row.half_tolerance if is_half else 2e-5):
+            raise AssertionError(f"{row.operator} on {row.workload}: {call} is off by {error:.1e}")
+    return errors[0]
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -102,7 +117,7 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _wall_times(calls: Sequence[Call]) -> list[float]:
-    """Medians over five rounds, in each of which every call repeats for half a second.
+    """Medians over five rounds, in each of which every call repeats for half a second, or five seconds in all.
 
     A virtual machine may hand memory back after a few idle seconds, and then takes ten times as long to touch it.
     Strict alternation would charge that to whoever follows a slow peer.
@@ -111,7 +126,8 @@ def _wall_times(calls: Sequence[Call]) -> list[float]:
     for _ in range(5):
         for call, own in zip(calls, times, strict=True):
             deadline = time.perf_counter() + 0.5
-            while (start := time.perf_counter()) < deadline:
+            spent = sum(own)
+            while (start := time.perf_counter()) < deadline and spent < 5:
                 call()
                 own.append(time.perf_counter() - start)
     return [*map(statistics.median, times)]
@@ -120,12 +136,13 @@ def _wall_times(calls: Sequence[Call]) -> list[float]:
 def _device_times(calls: Sequence[Call]) -> list[float]:
     """Medians of interleaved runs between CUDA events, each after flushing L2.
 
-    The flush is long enough for Python to stay ahead of the GPU, as it does inside a model.
+    A pause of about a millisecond lets Python stay ahead of the GPU, as it does inside a model.
     """
-    flush = torch.empty(2**30, dtype=torch.int8, device="cuda")
+    flush = torch.empty(2**28, dtype=torch.int8, device="cuda")
     events = [[(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in calls] for _ in range(40)]
     for pairs in events:
         for call, (start, stop) in zip(calls, pairs, strict=True):
+            torch.cuda._sleep(1_500_000)
             flush.zero_()
             start.record()
             call()
@@ -148,6 +165,13 @@ def _host_times(calls: Sequence[Call]) -> list[float]:
         return run
 
     return [seconds / repeats for seconds in _wall_times([*map(repeated, calls)])]
+
+
+def _peak_bytes(call: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _scratch_bytes(call: Call, device: str) -> int:

@@ -8,10 +8,12 @@ import torchvision
 
 import regionops
 from benchmarks import runtimes
-from benchmarks.measure import Call, Row
+from benchmarks.measure import Call, Row, variant_name
 from benchmarks.workloads import WORKLOADS, Workload
 
 FLOAT32, FLOAT16 = torch.float32, torch.float16
+
+FIRST_CALLS = dict.fromkeys(("roi_align", "roi_pool", "prroi_pool"), "maps, boxes, 7")
 
 
 def rows(device: str) -> Iterator[Callable[[], Row]]:
@@ -49,7 +51,7 @@ def _row(operator: str, name: str, dtype: torch.dtype, channels_last: bool, pass
         return lambda: torch.autograd.grad(function(maps, boxes, *options), variables, upstream)
 
     trips = 3 if "both" in passes else 2 if " and " in passes else 1
-    variant = f"{str(dtype).removeprefix('torch.')}{', channels-last' if channels_last else ''}"
+    variant = variant_name(dtype, channels_last)
     ours = getattr(regionops, operator)
     row = Row(operator, name, variant, passes, call(ours, maps, boxes), trips * (maps.nbytes + gradient.nbytes))
     row.host_time = passes == "host time"

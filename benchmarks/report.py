@@ -29,6 +29,7 @@ def table(results: Sequence[Result], device: str) -> str:
         "Speed-up",
         "Floor",
         "Scratch (MB)",
+        *(["Peak (MB), ours / theirs"] if device == "cuda" else []),
         "Error",
     ]
     lines = [header, ["---"] * 4 + ["--:"] * (len(header) - 4)]
@@ -39,8 +40,9 @@ def table(results: Sequence[Result], device: str) -> str:
                 time(result.seconds),
                 *(time(result.peer_seconds.get(name)) for name in peers),
                 f"{speed_up(result):.1f}×" if result.peer_seconds else "",
-                time(result.floor_seconds),
+                time(result.floor_seconds or None),
                 f"{result.scratch_bytes / 1e6:.1f}",
+                *([" / ".join(f"{peak / 1e6:.0f}" for peak in result.peak_bytes or ())] if device == "cuda" else []),
                 "" if result.error is None else f"{result.error:.0e}" if result.error else "0",
             ]
         )

@@ -14,7 +14,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools"] = None
 
 
-def peers(operator: str, inputs: dict[str, np.ndarray], threads: int, **attributes: Any) -> dict[str, list[Call]]:
+def peers(
+    operator: str, inputs: dict[str, np.ndarray], threads: int, opset: int = 16, **attributes: Any
+) -> dict[str, list[Call]]:
     """The operator in whichever of the two runtimes are installed."""
     if importlib.util.find_spec("onnx") is None:
         return {}
@@ -28,7 +30,7 @@ def peers(operator: str, inputs: dict[str, np.ndarray], threads: int, **attribut
     graph = helper.make_graph(
         [helper.make_node(operator, inputs, ["output"], **attributes)], operator, described, [output]
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8).SerializeToString()
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9).SerializeToString()
     makers = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvino", _openvino)}
     return {
         name: [make(model, inputs, threads)]

@@ -67,6 +67,7 @@ class Blocks(NamedTuple):
     mode: int = 0
     registers: int = 0
     stages: int = 1
+    unroll: int = 1
 
     def fit(self, grouping: Grouping) -> "Blocks":
         """These blocks, cut down for few channels. Where runs are short, several taps fill a product's side."""
@@ -88,7 +89,8 @@ class Blocks(NamedTuple):
     def per_image(self, output: Buffer) -> int:
         """The blocks of positions in one image."""
         _, _, rows, columns = output.shape
-        return ceil_divide(ceil_divide(columns, self.strip) * self.strip * rows, self.positions)
+        lines = self.positions // self.strip
+        return ceil_divide(ceil_divide(columns, self.strip) * max(rows, lines), lines)
 
     def launch(
         self, recipe: Recipe, kernel: Any, programs: int, grouping: Grouping, *arguments: Any, **constants: Any
@@ -101,10 +103,13 @@ class Blocks(NamedTuple):
 @jit
 def block_positions(blocks: Blocks, block: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """The row and column of each position in a block of an image, and whether there is such a position."""
-    number = block * blocks.positions + tl.arange(0, blocks.positions)
-    line = number // blocks.strip
-    column = line // rows * blocks.strip + number % blocks.strip
-    return line % rows, column, column < columns
+    lines: tl.constexpr = blocks.positions // blocks.strip
+    # Strips are at least a block long, so a block runs over into the next once at most, and divides only scalars.
+    length, number = tl.maximum(rows, lines), tl.arange(0, blocks.positions)
+    row = block * lines % length + number // blocks.strip
+    column = block * lines // length * blocks.strip + number % blocks.strip
+    row, column = tl.where(row < length, row, row - length), tl.where(row < length, column, column + blocks.strip)
+    return row, column, (row < rows) & (column < columns)
 
 
 @jit
@@ -120,6 +125,13 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, mode: tl.c
     """On tensor cores. Three products of split operands give float32 its full accuracy."""
     if total.dtype == tl.float64:
         total = tl.dot(left, right, total, input_precision="ieee", out_dtype=tl.float64)
+    elif mode & 48:
+        left_rest = left - (left.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        right_rest = right - (right.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        if mode & 16:
+            total += tl.dot(left, right, tl.dot(left, right_rest, tl.dot(left_rest, right)))
+        else:
+            total = tl.dot(left, right, tl.dot(left, right_rest, tl.dot(left_rest, right, total)))
     elif mode & 8:
         total = tl.dot(left, right, total, input_precision="bf16x6")
     else:

@@ -63,30 +63,29 @@ def convolve_samples(
     has_output = (output < grouping.group_outputs)[None, :]
 
     total = zeros_for(input.data, blocks.positions, blocks.outputs)
-    steps: tl.constexpr = group_slices * blocks.tap_blocks
+    steps: tl.constexpr = group_slices // blocks.unroll * blocks.tap_blocks
     if blocks.mode & 1:
         ahead = _locate_step(blocks, grouping, samples, at, group * steps, True)
     for own_step in tl.range(steps, num_stages=blocks.stages):
         step = group * steps + own_step
-        slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
+        first_tap = step % blocks.tap_blocks * blocks.taps
         if blocks.mode & 1:
             y, x, factor = ahead
             ahead = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
         else:
             y, x, factor = _locate_step(blocks, grouping, samples, at, step, True)
-        _, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-        tap = first_tap + depth // blocks.lanes
-        places = filter_element(filters, output[None, :], channel, tap)
-        has_weight = has_channel & has_output
-        if grouping.taps % blocks.taps:
-            has_weight &= tap < grouping.taps
-        if blocks.mode & 2:
-            weights = tl.load(places, has_weight, 0, cache_modifier=".cg")
-        else:
+        for sub in tl.static_range(blocks.unroll):
+            slice = step // blocks.tap_blocks * blocks.unroll + sub
+            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
+            tap = first_tap + depth // blocks.lanes
+            places = filter_element(filters, output[None, :], channel, tap)
+            has_weight = has_channel & has_output
+            if grouping.taps % blocks.taps:
+                has_weight &= tap < grouping.taps
             weights = tl.load(places, has_weight, 0)
-        _, _, lane_channel, has_lane = slice_channels(blocks, grouping, slice, lane)
-        values = gather(blocks, input, image, lane_channel, has_lane, y, x, factor)
-        total = multiply_add(values, weights, total, blocks.mode)
+            _, _, lane_channel, has_lane = slice_channels(blocks, grouping, slice, lane)
+            values = gather(blocks, input, image, lane_channel, has_lane, y, x, factor)
+            total = multiply_add(values, weights, total, blocks.mode)
 
     output = (group * grouping.group_outputs + output)[None, :]
     if WITH_BIAS:
@@ -99,6 +98,6 @@ def _locate_step(
     blocks: Blocks, grouping: Grouping, samples: Samples, at: tl.tensor, step: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     image, row, column, exists = at
-    _, offset_group, _, _ = slice_channels(blocks, grouping, step // blocks.tap_blocks, 0)
+    _, offset_group, _, _ = slice_channels(blocks, grouping, step // blocks.tap_blocks * blocks.unroll, 0)
     tap = step % blocks.tap_blocks * blocks.taps + tl.arange(0, blocks.taps)[None, :, None]
     return locate(grouping, samples, image, offset_group, tap, row, column, exists & (tap < grouping.taps) & wanted)

@@ -17,15 +17,15 @@ from regionops.ops.deform_conv.cuda import batches
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
-from regionops.runtime.spec import ceil_divide
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
+from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
-MOST_JOBS = tl.constexpr(128)
 _NEAR = tl.constexpr(3)  # cells around a tile that its windows always hold
 _TILES_TOUCHED = tl.constexpr(4)  # by one sample, at most
 _COUNTER_SPACING = tl.constexpr(32)  # atomics on one cache line queue up
 _SMALLEST_PART = 256  # samples for each tap; a tile usually has 81
+_JOB_CHANNELS = 2**14  # of all jobs together, which makes 4 MB of sums
 _BLOCK = 512
 _SEARCH_BLOCK = 128
 
@@ -49,6 +49,7 @@ class Lists(NamedTuple):
     tile_rows: Any
     tile_columns: Any
     first_plane: Any
+    most_jobs: Any
 
 
 class Listing:
@@ -64,18 +65,19 @@ class Listing:
         self.tiles = tile_rows * tile_columns
         taps = self.planes * grouping.taps
         capacity = _TILES_TOUCHED.value * taps * self._positions
-        part_size = max(ceil_divide(capacity, MOST_JOBS.value), _SMALLEST_PART * grouping.taps)
+        most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
+        part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
         self.jobs = capacity // part_size
 
         zeroed = 4 * taps * self.tiles, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
-        sizes = *zeroed, 2 * MOST_JOBS.value, 2 * taps * self.tiles, capacity
+        sizes = *zeroed, 2 * most_jobs, 2 * taps * self.tiles, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
         reaches, used, totals, job_count, jobs, extents, entries = (
             memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes)
         )
         self._zeroed = memory.part(0, sum(zeroed))
         tables = entries, extents, reaches, used, totals, job_count, jobs
-        self._lists = Lists(*tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0)
+        self._lists = Lists(*tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0, Constant(most_jobs))
 
     @staticmethod
     def bytes_per_image(offset: Buffer) -> int:

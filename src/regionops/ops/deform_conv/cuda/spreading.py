@@ -16,7 +16,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
-from regionops.ops.deform_conv.cuda.listing import MOST_JOBS, TILE, Listing, Lists, entries_of, plane_of
+from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import clip, jit
@@ -93,31 +93,42 @@ def spread_samples(
             row, column = _unpack(lists, entry)
             y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
             queue = entry, y - top, x - left, factor
-            for output_block in range(blocks.output_blocks):
-                output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
-                has_output = output < grouping.group_outputs
-                places = filter_element(filters, output[:, None], channel, tap)
-                if blocks.mode & 1:
-                    weights = tl.load(places, has_output[:, None] & has_channel, 0)
-                outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
-                spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
-                if blocks.positions == _QUEUE:
-                    spread = _spread(blocks, gradient, lists, image, outputs, queue, spread)
-                else:
-                    for done in tl.range(
-                        0, tl.minimum(stop - first, _QUEUE), blocks.positions, num_stages=blocks.stages
-                    ):
-                        taken = (done + tl.arange(0, blocks.positions)) % _QUEUE
-                        some = (
-                            tl.gather(queue[0], taken, 0),
-                            tl.gather(queue[1], taken, 0),
-                            tl.gather(queue[2], taken, 0),
-                            tl.gather(queue[3], taken, 0),
-                        )
-                        spread = _spread(blocks, gradient, lists, image, outputs, some, spread)
-                if not blocks.mode & 1:
-                    weights = tl.load(places, has_output[:, None] & has_channel, 0)
-                total = multiply_add(spread.to(weights.dtype), weights, total, blocks.mode)
+            queued = tl.minimum(stop - first, _QUEUE)
+            if blocks.mode & 64:
+                for done in range(0, queued, blocks.positions):
+                    some = _take(blocks, queue, done)
+                    own_gradient = zeros_for(gradient.data, blocks.positions, blocks.lanes)
+                    for output_block in range(blocks.output_blocks):
+                        output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
+                        has_output = output < grouping.group_outputs
+                        outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
+                        weights = tl.load(filter_element(filters, output[:, None], channel, tap), has_output[:, None] & has_channel, 0)
+                        own_gradient = multiply_add(_upstream(gradient, lists, image, outputs, some), weights, own_gradient, blocks.mode)
+                    dtype: tl.constexpr = gradient.data.dtype.element_ty
+                    total = multiply_add(_cell_weights(some).to(dtype), own_gradient.to(dtype), total, blocks.mode)
+            else:
+                if blocks.mode & 2:
+                    kept = _cell_weights(queue).to(gradient.data.dtype.element_ty)
+                for output_block in tl.range(blocks.output_blocks, num_stages=blocks.stages if blocks.positions == _QUEUE else 1):
+                    output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
+                    has_output = output < grouping.group_outputs
+                    places = filter_element(filters, output[:, None], channel, tap)
+                    if blocks.mode & 1:
+                        weights = tl.load(places, has_output[:, None] & has_channel, 0)
+                    outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
+                    spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
+                    first_mode: tl.constexpr = 32 if blocks.mode & 128 else blocks.mode
+                    if blocks.positions == _QUEUE:
+                        upstream = _upstream(gradient, lists, image, outputs, queue)
+                        spread = multiply_add(kept if blocks.mode & 2 else _cell_weights(queue).to(upstream.dtype), upstream, spread, first_mode)
+                    else:
+                        for done in tl.range(0, queued, blocks.positions, num_stages=blocks.stages):
+                            some = _take(blocks, queue, done)
+                            upstream = _upstream(gradient, lists, image, outputs, some)
+                            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread, first_mode)
+                    if not blocks.mode & 1:
+                        weights = tl.load(places, has_output[:, None] & has_channel, 0)
+                    total = multiply_add(spread.to(weights.dtype), weights, total, blocks.mode)
 
     cell = tl.arange(0, _CELLS)[:, None]
     sums = job_sums + (cell * grouping.offset_channels + (channel - offset_group * grouping.offset_channels))
@@ -133,22 +144,29 @@ def spread_samples(
 
 
 @jit
-def _spread(
-    blocks: Blocks,
-    gradient: Maps,
-    lists: Lists,
-    image: tl.tensor,
-    outputs: tl.tensor,
-    queue: tl.tensor,
-    total: tl.tensor,
-) -> tl.tensor:
-    """Add some samples' upstream gradients to the tile's `(cells, outputs)`."""
-    entry, y, x, factor = queue
-    row, column = _unpack(lists, entry[:, None])
-    upstream = tl.load(element(gradient, image, outputs[0], row, column), (entry >= 0)[:, None] & outputs[1], 0)
+def _take(blocks: Blocks, queue: tl.tensor, first: tl.tensor) -> tl.tensor:
+    if blocks.positions < _QUEUE:
+        # A pipelined loop runs this for steps beyond its last, and Triton does not guard a gather there.
+        taken = (first + tl.arange(0, blocks.positions)) % _QUEUE
+        entry, y, x, factor = queue
+        some = tl.gather(entry, taken, 0), tl.gather(y, taken, 0), tl.gather(x, taken, 0), tl.gather(factor, taken, 0)
+    else:
+        some = queue
+    return some
+
+
+@jit
+def _upstream(gradient: Maps, lists: Lists, image: tl.tensor, outputs: tl.tensor, queue: tl.tensor) -> tl.tensor:
+    entry = queue[0][:, None]
+    row, column = _unpack(lists, entry)
+    return tl.load(element(gradient, image, outputs[0], row, column), (entry >= 0) & outputs[1], 0)
+
+
+@jit
+def _cell_weights(queue: tl.tensor) -> tl.tensor:
+    _, y, x, factor = queue
     cell = tl.arange(0, _CELLS)[:, None]
-    weights = _tent(y[None, :] - cell // TILE) * (_tent(x[None, :] - cell % TILE) * factor[None, :])
-    return multiply_add(weights.to(upstream.dtype), upstream, total, blocks.mode)
+    return _tent(y[None, :] - cell // TILE) * (_tent(x[None, :] - cell % TILE) * factor[None, :])
 
 
 @jit
@@ -164,7 +182,7 @@ def _tent(distance: tl.tensor) -> tl.tensor:
 
 @jit
 def _job_of(lists: Lists, plane_tile: tl.tensor, part: tl.tensor) -> tl.tensor:
-    job = tl.arange(0, MOST_JOBS)
+    job = tl.arange(0, lists.most_jobs)
     posted = job < tl.load(lists.job_count)
     tiles, parts = tl.load(lists.jobs + 2 * job, posted, -1), tl.load(lists.jobs + 2 * job + 1, posted, -1)
     return tl.max(tl.where((tiles == plane_tile) & (parts == part), job, 0))

@@ -18,11 +18,11 @@ from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
-from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide
+from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
 
 _PROCESSORS = 132  # an H100's. Asking the device would make the order of the sums depend on it.
 _BIAS_BLOCKS = Blocks(positions=128, lanes=1, outputs=64, warps=4)
-_ADDED_BLOCK = 64
+_ADDED_TILE = 2048
 
 
 def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
@@ -48,8 +48,10 @@ class _Sum:
         if len(result.shape) == 1:
             result = replace(result, shape=(*result.shape, 1, 1, 1), strides=(*result.strides, 0, 0, 0))
         arguments = as_constants(self._grouping), self._sums, self._parts if self._runs else 0, as_maps(result)
-        programs = ceil_divide(size_of(self._grouping), _ADDED_BLOCK)
-        self._recipe.launch(add_parts, programs, *arguments, BLOCK=_ADDED_BLOCK, BLOCK_PARTS=32)
+        # The larger a gradient, the fewer parts it has.
+        size = size_of(self._grouping)
+        block = min(max(next_power_of_two(size // 1024), 8), _ADDED_TILE // 4)
+        self._recipe.launch(add_parts, ceil_divide(size, block), *arguments, BLOCK=block, BLOCK_PARTS=_ADDED_TILE // block)
 
 
 class WeightGradient(_Sum):

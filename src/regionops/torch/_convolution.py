@@ -1,0 +1,160 @@
+"""Deformable convolution as modules."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from regionops.ops.deform_conv.api import Pair, conv_options, deform_conv2d
+from regionops.ops.regions.arguments import flag, height_and_width, integer
+
+
+class DeformConv2d(nn.Module):
+    """`regionops.deform_conv2d` with its weight and bias, called as `(input, offset, mask=None)`.
+
+    The arguments, parameters and initial values are those of `torchvision.ops.DeformConv2d`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
+        layout: str = "NCHW",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        options = conv_options(name, stride, padding, dilation, layout)
+        self.stride, self.padding, self.dilation = options[0:2], options[2:4], options[4:6]
+        self.kernel_size = height_and_width(name, "kernel_size", kernel_size)
+        if min(self.kernel_size) < 1:
+            raise ValueError(f"{name}: kernel_size must be positive, got {self.kernel_size}")
+        self.in_channels = integer(name, "in_channels", in_channels)
+        self.out_channels = integer(name, "out_channels", out_channels)
+        self.groups = _divisor(name, "groups", groups, in_channels=self.in_channels, out_channels=self.out_channels)
+        self.layout, self.backend = layout, backend
+
+        shape = self.out_channels, self.in_channels // self.groups, *self.kernel_size
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        geometry = self.stride, self.padding, self.dilation
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, *geometry, mask, layout=self.layout, backend=self.backend
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
+            f"padding={self.padding}, dilation={self.dilation}, groups={self.groups}, bias={self.bias is not None}, "
+            f"layout={self.layout!r}"
+        )
+
+
+class SelfDeformConv2d(nn.Conv2d):
+    """An `nn.Conv2d` that predicts its own offsets and mask, and starts out computing what a plain one does.
+
+    An ordinary convolution of the same geometry, with the parameters `offset_weight` and `offset_bias`, makes the
+    offsets in its first channels. With `modulated`, the mask is twice the sigmoid of the rest. Both parameters start
+    at zero, so the offsets start at zero and the mask at one.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
+        dilation: int | tuple[int, int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        offset_groups: int = 1,
+        modulated: bool = True,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype
+        )
+        name = type(self).__name__
+        self.offset_groups = _divisor(name, "offset_groups", offset_groups, in_channels=in_channels)
+        self.modulated, self.backend = flag(name, "modulated", modulated), backend
+        predicted = (3 if self.modulated else 2) * self.offset_groups * math.prod(self.kernel_size)
+        # Not a submodule, which a model's own initialisation would take for a convolution and fill with noise.
+        self.offset_weight = nn.Parameter(self.weight.new_zeros(predicted, in_channels, *self.kernel_size))
+        self.offset_bias = nn.Parameter(self.weight.new_zeros(predicted))
+
+    @classmethod
+    def from_conv(
+        cls, conv: nn.Conv2d, *, offset_groups: int = 1, modulated: bool = True, backend: str | None = None
+    ) -> Self:
+        """A layer to put in the place of `conv`. It takes over that layer's weight and bias, without copying them."""
+        if not isinstance(conv, nn.Conv2d) or not isinstance(conv.weight, nn.Parameter):
+            raise TypeError(f"{cls.__name__}: conv must be an nn.Conv2d whose weight is a parameter, got {conv!r}")
+        settings = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
+        layer = cls(
+            **{name: getattr(conv, name) for name in (*settings, "padding_mode")},
+            device=conv.weight.device,
+            dtype=conv.weight.dtype,
+            offset_groups=offset_groups,
+            modulated=modulated,
+            backend=backend,
+        )
+        layer.weight, layer.bias = conv.weight, conv.bias
+        return layer.train(conv.training)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "offset_weight"):  # `nn.Conv2d` calls this before they exist
+            nn.init.zeros_(self.offset_weight)
+            nn.init.zeros_(self.offset_bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 3:
+            return self.forward(input[None])[0]
+        left, right, top, bottom = sides = self._reversed_padding_repeated_twice
+        if self.padding_mode != "zeros" or (top, left) != (bottom, right):
+            input = functional.pad(input, sides, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+            top = left = 0
+        geometry = self.stride, (top, left), self.dilation
+        offset, mask = functional.conv2d(input, self.offset_weight, self.offset_bias, *geometry), None
+        if self.modulated:
+            samples = offset.shape[1] // 3
+            offset, logits = offset.split_with_sizes([2 * samples, samples], 1)
+            mask = 2 * logits.sigmoid()
+        return deform_conv2d(input, offset, self.weight, self.bias, *geometry, mask, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, offset_groups={self.offset_groups}, modulated={self.modulated}"
+
+
+def _divisor(module: str, argument: str, value: object, **counts: int) -> int:
+    divisor = integer(module, argument, value)
+    for name, count in counts.items():
+        if count < 1:
+            raise ValueError(f"{module}: {name} must be positive, got {count}")
+        if divisor < 1 or count % divisor:
+            raise ValueError(f"{module}: {argument} must be a positive divisor of {name}, {count}, got {divisor}")
+    return divisor
