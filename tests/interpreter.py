@@ -1,12 +1,19 @@
 """Carries out a GPU recipe on CPU tensors, in Triton's interpreter. `TRITON_INTERPRET=1` must be set."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
+
+# Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
 def execute(kernel, options, backend, tensors, like):
@@ -33,5 +40,18 @@ def execute(kernel, options, backend, tensors, like):
 
     with np.errstate(all="ignore"):
         for launch in recipe.launches:
-            launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
+            with _patching_once():
+                launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
     return made[: kernel.result_count]
+
+
+def _patching_once():
+    """The interpreter patches Triton's language anew for every call inside a kernel, which is slow."""
+    patch, scopes = interpreter._patch_lang, {}
+
+    def once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    return mock.patch.object(interpreter, "_patch_lang", once)
