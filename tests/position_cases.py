@@ -164,4 +164,4 @@ DEFORM = Case(
     {"group_size": (2, 1), "part_size": (2, 3), "sample_per_part": 2, "trans_std": 0.2},
     classes=2,
 )
-WIDE = Case("deform-wide", regionops.deform_ps_roi_pool, (3, 2), channels=136, classes=1)
+WIDE = Case("deform-wide", regionops.deform_ps_roi_pool, (3, 2), channels=72, classes=1)

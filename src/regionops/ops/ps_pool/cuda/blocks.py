@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Share(NamedTuple):
     """What one program of a gathering kernel takes, as a tile of `(items, groups, lanes)`.
 
-    Its channels are `groups * lanes`. Threads spread over the items, and over the lanes if those are adjacent in
-    memory. A share should give each thread one item, whose geometry then serves all that thread's channels.
+    Its channels are `groups * lanes`. Threads spread over the items and the lanes, which are adjacent in memory.
+    A share should give each thread one item, whose geometry then serves all that thread's channels.
     """
 
     items: int
@@ -34,9 +34,9 @@ class Tiling(NamedTuple):
 
 
 SHARES = {
-    ("forward", "planar"): Share(64, 1, 4, 4, 2),
+    ("forward", "planar"): Share(64, 4, 1, 4, 2),
     ("forward", "channels last"): Share(32, 4, 32, 2, 8),
-    ("slopes", "planar"): Share(64, 1, 4, 4, 2),
+    ("slopes", "planar"): Share(64, 4, 1, 4, 2),
     ("slopes", "channels last"): Share(32, 2, 32, 2, 8),
 }
 

@@ -22,6 +22,7 @@ from regionops.ops.ps_pool.cuda.items import (
     offset_element,
     part_of,
     place_items,
+    position_of,
     split_positions,
     weigh,
 )
@@ -59,8 +60,6 @@ class _Gathering:
         lanes = min(share.lanes, next_power_of_two(channels))
         groups = min(share.groups, next_power_of_two(channels) // lanes)
         self.share = Share(share.items, groups, lanes, share.patch, max(share.warps * lanes // share.lanes, 1))
-        if not is_channels_last(self.maps):
-            self.share = self.share._replace(warps=share.warps)
         self.item_count = count * classes * bin_rows * bin_columns
         self.channel_blocks = ceil_divide(channels, groups * lanes)
 
@@ -119,7 +118,7 @@ def average_items(
 ) -> None:
     _, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
-    corner = element(maps, image, channel, down.first, across.first) + _position(rule, row, column) * position_stride
+    corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
     total, _, _ = _gather(share, rule, maps, corner, exists, down, across)
     tl.store(element(pooled, box, channel, row, column), mark_broken(total, image), exists)
 
@@ -139,7 +138,7 @@ def weigh_item_slopes(
     """One block of channels' share of the gradient for some items' shifts."""
     item, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
-    corner = element(maps, image, channel, down.first, across.first) + _position(rule, row, column) * position_stride
+    corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
     reads = exists & (down.first < down.stop) & (across.first < across.stop)
     upstream = tl.load(element(gradient, box, channel, row, column), reads, 0).to(down.share.dtype)
     _, by_y, by_x = _gather(share, rule, maps, corner, exists, down, across)
@@ -205,11 +204,6 @@ def _own_items(share: Share, rule: Rule, items: Items, item_count: tl.tensor) ->
         real % rule.bin_columns,
     )
     return item, box, class_, row, column, class_ * items.class_channels + channel, exists
-
-
-@jit
-def _position(rule: Rule, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return row * rule.group_rows // rule.bin_rows * rule.group_columns + column * rule.group_columns // rule.bin_columns
 
 
 @jit

@@ -61,17 +61,20 @@ class Items(NamedTuple):
 class Axis(NamedTuple):
     """Items along the rows or along the columns."""
 
+    start: Any
+    size: Any
+    """Of a bin, or for the deformed rule of the step from one sample to the next."""
+    samples: Any
+    """Their number, or that of the whole cells."""
+    share: Any
+    """What one of those weighs."""
+    length: Any
+    """Of the map."""
+    extent: Any
+    """Of the whole box."""
     first: Any
     stop: Any
     """With `first`, a band of cells outside which all weights are zero."""
-    share: Any
-    """What one cell or one sample weighs."""
-    start: Any
-    size: Any
-    samples: Any
-    extent: Any
-    """Of the whole box."""
-    length: Any
 
 
 def as_constants(fields: Fields) -> Fields:
@@ -115,6 +118,11 @@ def split_positions(rule: Rule, maps: Buffer) -> tuple[Maps, Constant | Scalar]:
     shape = images, channels // positions, *sides
     first = replace(maps, shape=shape, strides=(image_stride, channel_stride * positions, *strides))
     return as_maps(first), Scalar(channel_stride, "int64")
+
+
+@jit
+def position_of(rule: Rule, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return row * rule.group_rows // rule.bin_rows * rule.group_columns + column * rule.group_columns // rule.bin_columns
 
 
 @jit
@@ -169,10 +177,10 @@ def _place(
     if rule.kind == CELLS:
         first = clip(tl.floor(bin * size) + origin, 0, length - 1)
         stop = clip(tl.ceil((bin + 1) * size) + origin, 0, length - 1)
-        samples = stop - first
+        start, samples = first, stop - first
     elif rule.kind == MXNET_CELLS:
         first, stop = clip(tl.floor(start), 0, length), clip(tl.ceil((bin + 1) * size + origin), 0, length)
-        samples = stop - first
+        start, samples = first, stop - first
     else:
         samples = tl.ceil(size) if rule.samples == 0 else tl.full(size.shape, rule.samples, size.dtype)
         if rule.kind == DEFORMED:
@@ -191,7 +199,7 @@ def _place(
             count += _accepts(rule, start + number * size, length).to(count.dtype)
     live &= count > 0
     first, stop = tl.where(live, first, 0).to(tl.int32), tl.where(live, stop, 0).to(tl.int32)
-    return Axis(first, stop, tl.where(live, 1 / count, 0), start, size, samples, extent, length)
+    return Axis(start, size, samples, tl.where(live, 1 / count, 0), length, extent, first, stop)
 
 
 @jit
@@ -214,7 +222,6 @@ def _span(rule: Rule, low: tl.tensor, high: tl.tensor, scale: tl.tensor) -> tl.t
 
 @jit
 def _sample(rule: Rule, start: tl.tensor, size: tl.tensor, samples: tl.tensor, number: tl.tensor) -> tl.tensor:
-    """A sample's position. For deformed bins, `size` is the step from one sample to the next."""
     if rule.kind == DEFORMED:
         distance = number * size
     elif rule.samples > 0 and rule.samples & (rule.samples - 1) == 0:
@@ -237,7 +244,7 @@ def count_steps(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
     Adaptive samples lie over half a cell apart. Two more allow for rounding.
     """
     if rule.kind == ALIGNED and rule.samples == 0:
-        steps = tl.max(tl.where(axis.first < axis.stop, tl.minimum(axis.samples, 2 * SPAN + 5), 0).to(tl.int32))
+        steps = tl.max(tl.where(axis.share > 0, tl.minimum(axis.samples, 2 * SPAN + 5), 0).to(tl.int32))
     else:
         steps = rule.samples
     return steps
@@ -251,12 +258,12 @@ def weigh(rule: Rule, axis: Axis, origin: tl.tensor, distances: tl.tuple, steps:
     """
     zeros: tl.tuple = ()
     for rank in tl.static_range(len(distances)):
-        zeros += (tl.zeros((axis.first + distances[rank]).shape, axis.share.dtype),)
+        zeros += (tl.zeros((axis.start + distances[rank]).shape, axis.share.dtype),)
     weights, slopes = zeros, zeros
     if rule.kind == CELLS or rule.kind == MXNET_CELLS:
         weights = ()
         for rank in tl.static_range(len(distances)):
-            inside = (axis.first - origin <= distances[rank]) & (distances[rank] < axis.stop - origin)
+            inside = (axis.start - origin <= distances[rank]) & (distances[rank] < axis.start + axis.samples - origin)
             weights += (tl.where(inside, axis.share, 0),)
     else:
         number = tl.zeros_like(axis.start)

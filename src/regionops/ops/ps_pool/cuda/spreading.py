@@ -5,6 +5,7 @@ is cut into slices, whose sums are added afterwards. The cuts depend on shapes a
 """
 
 import math
+from dataclasses import replace
 
 import triton.language as tl
 
@@ -17,13 +18,12 @@ from regionops.ops.ps_pool.cuda.items import (
     as_items,
     count_classes,
     count_steps,
-    place_items,
     split_positions,
     weigh,
 )
-from regionops.ops.ps_pool.cuda.marks import WORD, Marks, count_bits, find_bits, identify, load_marks, mark_items
+from regionops.ops.ps_pool.cuda.marks import WORD, Marks, count_bits, find_bits, identify, load_axis, load_marks, mark
 from regionops.ops.ps_pool.options import PositionSensitive, Rule
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, is_channels_last
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
@@ -44,26 +44,16 @@ def deformed_map_gradient(
     planes = count_classes(options, offset) * rule.group_rows * rule.group_columns
     tiling = _tiling(channels // planes, maps.dtype)
 
-    bins = ceil_divide(rule.bin_rows, rule.group_rows) * ceil_divide(rule.bin_columns, rule.group_columns)
-    words = ceil_divide(boxes.shape[0] * bins, WORD.value)
-    lines = ceil_divide(height, tiling.height), ceil_divide(width, tiling.width), (images - 1).bit_length()
-    marks = Marks(recipe.allocate((planes, sum(lines), words), "int32"), words, *lines)
-    recipe.launch(
-        mark_items,
-        planes * words,
-        marks,
-        as_constants(rule),
-        items,
-        warps=1,
-        TILE_HEIGHT=tiling.height,
-        TILE_WIDTH=tiling.width,
-    )
+    marks = mark(recipe, rule, items, planes, tiling.height, tiling.width)
 
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
-    slices = max(min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), words * WORD.value // blocks.SHORTEST_SLICE), 1)
+    slices = max(
+        min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), marks.words * WORD.value // blocks.SHORTEST_SLICE), 1
+    )
     sums = maps
     if recipe.either(slices > 1):
-        sums = recipe.allocate((slices * images, channels, height, width), boxes.dtype, is_channels_last(maps))
+        shape = slices * images, channels, height, width
+        sums = replace(recipe.allocate(shape, boxes.dtype), strides=maps.strides)
     arguments = as_constants(tiling), marks, as_constants(rule), items, slices, as_maps(gradient)
     recipe.launch(spread_items, slices * programs, *arguments, *split_positions(rule, sums), warps=tiling.warps)
     if sums is not maps:
@@ -114,14 +104,18 @@ def spread_items(
         running_count, count = tl.cumsum(count_bits(words)), tl.sum(count_bits(words))
         for done in range(0, count, tiling.items):
             rank = done + tl.arange(0, tiling.items)
-            number = first_word * WORD + find_bits(words, running_count, rank)
-            _, box, class_, row, column = identify(rule, items, plane, number[:, None])
-            lane = tl.arange(0, tiling.channels)[None, :]
-            mask = (rank[:, None] < count) & (lane < channel_count)
-            upstream = tl.load(element(gradient, box, first_channel + lane, row, column), mask, 0).to(dtype)
-            _, down, across = place_items(rule, items, box, class_, row, column)
-            row_weights = _weights(rule, down, top, tiling.height)
-            column_weights = _weights(rule, across, left, tiling.width)
+            # Items lie along the last axis, where Triton spreads threads, so that each thread works on one item.
+            number = find_bits(words, running_count, rank)[None, :] + first_word * WORD
+            exists, lane = (rank < count)[None, :], tl.arange(0, tiling.channels)[:, None]
+            box, row, column = identify(rule, plane, number)
+            places = _gradient_element(gradient, box, first_channel + lane, row, column)
+            upstream = tl.load(places, exists & (lane < channel_count), 0).to(dtype)
+            down = load_axis(marks, plane, number, exists, 0, items.height)
+            across = load_axis(marks, plane, number, exists, 1, items.width)
+            row_weights, column_weights = (
+                _weights(rule, down, top, tiling.height),
+                _weights(rule, across, left, tiling.width),
+            )
             if tiling.rows_with_channels:
                 total = _multiply_add(_outer(row_weights, upstream), column_weights, total)
             else:
@@ -153,20 +147,46 @@ def _divide(number: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _gradient_element(
+    gradient: Maps, box: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """As `element`, for a tile of `(channels, items)`."""
+    bin = gradient.data + box * gradient.image_stride + (row * gradient.row_stride + column * gradient.column_stride)
+    places = bin + channel * gradient.channel_stride
+    return tl.max_contiguous(places, [places.shape[0] if gradient.channels_last else 1, 2])
+
+
+@jit
 def _weights(rule: Rule, axis: Axis, origin: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """`(items, cells)` along one axis."""
-    weights, _ = weigh(rule, axis, origin, (tl.arange(0, SPAN)[None, :],), count_steps(rule, axis, SPAN))
+    """`(cells, items)` along one axis."""
+    weights, _ = weigh(rule, axis, origin, (tl.arange(0, SPAN)[:, None],), count_steps(rule, axis, SPAN))
     return weights[0]
 
 
 @jit
 def _outer(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """For each item, all products of one number from the left and one from the right."""
-    return tl.reshape(left[:, :, None] * right[:, None, :], (left.shape[0], left.shape[1] * right.shape[1]))
+    return tl.reshape(left[:, None, :] * right[None, :, :], (left.shape[0] * right.shape[0], left.shape[1]))
 
 
 @jit
 def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Sum over the items. Three short products on tensor cores have the accuracy of one in float32."""
-    precision: tl.constexpr = "ieee" if total.dtype == tl.float64 else "tf32x3"
-    return tl.dot(tl.trans(left), right, total, input_precision=precision, out_dtype=total.dtype)
+    """Sum over the items. Three short products on tensor cores have the accuracy of one in float32.
+
+    Triton's own `tf32x3` tests every element for infinity, and doubles the instructions in a step.
+    """
+    if total.dtype == tl.float64:
+        total = tl.dot(left, tl.trans(right), total, input_precision="ieee", out_dtype=tl.float64)
+    else:
+        left_head, right_head = _head(left), _head(right)
+        product = tl.dot(left - left_head, tl.trans(right_head), input_precision="tf32")
+        product = tl.dot(left_head, tl.trans(right - right_head), product, input_precision="tf32")
+        # Tensor cores round their sums towards zero, so they never get the running total.
+        total += tl.dot(left_head, tl.trans(right_head), product, input_precision="tf32")
+    return total
+
+
+@jit
+def _head(value: tl.tensor) -> tl.tensor:
+    """A float32 rounded to the ten bits of fraction that tensor cores read."""
+    return (value.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)

@@ -1,0 +1,231 @@
+"""Position-sensitive pooling beside torchvision and inside PyTorch, and what it refuses."""
+
+import copy
+import doctest
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from cases import assert_close
+from engines import from_torch, name_of, to_torch
+from position_cases import ADAPTIVE, DEFORM, MXNET, POOL, WIDE, Case
+from torch.autograd import gradcheck, gradgradcheck
+
+import regionops
+import regionops.torch
+from regionops.frameworks.torch import execution
+from regionops.ops.ps_pool import api
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+def tensors(case, device, seed=0, **keywords):
+    """The operator's arrays, of which all but the boxes want a gradient, and an upstream gradient."""
+    arrays, gradient = case.problem(seed, **keywords)
+    return [to_torch(array, device).requires_grad_(array.ndim == 4) for array in arrays], to_torch(gradient, device)
+
+
+def step(case, arrays, gradient):
+    arrays = [array.detach().requires_grad_(array.ndim == 4) for array in arrays]
+    output = case(*arrays)
+    return output.detach(), *torch.autograd.grad(output, arrays[::2], gradient)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_agreement_with_torchvision(device, seed):
+    random = np.random.default_rng(seed)
+    size, channels = [((7, 7), 21), ((2, 3), 3)][seed % 2]
+    scale, sides = random.choice([1, 0.25, 1 / 16, 0.3]).item(), random.integers(2, 50, 2)
+    case = Case("", regionops.ps_roi_pool, size, channels=channels)
+    (maps, boxes), gradient = case.problem(seed, random.integers(1, 4), sides, scale, count=40, awkward=True)
+    # torchvision's gradient is wrong for whole cells that reach the last row or column.
+    is_inside = (np.maximum(boxes[:, 1:3], boxes[:, 3:]) * scale < sides[::-1] - 2).all(1)
+    for name, options in ("ps_roi_pool", ()), ("ps_roi_align", ([-1, 0, 2, 3][seed % 4],)):
+        upstream = gradient if options else gradient * is_inside[:, None, None, None]
+        results = []
+        for package, where in (regionops, device), (torchvision.ops, "cpu"):
+            variable = to_torch(maps, where).requires_grad_()
+            output = getattr(package, name)(variable, to_torch(boxes, where), size, scale, *options)
+            results.append(
+                [*map(from_torch, (output, *torch.autograd.grad(output, variable, to_torch(upstream, where))))]
+            )
+        results[1][0] = np.nan_to_num(results[1][0])  # its 0 / 0 for a bin with no samples
+        assert_close(*results)
+
+
+@pytest.mark.parametrize("backend", ["kernel", "portable"])
+@pytest.mark.parametrize("case", [POOL, ADAPTIVE, DEFORM], ids=name_of)
+def test_first_and_second_derivatives(device, case, backend):
+    arrays, _ = tensors(case, device, images=1, sides=(4, 5), dtype="float64", count=3)
+
+    def function(maps, *offset):
+        return case(maps, arrays[1], *offset, backend=backend)
+
+    portable = backend == "portable"
+    assert gradcheck(function, arrays[::2], check_forward_ad=portable, fast_mode=portable, nondet_tol=1e-12 * portable)
+    assert gradgradcheck(function, arrays[::2], fast_mode=True, nondet_tol=1e-12)
+
+
+def test_torch_func_agrees_with_the_kernels(device):
+    arrays, gradient = tensors(DEFORM, device, dtype="float64")
+    with torch.no_grad():
+        arrays[1][0, 1:], arrays[2][0] = torch.tensor([1, 1, 16, 12]), 0  # samples on whole coordinates
+        arrays[2][1, :, 0, 0] = torch.tensor([torch.inf, 1, 1e300, 1])
+    found = torch.func.grad(lambda *arrays: (DEFORM(*arrays) * gradient).sum(), (0, 2))(*arrays)
+    assert not found[1][0].any()
+    torch.testing.assert_close(found, step(DEFORM, arrays, gradient)[1:])
+
+
+@pytest.mark.parametrize(("wanted", "kernel"), [(0, "map"), (2, "offset")])
+def test_backward_computes_only_what_is_asked_for(device, monkeypatch, wanted, kernel):
+    arrays = [tensor.detach() for tensor in tensors(DEFORM, device)[0]]
+    arrays[wanted].requires_grad_()
+    output, ran, execute = DEFORM(*arrays), [], execution.execute
+    monkeypatch.setattr(execution, "execute", lambda kernel, *rest: ran.append(kernel.name) or execute(kernel, *rest))
+    output.sum().backward()
+    assert ran == [f"_deform_ps_roi_pool_{kernel}_gradient"]
+
+
+def test_autocast_leaves_the_offsets_alone(device):
+    (maps, *others), _ = tensors(DEFORM, device)
+    expected = DEFORM(maps.half(), *others)
+    with torch.autocast(device, torch.float16):
+        assert torch.equal(DEFORM(maps.half(), *others), expected)
+
+
+SCHEMAS = {
+    "ps_roi_pool": (POOL, "", ()),
+    "ps_roi_align": (ADAPTIVE, "int sampling_ratio, ", (-1,)),
+    "deform_ps_roi_pool": (
+        DEFORM,
+        "int group_height, int group_width, int sample_per_part, float trans_std, ",
+        (2, 1, 2, 0.2),
+    ),
+    "_mxnet_ps_roi_pool": (MXNET, "int group_size, ", (2,)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_schemas_that_exported_models_store(name):
+    case, options, _ = SCHEMAS[name]
+    assert str(getattr(torch.ops.regionops, name).default._schema) == (
+        f"regionops::{name}(Tensor input, Tensor boxes, {'Tensor offset, ' * (case is DEFORM)}int pooled_height, "
+        f"int pooled_width, float spatial_scale, str layout, {options}str backend) -> Tensor"
+    )
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_opcheck(device, name):
+    case, _, options = SCHEMAS[name]
+    arguments = *tensors(case, device)[0], *case.size, 0.5, "NCHW", *options, "auto"
+    assert set(torch.library.opcheck(getattr(torch.ops.regionops, name).default, arguments).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_all_box_counts():
+    layer = regionops.torch.DeformPSRoIPool(DEFORM.size, 0.5, **DEFORM.options)
+
+    def head(maps, boxes, offset):
+        return layer(maps, boxes, offset) + layer(maps, boxes), regionops.ps_roi_align(maps, boxes, (2, 1))
+
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend="aot_eager")
+    for count, stance in (11, "default"), (13, "fail_on_recompile"):
+        arrays, _ = tensors(DEFORM, "cpu", count=count)
+        with torch.compiler.set_stance(stance):
+            results = compiled(*arrays), head(*arrays)
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(result[0].sum(), arrays[::2]) for result in results))
+
+
+@pytest.mark.parametrize(
+    ("module", "case"),
+    [
+        (regionops.torch.PSRoIPool(POOL.size, 0.5), POOL),
+        (regionops.torch.PSRoIAlign(ADAPTIVE.size, 0.5), ADAPTIVE),
+        (regionops.torch.DeformPSRoIPool(DEFORM.size, 0.5, **DEFORM.options), DEFORM),
+    ],
+    ids=["PSRoIPool", "PSRoIAlign", "DeformPSRoIPool"],
+)
+def test_modules(device, module, case):
+    arrays, _ = tensors(case, device)
+    for twin in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert torch.equal(twin(*arrays), case(*arrays))
+    assert module(*(array.to("meta") for array in arrays)).shape == case(*arrays).shape
+    assert not module.state_dict() and "spatial_scale=0.5" in repr(module)
+    assert b"_pooling" not in pickle.dumps(module)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", [ADAPTIVE, WIDE], ids=name_of)
+def test_a_cuda_graph_replays_forward_and_backward(case):
+    static, fresh = (tensors(case, "cuda", seed, count=400) for seed in (0, 1))
+    expected = step(case, *fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(case, *static)
+    for tensor, values in zip([*static[0], static[1]], [*fresh[0], fresh[1]], strict=True):
+        tensor.detach().copy_(values.detach())
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", [ADAPTIVE, WIDE], ids=name_of)
+def test_new_box_counts_and_image_sizes_load_no_new_gpu_kernel(case):
+    from regionops.runtime.cuda import compiler
+
+    step(case, *tensors(case, "cuda"))
+    known = len(compiler._binaries)
+    for images, sides, count in (1, (16, 32), 1), (3, (17, 5), 2000), (2, (200, 304), 16), (1, (2, 2), 129):
+        step(case, *tensors(case, "cuda", images=images, sides=sides, count=count))
+    assert len(compiler._binaries) == known
+
+
+def test_the_examples_in_the_docstrings():
+    assert doctest.testmod(api) == (0, 10)
+
+
+MAPS, BOXES, OFFSET = np.zeros((1, 12, 4, 4), "f4"), np.zeros((3, 5), "f4"), np.zeros((3, 2, 2, 2), "f4")
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"group_size": 3}, ValueError, r"input must have shape \(N, C, H, W\) with C a multiple of 9 for group_size"),
+        ({"group_size": 0}, ValueError, "group_size must be between 1 and 4096"),
+        ({"group_size": 1.5}, TypeError, "group_size must be an integer"),
+        ({"part_size": 3}, ValueError, r"offset must have shape \(K, 2 \* classes, 3, 3\) .* got \(3, 2, 2, 2\)"),
+        ({"part_size": 3, "layout": "NHWC"}, ValueError, r"offset must have shape \(K, 3, 3, 2 \* classes\)"),
+        ({"part_size": 0, "offset": OFFSET[:, :, :0, :0]}, ValueError, "part_size must be between 1 and 4096"),
+        ({"offset": OFFSET[0]}, ValueError, r"offset must have shape \(K, 2 \* classes, 2, 2\)"),
+        ({"offset": OFFSET[:2]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\), got \(2, 2, 2, 2\)"),
+        ({"offset": OFFSET[:, :1]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\)"),
+        ({"offset": OFFSET[:, :0]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\)"),
+        ({"offset": OFFSET.repeat(5, 1)}, ValueError, "offset must .* share the 12 output channels evenly, got 5"),
+        ({"offset": OFFSET.astype(int)}, TypeError, "offset must be float32, float64, float16 or bfloat16, got int"),
+        ({"offset": torch.zeros(3, 2, 2, 2)}, TypeError, "offset must be a NumPy array like input, or None"),
+        ({"offset": None, "boxes": BOXES[0, 0, ...]}, ValueError, r"boxes must have shape \(K, 5\)"),
+        ({"sample_per_part": 0}, ValueError, "sample_per_part must be between 1 and 1024, got 0"),
+        ({"trans_std": np.nan}, ValueError, "trans_std must be finite, got nan"),
+        ({"layout": "CHW"}, ValueError, "layout must be 'NCHW' or 'NHWC'"),
+    ],
+)
+def test_what_deformable_pooling_refuses(changes, error, message):
+    with pytest.raises(error, match=f"^deform_ps_roi_pool: {message}"):
+        regionops.deform_ps_roi_pool(**{"input": MAPS, "boxes": BOXES, "offset": OFFSET, "output_size": 2} | changes)
+
+
+def test_other_errors():
+    for operator in regionops.ps_roi_pool, regionops.ps_roi_align:
+        with pytest.raises(ValueError, match=rf"{operator.__name__}: .* multiple of 9 for output_size \(3, 3\), got"):
+            operator(MAPS, BOXES, 3)
+    with pytest.raises(ValueError, match="ps_roi_align: sampling_ratio must be at most 1024, got 1025"):
+        regionops.ps_roi_align(MAPS, BOXES, 2, 1.0, 1025)
+    with pytest.raises(ValueError, match="deform_ps_roi_pool: offset must be on the device of input"):
+        regionops.deform_ps_roi_pool(to_torch(MAPS), to_torch(BOXES), to_torch(OFFSET, "meta"), 2)
+    maps, boxes, offset = (
+        torch.empty(shape, device="meta") for shape in ((1, 4096, 1, 1), (2**20, 5), (2**20, 8192, 1, 1))
+    )
+    with pytest.raises(ValueError, match="at most 2147483647 bins in all boxes and classes together"):
+        regionops.deform_ps_roi_pool(maps, boxes, offset, 1)
