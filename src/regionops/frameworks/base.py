@@ -59,6 +59,10 @@ class Namespace(ABC):
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
 
     @abstractmethod
+    def matmul(self, left: Array, right: Array) -> Array:
+        """Products of stacked matrices, at their type's full accuracy unless the user has asked for less."""
+
+    @abstractmethod
     def largest(self, counts: Array) -> Any:
         """The largest of some whole numbers, or 0 if there are none, as a count for `repeat`."""
 
@@ -91,6 +95,10 @@ class Framework(ABC):
     def device(self, array: Array) -> object:
         """Where the array is, if the framework refuses to mix devices."""
         return None
+
+    def as_factor(self, array: Array) -> Array:
+        """The array in the type that the framework's automatic mixed precision gives the factors of a product."""
+        return array
 
     @abstractmethod
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
@@ -32,6 +33,10 @@ class JaxNamespace(NumPyNamespace):
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        # Left to itself, JAX rounds float32 factors on GPUs and TPUs.
+        return jnp.matmul(left, right, precision=jax.default_matmul_precision.value or "highest")
 
     def largest(self, counts: Array) -> Any:
         return counts.max(initial=0).astype(jnp.int32)
@@ -77,6 +82,12 @@ def _spec(array: Array) -> Spec:
     return Spec(tuple(array.shape), array.dtype.name)
 
 
+class _Kept(NamedTuple):
+    arrays: Mapping[str, Array]
+    wanted: Array
+    """Empty, with the flags for a shape: JAX remembers one tree for a function, whichever gradients are wanted."""
+
+
 @functools.lru_cache(maxsize=1024)
 def _differentiable(operator: Operator, options: Options, backend: str, *specs: Spec) -> Callable[..., Any]:
     """Cached, because JAX compiles again for every new function object."""
@@ -89,15 +100,19 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     def function(*arrays: Array) -> Sequence[Array]:
         return run(operator.forward, options, *arrays)
 
-    def forward(*arrays: Array) -> tuple[Sequence[Array], Mapping[str, Array]]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Kept]:
+        arrays = [primal.value for primal in primals]
+        wanted = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)))
         results = run(operator.training, options, *arrays)
-        return results[: operator.forward.result_count], operator.keep(varies, arrays, results)
+        return results[: operator.forward.result_count], _Kept(operator.keep(varies, arrays, results), wanted)
 
-    def backward(kept: Mapping[str, Array], gradients: Sequence[Array]) -> tuple[Array | None, ...]:
-        # Every gradient is traced, and XLA drops the kernels of those that nobody asked for.
-        return operator.backward(run, options, varies, specs, gradients[0], **kept)
+    def backward(kept: _Kept, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
+        if isinstance(gradients[0], SymbolicZero):
+            return (None,) * len(specs)
+        wanted = [*map(bool, kept.wanted.shape[1:])]
+        return operator.backward(run, options, wanted, specs, gradients[0], **kept.arrays)
 
-    function.defvjp(forward, backward)
+    function.defvjp(forward, backward, symbolic_zeros=True)
 
     def call(*arrays: Array) -> Sequence[Array]:
         pairs = zip([_varying_with(array, arrays) for array in arrays], varies, strict=True)
