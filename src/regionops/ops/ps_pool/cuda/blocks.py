@@ -1,4 +1,4 @@
-"""Every block size of the position-sensitive kernels. All are powers of two."""
+"""Every block size of the position-sensitive kernels. Those of tiles are powers of two."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ class Share(NamedTuple):
     patch: int
     """The side of the square of cells that is loaded in one step. Any size will do."""
     warps: int
+    registers: int = 0
+    """The most that a thread may have, or 0 to leave that to the compiler."""
 
 
 class Tiling(NamedTuple):
@@ -31,6 +33,8 @@ class Tiling(NamedTuple):
     rows_with_channels: bool
     """Whether the product is `columns × (rows · channels)` rather than `(rows · columns) × channels`."""
     warps: int
+    registers: int = 0
+    """The most that a thread may have, or 0 to leave that to the compiler."""
 
 
 SHARES = {

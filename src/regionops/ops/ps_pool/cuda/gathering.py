@@ -14,7 +14,6 @@ from regionops.ops.ps_pool.cuda.items import (
     Axis,
     Items,
     Offsets,
-    as_constants,
     as_items,
     as_offsets,
     count_classes,
@@ -30,7 +29,7 @@ from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering, is_channels_last
 from regionops.ops.regions.cuda.shares import mark_broken
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 _PARTS_BLOCK = 32
@@ -59,7 +58,7 @@ class _Gathering:
         share = blocks.SHARES[kind, "channels last" if are_adjacent and is_channels_last(self.maps) else "planar"]
         lanes = min(share.lanes, next_power_of_two(channels))
         groups = min(share.groups, next_power_of_two(channels) // lanes)
-        self.share = Share(share.items, groups, lanes, share.patch, max(share.warps * lanes // share.lanes, 1))
+        self.share = share._replace(groups=groups, lanes=lanes, warps=max(share.warps * lanes // share.lanes, 1))
         self.item_count = count * classes * bin_rows * bin_columns
         self.channel_blocks = ceil_divide(channels, groups * lanes)
 
@@ -75,6 +74,7 @@ class _Gathering:
             as_maps(self.pooled),
             *arguments,
             warps=self.share.warps,
+            registers=self.share.registers,
         )
 
 

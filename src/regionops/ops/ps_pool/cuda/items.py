@@ -1,12 +1,11 @@
 """Where an item lies on the maps, and what its cells weigh. Each kernel works that out afresh, from the boxes."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from regionops.ops.ps_pool import options
-from regionops.ops.ps_pool.cuda.blocks import Share, Tiling
 from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import (
     BROKEN,
@@ -27,8 +26,6 @@ MXNET_CELLS = tl.constexpr(options.MXNET_CELLS)
 ALIGNED = tl.constexpr(options.ALIGNED)
 DEFORMED = tl.constexpr(options.DEFORMED)
 SMALLEST_MXNET_EXTENT = tl.constexpr(options.SMALLEST_MXNET_EXTENT)
-
-Fields = TypeVar("Fields", Rule, Share, Tiling)
 
 
 class Offsets(NamedTuple):
@@ -75,10 +72,6 @@ class Axis(NamedTuple):
     first: Any
     stop: Any
     """With `first`, a band of cells outside which all weights are zero."""
-
-
-def as_constants(fields: Fields) -> Fields:
-    return fields._make(map(Constant, fields))
 
 
 def count_classes(options: PositionSensitive, offset: Buffer | None) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.ps_pool.cuda.items import Axis, Items, as_constants, place_items, position_of
+from regionops.ops.ps_pool.cuda.items import Axis, Items, place_items, position_of
 from regionops.ops.ps_pool.options import Rule
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
 WORD = tl.constexpr(32)

@@ -11,21 +11,12 @@ import triton.language as tl
 
 from regionops.ops.ps_pool.cuda import blocks
 from regionops.ops.ps_pool.cuda.blocks import Tiling
-from regionops.ops.ps_pool.cuda.items import (
-    Axis,
-    Items,
-    as_constants,
-    as_items,
-    count_classes,
-    count_steps,
-    split_positions,
-    weigh,
-)
+from regionops.ops.ps_pool.cuda.items import Axis, Items, as_items, count_classes, count_steps, split_positions, weigh
 from regionops.ops.ps_pool.cuda.marks import WORD, Marks, count_bits, find_bits, identify, load_axis, load_marks, mark
 from regionops.ops.ps_pool.options import PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
 from regionops.runtime.spec import ceil_divide
 
 _SUM_BLOCK = 512
@@ -55,7 +46,14 @@ def deformed_map_gradient(
         shape = slices * images, channels, height, width
         sums = replace(recipe.allocate(shape, boxes.dtype), strides=maps.strides)
     arguments = as_constants(tiling), marks, as_constants(rule), items, slices, as_maps(gradient)
-    recipe.launch(spread_items, slices * programs, *arguments, *split_positions(rule, sums), warps=tiling.warps)
+    recipe.launch(
+        spread_items,
+        slices * programs,
+        *arguments,
+        *split_positions(rule, sums),
+        warps=tiling.warps,
+        registers=tiling.registers,
+    )
     if sums is not maps:
         size = math.prod(maps.shape)
         recipe.launch(

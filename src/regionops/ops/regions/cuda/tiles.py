@@ -68,7 +68,12 @@ class Tiling(NamedTuple):
         spans = recipe.allocate((images, 2), "int32")
         ranges = recipe.allocate((tile_rows + tile_columns, count), "int32")
         index = TileIndex(bands.images, spans, ranges, Scalar(count, "int32"), tile_rows, tile_columns)
-        sizes = {"BIN_ROWS": bin_rows, "BIN_COLUMNS": bin_columns, "TILE_HEIGHT": self.height, "TILE_WIDTH": self.width}
+        sizes: dict[str, Any] = {
+            "BIN_ROWS": bin_rows,
+            "BIN_COLUMNS": bin_columns,
+            "TILE_HEIGHT": self.height,
+            "TILE_WIDTH": self.width,
+        }
         range_programs = (tile_rows + tile_columns) * ceil_divide(count, _RANGE_BLOCK)
         recipe.launch(index_tiles, images + range_programs, index, bands, images, BLOCK=_RANGE_BLOCK, **sizes)
         recipe.launch(
@@ -196,7 +201,7 @@ def take_bins(
 ) -> tl.tensor:
     """For some places in the queue: whether there is a bin, and its box, row and column."""
     # A pipelined loop runs this for steps beyond its last, and Triton guards only the loads there, not a gather.
-    bin = tl.gather(queue, start % QUEUE + tl.arange(0, COUNT), 0)
+    bin = tl.gather(queue, start % QUEUE.value + tl.arange(0, COUNT), 0)
     return bin >= 0, bin // (BIN_ROWS * BIN_COLUMNS), bin // BIN_COLUMNS % BIN_ROWS, bin % BIN_COLUMNS
 
 
