@@ -1,4 +1,4 @@
-"""Every block size of the position-sensitive kernels. All are powers of two."""
+"""Every block size of the position-sensitive kernels. Those of tiles are powers of two."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Share(NamedTuple):
     """What one program of a gathering kernel takes, as a tile of `(items, groups, lanes)`.
 
-    Its channels are `groups * lanes`. Threads spread over the items, and over the lanes if those are adjacent in
-    memory. A share should give each thread one item, whose geometry then serves all that thread's channels.
+    Its channels are `groups * lanes`. Threads spread over the items and the lanes, which are adjacent in memory.
+    A share should give each thread one item, whose geometry then serves all that thread's channels.
     """
 
     items: int
@@ -16,6 +16,8 @@ class Share(NamedTuple):
     patch: int
     """The side of the square of cells that is loaded in one step. Any size will do."""
     warps: int
+    registers: int = 0
+    """The most that a thread may have, or 0 to leave that to the compiler."""
 
 
 class Tiling(NamedTuple):
@@ -31,12 +33,14 @@ class Tiling(NamedTuple):
     rows_with_channels: bool
     """Whether the product is `columns × (rows · channels)` rather than `(rows · columns) × channels`."""
     warps: int
+    registers: int = 0
+    """The most that a thread may have, or 0 to leave that to the compiler."""
 
 
 SHARES = {
-    ("forward", "planar"): Share(64, 1, 4, 4, 2),
+    ("forward", "planar"): Share(64, 4, 1, 4, 2),
     ("forward", "channels last"): Share(32, 4, 32, 2, 8),
-    ("slopes", "planar"): Share(64, 1, 4, 4, 2),
+    ("slopes", "planar"): Share(64, 4, 1, 4, 2),
     ("slopes", "channels last"): Share(32, 2, 32, 2, 8),
 }
 
