@@ -1,5 +1,6 @@
 """Deformable convolutions to test, the way to run one on any engine, and the way its results are compared."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import convolution_reference
@@ -38,6 +39,25 @@ WIDE = Layer("wide", 72, 40, (1, 2))
 LAYERS = [PLAIN, BARE, DEPTHWISE, NARROW, STRADDLING, WIDE]
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """The operator with its options. Equal ones share their compiled programs, which take seconds to make."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    slope_at_border: bool
+    layout: str
+    backend: str | None
+
+    def __call__(self, input, offset, weight, bias=None, mask=None):
+        geometry = self.stride, self.padding, self.dilation
+        if self.slope_at_border:
+            return deform_conv2d(input, offset, weight, bias, *geometry, mask, layout=self.layout, backend=self.backend)
+        options = conv_options("deform_conv2d", *geometry, self.layout, slope_at_border=False)
+        return convolve(options, input, offset, weight, bias, mask, self.backend)
+
+
 @dataclass
 class Problem:
     """The arrays are NCHW. Tests may write to them."""
@@ -60,12 +80,11 @@ class Problem:
         given = [name for name in names if getattr(self, name) is not None]
         return replace(self, **{name: function(getattr(self, name)) for name in given})
 
-    def call(self, input, offset, weight, bias=None, mask=None, *, layout="NCHW", backend=None):
-        geometry = self.stride, self.padding, self.dilation
-        if self.slope_at_border:
-            return deform_conv2d(input, offset, weight, bias, *geometry, mask, layout=layout, backend=backend)
-        options = conv_options("deform_conv2d", *geometry, layout, slope_at_border=False)
-        return convolve(options, input, offset, weight, bias, mask, backend)
+    def function(self, layout="NCHW", backend=None):
+        return Convolution(self.stride, self.padding, self.dilation, self.slope_at_border, layout, backend)
+
+    def call(self, input, offset, weight, bias=None, mask=None, *, backend=None):
+        return self.function(backend=backend)(input, offset, weight, bias, mask)
 
     def expected(self):
         """The result as `"output"`, and each array's gradient under that array's name."""
@@ -98,11 +117,8 @@ def run(engine, problem, wanted=ARRAYS, layout="NCHW"):
     if layout == "NHWC":
         problem = problem.map(lambda array: array.transpose(NHWC).copy(), ("input", "offset", "mask", "gradient"))
     arrays = problem.arrays()
-    wanted = [name for name in wanted if name in arrays and engine.has_gradients]
-
-    def function(arrays):
-        return problem.call(**arrays, layout=layout, backend=engine.backend)
-
+    wanted = tuple(name for name in wanted if name in arrays and engine.has_gradients)
+    function = problem.function(layout, engine.backend)
     runner = next(runner for kind, runner in _RUNNERS.items() if isinstance(engine, kind))
     results = dict(zip(("output", *wanted), runner(engine, function, arrays, wanted, problem.gradient), strict=True))
     if layout == "NHWC":
@@ -120,13 +136,13 @@ def run_tensors(engine, problem):
 
 
 def _in_numpy(engine, function, arrays, wanted, gradient):
-    return [function(arrays)]
+    return [function(**arrays)]
 
 
 def _in_torch(engine, function, arrays, wanted, gradient):
     tensors = {name: to_torch(array, engine.device).requires_grad_(name in wanted) for name, array in arrays.items()}
     with engine.context():
-        results = [function(tensors)]
+        results = [function(**tensors)]
         if wanted:
             results += torch.autograd.grad(results[0], [*map(tensors.get, wanted)], to_torch(gradient, engine.device))
     return map(from_torch, results)
@@ -135,33 +151,42 @@ def _in_torch(engine, function, arrays, wanted, gradient):
 def _in_jax(engine, function, arrays, wanted, gradient):
     import jax
 
-    def step(arrays, gradient):
-        output, pull_back = jax.vjp(
-            lambda *variables: function(arrays | dict(zip(wanted, variables, strict=True))), *map(arrays.get, wanted)
-        )
-        return output, *pull_back(gradient)
-
     with jax.enable_x64(gradient.dtype == np.float64):
-        return [*map(np.asarray, jax.jit(step)(*jax.device_put((arrays, gradient), jax.devices(engine.platform)[0])))]
+        placed = jax.device_put((arrays, gradient), jax.devices(engine.platform)[0])
+        return [*map(np.asarray, _jax_step(function, wanted)(*placed))]
+
+
+@functools.cache
+def _jax_step(function, wanted):
+    import jax
+
+    def step(arrays, gradient):
+        variables = {name: arrays[name] for name in wanted}
+        output, pull_back = jax.vjp(lambda variables: function(**arrays | variables), variables)
+        return output, *map(pull_back(gradient)[0].get, wanted)
+
+    return jax.jit(step)
 
 
 def _in_tensorflow(engine, function, arrays, wanted, gradient):
     import tensorflow as tf
 
-    def step(arrays):
+    tensors = tf.nest.map_structure(tf.constant, (arrays, gradient))
+    return [result.numpy() for result in _tensorflow_step(function, wanted, engine.xla)(*tensors)]
+
+
+@functools.cache
+def _tensorflow_step(function, wanted, xla):
+    import tensorflow as tf
+
+    def step(arrays, gradient):
         variables = [*map(arrays.get, wanted)]
         with tf.GradientTape() as tape:
             tape.watch(variables)
-            output = function(arrays)
-        return output, *(tape.gradient(output, variables, tf.constant(gradient)) if wanted else ())
+            output = function(**arrays)
+        return output, *(tape.gradient(output, variables, gradient) if wanted else ())
 
-    signature = {
-        name: tf.TensorSpec(array.shape if name in ("weight", "bias") else (None, *array.shape[1:]), array.dtype)
-        for name, array in arrays.items()
-    }
-    return [
-        result.numpy() for result in tf.function(step, [signature], autograph=False, jit_compile=engine.xla)(arrays)
-    ]
+    return tf.function(step, autograph=False, jit_compile=xla)
 
 
 _RUNNERS = {

@@ -7,26 +7,44 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convolution_cases import ARRAYS, BARE, LAYERS, PLAIN, STRADDLING, Problem, assert_close, problem, run
-from engines import ENGINES, name_of
+from convolution_cases import (
+    ARRAYS,
+    BARE,
+    DEPTHWISE,
+    LAYERS,
+    NARROW,
+    PLAIN,
+    STRADDLING,
+    Problem,
+    assert_close,
+    problem,
+    run,
+)
+from engines import ENGINES, NumPy, Torch, name_of
 
 DATA = Path(__file__).parent / "data"
 
-pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
+each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
+# JAX and TensorFlow run the same code as these, and compile it anew for each shape.
+each_implementation = pytest.mark.parametrize(
+    "engine", [engine for engine in ENGINES if isinstance(engine, (NumPy, Torch))], ids=name_of
+)
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
+@each_implementation
 def test_each_kind_of_layer(engine, layer):
     case = problem(layer, (2, 7, 6), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
     assert_close(run(engine, case), case.expected())
 
 
 @pytest.mark.parametrize("name", ["basic", "batch", "groups"])
+@each_implementation
 def test_mxnet_modulated_convolution(engine, name):
     record = np.load(DATA / f"mxnet_modulated_conv_{name}.npz")
     options = json.loads(str(record["params"]))
     arrays = [record.get(key) for key in ("data", "offset", "weight", "bias", "mask", "output")]
-    case = Problem(*arrays, options.get("stride", 1), options["pad"], options.get("dilate", 1))
+    case = Problem(*arrays, *(tuple(options.get(key, (1, 1))) for key in ("stride", "pad", "dilate")))
     assert_close(run(engine, case, wanted=()), record)
 
 
@@ -34,6 +52,7 @@ def test_mxnet_modulated_convolution(engine, name):
     ("dtype", "geometry"),
     [("float64", "float64"), ("float16", "float16"), ("bfloat16", "bfloat16"), ("float16", "float32")],
 )
+@each_engine
 def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -45,6 +64,7 @@ def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
     assert_close(results, case.expected(), engine)
 
 
+@each_implementation
 def test_half_precision_sums_in_float32(engine):
     """Each sum has thousands of equal terms, and float16 would stop counting at 2048."""
     case = problem(PLAIN, (1, 49, 52), "float16", padding=(0, 0)).map(np.ones_like)
@@ -54,21 +74,25 @@ def test_half_precision_sums_in_float32(engine):
     assert all((result == 48 * 50).all() for result in results.values())
 
 
+@each_engine
 def test_nhwc(engine):
-    case = problem(PLAIN)
+    case = problem(PLAIN, (2, 7, 6), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
     assert_close(run(engine, case, layout="NHWC"), case.expected())
 
 
+@each_engine
 def test_no_images(engine):
     case = problem(PLAIN, (0, 5, 6))
     assert_close(run(engine, case), case.expected())
 
 
+@each_implementation
 def test_a_map_of_one_cell(engine):
     case = problem(PLAIN, (3, 1, 1))
     assert_close(run(engine, case), case.expected())
 
 
+@each_implementation
 def test_zero_offsets_and_a_mask_of_ones_make_an_ordinary_convolution(engine):
     case = problem(STRADDLING, (2, 7, 6), stride=(1, 2), padding=(2, 1), dilation=(2, 1))
     case.offset[:], case.mask[:] = 0, 1
@@ -80,6 +104,7 @@ def test_zero_offsets_and_a_mask_of_ones_make_an_ordinary_convolution(engine):
 
 
 @pytest.mark.parametrize("slope_at_border", [True, False])
+@each_implementation
 def test_samples_on_whole_coordinates_and_at_minus_one(engine, slope_at_border):
     case = replace(problem(BARE), slope_at_border=slope_at_border)
     case.offset[0], case.offset[1] = 0, np.round(2 * case.offset[1]) / 2
@@ -89,6 +114,7 @@ def test_samples_on_whole_coordinates_and_at_minus_one(engine, slope_at_border):
     assert_close(run(engine, case), expected)
 
 
+@each_engine
 def test_infinite_and_huge_offsets_read_zero_and_have_no_gradient(engine):
     case = problem(PLAIN)
     far = np.random.default_rng(1).random(case.offset.shape) < 0.2
@@ -100,9 +126,9 @@ def test_infinite_and_huge_offsets_read_zero_and_have_no_gradient(engine):
     assert not engine.has_gradients or not results["offset"][far].any()
 
 
-@pytest.mark.parametrize("layer", [PLAIN, STRADDLING], ids=name_of)
-def test_a_nan_offset_reaches_what_uses_its_sample_and_nothing_else(engine, layer):
-    case = problem(layer)
+@each_engine
+def test_a_nan_offset_reaches_what_uses_its_sample_and_nothing_else(engine):
+    case = problem(PLAIN)
     broken = [(0, 0, 2, 3), (0, 3, 0, 0), (0, 2, 4, 1)]
     for place in broken:
         case.offset[place] = np.nan
@@ -115,6 +141,7 @@ def test_a_nan_offset_reaches_what_uses_its_sample_and_nothing_else(engine, laye
     assert_close(results, expected)
 
 
+@each_engine
 def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
     case = problem(PLAIN)
     case.input[0, 1, 0, 0] = case.input[0, 4, -1, -1] = case.input[1, 0, 2, 0] = case.input[1, 5, 0, -1] = np.nan
@@ -123,6 +150,7 @@ def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
     assert_close(run(engine, case), expected)
 
 
+@each_engine
 def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
     if not engine.has_gradients:
         pytest.skip("NumPy has no gradients")
@@ -130,9 +158,11 @@ def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
     case.gradient[0, 3, 0, 0] = case.gradient[1, 0, -1, -1] = np.nan
     expected = case.expected()
     assert 0 < np.isnan(expected["input"]).mean() < 0.5
-    assert_close(run(engine, case, ["input"]), expected)
+    results = run(engine, case)
+    assert_close({name: results[name] for name in ("output", "input")}, expected)
 
 
+@each_implementation
 def test_all_samples_at_one_place(engine):
     case = problem(BARE, (1, 9, 10))
     rows, columns = np.mgrid[:9, :10]
@@ -145,6 +175,7 @@ def test_all_samples_at_one_place(engine):
 
 
 @pytest.mark.parametrize("name", ARRAYS)
+@each_engine
 def test_one_gradient_alone(engine, name):
     if not engine.has_gradients or "tensorflow" in engine.name:
         pytest.skip("this framework never asks for only some gradients")
@@ -152,3 +183,13 @@ def test_one_gradient_alone(engine, name):
     results = run(engine, case, [name])
     assert name in results
     assert_close(results, case.expected())
+
+
+@each_implementation
+@pytest.mark.parametrize("layer", [DEPTHWISE, NARROW, STRADDLING], ids=name_of)
+def test_a_nan_stays_in_its_groups(engine, layer):
+    case = problem(layer)
+    case.offset[0, 0, 2, 3] = case.input[1, 5, 2, 2] = case.weight[-1, 0, 0, 0] = np.nan
+    expected = case.expected()
+    assert 0 < np.isnan(expected["output"]).mean() < 0.5
+    assert_close(run(engine, case, ("input", "weight", "mask")), expected)
