@@ -113,7 +113,7 @@ def multiply_add(_: Any, factor: Any, vector: VectorType, total: VectorType) -> 
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         factors = values[0] if is_vector else _broadcast(builder, values[0], vector.lanes)
-        return builder.fadd(builder.fmul(factors, values[1], flags=["contract"]), values[2], flags=["contract"])
+        return _multiply_add(builder, factors, *values[1:])
 
     return vector(vector if is_vector else vector.element, vector, vector), emit
 
@@ -131,6 +131,18 @@ def folded_product(_: Any, left: VectorType, right: VectorType, like: VectorType
         return total
 
     return like(left, right, like), emit
+
+
+@intrinsic
+def add_dots(_: Any, vector: VectorType, others: Any, totals: VectorType) -> Lowering:
+    """Each lane of `totals`, plus the dot product of `vector` with that one of a tuple of four others."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        others = cgutils.unpack_tuple(builder, values[1])
+        products = [builder.fmul(values[0], other, flags=["contract"]) for other in others]
+        return builder.fadd(values[2], _lane_sums(builder, products))
+
+    return totals(vector, others, totals), emit
 
 
 @intrinsic
@@ -205,6 +217,40 @@ def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> A
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _INT32(0))
     return _shuffle(builder, vector, vector, [0] * lanes)
+
+
+def _multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return builder.fadd(builder.fmul(left, right, flags=["contract"]), total, flags=["contract"])
+
+
+def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
+    """A vector with the sum of each of one or four vectors, whose lanes are a power of two.
+
+    Four are merged by shuffles that stay within groups of four lanes, which are the cheapest.
+    """
+
+    def folded(vector: Any, lanes: int) -> Any:
+        while (half := vector.type.count // 2) >= lanes:
+            low, high = (_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half))
+            vector = builder.fadd(low, high, flags=["contract"])
+        return vector
+
+    def merged(left: Any, right: Any, run: int) -> Any:
+        """Runs of lanes that come from `left` and `right` by turns, each the sum of two runs."""
+        lanes = left.type.count
+        if lanes == run:
+            return _shuffle(builder, left, right, range(2 * lanes))
+        low = [
+            lane // 4 * 4 + (lane % 4 // 2 if run == 1 else lane % 2) + lane // run % 2 * lanes for lane in range(lanes)
+        ]
+        return builder.fadd(
+            _shuffle(builder, left, right, low), _shuffle(builder, left, right, [lane + 2 for lane in low])
+        )
+
+    if len(vectors) == 1:
+        return folded(vectors[0], 1)
+    first, second, third, fourth = (folded(vector, 8) for vector in vectors)
+    return folded(merged(merged(first, second, 1), merged(third, fourth, 1), 2), 4)
 
 
 def _load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:

@@ -13,6 +13,8 @@ from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance
 # Cells copied for eight channels before turning to the next eight. Runs of 64 were a fifth slower.
 _RUN = 512
 
+Pair = tuple[int, int]
+
 
 class Window(NamedTuple):
     top: int
@@ -120,6 +122,22 @@ def unpack(slab: Pointer, lanes: int, maps: HostArray, image: int, channel: int,
     for row in range(rows):
         source, target = advance(slab, row * columns * lanes), advance(corner, row * row_step)
         _copy(source, 1, lanes, target, channel_step, column_step, channels, columns)
+
+
+@helper
+def copy_matrix(source: Pointer, source_steps: Pair, target: Pointer, target_steps: Pair, shape: Pair) -> None:
+    """Copy between two matrices of any steps and float types."""
+    first, second = (1, 0) if source_steps[1] == 1 and target_steps[1] == 1 else (0, 1)
+    _copy(
+        source,
+        source_steps[first],
+        source_steps[second],
+        target,
+        target_steps[first],
+        target_steps[second],
+        shape[first],
+        shape[second],
+    )
 
 
 @inlined

@@ -1,0 +1,155 @@
+"""Matrix products small enough for one core's cache, for kernels to call.
+
+A BLAS would bring threads of its own, which fight with ours, and would choose the order of its sums by their
+number. These products need no packing: they work on *tiles*, matrices whose rows are `PITCH` elements apart and
+whose columns in use are a multiple of `PANEL`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from regionops.runtime.cpu.jit import helper
+from regionops.runtime.cpu.memory import CACHE_LINE
+from regionops.runtime.cpu.simd import (
+    Lowering,
+    Pointer,
+    _broadcast,
+    _lane_sums,
+    _load,
+    _multiply_add,
+    _store,
+    advance,
+    intrinsic,
+)
+
+PANEL = 16
+# An odd number of cache lines, so that a column of a tile spreads over all of a cache's sets.
+PITCH = 13 * PANEL
+
+_REGISTER_BYTES = 32
+_ROWS_IN_CACHE = 16
+
+
+@helper
+def multiply(
+    left: Pointer, left_step: int, right: Pointer, target: Pointer, rows: int, depth: int, columns: int, adds: bool
+) -> None:
+    """Set the tile `target` to `left @ right`, or add that to it. `right` is a tile, and `left` any matrix."""
+    row = 0
+    while row < rows:
+        # Six rows fill AVX2's registers. Fewer than four leave its multipliers waiting for their own results.
+        rest = rows - row
+        arguments = advance(left, row * left_step), left_step, right, advance(target, row * PITCH), depth, columns, adds
+        if rest >= 6 and rest != 8:
+            row += _multiply_rows(6, arguments)
+        elif rest >= 4:
+            row += _multiply_rows(4, arguments)
+        elif rest >= 2:
+            row += _multiply_rows(2, arguments)
+        else:
+            row += _multiply_rows(1, arguments)
+
+
+@helper
+def add_dot_products(
+    left: Pointer, right: Pointer, target: Pointer, target_step: int, left_rows: int, right_rows: int, columns: int
+) -> None:
+    """Add `left @ right.T` to `target`, which is any matrix. The other two are tiles."""
+    for first in range(0, right_rows, _ROWS_IN_CACHE):
+        others, count = advance(right, first * PITCH), min(_ROWS_IN_CACHE, right_rows - first)
+        row = 0
+        while row < left_rows:
+            rest, place = left_rows - row, advance(target, row * target_step + first)
+            arguments = advance(left, row * PITCH), others, place, target_step, count, columns
+            if rest >= 3 and rest != 4:
+                row += _dot_rows(3, arguments)
+            elif rest >= 2:
+                row += _dot_rows(2, arguments)
+            else:
+                row += _dot_rows(1, arguments)
+
+
+# The two inner loops are written as LLVM instructions because they are the same for any number of rows, and Numba
+# has no list of vectors that stays in registers. Each returns its number of rows.
+
+
+@intrinsic
+def _multiply_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
+    element, lanes = arguments[0].dtype, CACHE_LINE * 8 // arguments[0].dtype.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, left_step, right, target, depth, columns, adds = cgutils.unpack_tuple(builder, values[1])
+        factors = [_row(builder, left, row, left_step) for row in range(rows.literal_value)]
+        with cgutils.for_range_slice(builder, _index(0), columns, _index(lanes)) as (column, _):
+            totals = _totals(context, builder, element, lanes, len(factors))
+            with cgutils.for_range(builder, depth) as loop:
+                vector = _load(builder, element, _row(builder, right, PITCH, loop.index), column, lanes)
+                for row, total in zip(factors, totals, strict=True):
+                    factor = _broadcast(builder, builder.load(builder.gep(row, [loop.index])), lanes)
+                    builder.store(_multiply_add(builder, factor, vector, builder.load(total)), total)
+            with builder.if_else(adds) as (adding, setting):
+                for branch, write in (adding, _add_to), (setting, _store):
+                    with branch:
+                        for row, total in enumerate(totals):
+                            write(
+                                builder, element, _row(builder, target, row, _index(PITCH)), column, builder.load(total)
+                            )
+        return _index(len(factors))
+
+    return types.intp(rows, arguments), emit
+
+
+@intrinsic
+def _dot_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
+    element, lanes = arguments[0].dtype, _REGISTER_BYTES * 8 // arguments[0].dtype.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, right, target, target_step, count, columns = cgutils.unpack_tuple(builder, values[1])
+
+        def add_block(first: Any, size: int) -> None:
+            others = _row(builder, right, PITCH, first)
+            totals = [_totals(context, builder, element, lanes, size) for _ in range(rows.literal_value)]
+            with cgutils.for_range_slice(builder, _index(0), columns, _index(lanes)) as (column, _):
+                vectors = [_tile_vector(builder, element, left, row, column, lanes) for row in range(len(totals))]
+                for other in range(size):
+                    factor = _tile_vector(builder, element, others, other, column, lanes)
+                    for vector, row in zip(vectors, totals, strict=True):
+                        builder.store(_multiply_add(builder, factor, vector, builder.load(row[other])), row[other])
+            for row, sums in enumerate(totals):
+                place = _row(builder, target, row, target_step)
+                _add_to(builder, element, place, first, _lane_sums(builder, [*map(builder.load, sums)]))
+
+        in_fours = builder.and_(count, _index(-4))
+        for start, stop, size in (_index(0), in_fours, 4), (in_fours, count, 1):
+            with cgutils.for_range_slice(builder, start, stop, _index(size)) as (first, _):
+                add_block(first, size)
+        return _index(rows.literal_value)
+
+    return types.intp(rows, arguments), emit
+
+
+def _index(value: int) -> Any:
+    return cgutils.intp_t(value)
+
+
+def _row(builder: Any, pointer: Any, constant: int, variable: Any) -> Any:
+    """The pointer, advanced by the product of a row's number and the step between rows, in either order."""
+    return builder.gep(pointer, [builder.mul(_index(constant), variable)])
+
+
+def _tile_vector(builder: Any, element: Any, tile: Any, row: int, column: Any, lanes: int) -> Any:
+    return _load(builder, element, _row(builder, tile, row, _index(PITCH)), column, lanes)
+
+
+def _totals(context: Any, builder: Any, element: Any, lanes: int, count: int) -> list[Any]:
+    """Variables that start as zeros, and that LLVM will keep in registers."""
+    zeros = ir.VectorType(context.get_value_type(element), lanes)(None)
+    return [cgutils.alloca_once_value(builder, zeros) for _ in range(count)]
+
+
+def _add_to(builder: Any, element: Any, pointer: Any, offset: Any, vector: Any) -> None:
+    before = _load(builder, element, pointer, offset, vector.type.count)
+    _store(builder, element, pointer, offset, builder.fadd(before, vector))
