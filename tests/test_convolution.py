@@ -50,12 +50,14 @@ def test_mxnet_modulated_convolution(engine, name):
 
 @pytest.mark.parametrize(
     ("dtype", "geometry"),
-    [("float64", "float64"), ("float16", "float16"), ("bfloat16", "bfloat16"), ("float16", "float32")],
+    [("float16", "float32"), ("bfloat16", "bfloat16"), ("float16", "float16"), ("float64", "float64")],
 )
 @each_engine
 def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
+    if geometry in ("float16", "float64") and not isinstance(engine, (NumPy, Torch)):
+        pytest.skip("slow to compile, and the adapter does nothing for it that other tests miss")
     # So far along a row, a position rounded to a half type would be off by up to a sixteenth of a cell.
     case = problem(PLAIN, (1, 3, 200), geometry, stride=(1, 21))
     case = case.map(lambda array: array.astype(dtype), ("input", "weight", "bias", "gradient"))

@@ -1,5 +1,8 @@
 """The convolution's Numba and Triton kernels: against torchvision, on any strides, and where they cut up their work."""
 
+import tracemalloc
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,10 @@ import torchvision
 from convolution_cases import ARRAYS, DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, assert_close, problem, run, run_tensors
 from engines import NUMBA, TRITON, Torch, from_torch, name_of, to_torch
 from test_kernels import REARRANGEMENTS
+
+from regionops.ops.deform_conv.cpu import layer as cpu_layer
+from regionops.ops.deform_conv.cpu import pieces
+from regionops.runtime.cpu import jit
 
 PORTABLE = Torch("torch-portable", "portable")
 
@@ -106,3 +113,51 @@ def test_numpy_arrays_reversed_read_only_and_swapped(layer):
 
     for form in reversed_view, lambda array: array.astype(">f4"), np.asfortranarray:
         np.testing.assert_array_equal(case.call(**case.map(form).arrays()), case.call(**case.arrays()))
+
+
+@pytest.fixture
+def waves_of_few_images(monkeypatch):
+    """Makes the CPU cut small problems as it does large ones."""
+    monkeypatch.setattr(cpu_layer, "_WAVE_BYTES", 1 << 17)
+    monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 5)
+
+
+@pytest.mark.parametrize("layer", [PLAIN, DEPTHWISE, WIDE], ids=name_of)
+@pytest.mark.parametrize("spread", [0, 0.3, 1, 8])
+def test_the_cpu_gives_each_piece_of_work_the_rows_that_it_reaches(waves_of_few_images, layer, spread):
+    case = problem(layer, (7, 23, 7), stride=(2, 1), padding=(3, 1), dilation=(2, 1))
+    case.offset *= spread
+    case.offset[2, 0, 5, 5], case.offset[4, 0, 0, 0], case.offset[5, ::2] = -9, 22, 100
+    assert_agrees_with_torchvision(NUMBA, case)
+
+
+def test_cpu_scratch_stops_growing_with_the_batch(waves_of_few_images, thread_count):
+    def peak(images):
+        tensors = problem(WIDE, (images, 20, 20)).map(to_torch)
+        tracemalloc.start()  # it sees NumPy's arrays, which the scratch is, and not PyTorch's results
+        try:
+            run_tensors(NUMBA, tensors)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    thread_count(1)
+    run(NUMBA, problem(WIDE))
+    assert 100_000 < peak(40) < 1.1 * peak(4)
+
+
+def test_the_cpu_compiles_nothing_for_new_sizes():
+    run(NUMBA, problem(PLAIN))
+    with mock.patch.object(jit, "_DiskCache", side_effect=AssertionError("a new variant of a kernel")):
+        for layer in LAYERS:
+            case = problem(layer, (3, 4, 9), stride=(2, 3))
+            assert_close(run(NUMBA, case, ["offset"], layout="NHWC"), case.expected())
+
+
+def test_images_more_than_two_billion_elements_apart(device):
+    """Only the two images are ever touched, so on the CPU the rest takes no memory."""
+    engine, case = NUMBA if device == "cpu" else TRITON, problem(PLAIN, dtype="float16")
+    tensors = case.map(lambda array: to_torch(array, device))
+    memory = torch.empty(2**31 + 1024, dtype=torch.float16, device=device)
+    tensors.input = memory.as_strided(case.input.shape, (2**31 + 16, *tensors.input.stride()[1:])).copy_(tensors.input)
+    assert_close(run_tensors(engine, tensors), case.expected(), engine)

@@ -1,4 +1,4 @@
-"""The two decorators that Numba code is written with."""
+"""The decorators that Numba code is written with."""
 
 import os
 import pickle
@@ -37,6 +37,18 @@ def helper(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A helper for inner loops, where vectors must stay in registers."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def unspecialised(function: Function) -> Function:
+    """Let a helper's callers share one compilation. Numba would make another for each constant that they pass."""
+
+    def without_constants(kind: Any) -> Any:
+        return types.Tuple([*map(without_constants, kind)]) if type(kind) is types.Tuple else types.unliteral(kind)
+
+    dispatcher: Any = function
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda kinds, keywords: resolve([*map(without_constants, kinds)], keywords)
+    return function
 
 
 class kernel(Generic[Arguments, Result]):

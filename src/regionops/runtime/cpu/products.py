@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from regionops.runtime.cpu.jit import helper
+from regionops.runtime.cpu.jit import helper, unspecialised
 from regionops.runtime.cpu.memory import CACHE_LINE
 from regionops.runtime.cpu.simd import (
     Lowering,
@@ -33,6 +33,7 @@ _REGISTER_BYTES = 32
 _ROWS_IN_CACHE = 16
 
 
+@unspecialised
 @helper
 def multiply(
     left: Pointer, left_step: int, right: Pointer, target: Pointer, rows: int, depth: int, columns: int, adds: bool

@@ -6,7 +6,7 @@ arithmetic. One cell is then one vector, and the window is small enough to stay 
 
 from typing import NamedTuple
 
-from regionops.runtime.cpu.jit import helper, inlined
+from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
 from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, move, move_transposed, prefetch
 
@@ -124,6 +124,7 @@ def unpack(slab: Pointer, lanes: int, maps: HostArray, image: int, channel: int,
         _copy(source, 1, lanes, target, channel_step, column_step, channels, columns)
 
 
+@unspecialised
 @helper
 def copy_matrix(source: Pointer, source_steps: Pair, target: Pointer, target_steps: Pair, shape: Pair) -> None:
     """Copy between two matrices of any steps and float types."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from regionops.ops.deform_conv.cpu.convolving import convolve
-from regionops.ops.deform_conv.cpu.gradients import Arrays, differentiate
+from regionops.ops.deform_conv.cpu.gradients import Results, differentiate
 from regionops.ops.deform_conv.cpu.layer import describe, tap_shifts
 from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions, is_absent
 from regionops.ops.regions.cpu import channels_first
@@ -42,17 +42,12 @@ def backward(
         return
     gradient, input, offset, mask = _as_maps(options.layout, offset, gradient, input, offset, mask)
     to_input, to_offset, to_mask = _as_maps(options.layout, offset, to_input, to_offset, to_mask)
-    given, wanted = (
-        Arrays(input, offset, weight, to_bias, mask),
-        Arrays(to_input, to_offset, to_weight, to_bias, to_mask),
-    )
-    differentiate(
-        describe(options, input, offset, weight), tap_shifts(options, weight), threads, gradient, given, wanted
-    )
+    layer, wanted = describe(options, input, offset, weight), Results(to_input, to_offset, to_weight, to_bias, to_mask)
+    differentiate(layer, tap_shifts(options, weight), threads, gradient, input, offset, weight, mask, wanted)
 
 
 def _as_maps(layout: str, offset: HostArray, *arrays: HostArray) -> list[HostArray]:
-    """Each as `(N, C, H, W)`. An absent one has no images, and the offsets' type so that it needs no kernel of its own."""
+    """Each as `(N, C, H, W)`. An absent one has no images, and takes the offsets' type to spare a compilation."""
     return [
         np.empty((0, 0, 0, 0), offset.dtype) if is_absent(each.shape) else channels_first(each, layout)
         for each in arrays

@@ -1,15 +1,15 @@
-"""The copy of a wave's maps that samples are read from, and the like for their gradient.
+"""The copy of a wave's maps that samples are read from.
 
 Each strip has a *plane* of `(rows, W + 1, strip width)` in the type of the arithmetic. Its images lie one below the
 other with a row of zeros between them, and each row starts with a cell of zeros. So a sample needs no test for the
 border: its four cells are always there. The first two rows are zeros too, and samples off the map read cell 0.
 """
 
-from regionops.ops.deform_conv.cpu.layer import BLOCK_CHANNELS, Cuts, Layer, arithmetic_of
+from regionops.ops.deform_conv.cpu.layer import Cuts, Layer
 from regionops.ops.deform_conv.cpu.tiles import clear, place_in
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import inlined, kernel
-from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.products import PANEL
 from regionops.runtime.cpu.simd import address, advance
 from regionops.runtime.cpu.slabs import copy_matrix
@@ -17,8 +17,8 @@ from regionops.runtime.spec import ceil_divide
 
 OFF_MAP = 0
 TOP_ROWS = 2
-
-_JOB_ROWS = 16
+BAND_ROWS = 16
+"""The rows that one job copies."""
 
 
 def plane_cells(layer: Layer, images: int) -> int:
@@ -33,20 +33,8 @@ def pack(maps: HostArray, planes: HostArray, cuts: Cuts, thread_count: int) -> N
         for first, last in turns:
             _pack_rows(first, last, maps, planes, cuts.strips)
 
-    bands = ceil_divide(TOP_ROWS + len(maps) * (maps.shape[2] + 1) + 1, _JOB_ROWS)
+    bands = ceil_divide(TOP_ROWS + len(maps) * (maps.shape[2] + 1) + 1, BAND_ROWS)
     threads.share(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
-
-
-def unpack_sums(pieces: HostArray, reach: HostArray, maps: HostArray, cuts: Cuts, thread_count: int) -> None:
-    """Write the sum of several sets of planes, each of which holds only the rows in `reach[piece, block]`."""
-
-    def worker(turns: threads.Turns) -> None:
-        line = aligned_empty((maps.shape[3] * BLOCK_CHANNELS,), arithmetic_of(maps))
-        for first, last in turns:
-            _unpack_rows(first, last, pieces, reach, line, maps, cuts)
-
-    bands = ceil_divide(len(maps) * maps.shape[2], _JOB_ROWS)
-    threads.share(worker, bands * (len(cuts.blocks) - 1), threads.worth_using(thread_count, 2 * maps.size))
 
 
 @inlined
@@ -60,7 +48,7 @@ def _pack_rows(first: int, last: int, maps: HostArray, planes: HostArray, strips
     for job in range(first, last):
         band, strip = divmod(job, len(strips) - 1)
         channel, lanes = strips[strip], strips[strip + 1] - strips[strip]
-        for row in range(band * _JOB_ROWS, min((band + 1) * _JOB_ROWS, first_row(images, height) + 1)):
+        for row in range(band * BAND_ROWS, min((band + 1) * BAND_ROWS, first_row(images, height) + 1)):
             line = advance(address(planes), channel * planes.shape[1] + row * (width + 1) * lanes)
             image, y = divmod(row - TOP_ROWS, height + 1)
             if 0 <= image < images and y < height:
@@ -69,27 +57,3 @@ def _pack_rows(first: int, last: int, maps: HostArray, planes: HostArray, strips
                 copy_matrix(source, steps, advance(line, lanes), (1, lanes), (lanes, width))
             else:
                 clear(line, (width + 1) * lanes)
-
-
-@kernel
-def _unpack_rows(
-    first: int, last: int, pieces: HostArray, reach: HostArray, line: HostArray, maps: HostArray, cuts: Cuts
-) -> None:
-    images, channels, height, width = maps.shape
-    total = address(line)
-    for job in range(first, last):
-        band, block = divmod(job, len(cuts.blocks) - 1)
-        for strip in range(cuts.blocks[block], cuts.blocks[block + 1]):
-            channel, lanes = cuts.strips[strip], cuts.strips[strip + 1] - cuts.strips[strip]
-            for number in range(band * _JOB_ROWS, min((band + 1) * _JOB_ROWS, images * height)):
-                image, y = divmod(number, height)
-                row = first_row(image, height) + y
-                clear(total, width * lanes)
-                for piece in range(len(pieces)):
-                    if reach[piece, block, 0] <= row < reach[piece, block, 1]:
-                        plane = advance(address(pieces), (piece * channels + channel) * pieces.shape[2])
-                        part = advance(plane, (row * (width + 1) + 1) * lanes)
-                        for offset in range(width * lanes):
-                            total[offset] += part[offset]
-                target, steps = place_in(maps, image, channel, y, 0)
-                copy_matrix(total, (1, lanes), target, steps, (lanes, width))

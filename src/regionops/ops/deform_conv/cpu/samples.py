@@ -11,12 +11,13 @@ import numpy as np
 
 from regionops.ops.deform_conv.cpu.layer import BLOCK_CHANNELS, Layer
 from regionops.ops.deform_conv.cpu.planes import OFF_MAP, first_row
-from regionops.ops.deform_conv.cpu.tiles import Span, load_tile
+from regionops.ops.deform_conv.cpu.tiles import Span, clear, load_tile
 from regionops.runtime.cpu import simd
-from regionops.runtime.cpu.jit import helper, inlined
+from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, load, multiply_add, store
+from regionops.runtime.cpu.slabs import copy_matrix
 
 CORNERS = 4
 """In row-major order, wherever there is one of something for each."""
@@ -38,6 +39,9 @@ class Geometry(NamedTuple):
     """A row for each tap and corner: weight times mask."""
     panel: Any
     """One tap's samples for a panel of positions, channels last."""
+    dots: Any
+    """`(PITCH, taps, CORNERS)`: the dot products of each sample's gradient with its cells."""
+    to_masks: Any
 
 
 class Strip(NamedTuple):
@@ -49,13 +53,13 @@ class Strip(NamedTuple):
     """The strip's rows of a tile of samples, or of their gradients."""
 
 
-class Targets(NamedTuple):
-    plane: Pointer
-    to_plane: Pointer
-    dots: Pointer
-    """`(taps, PITCH, CORNERS)`: the dot products of each sample's gradient with its cells."""
+class Pull(NamedTuple):
     wants_plane: bool
     wants_dots: bool
+    plane: Pointer
+    to_plane: Pointer
+    """It starts at `first_cell`, which also takes whatever the samples off the map pass back."""
+    first_cell: int
 
 
 def empty_geometry(taps: int, dtype: Any) -> Geometry:
@@ -70,6 +74,8 @@ def empty_geometry(taps: int, dtype: Any) -> Geometry:
         aligned_empty((taps, PITCH), np.uint32),
         aligned_empty((CORNERS * taps, PITCH), dtype),
         aligned_empty((PANEL, BLOCK_CHANNELS), dtype),
+        np.zeros((PITCH, taps * CORNERS), dtype),
+        aligned_empty((taps, PITCH), dtype),
     )
 
 
@@ -83,6 +89,8 @@ def addresses(arrays: Geometry) -> Geometry:
         address(arrays.cells),
         address(arrays.factors),
         address(arrays.panel),
+        address(arrays.dots),
+        address(arrays.to_masks),
     )
 
 
@@ -92,7 +100,7 @@ def enter_tile(layer: Layer, span: Span, geometry: Geometry) -> None:
     line, column = divmod(span.first, layer.columns)
     image, row = divmod(line, layer.rows)
     for place in range(span.columns):
-        geometry.bases[place] = row * layer.stride_height if place < span.count else np.inf
+        geometry.bases[place] = row * layer.stride_height if place < span.length else np.inf
         geometry.bases[PITCH + place] = column * layer.stride_width
         geometry.origins[place] = first_row(image, layer.height) * (layer.width + 1) + 1
         column += 1
@@ -114,7 +122,7 @@ def enter_group(
 
 @helper
 def _locate(layer: Layer, shifts: HostArray, columns: int, geometry: Geometry) -> None:
-    """A sample with a NaN offset is off the map and has NaN for factors. The inner loop has no branch, and vectorises."""
+    """A sample with a NaN offset is off the map and has NaN for factors. LLVM vectorises the inner loop."""
     real = shifts.dtype.type
     zero, one, height, width = real(0), real(1), real(layer.height), real(layer.width)
     for tap in range(layer.taps):
@@ -138,19 +146,19 @@ def _locate(layer: Layer, shifts: HostArray, columns: int, geometry: Geometry) -
 
 
 def _for_any_strip(function: Callable[..., None]) -> Callable[..., None]:
-    """From `function(lanes, strip, ...)`, a helper `(strip, ...)` that holds a copy for each of the `STRIP_WIDTHS`."""
+    """A helper that calls `function` with the strip's width, one of `STRIP_WIDTHS`, as a constant first argument."""
     specialised = helper(function)
 
     @helper
-    def choose(strip: Strip, geometry: Geometry, arguments: Any) -> None:
+    def choose(strip: Strip, geometry: Geometry, planes: Any) -> None:
         if strip.lanes == BLOCK_CHANNELS:
-            specialised(BLOCK_CHANNELS, strip, geometry, arguments)
+            specialised(BLOCK_CHANNELS, strip, geometry, planes)
         elif strip.lanes == 8:
-            specialised(8, strip, geometry, arguments)
+            specialised(8, strip, geometry, planes)
         elif strip.lanes == 4:
-            specialised(4, strip, geometry, arguments)
+            specialised(4, strip, geometry, planes)
         else:
-            specialised(1, strip, geometry, arguments)
+            specialised(1, strip, geometry, planes)
 
     return choose
 
@@ -171,22 +179,23 @@ def gather(lanes: int, strip: Strip, geometry: Geometry, plane: Pointer) -> None
                 total = multiply_add(factors[3 * PITCH + place], load(cell, below + lanes, zero), total)
                 store(geometry.panel, place * lanes, total)
             rows = advance(strip.tile, tap * PITCH + start)
-            _transpose(geometry.panel, np.intp(lanes), rows, strip.taps * PITCH, np.intp(PANEL), np.intp(lanes))
+            _transpose(geometry.panel, lanes, rows, strip.taps * PITCH, PANEL, lanes)
 
 
 @_for_any_strip
-def pull_back(lanes: int, strip: Strip, geometry: Geometry, targets: Targets) -> None:
+def pull_back(lanes: int, strip: Strip, geometry: Geometry, pull: Pull) -> None:
     """From a tile of the samples' gradients, add to the plane's gradient and to `dots`, where wanted."""
-    plane, to_plane, dots, wants_plane, wants_dots = targets
+    wants_plane, wants_dots, plane, to_plane, first_cell = pull
     zero, four, below = simd.zeros(plane, lanes), simd.zeros(plane, CORNERS), strip.row_cells * lanes
     for start in range(0, strip.columns, PANEL):
         for tap in range(strip.taps):
             rows = advance(strip.tile, tap * PITCH + start)
-            _transpose(rows, strip.taps * PITCH, geometry.panel, np.intp(lanes), np.intp(lanes), np.intp(PANEL))
+            _transpose(rows, strip.taps * PITCH, geometry.panel, lanes, lanes, PANEL)
             cells = advance(geometry.cells, tap * PITCH + start)
             factors = advance(geometry.factors, CORNERS * tap * PITCH + start)
             for place in range(PANEL if wants_plane else 0):
-                share, cell = load(geometry.panel, place * lanes, zero), advance(to_plane, cells[place] * lanes)
+                share = load(geometry.panel, place * lanes, zero)
+                cell = advance(to_plane, max(cells[place] - first_cell, 0) * lanes)
                 for corner in range(CORNERS):
                     step = (corner >> 1) * below + (corner & 1) * lanes
                     store(cell, step, multiply_add(factors[corner * PITCH + place], share, load(cell, step, zero)))
@@ -194,35 +203,35 @@ def pull_back(lanes: int, strip: Strip, geometry: Geometry, targets: Targets) ->
                 share, cell = load(geometry.panel, place * lanes, zero), advance(plane, cells[place] * lanes)
                 upper = load(cell, 0, zero), load(cell, lanes, zero)
                 lower = load(cell, below, zero), load(cell, below + lanes, zero)
-                sums = advance(dots, (tap * PITCH + start + place) * CORNERS)
+                sums = advance(geometry.dots, ((start + place) * strip.taps + tap) * CORNERS)
                 store(sums, 0, simd.add_dots(share, upper + lower, load(sums, 0, four)))
 
 
 @helper
-def find_slopes(taps: int, columns: int, geometry: Geometry, dots: Pointer) -> None:
-    """Replace the offsets by their gradients, and the first rows of the factors by the masks'. Zero `dots` again."""
+def find_slopes(taps: int, columns: int, geometry: Geometry) -> None:
+    """Turn the dot products into `to_masks` and into the offsets' gradients, which replace the offsets."""
+    count = taps * CORNERS
+    copy_matrix(geometry.dots, (1, count), geometry.factors, (PITCH, 1), (count, columns))
+    clear(geometry.dots, count * columns)
     for tap in range(taps):
         offsets, masks = advance(geometry.offsets, 2 * tap * PITCH), advance(geometry.masks, tap * PITCH)
-        cells, to_masks = advance(geometry.cells, tap * PITCH), advance(geometry.factors, tap * PITCH)
-        sums = advance(dots, tap * PITCH * CORNERS)
+        cells, to_masks = advance(geometry.cells, tap * PITCH), advance(geometry.to_masks, tap * PITCH)
+        dots = advance(geometry.factors, CORNERS * tap * PITCH)
         for place in range(columns):
             down, across = offsets[place], offsets[PITCH + place]
-            corners = advance(sums, place * CORNERS)
-            upper_rise, lower_rise = corners[1] - corners[0], corners[3] - corners[2]
-            upper, lower = corners[0] + across * upper_rise, corners[2] + across * lower_rise
-            by_row, by_column = (
-                (lower - upper) * masks[place],
-                (upper_rise + down * (lower_rise - upper_rise)) * masks[place],
+            upper_rise, lower_rise = (
+                dots[PITCH + place] - dots[place],
+                dots[3 * PITCH + place] - dots[2 * PITCH + place],
             )
-            by_mask = upper + down * (lower - upper)
-            # Off the map, `across` is 0, and `down` is too unless an offset was NaN.
-            inside = cells[place] != OFF_MAP
-            offsets[place], offsets[PITCH + place] = (by_row, by_column) if inside else (across, across)
-            to_masks[place] = by_mask if inside else down
-        for offset in range(columns * CORNERS):
-            sums[offset] = 0
+            upper, lower = dots[place] + across * upper_rise, dots[2 * PITCH + place] + across * lower_rise
+            by_row, by_column = lower - upper, upper_rise + down * (lower_rise - upper_rise)
+            slopes = by_row * masks[place], by_column * masks[place], upper + down * by_row
+            # Off the map, `across` is 0, and so is `down` unless an offset was NaN.
+            slopes = slopes if cells[place] != OFF_MAP else (across, across, down)
+            offsets[place], offsets[PITCH + place], to_masks[place] = slopes
 
 
+@unspecialised
 @inlined
 def _transpose(source: Pointer, source_step: int, target: Pointer, target_step: int, rows: int, columns: int) -> None:
     """Once this is inlined its sizes are constants, and only one branch is left."""

@@ -5,7 +5,7 @@ Positions are counted through all the images of a wave, so that small maps fill 
 
 from typing import NamedTuple
 
-from regionops.runtime.cpu.jit import helper, inlined
+from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import Pointer, address, advance
@@ -16,42 +16,45 @@ class Span(NamedTuple):
     """The positions of a tile."""
 
     first: int
-    count: int  # type: ignore[assignment]
+    length: int
     columns: int
-    """`count`, rounded up to whole panels."""
+    """`length`, rounded up to whole panels."""
 
 
 @inlined
-def tile_length(positions: int, most: int) -> int:
+def tile_length(positions: int) -> int:
     """The length that cuts so many positions into the fewest tiles, evenly."""
-    tiles = max((positions + most - 1) // most, 1)
+    tiles = max((positions + PITCH - 1) // PITCH, 1)
     return max((positions + tiles * PANEL - 1) // (tiles * PANEL), 1) * PANEL
 
 
+@unspecialised
 @inlined
 def span_of(first: int, stop: int, most: int) -> Span:
     count = min(stop - first, most)
     return Span(first, count, (count + PANEL - 1) // PANEL * PANEL)
 
 
+@unspecialised
 @helper
 def load_tile(maps: HostArray, channel: int, channels: int, span: Span, tile: Pointer) -> None:
     """The columns after the last position get zeros."""
     done = 0
-    while done < span.count:
-        source, steps, count = _run(maps, channel, span.first + done, span.count - done)
+    while done < span.length:
+        source, steps, count = _run(maps, channel, span.first + done, span.length - done)
         copy_matrix(source, steps, advance(tile, done), (PITCH, 1), (channels, count))
         done += count
-    if span.count < span.columns:
+    if span.length < span.columns:
         for row in range(channels):
-            clear(advance(tile, row * PITCH + span.count), span.columns - span.count)
+            clear(advance(tile, row * PITCH + span.length), span.columns - span.length)
 
 
+@unspecialised
 @helper
 def store_tile(tile: Pointer, maps: HostArray, channel: int, channels: int, span: Span) -> None:
     done = 0
-    while done < span.count:
-        target, steps, count = _run(maps, channel, span.first + done, span.count - done)
+    while done < span.length:
+        target, steps, count = _run(maps, channel, span.first + done, span.length - done)
         copy_matrix(advance(tile, done), (PITCH, 1), target, steps, (channels, count))
         done += count
 
@@ -62,6 +65,7 @@ def clear(pointer: Pointer, count: int) -> None:
         pointer[offset] = 0
 
 
+@unspecialised
 @inlined
 def place_in(maps: HostArray, image: int, channel: int, row: int, column: int) -> tuple[Pointer, tuple[int, int]]:
     """An element's address, and the steps to the next channel and the next column."""
