@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regionops.ops.regions.arguments import MAX_COUNT, MAX_MAP_SIDE, _differs, _known, check_matches, map_sizes
+from regionops.ops.regions.arguments import MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
@@ -57,7 +57,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
     images, _, height, width = map_sizes(input.shape, options.layout)
     outputs, _, kernel_height, kernel_width = weight.shape
     rows, columns = result_sides(options, height, width, kernel_height, kernel_width)
-    if any(_known(size) and size < 1 for size in (height, width, rows, columns)):
+    if any(known(size) and size < 1 for size in (height, width, rows, columns)):
         raise ValueError(
             f"{NAME}: input must have at least one cell and, once padded, cover the dilated "
             f"{kernel_height}×{kernel_width} kernel, got {input.shape}"
@@ -71,7 +71,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
         ("elements in weight", weight.shape, MAX_COUNT),
         ("taps times positions in an image", (taps, rows, columns), MAX_SAMPLES),
     ):
-        if _known(*sizes) and math.prod(sizes) > limit:
+        if known(*sizes) and math.prod(sizes) > limit:
             raise ValueError(f"{NAME}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
     shape = _in_layout(options.layout, images, outputs, rows, columns)
     return (Spec(shape, input.dtype, input.channels_last and options.layout == "NCHW"),)
@@ -134,13 +134,13 @@ def _check_filters(options: AnyOptions, input: Spec, weight: Spec, bias: Spec) -
     if len(input.shape) != 4:
         raise ValueError(f"{NAME}: input must have shape ({', '.join(options.layout)}), got {input.shape}")
     channels = map_sizes(input.shape, options.layout)[1]
-    if channels is None or (_known(channels) and channels < 1):
+    if channels is None or (known(channels) and channels < 1):
         raise ValueError(f"{NAME}: input must have a known number of channels, at least one, got {input.shape}")
     wanted = f"{NAME}: weight must have shape (O, {channels} / groups, kernel height, kernel width)"
-    if len(weight.shape) != 4 or any(size is None or (_known(size) and size < 1) for size in weight.shape):
+    if len(weight.shape) != 4 or any(size is None or (known(size) and size < 1) for size in weight.shape):
         raise ValueError(f"{wanted} with no empty or unknown axis, got {weight.shape}")
     outputs, group_channels = weight.shape[:2]
-    if _known(channels, outputs, group_channels) and (
+    if known(channels, outputs, group_channels) and (
         channels % group_channels or outputs % (channels // group_channels)
     ):
         raise ValueError(f"{wanted}, where groups divides both {channels} and O, got {weight.shape}")
@@ -154,7 +154,7 @@ def _check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any
     groups = None if given is None else given // (2 * taps)
     if (
         groups is None
-        or (_known(groups, channels) and (groups < 1 or channels % groups))
+        or (known(groups, channels) and (groups < 1 or channels % groups))
         or not _fits(offset.shape, _in_layout(layout, images, 2 * taps * groups, rows, columns))
     ):
         wanted = ", ".join(map(str, _in_layout(layout, images, f"{2 * taps} × offset groups", rows, columns)))
@@ -168,4 +168,4 @@ def _check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any
 
 
 def _fits(shape: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    return len(shape) == len(wanted) and not any(map(_differs, shape, wanted))
+    return len(shape) == len(wanted) and not any(map(differs, shape, wanted))
