@@ -6,12 +6,14 @@ arithmetic. One cell is then one vector, and the window is small enough to stay 
 
 from typing import NamedTuple
 
-from regionops.runtime.cpu.jit import helper, inlined
+from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
 from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, move, move_transposed, prefetch
 
 # Cells copied for eight channels before turning to the next eight. Runs of 64 were a fifth slower.
 _RUN = 512
+
+Pair = tuple[int, int]
 
 
 class Window(NamedTuple):
@@ -120,6 +122,23 @@ def unpack(slab: Pointer, lanes: int, maps: HostArray, image: int, channel: int,
     for row in range(rows):
         source, target = advance(slab, row * columns * lanes), advance(corner, row * row_step)
         _copy(source, 1, lanes, target, channel_step, column_step, channels, columns)
+
+
+@unspecialised
+@helper
+def copy_matrix(source: Pointer, source_steps: Pair, target: Pointer, target_steps: Pair, shape: Pair) -> None:
+    """Copy between two matrices of any steps and float types."""
+    first, second = (1, 0) if source_steps[1] == 1 and target_steps[1] == 1 else (0, 1)
+    _copy(
+        source,
+        source_steps[first],
+        source_steps[second],
+        target,
+        target_steps[first],
+        target_steps[second],
+        shape[first],
+        shape[second],
+    )
 
 
 @inlined
