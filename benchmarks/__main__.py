@@ -3,15 +3,18 @@
 import argparse
 import contextlib
 import importlib.metadata
+import os
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from benchmarks import measure, pooling, report
+from benchmarks import convolution, measure, pooling, position_sensitive, report
 
-SUITES = (pooling,)
+SUITES = (pooling, position_sensitive, convolution)
+FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 PACKAGES = ("numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 
 
@@ -30,6 +33,7 @@ def main() -> None:
         parser.error(f"no row measures {arguments.only!r}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
+    torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for the floor too
 
     bandwidth = measure.copy_bandwidth(device)
     results = []
@@ -39,10 +43,14 @@ def main() -> None:
             f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr
         )
         results.append(measure.measure(row, device, bandwidth))
-    first_calls = [
-        "| `{}` | {:.1f} | {:.1f} |".format(operator, *measure.first_calls(operator, device))
-        for operator in dict.fromkeys(result.operator for result in results)
-    ]
+
+    def first_call(operator: str) -> str:
+        cold, warm = measure.first_calls(operator, FIRST_CALLS[operator], device)
+        return f"| `{operator}` | {cold:.1f} | {warm:.1f} |"
+
+    # Side by side, where each process can have two cores to itself.
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
+        first_calls = list(pool.map(first_call, dict.fromkeys(result.operator for result in results)))
 
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
     text = "\n\n".join(

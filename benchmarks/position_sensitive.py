@@ -10,6 +10,12 @@ import regionops
 from benchmarks.measure import Call, Row
 from benchmarks.workloads import WORKLOADS, Workload
 
+FIRST_CALLS = {
+    "ps_roi_pool": "maps, boxes, 7",
+    "ps_roi_align": "maps, boxes, 7",
+    "deform_ps_roi_pool": "maps, boxes, torch.ones(1, 2, 7, 7, device=maps.device), 7",
+}
+
 TRANS_STD = 0.1
 SCATTERED, PER_CLASS, ONE_CELL = "float32", "float32, offsets for each class", "float32, all bins on one cell"
 

@@ -13,7 +13,12 @@ from regionops.frameworks.torch.namespace import DTYPES
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
-interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+# It multiplies exactly whatever precision is named, but does not know all the names.
+interpreter.interpreter_builder.options = replace(
+    interpreter.interpreter_builder.options,
+    sanitize_overflow=False,
+    allowed_dot_input_precisions=("tf32", "tf32x3", "bf16x6", "ieee"),
+)
 
 
 def execute(kernel, options, backend, tensors, like):

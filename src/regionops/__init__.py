@@ -4,9 +4,10 @@ Every function takes the arrays of any one of these frameworks and returns that 
 same device and with gradients. Importing this package imports no framework and compiles nothing.
 """
 
+from regionops.ops.deform_conv.api import deform_conv2d
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.roi_average.api import prroi_pool, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
 __version__ = "0.1.0"
-__all__ = ["deform_ps_roi_pool", "prroi_pool", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"]
+__all__ = ["deform_conv2d", "deform_ps_roi_pool", "prroi_pool", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"]

@@ -147,7 +147,8 @@ class SelfDeformConv2d(nn.Conv2d):
         return deform_conv2d(input, offset, self.weight, self.bias, *geometry, mask, backend=self.backend)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, offset_groups={self.offset_groups}, modulated={self.modulated}"
+        plain = super().extra_repr()  # type: ignore[no-untyped-call]
+        return f"{plain}, offset_groups={self.offset_groups}, modulated={self.modulated}"
 
 
 def _divisor(module: str, argument: str, value: object, **counts: int) -> int:

@@ -1,5 +1,6 @@
 """MXNet's region operators, with its names, keywords and defaults, for the arrays of any supported framework."""
 
+from regionops.compat.mxnet._convolution import ModulatedDeformableConvolution
 from regionops.compat.mxnet._pooling import DeformablePSROIPooling, PSROIPooling, ROIPooling
 
-__all__ = ["DeformablePSROIPooling", "PSROIPooling", "ROIPooling"]
+__all__ = ["DeformablePSROIPooling", "ModulatedDeformableConvolution", "PSROIPooling", "ROIPooling"]

@@ -32,7 +32,7 @@ from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import next_power_of_two
 
-_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 2, 32, 4), Share(32, 2, 32, 4))
+_SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4), Share(32, 2, 32, 4))
 
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
@@ -100,9 +100,8 @@ def take_maxima(
     for _ in range(tl.max(tl.where(filled, (bottom - top) * (right - left), 0))):
         mask = filled & (row < bottom) & (channel < maps.channels)
         values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
-        # The first NaN wins and stays. Of two zeros the first stays too, which the maximum alone would not ensure.
-        winner = tl.where((values <= best) | (best != best), winner, row * maps.width + column)
-        best = tl.where(values == best, best, tl.maximum(values, best, tl.PropagateNan.ALL))
+        stays = (values <= best) | (best != best)  # so the first NaN wins
+        best, winner = tl.where(stays, best, values), tl.where(stays, winner, row * maps.width + column)
         wraps = column + 1 == right
         row, column = tl.where(wraps, row + 1, row), tl.where(wraps, left, column + 1)
     store_bins(pooled, box, bin, channel, mark_broken(tl.where(filled, best, 0), image), bins)

@@ -57,7 +57,8 @@ class Scalar:
 
 def as_constants(fields: Fields) -> Fields:
     """A named tuple, to be compiled into the kernel."""
-    return type(fields)(*map(Constant, fields))
+    kind: Callable[..., Fields] = type(fields)
+    return kind(*map(Constant, fields))
 
 
 class Launch(NamedTuple):

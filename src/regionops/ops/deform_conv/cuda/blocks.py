@@ -14,8 +14,11 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
+PROCESSORS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
 SMALLEST_PRODUCT = 16  # of the sides that `tl.dot` takes
 _WIDEST_MERGE = 32
+# Positions are numbered down strips of this many columns, so that a block's samples share their cells.
+_STRIP = tl.constexpr(8)
 
 
 class Grouping(NamedTuple):
@@ -51,28 +54,30 @@ class Grouping(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """What a program takes in one step."""
+    """What a program takes in one step. Each kernel has a function that gives its fastest on an H100."""
 
     positions: int
     lanes: int
     outputs: int
     warps: int
-    strip: int = 8
-    """Positions are numbered down strips of this many columns, so that a block's samples share their cells."""
+    registers: int = 0
+    """The most for a thread. With 128, an H100 runs 16 warps on each multiprocessor; 0 sets no limit."""
+    stages: int = 1
+    """With two, the operand that is not gathered is copied to shared memory a step ahead."""
+    looks_ahead: bool = False
+    """Whether to spend registers on loading early."""
+
+    # These are for `fit` to set.
     taps: int = 1
     run_slices: int = 1
     tap_blocks: int = 1
     output_blocks: int = 1
     """In one weight group."""
-    mode: int = 0
-    registers: int = 0
-    stages: int = 1
-    unroll: int = 1
 
     def fit(self, grouping: Grouping) -> "Blocks":
         """These blocks, cut down for few channels. Where runs are short, several taps fill a product's side."""
         lanes = min(self.lanes, next_power_of_two(grouping.run))
-        taps = max(self.taps, ceil_divide(SMALLEST_PRODUCT, lanes))
+        taps = ceil_divide(SMALLEST_PRODUCT, lanes)
         outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), SMALLEST_PRODUCT)
         return self._replace(
             lanes=lanes,
@@ -89,8 +94,8 @@ class Blocks(NamedTuple):
     def per_image(self, output: Buffer) -> int:
         """The blocks of positions in one image."""
         _, _, rows, columns = output.shape
-        lines = self.positions // self.strip
-        return ceil_divide(ceil_divide(columns, self.strip) * max(rows, lines), lines)
+        lines = self.positions // _STRIP.value
+        return ceil_divide(ceil_divide(columns, _STRIP.value) * max(rows, lines), lines)
 
     def launch(
         self, recipe: Recipe, kernel: Any, programs: int, grouping: Grouping, *arguments: Any, **constants: Any
@@ -103,12 +108,12 @@ class Blocks(NamedTuple):
 @jit
 def block_positions(blocks: Blocks, block: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """The row and column of each position in a block of an image, and whether there is such a position."""
-    lines: tl.constexpr = blocks.positions // blocks.strip
+    lines: tl.constexpr = blocks.positions // _STRIP
     # Strips are at least a block long, so a block runs over into the next once at most, and divides only scalars.
     length, number = tl.maximum(rows, lines), tl.arange(0, blocks.positions)
-    row = block * lines % length + number // blocks.strip
-    column = block * lines // length * blocks.strip + number % blocks.strip
-    row, column = tl.where(row < length, row, row - length), tl.where(row < length, column, column + blocks.strip)
+    row = block * lines % length + number // _STRIP
+    column = block * lines // length * _STRIP + number % _STRIP
+    row, column = tl.where(row < length, row, row - length), tl.where(row < length, column, column + _STRIP)
     return row, column, (row < rows) & (column < columns)
 
 
@@ -121,18 +126,24 @@ def slice_channels(blocks: Blocks, grouping: Grouping, slice: tl.tensor, lane: t
 
 
 @jit
-def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, mode: tl.constexpr = 0) -> tl.tensor:
-    """On tensor cores. Three products of split operands give float32 its full accuracy."""
+def product_depth(
+    blocks: Blocks, grouping: Grouping, slice: tl.tensor, first_tap: tl.tensor, depth: tl.tensor
+) -> tl.tensor:
+    """Along a product's side of `taps * lanes`: the channel, the tap, and whether both exist."""
+    _, _, channel, exists = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
+    tap = first_tap + depth // blocks.lanes
+    if grouping.taps % blocks.taps:
+        exists &= tap < grouping.taps
+    return channel, tap, exists
+
+
+@jit
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr = False) -> tl.tensor:
+    """On tensor cores. Several products of split operands give float32 its full accuracy."""
     if total.dtype == tl.float64:
         total = tl.dot(left, right, total, input_precision="ieee", out_dtype=tl.float64)
-    elif mode & 48:
-        left_rest = left - (left.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        right_rest = right - (right.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        if mode & 16:
-            total += tl.dot(left, right, tl.dot(left, right_rest, tl.dot(left_rest, right)))
-        else:
-            total = tl.dot(left, right, tl.dot(left, right_rest, tl.dot(left_rest, right, total)))
-    elif mode & 8:
+    elif TRANSPOSED:
+        # Operands whose summed axis is not the dense one: tensor cores take bfloat16 so, and tf32 only after a shuffle.
         total = tl.dot(left, right, total, input_precision="bf16x6")
     else:
         total = tl.dot(left, right, total, input_precision="tf32x3")

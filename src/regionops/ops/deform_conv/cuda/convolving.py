@@ -8,6 +8,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     Grouping,
     block_positions,
     multiply_add,
+    product_depth,
     slice_channels,
     zeros_for,
 )
@@ -21,7 +22,14 @@ from regionops.runtime.spec import ITEM_SIZES
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    return {2: Blocks(64, 64, 128, 4), 4: Blocks(64, 32, 128, 4), 8: Blocks(32, 16, 32, 4)}[item_size]
+    wide = grouping.group_outputs > 128
+    if item_size == 8:
+        return Blocks(32, 16, 64, 4)
+    if item_size == 4:
+        return Blocks(128, 32, 128, 8, looks_ahead=True) if wide else Blocks(64, 32, 128, 4, looks_ahead=True)
+    if wide:
+        return Blocks(64, 64, 256, 4, stages=2, looks_ahead=True)
+    return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.run <= 16)
 
 
 def convolve(
@@ -47,50 +55,66 @@ def convolve_samples(
     per_image: tl.tensor,
     WITH_BIAS: tl.constexpr,
 ) -> None:
-    """One program has a block of positions and a block of one group's outputs.
-
-    Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
-    """
+    """One program has a block of positions and a block of one group's outputs."""
     groups: tl.constexpr = grouping.outputs // grouping.group_outputs
-    group_slices: tl.constexpr = grouping.group_channels // grouping.run * blocks.run_slices
     program = tl.program_id(0)
-    output = program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs)
+    output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
     group, block = program // blocks.output_blocks % groups, program // (blocks.output_blocks * groups)
     image = block // per_image
     row, column, exists = block_positions(blocks, block % per_image, result.height, result.width)
     at = image, row[:, None, None], column[:, None, None], exists[:, None, None]
-    lane, depth = tl.arange(0, blocks.lanes)[None, None, :], tl.arange(0, blocks.taps * blocks.lanes)[:, None]
-    has_output = (output < grouping.group_outputs)[None, :]
 
-    total = zeros_for(input.data, blocks.positions, blocks.outputs)
-    steps: tl.constexpr = group_slices // blocks.unroll * blocks.tap_blocks
-    if blocks.mode & 1:
-        ahead = _locate_step(blocks, grouping, samples, at, group * steps, True)
-    for own_step in tl.range(steps, num_stages=blocks.stages):
-        step = group * steps + own_step
-        first_tap = step % blocks.tap_blocks * blocks.taps
-        if blocks.mode & 1:
-            y, x, factor = ahead
-            ahead = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
-        else:
-            y, x, factor = _locate_step(blocks, grouping, samples, at, step, True)
-        for sub in tl.static_range(blocks.unroll):
-            slice = step // blocks.tap_blocks * blocks.unroll + sub
-            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-            tap = first_tap + depth // blocks.lanes
-            places = filter_element(filters, output[None, :], channel, tap)
-            has_weight = has_channel & has_output
-            if grouping.taps % blocks.taps:
-                has_weight &= tap < grouping.taps
-            weights = tl.load(places, has_weight, 0)
-            _, _, lane_channel, has_lane = slice_channels(blocks, grouping, slice, lane)
-            values = gather(blocks, input, image, lane_channel, has_lane, y, x, factor)
-            total = multiply_add(values, weights, total, blocks.mode)
+    total = _sum_products(blocks, grouping, input, samples, filters, at, group, output, None)
+    if grouping.merged > 1 and tl.max((total != total).to(tl.int32)):
+        # The zeros between merged groups would hand one group's NaN to the others, so take them one at a time.
+        for member in range(grouping.merged):
+            alone = _sum_products(blocks, grouping, input, samples, filters, at, group, output, member)
+            total = tl.where(output // (grouping.group_outputs // grouping.merged) == member, alone, total)
 
-    output = (group * grouping.group_outputs + output)[None, :]
+    has_output = output < grouping.group_outputs
+    output += group * grouping.group_outputs
     if WITH_BIAS:
         total += tl.load(bias + output * bias_stride, has_output, 0).to(total.dtype)
     tl.store(element(result, image, output, row[:, None], column[:, None]), total, exists[:, None] & has_output)
+
+
+@jit
+def _sum_products(
+    blocks: Blocks,
+    grouping: Grouping,
+    input: Maps,
+    samples: Samples,
+    filters: Filters,
+    at: tl.tensor,
+    group: tl.tensor,
+    output: tl.tensor,
+    member: tl.tensor | None,
+) -> tl.tensor:
+    """Over a group's channels, or those of one member of it.
+
+    Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
+    """
+    steps: tl.constexpr = grouping.group_channels // grouping.run * blocks.run_slices * blocks.tap_blocks
+    lane, depth = tl.arange(0, blocks.lanes)[None, None, :], tl.arange(0, blocks.taps * blocks.lanes)[:, None]
+    total = zeros_for(input.data, blocks.positions, blocks.outputs)
+    if blocks.looks_ahead:
+        next_sample = _locate_step(blocks, grouping, samples, at, group * steps, True)
+    for own_step in tl.range(steps, num_stages=blocks.stages):
+        step = group * steps + own_step
+        if blocks.looks_ahead:
+            sample = next_sample
+            next_sample = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
+        else:
+            sample = _locate_step(blocks, grouping, samples, at, step, True)
+        slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
+        depth_channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
+        places = filter_element(filters, output, depth_channel, tap)
+        weights = tl.load(places, has_depth & (output < grouping.group_outputs), 0)
+        _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+        if member is not None:
+            has_channel &= channel // (grouping.group_channels // grouping.merged) % grouping.merged == member
+        total = multiply_add(gather(blocks, input, at[0], channel, has_channel, sample), weights, total)
+    return total
 
 
 @jit
@@ -98,6 +122,6 @@ def _locate_step(
     blocks: Blocks, grouping: Grouping, samples: Samples, at: tl.tensor, step: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     image, row, column, exists = at
-    _, offset_group, _, _ = slice_channels(blocks, grouping, step // blocks.tap_blocks * blocks.unroll, 0)
+    _, offset_group, _, _ = slice_channels(blocks, grouping, step // blocks.tap_blocks, 0)
     tap = step % blocks.tap_blocks * blocks.taps + tl.arange(0, blocks.taps)[None, :, None]
     return locate(grouping, samples, image, offset_group, tap, row, column, exists & (tap < grouping.taps) & wanted)

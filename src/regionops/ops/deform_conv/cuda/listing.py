@@ -18,7 +18,7 @@ from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
-from regionops.runtime.spec import ceil_divide, next_power_of_two
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
 _NEAR = tl.constexpr(3)  # cells around a tile that its windows always hold
@@ -77,11 +77,13 @@ class Listing:
         )
         self._zeroed = memory.part(0, sum(zeroed))
         tables = entries, extents, reaches, used, totals, job_count, jobs
-        self._lists = Lists(*tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0, Constant(most_jobs))
+        self._lists = Lists(
+            *tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0, Constant(most_jobs)
+        )
 
     @staticmethod
     def bytes_per_image(offset: Buffer) -> int:
-        return math.prod(offset.shape[1:]) // 2 * _TILES_TOUCHED.value * 4
+        return math.prod(offset.shape[1:]) // 2 * int(_TILES_TOUCHED.value) * ITEM_SIZES["int32"]
 
     def fill(self, samples: Samples, first_plane: int, planes: int) -> Lists:
         lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
@@ -102,6 +104,12 @@ def plane_of(grouping: Grouping, lists: Lists, plane: tl.tensor) -> tl.tensor:
 @jit
 def entries_of(samples: Samples, lists: Lists, plane_tap: tl.tensor) -> tl.tensor:
     return lists.entries + plane_tap.to(tl.int64) * (_TILES_TOUCHED * samples.offset.height * samples.offset.width)
+
+
+@jit
+def unpack_entry(lists: Lists, entry: tl.tensor) -> tl.tensor:
+    row = entry >> lists.column_bits
+    return row, entry - (row << lists.column_bits)
 
 
 @jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
-from regionops.ops.deform_conv.cuda.blocks import Grouping
+from regionops.ops.deform_conv.cuda.blocks import Blocks, Grouping
 from regionops.ops.deform_conv.shapes import AnyOptions
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import clip, jit
@@ -88,42 +88,29 @@ def read_corners(
     has_left, has_right = _inside(left, maps.width), _inside(left + 1, maps.width)
     upper = element(maps, image, channel, top, left)
     lower = upper + maps.row_stride
-    return (
+    corners = (
         tl.load(upper, has_top & has_left & has_channel, 0).to(y.dtype),
         tl.load(upper + maps.column_stride, has_top & has_right & has_channel, 0).to(y.dtype),
         tl.load(lower, has_bottom & has_left & has_channel, 0).to(y.dtype),
         tl.load(lower + maps.column_stride, has_bottom & has_right & has_channel, 0).to(y.dtype),
-        down,
-        across,
     )
+    return corners, down, across
 
 
 @jit
-def interpolate(
-    maps: Maps,
-    image: tl.tensor,
-    channel: tl.tensor,
-    has_channel: tl.tensor,
-    y: tl.tensor,
-    x: tl.tensor,
-    factor: tl.tensor,
+def gather(
+    blocks: Blocks, maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, sample: tl.tensor
 ) -> tl.tensor:
-    """Samples' values as a `(positions, taps * lanes)` operand of the maps' type."""
-    top_left, top_right, bottom_left, bottom_right, down, across = read_corners(maps, image, channel, has_channel, y, x)
-    upper, lower = factor * (1 - down), factor * down
-    value = upper * (1 - across) * top_left + upper * across * top_right
-    value = value + lower * (1 - across) * bottom_left + lower * across * bottom_right
-    return tl.reshape(value.to(maps.data.dtype.element_ty), (value.shape[0], value.shape[1] * value.shape[2]))
-
-
-@jit
-def gather(blocks, maps, image, channel, has_channel, y, x, factor):
-    if blocks.mode & 4:
-        values = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), maps.data.dtype.element_ty)
-        if image < maps.images:
-            values = interpolate(maps, image, channel, has_channel, y, x, factor)
-    else:
-        values = interpolate(maps, image, channel, has_channel, y, x, factor)
+    """Located samples' values, as a `(positions, taps * lanes)` operand of the maps' type."""
+    values = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), maps.data.dtype.element_ty)
+    # Always true. A branch hides these loads from the pipeliner, whose copies would go round L1.
+    if blocks.stages == 1 or image < maps.images:
+        y, x, factor = sample
+        corners, down, across = read_corners(maps, image, channel, has_channel, y, x)
+        upper, lower = factor * (1 - down), factor * down
+        total = upper * (1 - across) * corners[0] + upper * across * corners[1]
+        total = total + lower * (1 - across) * corners[2] + lower * across * corners[3]
+        values = tl.reshape(total.to(values.dtype), values.shape)
     return values
 
 

@@ -4,10 +4,12 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
+    PROCESSORS,
     Blocks,
     Grouping,
     block_positions,
     multiply_add,
+    product_depth,
     slice_channels,
     zeros_for,
 )
@@ -16,11 +18,17 @@ from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
-from regionops.runtime.spec import ITEM_SIZES
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    return {2: Blocks(64, 64, 256, 4), 4: Blocks(64, 32, 64, 4), 8: Blocks(32, 16, 32, 4)}[item_size]
+    if item_size == 8:
+        return Blocks(64, 32, 32, 4)
+    if item_size == 4:
+        return Blocks(128, 128, 32, 8) if grouping.run > 64 else Blocks(64, 64, 64 if grouping.run <= 32 else 32, 4)
+    if grouping.group_outputs <= 128:
+        return Blocks(64, 64, 128, 4, registers=128)
+    return Blocks(128, 64, 256 if grouping.outputs <= 256 else 64, 8, registers=128)
 
 
 def sample_gradients(
@@ -36,10 +44,13 @@ def sample_gradients(
 ) -> None:
     blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
     per_image = blocks.per_image(gradient)
+    programs = gradient.shape[0] * per_image * grouping.channels // grouping.offset_channels
+    # Taps have nothing to add up between them, so on a small map they too are shared out.
+    own_tap_blocks = ceil_divide(blocks.tap_blocks, ceil_divide(PROCESSORS, programs))
     blocks.launch(
         recipe,
         weigh_corners,
-        gradient.shape[0] * per_image * grouping.channels // grouping.offset_channels,
+        programs * ceil_divide(blocks.tap_blocks, own_tap_blocks),
         grouping,
         run_as_maps(gradient),
         run_as_maps(input),
@@ -47,6 +58,7 @@ def sample_gradients(
         filters,
         *(run_as_maps(result or gradient) for result in (to_offset, to_mask)),
         per_image,
+        own_tap_blocks * blocks.taps,
         TO_OFFSET=to_offset is not None,
         TO_MASK=to_mask is not None,
         SLOPE_AT_BORDER=slope_at_border,
@@ -65,15 +77,18 @@ def weigh_corners(
     to_offset: Maps,
     to_mask: Maps,
     per_image: tl.tensor,
+    own_taps: tl.tensor,
     TO_OFFSET: tl.constexpr,
     TO_MASK: tl.constexpr,
     SLOPE_AT_BORDER: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """One program has a block of positions and one offset group."""
+    """One program has a block of positions, one offset group and some taps."""
     offset_groups: tl.constexpr = grouping.channels // grouping.offset_channels
     slices: tl.constexpr = grouping.offset_channels // grouping.run * blocks.run_slices
-    offset_group, block = tl.program_id(0) % offset_groups, tl.program_id(0) // offset_groups
+    tap_shares = tl.cdiv(grouping.taps, own_taps)
+    start, program = tl.program_id(0) % tap_shares * own_taps, tl.program_id(0) // tap_shares
+    offset_group, block = program % offset_groups, program // offset_groups
     image = block // per_image
     row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
     at = image, row[:, None], column[:, None], exists[:, None]
@@ -83,95 +98,37 @@ def weigh_corners(
     kept = None
     if blocks.output_blocks == 1 and grouping.group_channels == grouping.channels:
         kept = _load_upstream(grouping, gradient, at, 0, tl.arange(0, blocks.outputs))
-    if not blocks.mode & 4:
-        if blocks.mode & 1:
-            ahead = locate(
-                grouping, samples, image, offset_group, tl.arange(0, blocks.taps)[None, :, None], row, column, exists
-            )
-        for first_tap in range(0, grouping.taps, blocks.taps):
-            tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
-            has_sample = exists & (tap < grouping.taps)
-            if blocks.mode & 1:
-                y, x, factor = ahead
-                ahead = locate(
-                    grouping,
-                    samples,
-                    image,
-                    offset_group,
-                    tap + blocks.taps,
-                    row,
-                    column,
-                    exists & (tap + blocks.taps < grouping.taps),
-                )
-            else:
-                y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
-            # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
-            zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
-            by_y, by_x, by_factor = zeros, zeros, zeros
-            for own_slice in range(slices):
-                slice = offset_group * slices + own_slice
-                own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
-                _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
-                corners = read_corners(input, image, channel, has_channel, y, x)
-                top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
-                bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
-                down, across = corners[4], corners[5]
-                top = top_left + across * (top_right - top_left)
-                bottom = bottom_left + across * (bottom_right - bottom_left)
-                by_y += bottom - top
-                by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
-                by_factor += top + down * (bottom - top)
-
-            number = offset_group * grouping.taps + tap
-            if TO_OFFSET:
-                if not SLOPE_AT_BORDER:
-                    factor = tl.where((y == -1) | (x == -1), 0, factor)
-                place = sample_element(to_offset, image, 2 * number, row, column)
-                tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
-                tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
-            if TO_MASK:
-                place = sample_element(to_mask, image, number, row, column)
-                tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
-    else:
-        # One sum for each thread's vector of lanes, so that threads exchange nothing until a tap's last slice is in.
-        dtype: tl.constexpr = tl.float64 if samples.in_float64 else tl.float32
-        zeros = tl.zeros((blocks.positions, blocks.taps, 1), dtype)
+    for first_tap in range(start, tl.minimum(start + own_taps, grouping.taps), blocks.taps):
+        tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
+        has_sample = exists & (tap < grouping.taps)
+        y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
+        # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
+        zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
         by_y, by_x, by_factor = zeros, zeros, zeros
-        for own_step in tl.range(
-            blocks.tap_blocks * slices, num_stages=blocks.stages if blocks.output_blocks == 1 else 1
-        ):
-            step = own_step
-            slice, first_tap = offset_group * slices + step % slices, step // slices * blocks.taps
-            tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
-            has_sample = exists & (tap < grouping.taps)
-            y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
+        for own_slice in range(slices):
+            slice = offset_group * slices + own_slice
+            # The corners come second. Triton keeps the later operand's layout, and would otherwise convert all four.
             own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
-            if image < input.images:
-                _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
-                corners = read_corners(input, image, channel, has_channel, y, x)
-                top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
-                bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
-                down, across = corners[4], corners[5]
-                top = top_left + across * (top_right - top_left)
-                bottom = bottom_left + across * (bottom_right - bottom_left)
-                by_y += tl.sum(bottom - top, 2, keep_dims=True)
-                by_x += tl.sum(
-                    (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left), 2, keep_dims=True
-                )
-                by_factor += tl.sum(top + down * (bottom - top), 2, keep_dims=True)
+            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+            corners, down, across = read_corners(input, image, channel, has_channel, y, x)
+            top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
+            bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
+            top = top_left + across * (top_right - top_left)
+            bottom = bottom_left + across * (bottom_right - bottom_left)
+            by_y += bottom - top
+            by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
+            by_factor += top + down * (bottom - top)
 
-            if step % slices == slices - 1:
-                number = offset_group * grouping.taps + tap
-                if TO_OFFSET:
-                    if not SLOPE_AT_BORDER:
-                        factor = tl.where((y == -1) | (x == -1), 0, factor)
-                    place = sample_element(to_offset, image, 2 * number, row, column)
-                    tl.store(place, factor * by_y, has_sample)
-                    tl.store(place + to_offset.channel_stride, factor * by_x, has_sample)
-                if TO_MASK:
-                    place = sample_element(to_mask, image, number, row, column)
-                    tl.store(place, by_factor, has_sample)
-                by_y, by_x, by_factor = zeros, zeros, zeros
+        number = offset_group * grouping.taps + tap
+        if TO_OFFSET:
+            if not SLOPE_AT_BORDER:
+                factor = tl.where((y == -1) | (x == -1), 0, factor)
+            place = sample_element(to_offset, image, 2 * number, row, column)
+            tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
+            tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
+        if TO_MASK:
+            place = sample_element(to_mask, image, number, row, column)
+            tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
 
 
 @jit
@@ -183,20 +140,19 @@ def _own_gradients(
     at: tl.tensor,
     slice: tl.tensor,
     first_tap: tl.tensor,
-    kept: tl.tensor,
+    kept: tl.tensor | None,
 ) -> tl.tensor:
-    """The gradients of the samples' values, as `(positions, taps, lanes)`."""
+    """Of the samples' values, as `(positions, taps, lanes)`. `kept` is the upstream gradient, if that is one block."""
     depth = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
-    group, _, channel, has_channel = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-    tap = first_tap + depth // blocks.lanes
+    group, _, _, _ = slice_channels(blocks, grouping, slice, 0)
+    channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
     total = zeros_for(gradient.data, blocks.positions, blocks.taps * blocks.lanes)
-    for output_block in tl.range(blocks.output_blocks, num_stages=blocks.stages):
-        output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
-        has_output = output < grouping.group_outputs
+    for first_output in range(0, grouping.group_outputs, blocks.outputs):
+        output = first_output + tl.arange(0, blocks.outputs)
         upstream = _load_upstream(grouping, gradient, at, group, output) if kept is None else kept
         places = filter_element(filters, output[:, None], channel, tap)
-        weights = tl.load(places, has_output[:, None] & has_channel & (tap < grouping.taps), 0)
-        total = multiply_add(upstream, weights, total, blocks.mode)
+        weights = tl.load(places, (output < grouping.group_outputs)[:, None] & has_depth, 0)
+        total = multiply_add(upstream, weights, total)
     return tl.reshape(total, (blocks.positions, blocks.taps, blocks.lanes))
 
 

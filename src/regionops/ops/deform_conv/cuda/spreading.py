@@ -16,7 +16,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
-from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of
+from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import clip, jit
@@ -25,10 +25,18 @@ from regionops.runtime.spec import ITEM_SIZES, arithmetic_type
 
 _CELLS = tl.constexpr(TILE.value**2)
 _QUEUE = tl.constexpr(128)
+_NARROW = tl.constexpr(SMALLEST_PRODUCT)
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    return {2: Blocks(32, 128, 128, 4), 4: Blocks(32, 64, 64, 4), 8: Blocks(16, 32, 32, 4)}[item_size]
+    narrow = grouping.run <= SMALLEST_PRODUCT
+    if item_size == 8:
+        return Blocks(32, 16, 32, 4) if narrow else Blocks(16, 64, 64, 4)
+    if item_size == 4:
+        return Blocks(32, 16, 64, 4) if narrow else Blocks(32, 128, 32, 4)
+    if grouping.run <= 64:
+        return Blocks(128, 64, 64, 4, registers=128)
+    return Blocks(128, 128, 128, 4) if grouping.run <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
 
 
 class InputGradient:
@@ -84,51 +92,20 @@ def spread_samples(
     for tap in range(grouping.taps):
         plane_tap = plane * grouping.taps + tap
         extent = lists.extents + 2 * (plane_tap * tiles + tile)
-        entries, count = entries_of(samples, lists, plane_tap) + tl.load(extent), tl.load(extent + 1)
-        share = tl.cdiv(count, parts)
-        stop = tl.minimum((part + 1) * share, count)
+        entries, length = entries_of(samples, lists, plane_tap) + tl.load(extent), tl.load(extent + 1)
+        share = tl.cdiv(length, parts)
+        stop = tl.minimum((part + 1) * share, length)
         for first in range(part * share, stop, _QUEUE):
             number = first + tl.arange(0, _QUEUE)
             entry = tl.load(entries + number, number < stop, -1)
-            row, column = _unpack(lists, entry)
+            row, column = unpack_entry(lists, entry)
             y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
-            queue = entry, y - top, x - left, factor
-            queued = tl.minimum(stop - first, _QUEUE)
-            if blocks.mode & 64:
-                for done in range(0, queued, blocks.positions):
-                    some = _take(blocks, queue, done)
-                    own_gradient = zeros_for(gradient.data, blocks.positions, blocks.lanes)
-                    for output_block in range(blocks.output_blocks):
-                        output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
-                        has_output = output < grouping.group_outputs
-                        outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
-                        weights = tl.load(filter_element(filters, output[:, None], channel, tap), has_output[:, None] & has_channel, 0)
-                        own_gradient = multiply_add(_upstream(gradient, lists, image, outputs, some), weights, own_gradient, blocks.mode)
-                    dtype: tl.constexpr = gradient.data.dtype.element_ty
-                    total = multiply_add(_cell_weights(some).to(dtype), own_gradient.to(dtype), total, blocks.mode)
+            queue, count = (entry, y - top, x - left, factor), tl.minimum(stop - first, _QUEUE)
+            task = image, group, channel, has_channel, tap
+            if blocks.lanes == _NARROW:
+                total = _multiply_then_spread(blocks, grouping, gradient, lists, filters, task, queue, count, total)
             else:
-                if blocks.mode & 2:
-                    kept = _cell_weights(queue).to(gradient.data.dtype.element_ty)
-                for output_block in tl.range(blocks.output_blocks, num_stages=blocks.stages if blocks.positions == _QUEUE else 1):
-                    output = output_block * blocks.outputs + tl.arange(0, blocks.outputs)
-                    has_output = output < grouping.group_outputs
-                    places = filter_element(filters, output[:, None], channel, tap)
-                    if blocks.mode & 1:
-                        weights = tl.load(places, has_output[:, None] & has_channel, 0)
-                    outputs = (group * grouping.group_outputs + output)[None, :], has_output[None, :]
-                    spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
-                    first_mode: tl.constexpr = 32 if blocks.mode & 128 else blocks.mode
-                    if blocks.positions == _QUEUE:
-                        upstream = _upstream(gradient, lists, image, outputs, queue)
-                        spread = multiply_add(kept if blocks.mode & 2 else _cell_weights(queue).to(upstream.dtype), upstream, spread, first_mode)
-                    else:
-                        for done in tl.range(0, queued, blocks.positions, num_stages=blocks.stages):
-                            some = _take(blocks, queue, done)
-                            upstream = _upstream(gradient, lists, image, outputs, some)
-                            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread, first_mode)
-                    if not blocks.mode & 1:
-                        weights = tl.load(places, has_output[:, None] & has_channel, 0)
-                    total = multiply_add(spread.to(weights.dtype), weights, total, blocks.mode)
+                total = _spread_then_multiply(blocks, grouping, gradient, lists, filters, task, queue, count, total)
 
     cell = tl.arange(0, _CELLS)[:, None]
     sums = job_sums + (cell * grouping.offset_channels + (channel - offset_group * grouping.offset_channels))
@@ -144,10 +121,62 @@ def spread_samples(
 
 
 @jit
+def _spread_then_multiply(
+    blocks: Blocks,
+    grouping: Grouping,
+    gradient: Maps,
+    lists: Lists,
+    filters: Filters,
+    task: tl.tensor,
+    queue: tl.tensor,
+    count: tl.tensor,
+    total: tl.tensor,
+) -> tl.tensor:
+    for first_output in range(0, grouping.group_outputs, blocks.outputs):
+        output = first_output + tl.arange(0, blocks.outputs)
+        if blocks.looks_ahead:
+            weights = _load_weights(grouping, filters, task, output)
+        spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
+        for done in range(0, count if blocks.positions < _QUEUE else 1, blocks.positions):
+            some = _take(blocks, queue, done)
+            upstream = _load_upstream(grouping, gradient, lists, task, output, some)
+            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread)
+        if not blocks.looks_ahead:
+            weights = _load_weights(grouping, filters, task, output)
+        total = multiply_add(spread.to(weights.dtype), weights, total)
+    return total
+
+
+@jit
+def _multiply_then_spread(
+    blocks: Blocks,
+    grouping: Grouping,
+    gradient: Maps,
+    lists: Lists,
+    filters: Filters,
+    task: tl.tensor,
+    queue: tl.tensor,
+    count: tl.tensor,
+    total: tl.tensor,
+) -> tl.tensor:
+    """The same sum in the other order, which takes less work where a slice is narrower than the outputs."""
+    dtype: tl.constexpr = gradient.data.dtype.element_ty
+    for done in range(0, count, blocks.positions):
+        some = _take(blocks, queue, done)
+        own = zeros_for(gradient.data, blocks.positions, blocks.lanes)
+        for first_output in range(0, grouping.group_outputs, blocks.outputs):
+            output = first_output + tl.arange(0, blocks.outputs)
+            weights = _load_weights(grouping, filters, task, output)
+            own = multiply_add(_load_upstream(grouping, gradient, lists, task, output, some), weights, own)
+        total = multiply_add(_cell_weights(some).to(dtype), own.to(dtype), total)
+    return total
+
+
+@jit
 def _take(blocks: Blocks, queue: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """A block of the queue's samples. Locating a whole queue at once gives each thread one, and repeats no work."""
     if blocks.positions < _QUEUE:
-        # A pipelined loop runs this for steps beyond its last, and Triton does not guard a gather there.
-        taken = (first + tl.arange(0, blocks.positions)) % _QUEUE
+        taken = first + tl.arange(0, blocks.positions)
         entry, y, x, factor = queue
         some = tl.gather(entry, taken, 0), tl.gather(y, taken, 0), tl.gather(x, taken, 0), tl.gather(factor, taken, 0)
     else:
@@ -156,23 +185,30 @@ def _take(blocks: Blocks, queue: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _upstream(gradient: Maps, lists: Lists, image: tl.tensor, outputs: tl.tensor, queue: tl.tensor) -> tl.tensor:
-    entry = queue[0][:, None]
-    row, column = _unpack(lists, entry)
-    return tl.load(element(gradient, image, outputs[0], row, column), (entry >= 0) & outputs[1], 0)
+def _load_weights(grouping: Grouping, filters: Filters, task: tl.tensor, output: tl.tensor) -> tl.tensor:
+    """`(outputs, lanes)`."""
+    _, _, channel, has_channel, tap = task
+    places = filter_element(filters, output[:, None], channel, tap)
+    return tl.load(places, (output < grouping.group_outputs)[:, None] & has_channel, 0)
 
 
 @jit
-def _cell_weights(queue: tl.tensor) -> tl.tensor:
-    _, y, x, factor = queue
+def _load_upstream(
+    grouping: Grouping, gradient: Maps, lists: Lists, task: tl.tensor, output: tl.tensor, some: tl.tensor
+) -> tl.tensor:
+    """`(samples, outputs)`."""
+    image, group, entry = task[0], task[1], some[0][:, None]
+    row, column = unpack_entry(lists, entry)
+    places = element(gradient, image, (group * grouping.group_outputs + output)[None, :], row, column)
+    return tl.load(places, (entry >= 0) & (output < grouping.group_outputs)[None, :], 0)
+
+
+@jit
+def _cell_weights(some: tl.tensor) -> tl.tensor:
+    """`(cells, samples)`."""
+    _, y, x, factor = some
     cell = tl.arange(0, _CELLS)[:, None]
     return _tent(y[None, :] - cell // TILE) * (_tent(x[None, :] - cell % TILE) * factor[None, :])
-
-
-@jit
-def _unpack(lists: Lists, entry: tl.tensor) -> tl.tensor:
-    row = entry >> lists.column_bits
-    return row, entry - (row << lists.column_bits)
 
 
 @jit

@@ -6,10 +6,12 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
+    PROCESSORS,
     Blocks,
     Grouping,
     block_positions,
     multiply_add,
+    product_depth,
     slice_channels,
     zeros_for,
 )
@@ -20,14 +22,20 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
 
-_PROCESSORS = 132  # an H100's. Asking the device would make the order of the sums depend on it.
 _BIAS_BLOCKS = Blocks(positions=128, lanes=1, outputs=64, warps=4)
 _ADDED_TILE = 2048
 
 
 def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
     """The blocks, and how many programs fit on a multiprocessor."""
-    return {2: (Blocks(64, 64, 128, 4), 3), 4: (Blocks(32, 64, 64, 4), 2), 8: (Blocks(16, 32, 32, 4), 2)}[item_size]
+    if item_size == 8:
+        return Blocks(16, 32, 64, 4), 4
+    if item_size == 4:
+        wide = grouping.run > 64 and grouping.group_outputs > 64
+        return (Blocks(64, 128, 128, 8), 1) if wide else (Blocks(32, 64, 64, 4), 3)
+    if grouping.group_outputs > 128:
+        return Blocks(64, 64, 256, 4, stages=2), 2
+    return Blocks(64, 64, 128, 4, registers=128, stages=2), 4
 
 
 class _Sum:
@@ -51,7 +59,9 @@ class _Sum:
         # The larger a gradient, the fewer parts it has.
         size = size_of(self._grouping)
         block = min(max(next_power_of_two(size // 1024), 8), _ADDED_TILE // 4)
-        self._recipe.launch(add_parts, ceil_divide(size, block), *arguments, BLOCK=block, BLOCK_PARTS=_ADDED_TILE // block)
+        self._recipe.launch(
+            add_parts, ceil_divide(size, block), *arguments, BLOCK=block, BLOCK_PARTS=_ADDED_TILE // block
+        )
 
 
 class WeightGradient(_Sum):
@@ -59,7 +69,7 @@ class WeightGradient(_Sum):
         blocks, resident = _blocks(grouping, ITEM_SIZES[gradient.dtype])
         self._blocks = blocks = blocks.fit(grouping)
         self._tiles = blocks.slices(grouping, grouping.channels) * blocks.tap_blocks * blocks.output_blocks
-        parts = max(min(resident * _PROCESSORS // self._tiles, run * blocks.per_image(gradient)), 1)
+        parts = max(min(resident * PROCESSORS // self._tiles, run * blocks.per_image(gradient)), 1)
         super().__init__(recipe, grouping, gradient.dtype, parts)
 
     def add(self, gradient: Buffer, input: Buffer, samples: Samples) -> None:
@@ -75,7 +85,7 @@ class BiasGradient(_Sum):
         outputs = gradient.shape[1]
         grouping = Grouping(1, outputs, 1, 1, 1, 1, outputs, 1, 1)
         self._blocks = blocks = _BIAS_BLOCKS.fit(grouping)
-        parts = min(ceil_divide(4 * _PROCESSORS, blocks.output_blocks), run * blocks.per_image(gradient))
+        parts = min(ceil_divide(4 * PROCESSORS, blocks.output_blocks), run * blocks.per_image(gradient))
         super().__init__(recipe, grouping, gradient.dtype, parts)
 
     def add(self, gradient: Buffer) -> None:
@@ -108,27 +118,20 @@ def weigh_samples(
     has_output = output < grouping.group_outputs
 
     total = zeros_for(input.data, blocks.taps * blocks.lanes, blocks.outputs)
-    stop = gradient.images * per_image
-    if blocks.mode & 1:
-        ahead = _locate_block(blocks, grouping, samples, offset_group, tap, part, per_image)
-    for block in tl.range(part, stop, parts, num_stages=blocks.stages):
-        image = block // per_image
+    next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, part, per_image)
+    for block in tl.range(part, gradient.images * per_image, parts, num_stages=blocks.stages):
+        image, sample = block // per_image, next_sample
         row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
-        if blocks.mode & 1:
-            y, x, factor = ahead
-            ahead = _locate_block(blocks, grouping, samples, offset_group, tap, block + parts, per_image)
-        else:
-            y, x, factor = _locate_block(blocks, grouping, samples, offset_group, tap, block, per_image)
+        next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, block + parts, per_image)
         places = element(gradient, image, group * grouping.group_outputs + output, row[:, None], column[:, None])
         upstream = tl.load(places, exists[:, None] & has_output, 0)
-        values = gather(blocks, input, image, channel, has_channel, y, x, factor)
-        total = multiply_add(tl.trans(values), upstream, total, blocks.mode)
+        values = gather(blocks, input, image, channel, has_channel, sample)
+        total = multiply_add(tl.trans(values), upstream, total, TRANSPOSED=True)
 
     depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
-    _, _, depth_channel, has_depth = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-    depth_tap = first_tap + depth // blocks.lanes
+    depth_channel, depth_tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
     places = filter_element(sums, output, depth_channel, depth_tap) + part.to(tl.int64) * sums.size
-    _add_to(places, total, has_depth & (depth_tap < grouping.taps) & has_output, resumes)
+    _add_to(places, total, has_depth & has_output, resumes)
 
 
 @jit

@@ -1,0 +1,185 @@
+"""Deformable convolution as PyTorch modules, as a registered operator, and under MXNet's name."""
+
+import copy
+import io
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from convolution_cases import BARE, PLAIN, assert_close, problem
+from engines import to_torch
+from torch import nn
+
+from regionops.compat.mxnet import ModulatedDeformableConvolution
+from regionops.torch import DeformConv2d, SelfDeformConv2d
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_module_has_the_parameters_and_results_of_torchvisions(bias):
+    modules = []
+    for kind in DeformConv2d, torchvision.ops.DeformConv2d:
+        torch.manual_seed(0)
+        modules.append(kind(6, 4, (2, 3), (2, 1), 1, (1, 2), 2, bias))
+    ours, theirs = modules
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    case = problem(PLAIN, (2, 7, 6), stride=(2, 1), dilation=(1, 2)).map(to_torch)
+    for twin in ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
+        torch.testing.assert_close(twin(case.input, case.offset, case.mask), theirs(case.input, case.offset, case.mask))
+    torch.testing.assert_close(ours(case.input, case.offset), theirs(case.input, case.offset))
+    assert "kernel_size=(2, 3), stride=(2, 1)" in repr(ours) and b"_convolution" not in pickle.dumps(ours)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DeformConv2d(6, 4, 3, groups=3), "groups must be a positive divisor of out_channels, 4, got 3"),
+        (lambda: DeformConv2d(0, 4, 3), "in_channels must be positive, got 0"),
+        (lambda: DeformConv2d(6, 4, (3, 0)), r"kernel_size must be positive, got \(3, 0\)"),
+        (lambda: SelfDeformConv2d(6, 4, 3, offset_groups=4), "offset_groups must be a positive divisor of in_channels"),
+    ],
+)
+def test_modules_refuse_impossible_sizes(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernel_size": 3, "stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2},
+        {"kernel_size": (2, 3), "padding": "same", "bias": False},
+        {"kernel_size": 3, "padding": "valid"},
+        {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("modulated", [True, False])
+def test_a_self_deforming_layer_starts_as_the_convolution_that_it_replaces(settings, modulated):
+    conv, maps = nn.Conv2d(6, 4, **settings).double().eval(), torch.randn(2, 6, 7, 8).double()
+    layer = SelfDeformConv2d.from_conv(conv, offset_groups=2, modulated=modulated)
+    assert layer.weight is conv.weight and layer.bias is conv.bias and not layer.training
+    torch.testing.assert_close(layer(maps), conv(maps))
+    torch.testing.assert_close(layer(maps[0]), conv(maps[0]))
+
+
+def test_a_self_deforming_layer_learns_a_shift_that_its_kernel_cannot_reach():
+    torch.manual_seed(0)
+    maps = nn.functional.interpolate(torch.randn(4, 1, 5, 5), size=32, mode="bicubic")
+    layer = SelfDeformConv2d(1, 1, 1)
+    optimiser = torch.optim.Adam(layer.parameters(), 0.05)
+    nn.init.ones_(layer.weight)
+    for _ in range(150):
+        optimiser.zero_grad()
+        (layer(maps)[..., :-2] - maps[..., 2:]).square().mean().backward()
+        optimiser.step()
+    torch.testing.assert_close(layer.offset_bias[:2].detach(), torch.tensor([0.0, 2.0]), atol=0.05, rtol=0)
+    layer.reset_parameters()
+    assert not layer.offset_weight.any() and not layer.offset_bias.any()
+
+
+def test_what_checkpoints_of_a_self_deforming_layer_hold():
+    layer = SelfDeformConv2d(6, 4, (2, 3), offset_groups=2)
+    shapes = {name: tuple(tensor.shape) for name, tensor in layer.state_dict().items()}
+    assert shapes == {"weight": (4, 6, 2, 3), "bias": (4,), "offset_weight": (36, 6, 2, 3), "offset_bias": (36,)}
+    maps, predicted = (
+        torch.randn(1, 6, 5, 5),
+        nn.init.normal_(layer.offset_bias)[None, :, None, None].repeat(1, 1, 4, 3),
+    )
+    mask = 2 * predicted[:, 24:].sigmoid()
+    expected = torchvision.ops.deform_conv2d(maps, predicted[:, :24], layer.weight, layer.bias, mask=mask)
+    torch.testing.assert_close(layer(maps), expected)
+
+
+def test_the_convolution_schema_that_exported_models_store():
+    assert str(torch.ops.regionops.deform_conv2d.default._schema) == (
+        "regionops::deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor bias, Tensor mask, "
+        "int stride_height, int stride_width, int padding_height, int padding_width, int dilation_height, "
+        "int dilation_width, str layout, bool slope_at_border, str backend) -> Tensor"
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "memory_format"), [(PLAIN, torch.channels_last), (BARE, torch.contiguous_format)], ids=["plain", "bare"]
+)
+def test_convolution_opcheck(layer, memory_format):
+    case = problem(layer).map(to_torch).map(lambda maps: maps.to(memory_format=memory_format), ["input"])
+    given = case.input, case.offset, case.weight, case.bias, case.mask
+    arrays = [torch.empty(0) if tensor is None else tensor.requires_grad_() for tensor in given]
+    outcomes = torch.library.opcheck(
+        torch.ops.regionops.deform_conv2d.default, (*arrays, *[1] * 6, "NCHW", True, "auto")
+    )
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_a_self_deforming_layer_compiles_and_exports():
+    layer = SelfDeformConv2d(6, 10, (2, 3), padding=1, bias=False, offset_groups=2)
+    nn.init.normal_(layer.offset_bias)
+
+    def check(module, *size):
+        maps = torch.randn(size[0], 6, *size[1:], requires_grad=True)
+        results = [each(maps) for each in (module, layer)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(result.float().sum(), maps) for result in results))
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    check(compiled, 3, 7, 9)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(compiled, 4, 11, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        maps = torch.randn(3, 6, 7, 9)
+        assert torch.equal(compiled(maps), layer(maps)) and layer(maps).dtype == torch.bfloat16
+
+    stored, sizes = io.BytesIO(), dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    torch.export.save(torch.export.export(layer, (torch.randn(3, 6, 7, 9),), dynamic_shapes=[sizes]), stored)
+    program = torch.export.load(stored)
+    assert torch.ops.regionops.deform_conv2d.default in [node.target for node in program.graph.nodes]
+    check(program.module(), 4, 11, 8)
+
+
+@pytest.mark.parametrize("name", ["basic", "batch", "groups"])
+def test_mxnets_convolution_by_its_own_name(device, name):
+    record = np.load(DATA / f"mxnet_modulated_conv_{name}.npz")
+    arrays = {key: record[key] for key in ("data", "offset", "mask", "weight", "bias") if key in record}
+    if device == "cuda":
+        arrays = {key: to_torch(array, device) for key, array in arrays.items()}
+    assert_close({"output": ModulatedDeformableConvolution(**arrays, **json.loads(str(record["params"])))}, record)
+
+
+MXNET_KEYWORDS = {"kernel": (2, 3), "pad": (1, 1), "stride": (), "num_filter": 10, "num_deformable_group": 2}
+
+
+def test_mxnets_convolution_has_gradients_and_no_slope_at_minus_one():
+    case = replace(problem(PLAIN), slope_at_border=False)
+    case.offset[:] = 0
+    tensors = {name: to_torch(array).requires_grad_() for name, array in case.arrays().items()}
+    others = {name: tensor for name, tensor in tensors.items() if name != "input"}
+    output = ModulatedDeformableConvolution(tensors["input"], **others, **MXNET_KEYWORDS)
+    output.backward(to_torch(case.gradient))
+    assert_close({"output": output, **{name: tensor.grad for name, tensor in tensors.items()}}, case.expected())
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"num_filter": 5}, ValueError, r"weight must have shape \(5, 6, 2, 3\), got \(10, 6, 2, 3\)"),
+        ({"num_group": 2}, ValueError, r"weight must have shape \(10, 3, 2, 3\)"),
+        ({"num_group": 4}, ValueError, "num_group must be a positive divisor of the 6 channels, got 4"),
+        ({"num_deformable_group": 1}, ValueError, r"offset must have shape \(N, 12, H', W'\)"),
+        ({"kernel": None}, TypeError, "kernel must be an integer, got None"),
+        ({"bias": None}, TypeError, "bias must be an array unless no_bias is set"),
+        ({"mask": None}, TypeError, "mask must be an array"),
+        ({"layout": "NHWC"}, ValueError, "layout must be None or 'NCHW'"),
+    ],
+)
+def test_mxnets_convolution_checks_its_keywords_against_the_arrays(change, error, message):
+    arrays = problem(PLAIN).arrays()
+    with pytest.raises(error, match=f"ModulatedDeformableConvolution: {message}"):
+        ModulatedDeformableConvolution(arrays.pop("input"), **arrays | MXNET_KEYWORDS | change)

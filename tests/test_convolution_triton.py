@@ -1,0 +1,130 @@
+"""Where the convolution's Triton kernels cut up their work, and what only a real GPU can show of them."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from convolution_cases import PLAIN, Layer, assert_close, problem, run, run_tensors
+from engines import NUMBA, TRITON, name_of, to_torch
+
+from regionops.frameworks.torch import execution
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+POINTWISE = Layer("pointwise", 8, 8, (1, 1), offset_groups=2)
+
+
+def test_triton_takes_a_batch_in_runs_of_images_and_of_offset_groups(monkeypatch):
+    case = problem(POINTWISE, (3, 4, 5), padding=(0, 0))
+    monkeypatch.setattr(execution, "_plans", {})
+    for budget in 1, 4000:
+        monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
+        execution._plans.clear()
+        assert_close(run(TRITON, case), case.expected())
+
+
+def test_triton_scratch_stops_growing_with_the_batch():
+    from regionops.ops.deform_conv import api, shapes
+
+    def scratch_elements(images):
+        maps, offset, mask = (torch.empty(images, channels, 64, 64, device="meta") for channels in (256, 18, 9))
+        options = shapes.GradientOptions(*api.conv_options("", 1, 1, 1, "NCHW"), *[True] * 5)
+        tensors = maps, maps, offset, torch.empty(256, 256, 3, 3, device="meta"), mask
+        recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, tensors, None)
+        return sum(np.prod(spec.shape) for spec in recipe.allocations[5:])
+
+    assert scratch_elements(1) < scratch_elements(220) == scratch_elements(440)
+
+
+def test_triton_shares_out_a_crowded_tile():
+    """All samples lie on the corner of four tiles, and are more than one program takes."""
+    case = problem(POINTWISE, (1, 15, 18), padding=(0, 0))
+    rows, columns = np.mgrid[:15, :18]
+    case.offset[0, 0], case.offset[0, 1] = 7.25 - rows, 7.5 - columns
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+def test_triton_finds_samples_that_come_from_afar():
+    case = problem(POINTWISE, (1, 18, 27), stride=(2, 1), padding=(0, 0))
+    case.offset[:] *= 8
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "channels"), [(90, "float16", 256), (80, "bfloat16", 128), (90, "float32", 8)]
+)
+def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
+    printed = fresh_process(f"""
+        import torch, regionops
+        from regionops.frameworks.torch import execution
+        from regionops.runtime.cuda import launcher
+
+        binaries = set()
+
+        def compile_only(kernel, options, backend, tensors, like):
+            recipe = execution.record(kernel, options, tensors, like)
+            binaries.update(launcher.prepare(recipe, {capability}))
+            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
+
+        execution.execute = compile_only
+        shapes = (2, {channels}, 40, 40), (2, 18, 40, 40), ({channels}, {channels}, 3, 3), ({channels},), (2, 9, 40, 40)
+        *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
+        output = regionops.deform_conv2d(*arrays, padding=1, mask=mask)
+        output.backward(torch.empty_like(output))
+        print(max(binary.shared_bytes for binary in binaries), *sorted({{binary.name for binary in binaries}}))
+    """)
+    shared_bytes, *names = printed.split()
+    assert int(shared_bytes) <= 99 * 1024  # all that a program may have on compute capability 8.6 and 8.9
+    assert names == [
+        *("add_parts", "clear_counts", "convolve_samples", "copy_maps", "pack_filters", "search_windows"),
+        *("spread_samples", "sum_outputs", "weigh_corners", "weigh_samples", "widen_windows"),
+    ]
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer("128", 128, 128), "bfloat16"),
+        (Layer("256", 256, 256), "float16"),
+        (Layer("uneven", 328, 264), "float16"),
+        (Layer("uneven", 328, 264), "float32"),
+        (Layer("resnext", 256, 256, groups=32), "float16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else name_of(value),
+)
+def test_the_gpu_agrees_with_the_cpu_on_wide_layers_and_repeats_its_bits(layer, dtype):
+    case = problem(layer, (2, 50, 76), dtype)
+    first, second = run(TRITON, case), run(TRITON, case)
+    assert_close(first, run(NUMBA, case.map(lambda array: array.astype(np.float32))), TRITON)
+    assert all(first[name].tobytes() == second[name].tobytes() for name in first)
+
+
+def on_the_gpu(size, seed=0):
+    return problem(PLAIN, size, seed=seed).map(lambda array: to_torch(array, "cuda"))
+
+
+@on_a_gpu
+def test_a_cuda_graph_replays_a_convolution_and_its_gradients():
+    static, fresh = on_the_gpu((2, 30, 40)), on_the_gpu((2, 30, 40), seed=1)
+    expected = run_tensors(TRITON, fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run_tensors(TRITON, static)
+    for name in *static.arrays(), "gradient":
+        getattr(static, name).detach().copy_(getattr(fresh, name).detach())
+    graph.replay()
+    assert all(torch.equal(results[name], expected[name]) for name in expected)
+
+
+@on_a_gpu
+def test_new_batch_and_image_sizes_load_no_new_gpu_kernel(caplog):
+    from regionops.runtime.cuda import compiler
+
+    run_tensors(TRITON, on_the_gpu((2, 30, 40)))
+    known = len(compiler._binaries)
+    with caplog.at_level(logging.INFO, "regionops.compile"):
+        for size in (1, 16, 32), (3, 17, 5), (5, 200, 304), (1, 2, 2):
+            run_tensors(TRITON, on_the_gpu(size))
+    assert len(compiler._binaries) == known and not caplog.records
