@@ -14,7 +14,7 @@ from regionops.compat import mxnet
 DATA = Path(__file__).parent / "data"
 RECORDS = sorted(path.stem.removeprefix("mxnet_") for path in DATA.glob("mxnet_*roi_*.npz"))
 # One for each stand-in, for the engines that are slow to trace or to interpret.
-SHORT_LIST = "roi_pooling_edges", "psroi_pooling_groups_edges", "deform_psroi_zero_trans"
+SHORT_LIST = "roi_pooling_edges", "psroi_pooling_groups_edges", "deform_psroi_no_trans"
 
 
 def is_quick(engine):

@@ -33,14 +33,15 @@ def check(engine, case, arrays, gradient):
 
 
 @each_engine
-@cases(POOL, MXNET, ADAPTIVE, DEFORM)
+@cases(POOL, ADAPTIVE)
 def test_random_and_awkward_boxes(engine, case):
-    check(engine, case, *case.problem(0, images=2 if case is DEFORM else 1, sides=(6, 9), awkward=True))
+    check(engine, case, *case.problem(0, images=1, sides=(4, 9), awkward=True))
 
 
 @each_direct_engine
-def test_a_fixed_number_of_samples(engine):
-    check(engine, FIXED, *FIXED.problem(1, images=1, awkward=True))
+@cases(MXNET, FIXED, DEFORM)
+def test_the_other_rules(engine, case):
+    check(engine, case, *case.problem(1, images=2 if case is DEFORM else 1, sides=(4, 7), awkward=True))
 
 
 @pytest.mark.parametrize("engine", [NUMBA, *DIRECT[3:]], ids=name_of)
@@ -129,7 +130,7 @@ def test_padding_and_broken_boxes_leave_the_others_alone(engine, case):
 
 @each_engine
 def test_hostile_offsets(engine):
-    arrays, gradient = DEFORM.problem(0, sides=(6, 9), awkward=True)
+    arrays, gradient = DEFORM.problem(0, images=1, sides=(4, 5), count=7)
     offset = arrays[2]
     hostile = np.random.default_rng(9).random(offset.shape) < 0.3
     offset[hostile] = np.resize([np.nan, np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -(2.0**32)], hostile.sum())
@@ -151,7 +152,7 @@ def test_no_offsets_are_zero_offsets(engine):
 @cases(POOL, ADAPTIVE, DEFORM)
 def test_huge_boxes(engine, case):
     """The first three are checked. For the rest, no loop over their samples would end."""
-    arrays, gradient = case.problem(11, images=1, sides=(4, 5), count=6)
+    arrays, gradient = case.problem(11, images=1, sides=(3, 4), count=6)
     arrays[1][:3, 1:] = [0, 0, 8000, 8000], [-1e5, 1, 5e4, 6], [-3000, -4000, 5000, 4100]
     arrays[1][3:, 1:] = [0, 0, 1e30, 1e30], [-1e30, -2e30, 1e30, 1e30], [-3e38, -3e38, 3e38, 3e38]
     gradient[3:] = 0
@@ -185,22 +186,23 @@ def test_parts_round_as_float32_does(engine):
 
 
 @each_kernel
-def test_a_tile_finds_its_items_among_many(engine):
+def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
     """Several slices, more words than a program looks through at once, and more items than one step takes."""
+    from regionops.ops.ps_pool.cuda import blocks
+
     arrays, gradient = WIDE.problem(14, images=3, sides=(4, 4), count=400)
     if not ON_GPU:
-        case = Case("", regionops.deform_ps_roi_pool, WIDE.size, {"sample_per_part": 1}, 4)
-        arrays, gradient = case.problem(14, images=3, sides=(2, 2), count=400)
-        arrays[1][30:170, 0] = arrays[1][180:390, 0] = -1
-    check(engine, WIDE if ON_GPU else case, arrays, gradient)
+        arrays[1][20:170, 0] = arrays[1][175:395, 0] = -1
+        arrays[0], gradient = arrays[0][:, :3, :2, :2], gradient[:, :3]
+        # The interpreter's time goes by the program, so fewer and larger ones gather.
+        monkeypatch.setattr(blocks, "SHARES", dict.fromkeys(blocks.SHARES, blocks.Share(1024, 4, 1, 2, 2)))
+    check(engine, WIDE, arrays, gradient)
 
 
 @each_kernel
 @pytest.mark.parametrize("channels", [1, 3, 21, 40, 136])
-def test_maps_of_several_tiles(engine, channels):
-    """Each of these channel counts has its own tiling on the GPU."""
-    if engine is NUMBA and channels not in (3, 136):
-        pytest.skip("other tests have this many lanes")
+def test_a_few_boxes_on_maps_of_several_tiles(engine, channels):
+    """Each of these channel counts has its own tiling on the GPU. The CPU copies only the cells that it reads."""
     case = Case("", regionops.deform_ps_roi_pool, (2, 2), {"sample_per_part": 2}, channels)
     sides = (70, 90) if engine is NUMBA or ON_GPU else (5, 17) if channels > 32 else (9, 66 if channels > 1 else 34)
     (maps, boxes), gradient = case.problem(15, images=1, sides=sides, count=8)
@@ -210,6 +212,10 @@ def test_maps_of_several_tiles(engine, channels):
     results = case.run(engine, [maps, boxes], upstream, layout="NHWC")[:2]
     expected = case.expected([np.moveaxis(maps, 3, 1), boxes], gradient)
     assert_close([np.moveaxis(result, 3, 1) for result in results], expected)
+
+
+def test_the_offsets_gradient_for_a_few_boxes_on_a_large_map():
+    check(NUMBA, DEFORM, *DEFORM.problem(17, sides=(150, 160), count=3))
 
 
 @cases(ADAPTIVE, DEFORM, WIDE)

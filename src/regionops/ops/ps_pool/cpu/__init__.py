@@ -2,20 +2,27 @@
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.jobs import Jobs, Scratch, find_items, job_of, lanes_for, piece_of, run_jobs, taps_in
-from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_taps
+from regionops.ops.ps_pool.cpu.jobs import (
+    Jobs,
+    Scratch,
+    job_of,
+    piece_of,
+    reads_little,
+    row_in,
+    run_jobs,
+    taps_in,
+    window_of,
+)
+from regionops.ops.ps_pool.cpu.stage import empty_stage, from_stage, item_in, to_stage
+from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_items, find_taps
 from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive
-from regionops.ops.regions.arguments import BROKEN
+from regionops.ops.regions.arguments import BROKEN, PADDING
 from regionops.ops.regions.cpu import channels_first
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import address, advance, load, multiply_add, store
+from regionops.runtime.cpu.simd import address, load, multiply_add, store
 from regionops.runtime.cpu.slabs import Window
-from regionops.runtime.spec import ceil_divide
-
-# NaN as float16 and as bfloat16 alike.
-_HALF_NAN = 0x7FC0
 
 
 def forward(options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
@@ -32,9 +39,11 @@ def deformed_forward(
 ) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
     items = find_items(options, boxes, offset, len(maps))
-    pooled[items.images < 0] = 0
-    pooled[items.images == BROKEN] = np.nan if pooled.dtype.kind == "f" else _HALF_NAN
-    run_jobs(average_items, threads, items, maps, pooled)
+    stage = empty_stage(items, pooled, threads)
+    stage[:, :, items.images == PADDING] = 0
+    stage[:, :, items.images == BROKEN] = np.nan
+    run_jobs(average_items, threads, items, maps, stage)
+    from_stage(stage, pooled, threads)
 
 
 def map_gradient(
@@ -52,7 +61,8 @@ def deformed_map_gradient(
     result: HostArray,
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    run_jobs(spread_items, threads, find_items(options, boxes, offset, len(maps)), maps, gradient, writes_maps=True)
+    items = find_items(options, boxes, offset, len(maps))
+    run_jobs(spread_items, threads, items, maps, to_stage(items, gradient, threads), writes_maps=True)
 
 
 def offset_gradient(
@@ -66,11 +76,11 @@ def offset_gradient(
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
     items = find_items(options, boxes, offset, len(maps))
-    (count, outputs, *bins), shifts = gradient.shape, items.offset.shape[1]
-    lanes = lanes_for(items, gradient)
-    shares = np.zeros((ceil_divide(outputs // (shifts // 2), lanes), *bins, count, shifts), boxes.dtype)
+    stage = to_stage(items, gradient, threads)
+    classes, blocks, count, bin_rows, bin_columns, lanes = stage.shape
+    shares = np.zeros((classes, blocks, bin_rows, bin_columns, count, 2), stage.dtype)
     # One register's worth of lanes, so that the running sums stay in registers.
-    run_jobs(weigh_item_slopes, threads, items, maps, gradient, Constant(min(lanes, 32 // boxes.itemsize)), shares)
+    run_jobs(weigh_item_slopes, threads, items, maps, stage, Constant(min(lanes, 32 // stage.itemsize)), shares)
     result.fill(0)
     add_parts(items, shares, channels_first(result, options.layout))
 
@@ -84,31 +94,32 @@ def average_items(
     scratch: Scratch,
     items: Items,
     planes: HostArray,
-    pooled: HostArray,
+    stage: HostArray,
 ) -> None:
     lanes, sides = block.value, planes.shape[3:]
-    slab, tile, down, across = address(scratch.slab), address(scratch.tile), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
     zero = simd.zeros(slab, lanes)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
         start, stop = piece_of(jobs.starts[job.image], jobs.starts[job.image + 1], jobs, job)
-        if start == stop:
-            continue
-        slabs.pack(planes[job.position, :, job.channels], job.image, 0, Window(0, 0, *sides), slab, lanes)
+        maps, window = planes[job.position, :, job.channels], Window(0, 0, *sides)
+        is_sparse = reads_little(items, job, jobs.order[start:stop], window)
+        if not is_sparse:
+            slabs.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
-            place = tile
-            for row in range(job.bins.top, job.bins.top + job.bins.rows):
-                for column in range(job.bins.left, job.bins.left + job.bins.columns):
+            for row in range(*job.rows):
+                for column in range(*job.columns):
                     rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
+                    if is_sparse and min(rows, columns) > 0:
+                        window = window_of(down, rows, across, columns)
+                        slabs.pack(maps, job.image, 0, window, slab, lanes)
                     total = simd.full(zero, np.nan) if rows == BROKEN else zero
                     for y in range(rows):
-                        line = advance(slab, down.cells[y] * sides[1] * lanes)
+                        line = row_in(slab, window, down.cells[y], lanes)
                         for x in range(columns):
                             values = load(line, across.cells[x] * lanes, zero)
                             total = multiply_add(down.weights[y] * across.weights[x], values, total)
-                    store(place, 0, total)
-                    place = advance(place, lanes)
-            slabs.unpack(tile, lanes, pooled[:, job.channels], box, 0, job.bins)
+                    store(item_in(stage, job.class_, job.block, box, row, column), 0, total)
 
 
 @kernel
@@ -120,10 +131,10 @@ def spread_items(
     scratch: Scratch,
     items: Items,
     planes: HostArray,
-    gradient: HostArray,
+    stage: HostArray,
 ) -> None:
     lanes, sides = block.value, planes.shape[3:]
-    slab, tile, down, across = address(scratch.slab), address(scratch.tile), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
     zero = simd.zeros(slab, lanes)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
@@ -131,16 +142,14 @@ def spread_items(
         window = Window(top, 0, bottom - top, sides[1])
         slabs.clear(slab, window, lanes)
         for box in jobs.order[jobs.starts[job.image] : jobs.starts[job.image + 1]]:
-            slabs.pack(gradient[:, job.channels], box, 0, job.bins, tile, lanes)
-            place = tile
-            for row in range(job.bins.top, job.bins.top + job.bins.rows):
-                for column in range(job.bins.left, job.bins.left + job.bins.columns):
+            for row in range(*job.rows):
+                for column in range(*job.columns):
+                    upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, zero)
                     rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
-                    upstream, place = load(place, 0, zero), advance(place, lanes)
                     for y in range(rows):
                         if not top <= down.cells[y] < bottom:
                             continue
-                        line = advance(slab, (down.cells[y] - top) * sides[1] * lanes)
+                        line = row_in(slab, window, down.cells[y], lanes)
                         for x in range(columns):
                             weight, cell = down.weights[y] * across.weights[x], across.cells[x] * lanes
                             store(line, cell, multiply_add(weight, upstream, load(line, cell, zero)))
@@ -156,49 +165,47 @@ def weigh_item_slopes(
     scratch: Scratch,
     items: Items,
     planes: HostArray,
-    gradient: HostArray,
+    stage: HostArray,
     folded: Constant,
     shares: HostArray,
 ) -> None:
     """Each block of channels' share of the gradient for each item's shift."""
     lanes, sides = block.value, planes.shape[3:]
-    slab, tile, down, across = address(scratch.slab), address(scratch.tile), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
     wide, zero = simd.zeros(slab, lanes), simd.zeros(slab, folded.value)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
         start, stop = piece_of(jobs.starts[job.image], jobs.starts[job.image + 1], jobs, job)
-        if start == stop:
-            continue
-        slabs.pack(planes[job.position, :, job.channels], job.image, 0, Window(0, 0, *sides), slab, lanes)
+        maps, window = planes[job.position, :, job.channels], Window(0, 0, *sides)
+        is_sparse = reads_little(items, job, jobs.order[start:stop], window)
+        if not is_sparse:
+            slabs.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
-            slabs.pack(gradient[:, job.channels], box, 0, job.bins, tile, lanes)
-            place = tile
-            for row in range(job.bins.top, job.bins.top + job.bins.rows):
-                for column in range(job.bins.left, job.bins.left + job.bins.columns):
+            for row in range(*job.rows):
+                for column in range(*job.columns):
+                    upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, wide)
                     rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
-                    upstream, place = load(place, 0, wide), advance(place, lanes)
+                    if is_sparse and min(rows, columns) > 0:
+                        window = window_of(down, rows, across, columns)
+                        slabs.pack(maps, job.image, 0, window, slab, lanes)
                     by_x = by_y = zero
                     for y in range(rows):
-                        line = advance(slab, down.cells[y] * sides[1] * lanes)
+                        line = row_in(slab, window, down.cells[y], lanes)
                         for x in range(columns):
                             product = simd.folded_product(upstream, load(line, across.cells[x] * lanes, wide), zero)
                             by_x = multiply_add(down.weights[y] * across.slopes[x], product, by_x)
                             by_y = multiply_add(down.slopes[y] * across.weights[x], product, by_y)
-                    share = shares[job.block, row, column, box]
-                    share[2 * job.class_] = simd.lane_sum(by_x) * items.spans[box, 1, EXTENT]
-                    share[2 * job.class_ + 1] = simd.lane_sum(by_y) * items.spans[box, 0, EXTENT]
+                    share = shares[job.class_, job.block, row, column, box]
+                    share[0] = simd.lane_sum(by_x) * items.spans[box, 1, EXTENT] * items.trans_std
+                    share[1] = simd.lane_sum(by_y) * items.spans[box, 0, EXTENT] * items.trans_std
 
 
 @kernel
 def add_parts(items: Items, shares: HostArray, result: HostArray) -> None:
     """Add up the shares of each part, over its bins and over the blocks of channels."""
-    blocks, bin_rows, bin_columns, count, shifts = shares.shape
-    for box in range(count):
-        for block in range(blocks):
-            for row in range(bin_rows):
-                for column in range(bin_columns):
-                    part_row, part_column = items.parts[row], items.parts[bin_rows + column]
-                    for shift in range(shifts):
-                        result[box, shift, part_row, part_column] += (
-                            shares[block, row, column, box, shift] * items.trans_std
-                        )
+    classes, blocks, bin_rows, bin_columns, count, _ = shares.shape
+    for class_, block, row, column in np.ndindex(classes, blocks, bin_rows, bin_columns):
+        part = result[:, 2 * class_ :, items.parts[row], items.parts[bin_rows + column]]
+        for box in range(count):
+            part[box, 0] += shares[class_, block, row, column, box, 0]
+            part[box, 1] += shares[class_, block, row, column, box, 1]

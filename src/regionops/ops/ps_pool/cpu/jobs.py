@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.taps import Items, Taps, read_boxes
-from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
-from regionops.ops.regions.cpu import SCRATCH_BYTES, channels_first
-from regionops.runtime.cpu import slabs, threads
+from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Items, Taps
+from regionops.ops.ps_pool.options import Rule
+from regionops.ops.regions.cpu import SCRATCH_BYTES
+from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import Constant, helper, inlined
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, address, advance
+from regionops.runtime.cpu.simd import Pointer, address, advance
 from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
 # Cells that a typical item reads, for judging how many threads pay.
 _CELLS_PER_ITEM = 8
+# How many times dearer a cell is to copy in an item's window than in a whole plane.
+_PIECEMEAL_COST = 6
 
 
 class Jobs(NamedTuple):
@@ -41,8 +43,9 @@ class Job(NamedTuple):
     block: int
     channels: slice
     """Of the output. Arrays are cut to these before a copy, so that it cannot stray into the next class."""
-    bins: Window
-    """Those of a box's bins that have this position."""
+    rows: tuple[int, int]
+    """With `columns`, the ranges of the bins that have this position."""
+    columns: tuple[int, int]
     piece: int
 
 
@@ -50,32 +53,9 @@ class Scratch(NamedTuple):
     """One thread's."""
 
     slab: HostArray
-    tile: HostArray
-    """Room for one box's bins."""
     cells: HostArray
     numbers: HostArray
     """With `cells`, room for one item's taps."""
-
-
-def find_items(options: PositionSensitive, boxes: HostArray, offset: HostArray | None, image_count: int) -> Items:
-    rule, real = options.rule(), boxes.dtype.type
-    offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
-    # In floating point, as in the originals, where bin 13 of 22 reads part 12 of 22.
-    sides = zip((rule.bin_rows, rule.bin_columns), offset.shape[2:], strict=True)
-    parts = np.concatenate([np.arange(bins, dtype=real) / real(bins) * real(count) for bins, count in sides])
-    trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
-    images, spans = np.empty(len(boxes), np.int32), np.empty((len(boxes), 2, 3), real)
-    items = Items(rule, images, spans, offset, parts.astype(np.int64), trans_std)
-    read_boxes(boxes, real(options.spatial_scale), image_count, items)
-    return items
-
-
-def lanes_for(items: Items, pooled: HostArray) -> int:
-    """A class of up to 32 channels is one block, so that its items are placed only once."""
-    channels = pooled.shape[1] // (items.offset.shape[1] // 2)
-    if 3 <= channels <= 32:
-        return ceil_divide(channels, TRANSPOSE_SIDE) * TRANSPOSE_SIDE
-    return slabs.lanes_for(channels, items.spans.itemsize)
 
 
 def run_jobs(
@@ -83,22 +63,22 @@ def run_jobs(
     thread_count: int,
     items: Items,
     maps: HostArray,
-    pooled: HostArray,
+    stage: HostArray,
     *arguments: Any,
     writes_maps: bool = False,
 ) -> None:
-    """Call `work(first, last, jobs, lanes, scratch, items, planes, pooled, *arguments)` for all jobs.
+    """Call `work(first, last, jobs, lanes, scratch, items, planes, stage, *arguments)` for all jobs.
 
     `planes` is the `(N, C, H, W)` maps as `(positions, N, output channels, H, W)`.
     """
-    rule, dtype, lanes = items.rule, items.spans.dtype, lanes_for(items, pooled)
-    (images, _, height, width), outputs = maps.shape, pooled.shape[1]
-    classes, positions = items.offset.shape[1] // 2, rule.group_rows * rule.group_columns
+    (images, channels, height, width), (classes, blocks, *_, lanes), dtype = maps.shape, stage.shape, stage.dtype
+    positions = items.rule.group_rows * items.rule.group_columns
+    outputs = channels // positions
     # Splitting an axis never copies.
     planes = maps.reshape(images, outputs, positions, height, width).transpose(2, 0, 1, 3, 4)
 
-    count = images * classes * positions * ceil_divide(outputs // classes, lanes)
-    thread_count = threads.worth_using(thread_count, maps.size + _CELLS_PER_ITEM * pooled.size)
+    count = images * classes * positions * blocks
+    thread_count = threads.worth_using(thread_count, maps.size + _CELLS_PER_ITEM * stage.size)
     pieces = ceil_divide(thread_count, max(count, 1))
     order = np.argsort(items.images, kind="stable")
     jobs = Jobs(order, np.searchsorted(items.images[order], np.arange(images + 1)), classes, outputs // classes, pieces)
@@ -108,10 +88,11 @@ def run_jobs(
     taps = max(height, width) + 2
 
     def worker(turns: threads.Turns) -> None:
-        slab, tile = aligned_empty((cells, lanes), dtype), aligned_empty((*pooled.shape[2:], lanes), dtype)
-        scratch = Scratch(slab, tile, np.empty((2, taps), np.int64), np.empty((4, taps), dtype))
+        scratch = Scratch(
+            aligned_empty((cells, lanes), dtype), np.empty((2, taps), np.int64), np.empty((4, taps), dtype)
+        )
         for first, last in turns:
-            work(first, last, jobs, Constant(lanes), scratch, items, planes, pooled, *arguments)
+            work(first, last, jobs, Constant(lanes), scratch, items, planes, stage, *arguments)
 
     threads.share(worker, count * pieces, max(min(thread_count, affordable), 1))
 
@@ -122,16 +103,40 @@ def job_of(number: int, jobs: Jobs, rule: Rule, lanes: int) -> Job:
     rest, block = divmod(rest, (jobs.class_channels + lanes - 1) // lanes)
     rest, class_ = divmod(rest, jobs.classes)
     image, piece = divmod(rest, jobs.pieces)
-    top, rows = _bins_of(position // rule.group_columns, rule.group_rows, rule.bin_rows)
-    left, columns = _bins_of(position % rule.group_columns, rule.group_columns, rule.bin_columns)
+    rows = _bins_of(position // rule.group_columns, rule.group_rows, rule.bin_rows)
+    columns = _bins_of(position % rule.group_columns, rule.group_columns, rule.bin_columns)
     channel = class_ * jobs.class_channels + block * lanes
     channels = slice(channel, min(channel + lanes, (class_ + 1) * jobs.class_channels))
-    return Job(image, class_, position, block, channels, Window(top, left, rows, columns), piece)
+    return Job(image, class_, position, block, channels, rows, columns, piece)
 
 
 @inlined
 def piece_of(start: int, stop: int, jobs: Jobs, job: Job) -> tuple[int, int]:
     return start + (stop - start) * job.piece // jobs.pieces, start + (stop - start) * (job.piece + 1) // jobs.pieces
+
+
+@helper
+def reads_little(items: Items, job: Job, boxes: HostArray, whole: Window) -> bool:
+    """Whether copying each item's cells is cheaper than copying the whole planes, as for a few boxes on a large map."""
+    budget = whole.rows * whole.columns / _PIECEMEAL_COST
+    bins = (job.rows[1] - job.rows[0]) * (job.columns[1] - job.columns[0])
+    for box in boxes:
+        budget -= bins * (abs(items.spans[box, 0, BIN_SIZE]) + 2) * (abs(items.spans[box, 1, BIN_SIZE]) + 2)
+        if budget < 0:
+            return False
+    return True
+
+
+@inlined
+def window_of(down: Taps, rows: int, across: Taps, columns: int) -> Window:
+    top, left = down.cells[0], across.cells[0]
+    return Window(top, left, down.cells[rows - 1] + 1 - top, across.cells[columns - 1] + 1 - left)
+
+
+@inlined
+def row_in(slab: Pointer, window: Window, row: int, lanes: int) -> Pointer:
+    """Where the map's cell `(row, 0)` would be."""
+    return advance(slab, ((row - window.top) * window.columns - window.left) * lanes)
 
 
 @inlined
@@ -143,6 +148,4 @@ def taps_in(scratch: Scratch, axis: int) -> Taps:
 
 @inlined
 def _bins_of(group: int, groups: int, bins: int) -> tuple[int, int]:
-    """The first bin that has a position, and their number."""
-    first = (group * bins + groups - 1) // groups
-    return first, ((group + 1) * bins + groups - 1) // groups - first
+    return (group * bins + groups - 1) // groups, ((group + 1) * bins + groups - 1) // groups

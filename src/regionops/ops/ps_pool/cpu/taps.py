@@ -4,9 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.options import ALIGNED, CELLS, DEFORMED, MXNET_CELLS, SMALLEST_MXNET_EXTENT, Rule
+from regionops.ops.ps_pool.options import (
+    ALIGNED,
+    CELLS,
+    DEFORMED,
+    MXNET_CELLS,
+    SMALLEST_MXNET_EXTENT,
+    DeformOptions,
+    PositionSensitive,
+    Rule,
+)
 from regionops.ops.regions.arguments import BROKEN, FARTHEST
-from regionops.ops.regions.cpu import image_of, round_half_away, scaled_ends
+from regionops.ops.regions.cpu import channels_first, image_of, round_half_away, scaled_ends
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import Pointer
@@ -42,8 +51,21 @@ class Taps(NamedTuple):
     """The weights' derivatives by a shift in cells."""
 
 
+def find_items(options: PositionSensitive, boxes: HostArray, offset: HostArray | None, image_count: int) -> Items:
+    rule, real = options.rule(), boxes.dtype.type
+    offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
+    # In floating point, as in the originals, where bin 13 of 22 reads part 12 of 22.
+    sides = zip((rule.bin_rows, rule.bin_columns), offset.shape[2:], strict=True)
+    parts = np.concatenate([np.arange(bins, dtype=real) / real(bins) * real(count) for bins, count in sides])
+    trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
+    images, spans = np.empty(len(boxes), np.int32), np.empty((len(boxes), 2, 3), real)
+    items = Items(rule, images, spans, offset, parts.astype(np.int64), trans_std)
+    _read_boxes(boxes, real(options.spatial_scale), image_count, items)
+    return items
+
+
 @kernel
-def read_boxes(boxes: HostArray, scale: Real, image_count: int, items: Items) -> None:
+def _read_boxes(boxes: HostArray, scale: Real, image_count: int, items: Items) -> None:
     real, rule = boxes.dtype.type, items.rule
     for box in range(len(boxes)):
         items.images[box] = image_of(boxes, box, image_count)
@@ -70,7 +92,7 @@ def _span(kind: int, boxes: HostArray, box: int, axis: int, scale: Real) -> tupl
     return start, end - start if kind == ALIGNED else max(end - start, real(SMALLEST_MXNET_EXTENT))
 
 
-@helper
+@inlined
 def find_taps(
     items: Items, box: int, class_: int, row: int, column: int, sides: tuple[int, int], down: Taps, across: Taps
 ) -> tuple[int, int]:
