@@ -33,13 +33,12 @@ def check(engine, case, arrays, gradient):
 
 
 @each_engine
-@cases(POOL, ADAPTIVE)
-def test_random_and_awkward_boxes(engine, case):
-    check(engine, case, *case.problem(0, images=1, sides=(4, 9), awkward=True))
+def test_random_and_awkward_boxes(engine):
+    check(engine, ADAPTIVE, *ADAPTIVE.problem(0, images=1, sides=(4, 9), awkward=True))
 
 
 @each_direct_engine
-@cases(MXNET, FIXED, DEFORM)
+@cases(POOL, MXNET, FIXED, DEFORM)
 def test_the_other_rules(engine, case):
     check(engine, case, *case.problem(1, images=2 if case is DEFORM else 1, sides=(4, 7), awkward=True))
 
@@ -190,13 +189,13 @@ def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
     """Several slices, more words than a program looks through at once, and more items than one step takes."""
     from regionops.ops.ps_pool.cuda import blocks
 
-    arrays, gradient = WIDE.problem(14, images=3, sides=(4, 4), count=400)
+    case, count = WIDE, 400
     if not ON_GPU:
-        arrays[1][20:170, 0] = arrays[1][175:395, 0] = -1
-        arrays[0], gradient = arrays[0][:, :3, :2, :2], gradient[:, :3]
-        # The interpreter's time goes by the program, so fewer and larger ones gather.
-        monkeypatch.setattr(blocks, "SHARES", dict.fromkeys(blocks.SHARES, blocks.Share(1024, 4, 1, 2, 2)))
-    check(engine, WIDE, arrays, gradient)
+        # Smaller blocks bring the same about with as few items as the interpreter has time for.
+        case, count = dataclasses.replace(WIDE, channels=3), 32
+        monkeypatch.setattr(blocks, "SHORTEST_SLICE", 96)
+        monkeypatch.setitem(blocks.TILINGS, 4, blocks.TILINGS[4]._replace(words=2, items=16))
+    check(engine, case, *case.problem(14, images=3, sides=(3, 4), count=count))
 
 
 @each_kernel
@@ -236,13 +235,8 @@ def test_more_than_two_billion_elements(device):
     assert output.flatten().tolist() == list(range(18))
 
 
-@pytest.mark.parametrize(
-    ("capability", "calls"),
-    [(80, "(POOL, torch.float64), (WIDE, torch.bfloat16)"), (90, "(ADAPTIVE, torch.float32), (WIDE, torch.float16)")],
-    ids=["sm_80", "sm_90"],
-)
-def test_the_kernels_compile(fresh_process, capability, calls):
-    printed = fresh_process(f"""
+def test_the_kernels_compile(fresh_process):
+    printed = fresh_process("""
         import torch
         from unittest import mock
         from position_cases import ADAPTIVE, POOL, WIDE
@@ -253,10 +247,13 @@ def test_the_kernels_compile(fresh_process, capability, calls):
 
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
-            names.update(compiler.build(launch, {capability}).name for launch in recipe.launches)
+            names.update(compiler.build(launch, capability).name for launch in recipe.launches)
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
-        for case, dtype in {calls}:
+        for capability, case, dtype in (
+            (80, POOL, torch.float64), (80, WIDE, torch.bfloat16),
+            (90, ADAPTIVE, torch.float32), (90, WIDE, torch.float16),
+        ):
             maps = torch.empty(2, 9, 9, 72, dtype=dtype, device="meta", requires_grad=True)
             offset = [torch.empty(900, 3, 2, 2, device="meta", requires_grad=True)] * case.classes
             with mock.patch.object(execution, "execute", compile_only):

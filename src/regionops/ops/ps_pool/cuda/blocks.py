@@ -57,3 +57,7 @@ FLOAT64_TILING = Tiling(4, 8, 16, 16, 32, False, 4)
 # Items are cut into slices until the maps' gradient has this many programs, or slices would be shorter than this.
 ENOUGH_PROGRAMS = 512
 SHORTEST_SLICE = 1024
+
+# Elements of the maps, and parts, that one program adds up.
+SUM_BLOCK = 512
+PARTS_BLOCK = 32

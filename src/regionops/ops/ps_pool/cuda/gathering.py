@@ -32,8 +32,6 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
-_PARTS_BLOCK = 32
-
 
 class _Gathering:
     """The launch of a gathering kernel."""
@@ -52,6 +50,7 @@ class _Gathering:
         count, outputs, bin_rows, bin_columns = self.pooled.shape
         classes = count_classes(options, offset)
         channels = outputs // classes
+        # With several positions, a class's channels lie apart in either layout.
         are_adjacent = self.maps.shape[1] == outputs and channels >= 8
         if are_adjacent:
             self.maps = for_gathering(recipe, self.maps, self.pooled)
@@ -104,11 +103,11 @@ def offset_gradient(
     parts = count * shifts // 2 * part_rows * part_columns
     recipe.launch(
         add_parts,
-        ceil_divide(parts, _PARTS_BLOCK),
+        ceil_divide(parts, blocks.PARTS_BLOCK),
         *(shares, gathering.channel_blocks, as_offsets(options, result), shifts // 2, parts),
         BIN_ROWS=options.pooled_height,
         BIN_COLUMNS=options.pooled_width,
-        BLOCK=_PARTS_BLOCK,
+        BLOCK=blocks.PARTS_BLOCK,
     )
 
 
@@ -171,14 +170,12 @@ def add_parts(
         in_rows = (part < part_count) & (row >= 0) & (part_of(row, BIN_ROWS, result.part_rows, dtype) == part_row)
         for column_step in range(-1, (result.part_columns + BIN_COLUMNS - 1) // result.part_columns + 1):
             column = tl.cdiv(part_column * BIN_COLUMNS, result.part_columns) + column_step
-            belongs = (
-                in_rows & (column >= 0) & (part_of(column, BIN_COLUMNS, result.part_columns, dtype) == part_column)
-            )
+            in_columns = (column >= 0) & (part_of(column, BIN_COLUMNS, result.part_columns, dtype) == part_column)
             item = (owner.to(tl.int64) * BIN_ROWS + row) * BIN_COLUMNS + column
             for first_block in range(0, channel_blocks, 8):
                 block = first_block + tl.arange(0, 8)[None, :, None]
                 places = shares + (item * channel_blocks + block) * 2 + axis
-                total += tl.load(places, belongs & (block < channel_blocks), 0)
+                total += tl.load(places, in_rows & in_columns & (block < channel_blocks), 0)
     places = offset_element(result, owner // classes, owner % classes, part_row, part_column)
     total = tl.sum(total, 1, keep_dims=True) * result.trans_std
     tl.store(places + axis * result.channel_stride, total, part < part_count)
@@ -197,12 +194,8 @@ def _own_items(share: Share, rule: Rule, items: Items, item_count: tl.tensor) ->
     exists = (item < item_count) & (channel < items.class_channels)
     real = tl.minimum(item, item_count - 1)
     owner, line = real // (rule.bin_rows * rule.bin_columns), real // rule.bin_columns
-    box, class_, row, column = (
-        owner // items.classes,
-        owner % items.classes,
-        line % rule.bin_rows,
-        real % rule.bin_columns,
-    )
+    box, class_ = owner // items.classes, owner % items.classes
+    row, column = line % rule.bin_rows, real % rule.bin_columns
     return item, box, class_, row, column, class_ * items.class_channels + channel, exists
 
 

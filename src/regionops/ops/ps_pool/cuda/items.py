@@ -1,4 +1,4 @@
-"""Where an item lies on the maps, and what its cells weigh. Each kernel works that out afresh, from the boxes."""
+"""Where an item lies on the maps, and what its cells weigh. Weights are worked out where they are used."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -281,7 +281,6 @@ def _add_pair(totals: tl.tuple, distances: tl.tuple, lower: tl.tensor, near: tl.
     """Add `near` to the cell at distance `lower`, and `far` to the next."""
     sums: tl.tuple = ()
     for rank in tl.static_range(len(distances)):
-        sums += (
-            totals[rank] + tl.where(distances[rank] == lower, near, tl.where(distances[rank] == lower + 1, far, 0)),
-        )
+        added = tl.where(distances[rank] == lower, near, tl.where(distances[rank] == lower + 1, far, 0))
+        sums += (totals[rank] + added,)
     return sums

@@ -19,8 +19,6 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
 from regionops.runtime.spec import ceil_divide
 
-_SUM_BLOCK = 512
-
 
 def map_gradient(options: PositionSensitive, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
     deformed_map_gradient(options, recipe, gradient, boxes, None, result)
@@ -34,13 +32,11 @@ def deformed_map_gradient(
     images, channels, height, width = maps.shape
     planes = count_classes(options, offset) * rule.group_rows * rule.group_columns
     tiling = _tiling(channels // planes, maps.dtype)
-
     marks = mark(recipe, rule, items, planes, tiling.height, tiling.width)
 
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
-    slices = max(
-        min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), marks.words * WORD.value // blocks.SHORTEST_SLICE), 1
-    )
+    most_slices = max(marks.words * WORD.value // blocks.SHORTEST_SLICE, 1)
+    slices = min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), most_slices)
     sums = maps
     if recipe.either(slices > 1):
         shape = slices * images, channels, height, width
@@ -55,10 +51,8 @@ def deformed_map_gradient(
         registers=tiling.registers,
     )
     if sums is not maps:
-        size = math.prod(maps.shape)
-        recipe.launch(
-            add_slices, ceil_divide(size, _SUM_BLOCK), sums, slices, Scalar(size, "int64"), maps, BLOCK=_SUM_BLOCK
-        )
+        size, block = math.prod(maps.shape), blocks.SUM_BLOCK
+        recipe.launch(add_slices, ceil_divide(size, block), sums, slices, Scalar(size, "int64"), maps, BLOCK=block)
 
 
 def _tiling(class_channels: int, dtype: str) -> Tiling:
@@ -84,7 +78,7 @@ def spread_items(
     rest, tile_row = _divide(rest, marks.tile_rows)
     rest, copy = _divide(rest, sums.images)
     block, plane = _divide(rest, items.classes * positions)
-    slice, image = _divide(copy, items.images)
+    slice, image = _divide(copy, items.images)  # `sums` has a copy of each image for each slice
     top, left = tile_row * tiling.height, tile_column * tiling.width
     first_channel = plane // positions * items.class_channels + block * tiling.channels
     channel_count = items.class_channels - block * tiling.channels
@@ -110,10 +104,8 @@ def spread_items(
             upstream = tl.load(places, exists & (lane < channel_count), 0).to(dtype)
             down = load_axis(marks, plane, number, exists, 0, items.height)
             across = load_axis(marks, plane, number, exists, 1, items.width)
-            row_weights, column_weights = (
-                _weights(rule, down, top, tiling.height),
-                _weights(rule, across, left, tiling.width),
-            )
+            row_weights = _weights(rule, down, top, tiling.height)
+            column_weights = _weights(rule, across, left, tiling.width)
             if tiling.rows_with_channels:
                 total = _multiply_add(_outer(row_weights, upstream), column_weights, total)
             else:
