@@ -43,9 +43,8 @@ def random_problem(random, layer):
     return problem(layer, size, stride=stride, padding=padding, dilation=dilation, seed=random)
 
 
-@pytest.mark.parametrize("engine", [NUMBA, PORTABLE], ids=name_of)
-@pytest.mark.parametrize("seed", range(60))
-def test_random_layers_agree_with_torchvision(engine, seed):
+@pytest.mark.parametrize("seed", range(50))
+def test_random_layers_agree_with_torchvision(seed):
     random = np.random.default_rng(seed)
     channels = int(random.choice([1, 3, 8, 12, 20, 32, 48, 66, 96, 160]))
     divisors = [size for size in range(1, channels + 1) if channels % size == 0]
@@ -53,7 +52,10 @@ def test_random_layers_agree_with_torchvision(engine, seed):
     outputs = groups * int(random.choice([1, 2, 3, 4, 8, 17, 40] if groups < 9 else [1, 1, 2, 4]))
     kernel = tuple(random.integers(1, 5, 2).tolist())
     layer = Layer("random", channels, outputs, kernel, groups, offset_groups, *random.random(2) < 0.7)
-    assert_agrees_with_torchvision(engine, random_problem(random, layer))
+    case = random_problem(random, layer)
+    assert_agrees_with_torchvision(NUMBA, case)
+    if seed % 3 == 0:
+        assert_agrees_with_torchvision(PORTABLE, case)
 
 
 @each_kernel

@@ -16,12 +16,12 @@ from regionops.runtime.cpu.memory import CACHE_LINE
 from regionops.runtime.cpu.simd import (
     Lowering,
     Pointer,
-    _broadcast,
-    _lane_sums,
-    _load,
-    _multiply_add,
-    _store,
     advance,
+    emit_broadcast,
+    emit_lane_sums,
+    emit_load,
+    emit_multiply_add,
+    emit_store,
     intrinsic,
 )
 
@@ -30,7 +30,7 @@ PANEL = 16
 PITCH = 13 * PANEL
 
 _REGISTER_BYTES = 32
-_ROWS_IN_CACHE = 16
+_ROWS_IN_CACHE = 16  # of a tile: 13 KB in float32, which leaves most of the first-level cache to the other factor
 
 
 @unspecialised
@@ -87,17 +87,16 @@ def _multiply_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
         with cgutils.for_range_slice(builder, _index(0), columns, _index(lanes)) as (column, _):
             totals = _totals(context, builder, element, lanes, len(factors))
             with cgutils.for_range(builder, depth) as loop:
-                vector = _load(builder, element, _row(builder, right, PITCH, loop.index), column, lanes)
-                for row, total in zip(factors, totals, strict=True):
-                    factor = _broadcast(builder, builder.load(builder.gep(row, [loop.index])), lanes)
-                    builder.store(_multiply_add(builder, factor, vector, builder.load(total)), total)
+                vector = emit_load(builder, element, _row(builder, right, PITCH, loop.index), column, lanes)
+                for weights, total in zip(factors, totals, strict=True):
+                    factor = emit_broadcast(builder, builder.load(builder.gep(weights, [loop.index])), lanes)
+                    _accumulate(builder, factor, vector, total)
+            places = [_row(builder, target, row, _index(PITCH)) for row in range(len(totals))]
             with builder.if_else(adds) as (adding, setting):
-                for branch, write in (adding, _add_to), (setting, _store):
+                for branch, write in (adding, _add_to), (setting, emit_store):
                     with branch:
-                        for row, total in enumerate(totals):
-                            write(
-                                builder, element, _row(builder, target, row, _index(PITCH)), column, builder.load(total)
-                            )
+                        for place, total in zip(places, totals, strict=True):
+                            write(builder, element, place, column, builder.load(total))
         return _index(len(factors))
 
     return types.intp(rows, arguments), emit
@@ -117,11 +116,11 @@ def _dot_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
                 vectors = [_tile_vector(builder, element, left, row, column, lanes) for row in range(len(totals))]
                 for other in range(size):
                     factor = _tile_vector(builder, element, others, other, column, lanes)
-                    for vector, row in zip(vectors, totals, strict=True):
-                        builder.store(_multiply_add(builder, factor, vector, builder.load(row[other])), row[other])
+                    for vector, sums in zip(vectors, totals, strict=True):
+                        _accumulate(builder, factor, vector, sums[other])
             for row, sums in enumerate(totals):
                 place = _row(builder, target, row, target_step)
-                _add_to(builder, element, place, first, _lane_sums(builder, [*map(builder.load, sums)]))
+                _add_to(builder, element, place, first, emit_lane_sums(builder, [*map(builder.load, sums)]))
 
         in_fours = builder.and_(count, _index(-4))
         for start, stop, size in (_index(0), in_fours, 4), (in_fours, count, 1):
@@ -142,7 +141,7 @@ def _row(builder: Any, pointer: Any, constant: int, variable: Any) -> Any:
 
 
 def _tile_vector(builder: Any, element: Any, tile: Any, row: int, column: Any, lanes: int) -> Any:
-    return _load(builder, element, _row(builder, tile, row, _index(PITCH)), column, lanes)
+    return emit_load(builder, element, _row(builder, tile, row, _index(PITCH)), column, lanes)
 
 
 def _totals(context: Any, builder: Any, element: Any, lanes: int, count: int) -> list[Any]:
@@ -151,6 +150,10 @@ def _totals(context: Any, builder: Any, element: Any, lanes: int, count: int) ->
     return [cgutils.alloca_once_value(builder, zeros) for _ in range(count)]
 
 
+def _accumulate(builder: Any, left: Any, right: Any, total: Any) -> None:
+    builder.store(emit_multiply_add(builder, left, right, builder.load(total)), total)
+
+
 def _add_to(builder: Any, element: Any, pointer: Any, offset: Any, vector: Any) -> None:
-    before = _load(builder, element, pointer, offset, vector.type.count)
-    _store(builder, element, pointer, offset, builder.fadd(before, vector))
+    before = emit_load(builder, element, pointer, offset, vector.type.count)
+    emit_store(builder, element, pointer, offset, builder.fadd(before, vector))

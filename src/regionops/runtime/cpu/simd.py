@@ -85,7 +85,7 @@ def zeros(_: Any, pointer: Any, lanes: Any) -> Lowering | None:
 @intrinsic
 def full(_: Any, like: VectorType, value: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _broadcast(builder, values[1], like.lanes)
+        return emit_broadcast(builder, values[1], like.lanes)
 
     return like(like, like.element), emit
 
@@ -93,7 +93,7 @@ def full(_: Any, like: VectorType, value: Any) -> Lowering:
 @intrinsic
 def load(_: Any, pointer: Any, offset: Any, like: VectorType) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _load(builder, pointer.dtype, values[0], values[1], like.lanes)
+        return emit_load(builder, pointer.dtype, values[0], values[1], like.lanes)
 
     return like(pointer, types.intp, like), emit
 
@@ -101,7 +101,7 @@ def load(_: Any, pointer: Any, offset: Any, like: VectorType) -> Lowering:
 @intrinsic
 def store(_: Any, pointer: Any, offset: Any, vector: VectorType) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _store(builder, pointer.dtype, *values)
+        emit_store(builder, pointer.dtype, *values)
 
     return types.void(pointer, types.intp, vector), emit
 
@@ -112,8 +112,8 @@ def multiply_add(_: Any, factor: Any, vector: VectorType, total: VectorType) -> 
     is_vector = isinstance(factor, VectorType)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        factors = values[0] if is_vector else _broadcast(builder, values[0], vector.lanes)
-        return _multiply_add(builder, factors, *values[1:])
+        factors = values[0] if is_vector else emit_broadcast(builder, values[0], vector.lanes)
+        return emit_multiply_add(builder, factors, *values[1:])
 
     return vector(vector if is_vector else vector.element, vector, vector), emit
 
@@ -140,7 +140,7 @@ def add_dots(_: Any, vector: VectorType, others: Any, totals: VectorType) -> Low
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         others = cgutils.unpack_tuple(builder, values[1])
         products = [builder.fmul(values[0], other, flags=["contract"]) for other in others]
-        return builder.fadd(values[2], _lane_sums(builder, products))
+        return builder.fadd(values[2], emit_lane_sums(builder, products))
 
     return totals(vector, others, totals), emit
 
@@ -181,8 +181,8 @@ def move(_: Any, source: Any, target: Any, lanes: Any) -> Lowering | None:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector = _load(builder, source.dtype, values[0], _INT32(0), lanes.literal_value)
-        _store(builder, target.dtype, values[1], _INT32(0), vector)
+        vector = emit_load(builder, source.dtype, values[0], _INT32(0), lanes.literal_value)
+        emit_store(builder, target.dtype, values[1], _INT32(0), vector)
 
     return types.void(source, target, lanes), emit
 
@@ -195,7 +195,7 @@ def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_s
         def offsets(step: Any) -> list[Any]:
             return [builder.mul(step, cgutils.intp_t(row)) for row in range(TRANSPOSE_SIDE)]
 
-        rows = [_load(builder, source.dtype, values[0], at, TRANSPOSE_SIDE) for at in offsets(values[1])]
+        rows = [emit_load(builder, source.dtype, values[0], at, TRANSPOSE_SIDE) for at in offsets(values[1])]
         # Each round exchanges the off-diagonal corners of squares twice the size of the last round's.
         for size in (1, 2, 4):
             upper = [lane + TRANSPOSE_SIDE - size if lane & size else lane for lane in range(TRANSPOSE_SIDE)]
@@ -205,7 +205,7 @@ def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_s
                     pair = rows[row], rows[row + size]
                     rows[row], rows[row + size] = (_shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower))
         for column, at in zip(rows, offsets(values[3]), strict=True):
-            _store(builder, target.dtype, values[2], at, column)
+            emit_store(builder, target.dtype, values[2], at, column)
 
     return types.void(source, types.intp, target, types.intp), emit
 
@@ -214,16 +214,16 @@ def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> A
     return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
 
 
-def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+def emit_broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _INT32(0))
     return _shuffle(builder, vector, vector, [0] * lanes)
 
 
-def _multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+def emit_multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
     return builder.fadd(builder.fmul(left, right, flags=["contract"]), total, flags=["contract"])
 
 
-def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
+def emit_lane_sums(builder: Any, vectors: list[Any]) -> Any:
     """A vector with the sum of each of one or four vectors, whose lanes are a power of two.
 
     Four are merged by shuffles that stay within groups of four lanes, which are the cheapest.
@@ -240,12 +240,10 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
         lanes = left.type.count
         if lanes == run:
             return _shuffle(builder, left, right, range(2 * lanes))
-        low = [
-            lane // 4 * 4 + (lane % 4 // 2 if run == 1 else lane % 2) + lane // run % 2 * lanes for lane in range(lanes)
-        ]
-        return builder.fadd(
-            _shuffle(builder, left, right, low), _shuffle(builder, left, right, [lane + 2 for lane in low])
-        )
+        starts = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)
+        low = [group + start for group in range(0, lanes, 4) for start in starts]
+        high = [lane + 2 for lane in low]
+        return builder.fadd(_shuffle(builder, left, right, low), _shuffle(builder, left, right, high))
 
     if len(vectors) == 1:
         return folded(vectors[0], 1)
@@ -253,13 +251,13 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
     return folded(merged(merged(first, second, 1), merged(third, fourth, 1), 2), 4)
 
 
-def _load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+def emit_load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
     element = ir.IntType(stored.bitwidth) if stored in types.integer_domain else _FLOATS[stored]
     place = builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(element, lanes).as_pointer())
     return halves.widen(builder, builder.load(place, align=1), stored)
 
 
-def _store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> None:
+def emit_store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> None:
     vector = halves.narrow(builder, vector, stored)
     builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
 

@@ -95,7 +95,7 @@ def cut_batch(images: int, image_bytes: int) -> list[slice]:
 
 
 def threads_for(layer: Layer, maps: HostArray, thread_count: int) -> int:
-    """A sample takes about as long to read as four elements take to move, or as 64 multiply-adds."""
+    """Reading a sample counts as moving one element, and so do 16 multiply-adds."""
     samples = len(maps) * maps.shape[1] * layer.taps * layer.rows * layer.columns
     return threads.worth_using(thread_count, samples * (16 + layer.group_outputs) // 16)
 

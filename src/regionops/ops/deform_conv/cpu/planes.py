@@ -27,7 +27,7 @@ def plane_cells(layer: Layer, images: int) -> int:
 
 
 def pack(maps: HostArray, planes: HostArray, cuts: Cuts, thread_count: int) -> None:
-    """Fill `planes`, which has a row of `plane_cells` for each channel, and is laid out by strips all the same."""
+    """Fill `planes`, which is `(C, plane_cells)`. A strip's plane takes the room of its channels' rows."""
 
     def worker(turns: threads.Turns) -> None:
         for first, last in turns:

@@ -31,7 +31,7 @@ class Geometry(NamedTuple):
     origins: Any
     """Where the cell `(0, 0)` of each position's image is in a plane."""
     offsets: Any
-    """Two rows a tap. `locate` leaves in them how far down and across its first cell each sample is."""
+    """Two rows a tap. `_locate` leaves in them how far down and across its first cell each sample is."""
     masks: Any
     cells: Any
     """A row a tap: the first of each sample's four cells."""
@@ -219,10 +219,8 @@ def find_slopes(taps: int, columns: int, geometry: Geometry) -> None:
         dots = advance(geometry.factors, CORNERS * tap * PITCH)
         for place in range(columns):
             down, across = offsets[place], offsets[PITCH + place]
-            upper_rise, lower_rise = (
-                dots[PITCH + place] - dots[place],
-                dots[3 * PITCH + place] - dots[2 * PITCH + place],
-            )
+            upper_rise = dots[PITCH + place] - dots[place]
+            lower_rise = dots[3 * PITCH + place] - dots[2 * PITCH + place]
             upper, lower = dots[place] + across * upper_rise, dots[2 * PITCH + place] + across * lower_rise
             by_row, by_column = lower - upper, upper_rise + down * (lower_rise - upper_rise)
             slopes = by_row * masks[place], by_column * masks[place], upper + down * by_row
