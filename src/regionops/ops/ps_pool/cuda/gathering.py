@@ -14,7 +14,6 @@ from regionops.ops.ps_pool.cuda.items import (
     Axis,
     Items,
     Offsets,
-    as_constants,
     as_items,
     as_offsets,
     count_classes,
@@ -22,6 +21,7 @@ from regionops.ops.ps_pool.cuda.items import (
     offset_element,
     part_of,
     place_items,
+    position_of,
     split_positions,
     weigh,
 )
@@ -29,7 +29,7 @@ from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering, is_channels_last
 from regionops.ops.regions.cuda.shares import mark_broken
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 _PARTS_BLOCK = 32
@@ -58,9 +58,7 @@ class _Gathering:
         share = blocks.SHARES[kind, "channels last" if are_adjacent and is_channels_last(self.maps) else "planar"]
         lanes = min(share.lanes, next_power_of_two(channels))
         groups = min(share.groups, next_power_of_two(channels) // lanes)
-        self.share = Share(share.items, groups, lanes, share.patch, max(share.warps * lanes // share.lanes, 1))
-        if not is_channels_last(self.maps):
-            self.share = self.share._replace(warps=share.warps)
+        self.share = share._replace(groups=groups, lanes=lanes, warps=max(share.warps * lanes // share.lanes, 1))
         self.item_count = count * classes * bin_rows * bin_columns
         self.channel_blocks = ceil_divide(channels, groups * lanes)
 
@@ -76,6 +74,7 @@ class _Gathering:
             as_maps(self.pooled),
             *arguments,
             warps=self.share.warps,
+            registers=self.share.registers,
         )
 
 
@@ -119,7 +118,7 @@ def average_items(
 ) -> None:
     _, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
-    corner = element(maps, image, channel, down.first, across.first) + _position(rule, row, column) * position_stride
+    corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
     total, _, _ = _gather(share, rule, maps, corner, exists, down, across)
     tl.store(element(pooled, box, channel, row, column), mark_broken(total, image), exists)
 
@@ -139,7 +138,7 @@ def weigh_item_slopes(
     """One block of channels' share of the gradient for some items' shifts."""
     item, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
-    corner = element(maps, image, channel, down.first, across.first) + _position(rule, row, column) * position_stride
+    corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
     reads = exists & (down.first < down.stop) & (across.first < across.stop)
     upstream = tl.load(element(gradient, box, channel, row, column), reads, 0).to(down.share.dtype)
     _, by_y, by_x = _gather(share, rule, maps, corner, exists, down, across)
@@ -205,11 +204,6 @@ def _own_items(share: Share, rule: Rule, items: Items, item_count: tl.tensor) ->
         real % rule.bin_columns,
     )
     return item, box, class_, row, column, class_ * items.class_channels + channel, exists
-
-
-@jit
-def _position(rule: Rule, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return row * rule.group_rows // rule.bin_rows * rule.group_columns + column * rule.group_columns // rule.bin_columns
 
 
 @jit
