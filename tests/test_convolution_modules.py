@@ -40,6 +40,7 @@ def test_the_module_has_the_parameters_and_results_of_torchvisions(bias):
     ("make", "message"),
     [
         (lambda: DeformConv2d(6, 4, 3, groups=3), "groups must be a positive divisor of out_channels, 4, got 3"),
+        (lambda: DeformConv2d(6, 4, 3, stride=0), "DeformConv2d: stride must be between 1 and"),
         (lambda: DeformConv2d(0, 4, 3), "in_channels must be positive, got 0"),
         (lambda: DeformConv2d(6, 4, (3, 0)), r"kernel_size must be positive, got \(3, 0\)"),
         (lambda: SelfDeformConv2d(6, 4, 3, offset_groups=4), "offset_groups must be a positive divisor of in_channels"),
@@ -68,6 +69,11 @@ def test_a_self_deforming_layer_starts_as_the_convolution_that_it_replaces(setti
     assert layer.weight is conv.weight and layer.bias is conv.bias and not layer.training
     torch.testing.assert_close(layer(maps), conv(maps))
     torch.testing.assert_close(layer(maps[0]), conv(maps[0]))
+
+
+def test_only_a_plain_convolution_can_be_replaced():
+    with pytest.raises(TypeError, match=r"conv must be a plain nn\.Conv2d"):
+        SelfDeformConv2d.from_conv(SelfDeformConv2d(6, 4, 3))
 
 
 def test_a_self_deforming_layer_learns_a_shift_that_its_kernel_cannot_reach():

@@ -24,17 +24,19 @@ def test_triton_takes_a_batch_in_runs_of_images_and_of_offset_groups(monkeypatch
         assert_close(run(TRITON, case), case.expected())
 
 
-def test_triton_scratch_stops_growing_with_the_batch():
+@pytest.mark.parametrize(("channels", "side", "kernel"), [(256, 66, 3), (3, 224, 32), (8, 3, 3)])
+def test_triton_scratch_stops_growing_with_the_batch(channels, side, kernel):
     from regionops.ops.deform_conv import api, shapes
 
-    def scratch_elements(images):
-        maps, offset, mask = (torch.empty(images, channels, 64, 64, device="meta") for channels in (256, 18, 9))
-        options = shapes.GradientOptions(*api.conv_options("", 1, 1, 1, "NCHW"), *[True] * 5)
-        tensors = maps, maps, offset, torch.empty(256, 256, 3, 3, device="meta"), mask
-        recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, tensors, None)
-        return sum(np.prod(spec.shape) for spec in recipe.allocations[5:])
-
-    assert scratch_elements(1) < scratch_elements(220) == scratch_elements(440)
+    stride = kernel if kernel > 3 else 1
+    positions = (side - kernel) // stride + 1
+    options = shapes.GradientOptions(*api.conv_options("", stride, 0, 1, "NCHW"), *[True] * 5)
+    images = 700_000 if side == 3 else 400
+    sizes = (channels, positions), (channels, side), (2 * kernel**2, positions), (kernel**2, positions)
+    *maps, mask = (torch.empty(images, count, length, length, device="meta") for count, length in sizes)
+    weight = torch.empty(channels, channels, kernel, kernel, device="meta")
+    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), None)
+    assert sum(4 * np.prod(spec.shape) for spec in recipe.allocations[5:]) < 128 << 20
 
 
 def test_triton_shares_out_a_crowded_tile():
@@ -47,7 +49,8 @@ def test_triton_shares_out_a_crowded_tile():
 
 def test_triton_finds_samples_that_come_from_afar():
     case = problem(POINTWISE, (1, 18, 27), stride=(2, 1), padding=(0, 0))
-    case.offset[:] *= 8
+    case.offset[:, :2] *= 8
+    case.offset[:, 3] -= 14
     assert_close(run(TRITON, case, ["input"]), case.expected())
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from regionops.ops.deform_conv.api import Pair, conv_options, deform_conv2d
+from regionops.ops.deform_conv.shapes import check_options
 from regionops.ops.regions.arguments import flag, height_and_width, integer
 
 
@@ -36,6 +37,7 @@ class DeformConv2d(nn.Module):
         super().__init__()
         name = type(self).__name__
         options = conv_options(name, stride, padding, dilation, layout)
+        check_options(name, options)
         self.stride, self.padding, self.dilation = options[0:2], options[2:4], options[4:6]
         self.kernel_size = height_and_width(name, "kernel_size", kernel_size)
         if min(self.kernel_size) < 1:
@@ -47,13 +49,14 @@ class DeformConv2d(nn.Module):
 
         shape = self.out_channels, self.in_channels // self.groups, *self.kernel_size
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None)
+        self.bias = nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         geometry = self.stride, self.padding, self.dilation
@@ -111,8 +114,9 @@ class SelfDeformConv2d(nn.Conv2d):
         cls, conv: nn.Conv2d, *, offset_groups: int = 1, modulated: bool = True, backend: str | None = None
     ) -> Self:
         """A layer to put in the place of `conv`. It takes over that layer's weight and bias, without copying them."""
-        if not isinstance(conv, nn.Conv2d) or not isinstance(conv.weight, nn.Parameter):
-            raise TypeError(f"{cls.__name__}: conv must be an nn.Conv2d whose weight is a parameter, got {conv!r}")
+        # A subclass may compute anything, and the new layer would silently differ.
+        if type(conv) is not nn.Conv2d or not isinstance(conv.weight, nn.Parameter):
+            raise TypeError(f"{cls.__name__}: conv must be a plain nn.Conv2d with its own weight, got {conv!r}")
         settings = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
         layer = cls(
             **{name: getattr(conv, name) for name in (*settings, "padding_mode")},

@@ -122,6 +122,8 @@ class Plan:
         if isinstance(parameter, Buffer):
             return ctypes.addressof(self._addresses) + parameter.slot * ctypes.sizeof(c_void_p)
         self._scalars.append(_SCALAR_TYPES[parameter.dtype](parameter.value))
+        if parameter.dtype.startswith("int") and self._scalars[-1].value != parameter.value:
+            raise ValueError(f"regionops: this call is too large for the GPU kernels, which count in {parameter.dtype}")
         return ctypes.addressof(self._scalars[-1])
 
 

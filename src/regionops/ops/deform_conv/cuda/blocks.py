@@ -1,7 +1,7 @@
 """Cutting channels, taps and positions into the blocks that programs work on.
 
-A *run* is the longest range of channels that always lies in one weight group and one offset group, and a *slice* is
-a block's worth of a run. Gathered tiles are `(positions, taps, lanes)`, where the lanes are one slice's channels.
+A *span* is the longest range of channels that always lies in one weight group and one offset group, and a *slice* is
+a block's worth of a span. Gathered tiles are `(positions, taps, lanes)`, where the lanes are one slice's channels.
 """
 
 import math
@@ -38,7 +38,7 @@ class Grouping(NamedTuple):
     group_outputs: int
     offset_channels: int
     """The channels of one offset group."""
-    run: int
+    span: int
 
     @classmethod
     def of(cls, input: Buffer, offset: Buffer, weight: Buffer) -> "Grouping":
@@ -49,8 +49,8 @@ class Grouping(NamedTuple):
         # Within one offset group, so that a NaN offset meets none of the zeros.
         merged = max((n for n in range(2, most + 1) if offset_channels % (n * group_channels) == 0), default=1)
         group_channels, group_outputs = merged * group_channels, merged * outputs // groups
-        run = math.gcd(group_channels, offset_channels)
-        return cls(channels, outputs, kernel_width, taps, merged, group_channels, group_outputs, offset_channels, run)
+        span = math.gcd(group_channels, offset_channels)
+        return cls(channels, outputs, kernel_width, taps, merged, group_channels, group_outputs, offset_channels, span)
 
 
 class Blocks(NamedTuple):
@@ -69,27 +69,27 @@ class Blocks(NamedTuple):
 
     # These are for `fit` to set.
     taps: int = 1
-    run_slices: int = 1
+    span_slices: int = 1
     tap_blocks: int = 1
     output_blocks: int = 1
     """In one weight group."""
 
     def fit(self, grouping: Grouping) -> "Blocks":
-        """These blocks, cut down for few channels. Where runs are short, several taps fill a product's side."""
-        lanes = min(self.lanes, next_power_of_two(grouping.run))
+        """These blocks, cut down for few channels. Where spans are short, several taps fill a product's side."""
+        lanes = min(self.lanes, next_power_of_two(grouping.span))
         taps = ceil_divide(SMALLEST_PRODUCT, lanes)
         outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), SMALLEST_PRODUCT)
         return self._replace(
             lanes=lanes,
             outputs=outputs,
             taps=taps,
-            run_slices=ceil_divide(grouping.run, lanes),
+            span_slices=ceil_divide(grouping.span, lanes),
             tap_blocks=ceil_divide(grouping.taps, taps),
             output_blocks=ceil_divide(grouping.group_outputs, outputs),
         )
 
     def slices(self, grouping: Grouping, channels: int) -> int:
-        return channels // grouping.run * self.run_slices
+        return channels // grouping.span * self.span_slices
 
     def per_image(self, output: Buffer) -> int:
         """The blocks of positions in one image."""
@@ -120,9 +120,9 @@ def block_positions(blocks: Blocks, block: tl.tensor, rows: tl.tensor, columns: 
 @jit
 def slice_channels(blocks: Blocks, grouping: Grouping, slice: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """A slice's weight group and offset group, and for some lanes their channels and whether they have one."""
-    run_start, within = slice // blocks.run_slices * grouping.run, slice % blocks.run_slices * blocks.lanes + lane
-    exists = lane >= 0 if grouping.run % blocks.lanes == 0 else within < grouping.run
-    return run_start // grouping.group_channels, run_start // grouping.offset_channels, run_start + within, exists
+    span_start, within = slice // blocks.span_slices * grouping.span, slice % blocks.span_slices * blocks.lanes + lane
+    exists = lane >= 0 if grouping.span % blocks.lanes == 0 else within < grouping.span
+    return span_start // grouping.group_channels, span_start // grouping.offset_channels, span_start + within, exists
 
 
 @jit

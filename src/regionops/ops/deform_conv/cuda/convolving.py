@@ -29,7 +29,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
         return Blocks(128, 32, 128, 8, looks_ahead=True) if wide else Blocks(64, 32, 128, 4, looks_ahead=True)
     if wide:
         return Blocks(64, 64, 256, 4, stages=2, looks_ahead=True)
-    return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.run <= 16)
+    return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.span <= 16)
 
 
 def convolve(
@@ -94,7 +94,7 @@ def _sum_products(
 
     Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
     """
-    steps: tl.constexpr = grouping.group_channels // grouping.run * blocks.run_slices * blocks.tap_blocks
+    steps: tl.constexpr = grouping.group_channels // grouping.span * blocks.span_slices * blocks.tap_blocks
     lane, depth = tl.arange(0, blocks.lanes)[None, None, :], tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     total = zeros_for(input.data, blocks.positions, blocks.outputs)
     if blocks.looks_ahead:

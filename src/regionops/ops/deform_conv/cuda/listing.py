@@ -1,14 +1,13 @@
 """Listing, for each tile of the input and each tap, the positions whose samples touch the tile.
 
 A list is found by searching a window of positions in row-major order, so its order never varies and nothing is
-sorted. The window holds the positions near the tile, and samples from farther away widen it beforehand. Atomics
-decide only where a list is stored and who does a job, and neither changes any sum.
+sorted. Beforehand, each sample widens the windows of its tiles to hold its own position. Atomics do that, and decide
+where a list is stored and who does a job. None of this depends on their order in a way that changes any sum.
 
 A *plane* is one offset group of one image. A tile with very many samples is *crowded*: its lists are cut into parts,
 and each part but the first is a *job* for a program of its own.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -21,11 +20,11 @@ from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
-_NEAR = tl.constexpr(3)  # cells around a tile that its windows always hold
+_NEAR = tl.constexpr(3)  # cells around a tile. Samples from there claim that whole window, and so need no atomics
 _TILES_TOUCHED = tl.constexpr(4)  # by one sample, at most
 _COUNTER_SPACING = tl.constexpr(32)  # atomics on one cache line queue up
 _SMALLEST_PART = 256  # samples for each tap; a tile usually has 81
-_JOB_CHANNELS = 2**14  # of all jobs together, which makes 4 MB of sums
+_JOB_CHANNELS = 2**14  # of all jobs together, which makes 4 MB of sums unless the fewest jobs take more
 _BLOCK = 512
 _SEARCH_BLOCK = 128
 
@@ -36,7 +35,12 @@ class Lists(NamedTuple):
     extents: Any
     """`(planes, taps, tiles, 2)`: a list's first entry and its length."""
     reaches: Any
-    """`(planes, taps, tiles, 4)`: the cells by which a window is widened up, down, left and right."""
+    """`(planes, taps, tiles, 4)`: a window's first row and its stop, then the same for columns.
+
+    The first is counted back from the end, so that both grow from zero.
+    """
+    has_near: Any
+    """`(planes, taps, tiles)`: whether the window holds the positions near the tile too."""
     used: Any
     """`(planes, taps)`, spaced out: the entries taken so far."""
     totals: Any
@@ -60,30 +64,30 @@ class Listing:
         _, _, rows, columns = offset.shape
         self._positions = rows * columns
         offset_groups = grouping.channels // grouping.offset_channels
-        self.planes, _ = batches.image_runs(run * offset_groups, self.bytes_per_image(offset) // offset_groups)
+        self.planes, _ = batches.image_runs(run * offset_groups, _bytes_per_plane(grouping, input, offset))
         tile_rows, tile_columns = (ceil_divide(size, TILE.value) for size in input.shape[2:])
         self.tiles = tile_rows * tile_columns
         taps = self.planes * grouping.taps
-        capacity = _TILES_TOUCHED.value * taps * self._positions
+        capacity = int(_TILES_TOUCHED.value) * taps * self._positions
         most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
         part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
         self.jobs = capacity // part_size
 
-        zeroed = 4 * taps * self.tiles, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
+        zeroed = 4 * taps * self.tiles, taps * self.tiles, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
         sizes = *zeroed, 2 * most_jobs, 2 * taps * self.tiles, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
-        reaches, used, totals, job_count, jobs, extents, entries = (
+        reaches, has_near, used, totals, job_count, jobs, extents, entries = (
             memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes)
         )
         self._zeroed = memory.part(0, sum(zeroed))
-        tables = entries, extents, reaches, used, totals, job_count, jobs
+        tables = entries, extents, reaches, has_near, used, totals, job_count, jobs
         self._lists = Lists(
             *tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0, Constant(most_jobs)
         )
 
     @staticmethod
-    def bytes_per_image(offset: Buffer) -> int:
-        return math.prod(offset.shape[1:]) // 2 * int(_TILES_TOUCHED.value) * ITEM_SIZES["int32"]
+    def bytes_per_image(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
+        return grouping.channels // grouping.offset_channels * _bytes_per_plane(grouping, input, offset)
 
     def fill(self, samples: Samples, first_plane: int, planes: int) -> Lists:
         lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
@@ -92,6 +96,13 @@ class Listing:
         self._recipe.launch(widen_windows, taps * ceil_divide(self._positions, _BLOCK), *arguments, BLOCK=_BLOCK)
         self._recipe.launch(search_windows, taps * self.tiles, *arguments, warps=1, BLOCK=_SEARCH_BLOCK)
         return lists
+
+
+def _bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
+    tiles = ceil_divide(input.shape[2], TILE.value) * ceil_divide(input.shape[3], TILE.value)
+    entries = _TILES_TOUCHED.value * offset.shape[2] * offset.shape[3]
+    # A list has two extents, four reaches and a flag.
+    return int(grouping.taps * (entries + 7 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
 
 
 @jit
@@ -129,27 +140,28 @@ def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.
     y, x, _ = locate(grouping, samples, image, offset_group, tap, row, column, row < rows)
     on_map = (y > -1) & (y < samples.down.length) & (x > -1) & (x < samples.across.length)
     origin_y, origin_x = undeformed(grouping, samples, tap, row, column)
-    reaches = lists.reaches + 4 * plane_tap * lists.tile_rows * lists.tile_columns
     for corner in tl.static_range(4):
-        tile_row, is_new_row, beyond_y, side_y = _tile_touched(samples.down, y, origin_y, on_map, corner // 2)
-        tile_column, is_new_column, beyond_x, side_x = _tile_touched(samples.across, x, origin_x, on_map, corner % 2)
-        reach, touches = reaches + 4 * (tile_row * lists.tile_columns + tile_column), is_new_row & is_new_column
-        tl.atomic_max(reach + side_y, beyond_y, touches & (beyond_y > 0), sem="relaxed")
-        tl.atomic_max(reach + 2 + side_x, beyond_x, touches & (beyond_x > 0), sem="relaxed")
+        tile_row, is_new_row, is_near_row = _tile_touched(samples.down, y, origin_y, on_map, corner // 2)
+        tile_column, is_new_column, is_near_column = _tile_touched(samples.across, x, origin_x, on_map, corner % 2)
+        own = (plane_tap * lists.tile_rows + tile_row) * lists.tile_columns + tile_column
+        touches, is_near = is_new_row & is_new_column, is_near_row & is_near_column
+        tl.store(lists.has_near + own, 1, touches & is_near)
+        reaches = rows - row, row + 1, columns - column, column + 1
+        for side in tl.static_range(4):
+            tl.atomic_max(lists.reaches + 4 * own + side, reaches[side], touches & ~is_near, sem="relaxed")
 
 
 @jit
 def _tile_touched(
     axis: Axis, position: tl.tensor, origin: tl.tensor, on_map: tl.tensor, LATER: tl.constexpr
 ) -> tl.tensor:
-    """The tile of a sample's earlier or later cell, and whether that is news. Then how far its window must widen."""
+    """The tile of a sample's earlier or later cell, whether that is news, and whether the sample comes from near it."""
     cell = tl.floor(tl.where(on_map, position, 0)).to(tl.int32) + LATER
     is_new = on_map & (cell >= 0) & (cell < axis.length)
     if LATER:
         is_new &= cell % TILE == 0
     tile = tl.maximum(cell, 0) // TILE
-    before, after = tile * TILE - _NEAR - origin, origin - (tile * TILE + TILE - 1 + _NEAR)
-    return tile, is_new, tl.maximum(before, after), (after > before).to(tl.int32)
+    return tile, is_new, (origin >= tile * TILE - _NEAR) & (origin < tile * TILE + TILE + _NEAR)
 
 
 @jit
@@ -161,8 +173,9 @@ def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl
     image, offset_group = plane_of(grouping, lists, plane)
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
     origin_y, origin_x = undeformed(grouping, samples, tap, 0, 0)
-    first_row, rows = _window(samples.down, top - origin_y, lists.reaches + 4 * own, samples.offset.height)
-    first_column, columns = _window(samples.across, left - origin_x, lists.reaches + 4 * own + 2, samples.offset.width)
+    reaches, has_near = lists.reaches + 4 * own, tl.load(lists.has_near + own) != 0
+    first_row, rows = _window(samples.down, top - origin_y, has_near, reaches, samples.offset.height)
+    first_column, columns = _window(samples.across, left - origin_x, has_near, reaches + 2, samples.offset.width)
     search = image, offset_group, tap, top, left, first_row, first_column, rows, columns
 
     counts = tl.zeros((BLOCK,), tl.int32)
@@ -182,11 +195,13 @@ def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl
 
 
 @jit
-def _window(axis: Axis, corner: tl.tensor, reaches: tl.tensor, positions: tl.tensor) -> tl.tensor:
+def _window(axis: Axis, corner: tl.tensor, has_near: tl.tensor, reaches: tl.tensor, positions: tl.tensor) -> tl.tensor:
     """A window's first position and its size. `corner` is the tile's first cell, from the one that position 0 reads."""
-    first = tl.cdiv(tl.maximum(corner - _NEAR - tl.load(reaches), 0), axis.stride)
-    stop = tl.cdiv(tl.maximum(corner + TILE + _NEAR + tl.load(reaches + 1), 0), axis.stride)
-    return first, tl.maximum(tl.minimum(stop, positions) - first, 0)
+    first, stop = positions - tl.load(reaches), tl.load(reaches + 1)
+    if has_near:
+        first = tl.minimum(first, tl.cdiv(tl.maximum(corner - _NEAR, 0), axis.stride))
+        stop = tl.maximum(stop, tl.minimum(tl.cdiv(corner + TILE + _NEAR, axis.stride), positions))
+    return first, tl.maximum(stop - first, 0)
 
 
 @jit

@@ -25,7 +25,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
     if item_size == 8:
         return Blocks(64, 32, 32, 4)
     if item_size == 4:
-        return Blocks(128, 128, 32, 8) if grouping.run > 64 else Blocks(64, 64, 64 if grouping.run <= 32 else 32, 4)
+        return Blocks(128, 128, 32, 8) if grouping.span > 64 else Blocks(64, 64, 64 if grouping.span <= 32 else 32, 4)
     if grouping.group_outputs <= 128:
         return Blocks(64, 64, 128, 4, registers=128)
     return Blocks(128, 64, 256 if grouping.outputs <= 256 else 64, 8, registers=128)
@@ -85,7 +85,7 @@ def weigh_corners(
 ) -> None:
     """One program has a block of positions, one offset group and some taps."""
     offset_groups: tl.constexpr = grouping.channels // grouping.offset_channels
-    slices: tl.constexpr = grouping.offset_channels // grouping.run * blocks.run_slices
+    slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     tap_shares = tl.cdiv(grouping.taps, own_taps)
     start, program = tl.program_id(0) % tap_shares * own_taps, tl.program_id(0) // tap_shares
     offset_group, block = program % offset_groups, program // offset_groups

@@ -29,14 +29,14 @@ _NARROW = tl.constexpr(SMALLEST_PRODUCT)
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    narrow = grouping.run <= SMALLEST_PRODUCT
+    narrow = grouping.span <= SMALLEST_PRODUCT
     if item_size == 8:
         return Blocks(32, 16, 32, 4) if narrow else Blocks(16, 64, 64, 4)
     if item_size == 4:
         return Blocks(32, 16, 64, 4) if narrow else Blocks(32, 128, 32, 4)
-    if grouping.run <= 64:
+    if grouping.span <= 64:
         return Blocks(128, 64, 64, 4, registers=128)
-    return Blocks(128, 128, 128, 4) if grouping.run <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
+    return Blocks(128, 128, 128, 4) if grouping.span <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
 
 
 class InputGradient:
@@ -73,7 +73,7 @@ def spread_samples(
     does_jobs: tl.tensor,
 ) -> None:
     """One program has a slice, and either a job or a tile. A tile's program runs later, and adds its jobs' sums."""
-    slices: tl.constexpr = grouping.offset_channels // grouping.run * blocks.run_slices
+    slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     own, own_slice = tl.program_id(0) // slices, tl.program_id(0) % slices
     plane_tile, part = own, 0
     if does_jobs:

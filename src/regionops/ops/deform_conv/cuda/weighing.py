@@ -31,7 +31,7 @@ def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
     if item_size == 8:
         return Blocks(16, 32, 64, 4), 4
     if item_size == 4:
-        wide = grouping.run > 64 and grouping.group_outputs > 64
+        wide = grouping.span > 64 and grouping.group_outputs > 64
         return (Blocks(64, 128, 128, 8), 1) if wide else (Blocks(32, 64, 64, 4), 3)
     if grouping.group_outputs > 128:
         return Blocks(64, 64, 256, 4, stages=2), 2
@@ -83,7 +83,7 @@ class BiasGradient(_Sum):
 
     def __init__(self, recipe: Recipe, gradient: Buffer, run: int) -> None:
         outputs = gradient.shape[1]
-        grouping = Grouping(1, outputs, 1, 1, 1, 1, outputs, 1, 1)
+        grouping = Grouping._make([1] * len(Grouping._fields))._replace(outputs=outputs, group_outputs=outputs)
         self._blocks = blocks = _BIAS_BLOCKS.fit(grouping)
         parts = min(ceil_divide(4 * PROCESSORS, blocks.output_blocks), run * blocks.per_image(gradient))
         super().__init__(recipe, grouping, gradient.dtype, parts)
@@ -107,7 +107,7 @@ def weigh_samples(
     resumes: tl.tensor,
 ) -> None:
     """One program has one part's positions, a slice, a block of taps and a block of outputs."""
-    slices: tl.constexpr = grouping.channels // grouping.run * blocks.run_slices
+    slices: tl.constexpr = grouping.channels // grouping.span * blocks.span_slices
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
     program //= blocks.output_blocks
