@@ -197,6 +197,10 @@ _RUNNERS = {
 }
 
 
+def runs_triton(engine):
+    return engine.name in (engines.TRITON.name, "jax-gpu")
+
+
 def assert_close(results, expected, engine=None):
     """Each result against its namesake, with NaN in the same places.
 
@@ -205,7 +209,7 @@ def assert_close(results, expected, engine=None):
     """
     results = {name: from_torch(got) if torch.is_tensor(got) else np.asarray(got) for name, got in results.items()}
     maps = results["output"].dtype
-    rounds_factors = maps.itemsize == 2 and engine is not None and engine.name in (engines.TRITON.name, "jax-gpu")
+    rounds_factors = maps.itemsize == 2 and engine is not None and runs_triton(engine)
     for name, got in results.items():
         wanted = np.asarray(expected[name], np.float64)
         assert got.shape == wanted.shape, name

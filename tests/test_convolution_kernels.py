@@ -61,6 +61,8 @@ def test_random_layers_agree_with_torchvision(seed):
 @each_kernel
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
 def test_random_geometry_agrees_with_torchvision(engine, layer):
+    if "interpreter" in engine.name and layer is not PLAIN:
+        pytest.skip("slow in the interpreter, which meets this layer in another test")
     assert_agrees_with_torchvision(engine, random_problem(np.random.default_rng(layer.outputs), layer))
 
 
@@ -163,3 +165,10 @@ def test_images_more_than_two_billion_elements_apart(device):
     memory = torch.empty(2**31 + 1024, dtype=torch.float16, device=device)
     tensors.input = memory.as_strided(case.input.shape, (2**31 + 16, *tensors.input.stride()[1:])).copy_(tensors.input)
     assert_close(run_tensors(engine, tensors), case.expected(), engine)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_each_width_of_vector_on_the_cpu(dtype):
+    """45 channels are cut into 32, 8, 4 and 1, and the gradient of their offsets is summed over two blocks."""
+    case = problem(Layer("every-width", 90, 22, (1, 2), groups=2, offset_groups=2), dtype=dtype)
+    assert_close(run(NUMBA, case), case.expected())

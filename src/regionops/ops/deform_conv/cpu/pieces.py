@@ -109,9 +109,9 @@ def _find_rows(
     for piece in range(first, last):
         begin, end = edges[piece], edges[piece + 1]
         lowest = highest = simd.zeros(values, PANEL)
-        for channel in range(vertical.shape[1]):
-            for position in range(begin, end, PITCH):
-                span = span_of(position, end, PITCH)
+        for position in range(begin, end, PITCH):
+            span = span_of(position, end, PITCH)
+            for channel in range(vertical.shape[1]):
                 load_tile(vertical, channel, 1, span, values)
                 for column in range(0, span.columns, PANEL):
                     vector = simd.load(values, column, lowest)
