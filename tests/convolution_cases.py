@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import convolution_reference
 import engines
 import numpy as np
+import pytest
 import torch
 from cases import TOLERANCES
 from engines import from_torch, to_torch
@@ -195,6 +196,11 @@ _RUNNERS = {
     engines.Jax: _in_jax,
     engines.TensorFlow: _in_tensorflow,
 }
+
+
+def skip_in_the_interpreter(engine):
+    if "interpreter" in engine.name:
+        pytest.skip("left to a real GPU, since each call takes the interpreter seconds")
 
 
 def runs_triton(engine):

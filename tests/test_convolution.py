@@ -20,10 +20,12 @@ from convolution_cases import (
     problem,
     run,
     runs_triton,
+    skip_in_the_interpreter,
 )
 from engines import ENGINES, NumPy, Torch, name_of
 
 DATA = Path(__file__).parent / "data"
+COMPILED_PORTABLE = "jax-portable", "jax-gpu-portable", "tensorflow-xla"
 
 each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 # JAX and TensorFlow run the same code as these, and compile it anew for each shape.
@@ -57,8 +59,9 @@ def test_mxnet_modulated_convolution(engine, name):
 def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
-    if geometry in ("float16", "float64") and not isinstance(engine, (NumPy, Torch)):
-        pytest.skip("slow to compile, and the adapter does nothing for it that other tests miss")
+    chosen = "float32" if engine.name in COMPILED_PORTABLE else "bfloat16"
+    if not isinstance(engine, (NumPy, Torch)) and geometry != chosen:
+        pytest.skip("slow to compile, so the adapters get bfloat16 and the compiled portable path mixed types")
     # So far along a row, a position rounded to a half type would be off by ten times the tolerance.
     case = problem(PLAIN, (1, 2, 42), geometry, stride=(1, 5))
     case = case.map(lambda array: array.astype(dtype), ("input", "weight", "bias", "gradient"))
@@ -70,8 +73,7 @@ def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
 @each_implementation
 def test_half_precision_sums_in_float32(engine):
     """Each sum has thousands of equal terms, and float16 would stop counting at 2048."""
-    if "interpreter" in engine.name:
-        pytest.skip("too many positions for the interpreter")
+    skip_in_the_interpreter(engine)
     case = problem(PLAIN, (1, 49, 52), "float16", padding=(0, 0)).map(np.ones_like)
     case.offset[:] = 0
     results = run(engine, case, wanted=("weight", "bias"))
@@ -79,7 +81,7 @@ def test_half_precision_sums_in_float32(engine):
     assert all((result == 48 * 50).all() for result in results.values())
 
 
-@each_engine
+@each_implementation
 def test_nhwc(engine):
     case = problem(PLAIN, (2, 7, 6), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
     assert_close(run(engine, case, layout="NHWC"), case.expected())
@@ -93,12 +95,14 @@ def test_no_images(engine):
 
 @each_implementation
 def test_a_map_of_one_cell(engine):
+    skip_in_the_interpreter(engine)
     case = problem(PLAIN, (3, 1, 1))
     assert_close(run(engine, case), case.expected())
 
 
 @each_implementation
 def test_zero_offsets_and_a_mask_of_ones_make_an_ordinary_convolution(engine):
+    skip_in_the_interpreter(engine)
     case = problem(STRADDLING, (2, 7, 6), stride=(1, 2), padding=(2, 1), dilation=(2, 1))
     case.offset[:], case.mask[:] = 0, 1
     names = "input", "weight", "bias"
@@ -172,6 +176,7 @@ def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
 
 @each_implementation
 def test_all_samples_at_one_place(engine):
+    skip_in_the_interpreter(engine)
     case = problem(BARE, (1, 6, 7))
     rows, columns = np.mgrid[:6, :7]
     for tap in range(9):

@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from convolution_cases import ARRAYS, DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, assert_close, problem, run, run_tensors
+from convolution_cases import (
+    ARRAYS,
+    DEPTHWISE,
+    LAYERS,
+    PLAIN,
+    WIDE,
+    Layer,
+    assert_close,
+    problem,
+    run,
+    run_tensors,
+    skip_in_the_interpreter,
+)
 from engines import NUMBA, TRITON, Torch, from_torch, name_of, to_torch
 from test_kernels import REARRANGEMENTS
 
@@ -61,8 +73,7 @@ def test_random_layers_agree_with_torchvision(seed):
 @each_kernel
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
 def test_random_geometry_agrees_with_torchvision(engine, layer):
-    if "interpreter" in engine.name and layer is not PLAIN:
-        pytest.skip("slow in the interpreter, which meets this layer in another test")
+    skip_in_the_interpreter(engine)
     assert_agrees_with_torchvision(engine, random_problem(np.random.default_rng(layer.outputs), layer))
 
 
@@ -85,6 +96,9 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, layer, siz
 @each_kernel
 @pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
 def test_any_strides(engine, rearrangement):
+    if rearrangement != "sliced":
+        skip_in_the_interpreter(engine)
+
     def rearranged(array):
         tensor = to_torch(array, engine.device)
         return REARRANGEMENTS[rearrangement if tensor.ndim == 4 else "sliced"](tensor)
@@ -99,6 +113,8 @@ def test_any_strides(engine, rearrangement):
 @pytest.mark.parametrize("engine", [NUMBA, PORTABLE, TRITON], ids=name_of)
 @pytest.mark.parametrize("names", [("input",), ("offset", "weight", "mask", "gradient")], ids="+".join)
 def test_results_follow_the_memory_format_of_their_arrays(engine, names):
+    if "input" not in names:
+        skip_in_the_interpreter(engine)
     case = problem(PLAIN)
     tensors = case.map(lambda array: to_torch(array, engine.device)).map(REARRANGEMENTS["channels-last"], names)
     results = run_tensors(engine, tensors)

@@ -219,11 +219,12 @@ def find_slopes(taps: int, columns: int, geometry: Geometry) -> None:
         dots = advance(geometry.factors, CORNERS * tap * PITCH)
         for place in range(columns):
             down, across = offsets[place], offsets[PITCH + place]
-            upper_rise = dots[PITCH + place] - dots[place]
-            lower_rise = dots[3 * PITCH + place] - dots[2 * PITCH + place]
-            upper, lower = dots[place] + across * upper_rise, dots[2 * PITCH + place] + across * lower_rise
-            by_row, by_column = lower - upper, upper_rise + down * (lower_rise - upper_rise)
-            slopes = by_row * masks[place], by_column * masks[place], upper + down * by_row
+            up, back = type(down)(1) - down, type(across)(1) - across
+            upper_left, upper_right = dots[place], dots[PITCH + place]
+            lower_left, lower_right = dots[2 * PITCH + place], dots[3 * PITCH + place]
+            upper, lower = back * upper_left + across * upper_right, back * lower_left + across * lower_right
+            by_row, by_column = lower - upper, up * (upper_right - upper_left) + down * (lower_right - lower_left)
+            slopes = by_row * masks[place], by_column * masks[place], up * upper + down * lower
             # Off the map, `across` is 0, and so is `down` unless an offset was NaN.
             slopes = slopes if cells[place] != OFF_MAP else (across, across, down)
             offsets[place], offsets[PITCH + place], to_masks[place] = slopes
