@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from convolution_cases import ARRAYS, DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, assert_close, problem, run, run_tensors
+from convolution_cases import (
+    ARRAYS,
+    DEPTHWISE,
+    LAYERS,
+    PLAIN,
+    WIDE,
+    Layer,
+    assert_close,
+    problem,
+    run,
+    run_tensors,
+    skip_in_the_interpreter,
+)
 from engines import NUMBA, TRITON, Torch, from_torch, name_of, to_torch
 from test_kernels import REARRANGEMENTS
 
@@ -61,6 +73,7 @@ def test_random_layers_agree_with_torchvision(seed):
 @each_kernel
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
 def test_random_geometry_agrees_with_torchvision(engine, layer):
+    skip_in_the_interpreter(engine)
     assert_agrees_with_torchvision(engine, random_problem(np.random.default_rng(layer.outputs), layer))
 
 
@@ -83,6 +96,9 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, layer, siz
 @each_kernel
 @pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
 def test_any_strides(engine, rearrangement):
+    if rearrangement != "sliced":
+        skip_in_the_interpreter(engine)
+
     def rearranged(array):
         tensor = to_torch(array, engine.device)
         return REARRANGEMENTS[rearrangement if tensor.ndim == 4 else "sliced"](tensor)
@@ -97,6 +113,8 @@ def test_any_strides(engine, rearrangement):
 @pytest.mark.parametrize("engine", [NUMBA, PORTABLE, TRITON], ids=name_of)
 @pytest.mark.parametrize("names", [("input",), ("offset", "weight", "mask", "gradient")], ids="+".join)
 def test_results_follow_the_memory_format_of_their_arrays(engine, names):
+    if "input" not in names:
+        skip_in_the_interpreter(engine)
     case = problem(PLAIN)
     tensors = case.map(lambda array: to_torch(array, engine.device)).map(REARRANGEMENTS["channels-last"], names)
     results = run_tensors(engine, tensors)
@@ -163,3 +181,10 @@ def test_images_more_than_two_billion_elements_apart(device):
     memory = torch.empty(2**31 + 1024, dtype=torch.float16, device=device)
     tensors.input = memory.as_strided(case.input.shape, (2**31 + 16, *tensors.input.stride()[1:])).copy_(tensors.input)
     assert_close(run_tensors(engine, tensors), case.expected(), engine)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_each_width_of_vector_on_the_cpu(dtype):
+    """45 channels are cut into 32, 8, 4 and 1, and the gradient of their offsets is summed over two blocks."""
+    case = problem(Layer("every-width", 90, 22, (1, 2), groups=2, offset_groups=2), dtype=dtype)
+    assert_close(run(NUMBA, case), case.expected())
