@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from regionops.ops.checks import flag, height_and_width, integer
 from regionops.ops.deform_conv.api import Pair, conv_options, deform_conv2d
 from regionops.ops.deform_conv.shapes import check_options
-from regionops.ops.regions.arguments import flag, height_and_width, integer
 
 
 class DeformConv2d(nn.Module):

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from regionops.ops.checks import flag, height_and_width, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
-from regionops.ops.regions.arguments import OutputSize, flag, height_and_width, integer, number, pooling_options
+from regionops.ops.regions.arguments import OutputSize, pooling_options
 from regionops.ops.roi_average.api import prroi_pool, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 

@@ -3,8 +3,8 @@
 from typing import TypeVar, cast
 
 from regionops.frameworks.contract import Array
+from regionops.ops.checks import differs, flag, height_and_width, integer
 from regionops.ops.deform_conv.api import Pair, conv_options, convolve
-from regionops.ops.regions.arguments import differs, flag, height_and_width, integer
 
 Map = TypeVar("Map")
 

@@ -5,11 +5,13 @@ from typing import TypeVar, cast
 from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
+from regionops.ops import checks
+from regionops.ops.checks import differs, flag, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
 from regionops.ops.ps_pool.options import MXNetOptions
 from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import PADDING, OutputSize, differs, flag, integer, number
+from regionops.ops.regions.arguments import PADDING, OutputSize
 from regionops.ops.roi_pool.api import roi_pool
 from regionops.runtime.spec import arithmetic_type
 
@@ -29,7 +31,7 @@ def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: f
         `(K, C, height, width)`.
     """
     name = "ROIPooling"
-    size = arguments.height_and_width(name, "pooled_size", pooled_size)
+    size = checks.height_and_width(name, "pooled_size", pooled_size)
     boxes = _boxes(name, data, rois, strays_are_padding=True)
     return roi_pool(data, boxes, size, number(name, "spatial_scale", spatial_scale))
 

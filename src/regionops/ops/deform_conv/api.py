@@ -8,9 +8,9 @@ from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
+from regionops.ops.checks import height_and_width
 from regionops.ops.deform_conv import shapes
 from regionops.ops.deform_conv.shapes import ABSENT, NAME, ConvOptions, GradientOptions
-from regionops.ops.regions.arguments import integer
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 Map = TypeVar("Map")
@@ -72,17 +72,8 @@ def conv_options(
 ) -> ConvOptions:
     if not isinstance(layout, str):
         raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
-    sizes = pair(operator, "stride", stride), pair(operator, "padding", padding), pair(operator, "dilation", dilation)
-    return ConvOptions(*sizes[0], *sizes[1], *sizes[2], layout, slope_at_border)
-
-
-def pair(operator: str, argument: str, value: Any) -> tuple[int, int]:
-    """One size for both axes, or one for each."""
-    if isinstance(value, (int, str)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
-        value = value, value
-    elif len(value) != 2:
-        raise ValueError(f"{operator}: {argument} must be an integer or (height, width), got {value!r}")
-    return integer(operator, argument, value[0]), integer(operator, argument, value[1])
+    strides, paddings = height_and_width(operator, "stride", stride), height_and_width(operator, "padding", padding)
+    return ConvOptions(*strides, *paddings, *height_and_width(operator, "dilation", dilation), layout, slope_at_border)
 
 
 def convolve(

@@ -7,13 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regionops.ops.regions.arguments import MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
+from regionops.ops.checks import MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
 ABSENT = (0,)
 
 MAX_SAMPLES = 2**29 - 1  # of one offset group in one image; the GPU numbers up to four uses of each in an int32
+MAX_TAP_CELLS = 2**33  # and keeps five more for each tap and 64 cells
 
 
 class ConvOptions(NamedTuple):
@@ -51,7 +52,7 @@ AnyOptions = ConvOptions | GradientOptions
 
 def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias: Spec, mask: Spec) -> tuple[Spec]:
     """Check a call, and describe its result."""
-    _check_options(options)
+    check_options(NAME, options)
     _check_types(input, offset, weight, bias, mask)
     _check_filters(options, input, weight, bias)
     images, _, height, width = map_sizes(input.shape, options.layout)
@@ -69,6 +70,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
         ("columns in input", (width,), MAX_MAP_SIDE),
         ("cells in an image of input", (height, width), MAX_COUNT),
         ("elements in weight", weight.shape, MAX_COUNT),
+        ("taps times cells in an image of input", (taps, height, width), MAX_TAP_CELLS),
         ("taps times positions in an image", (taps, rows, columns), MAX_SAMPLES),
     ):
         if known(*sizes) and math.prod(sizes) > limit:
@@ -110,12 +112,12 @@ def _in_layout(layout: str, images: Any, channels: Any, rows: Any, columns: Any)
     return (images, channels, rows, columns) if layout == "NCHW" else (images, rows, columns, channels)
 
 
-def _check_options(options: AnyOptions) -> None:
+def check_options(operator: str, options: AnyOptions) -> None:
     for name, pair, lowest in ("stride", options[0:2], 1), ("padding", options[2:4], 0), ("dilation", options[4:6], 1):
         if min(pair) < lowest or max(pair) > MAX_MAP_SIDE:
-            raise ValueError(f"{NAME}: {name} must be between {lowest} and {MAX_MAP_SIDE} on both axes, got {pair}")
+            raise ValueError(f"{operator}: {name} must be between {lowest} and {MAX_MAP_SIDE} on both axes, got {pair}")
     if options.layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"{NAME}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
+        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
 
 
 def _check_types(input: Spec, offset: Spec, weight: Spec, bias: Spec, mask: Spec) -> None:

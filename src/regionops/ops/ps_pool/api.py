@@ -5,6 +5,7 @@ from typing import TypeVar, cast
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
+from regionops.ops import checks
 from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
 from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, PoolOptions
 from regionops.ops.regions import arguments
@@ -93,7 +94,7 @@ def ps_roi_align(
     name = "ps_roi_align"
     options = AlignOptions(
         *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        arguments.integer(name, "sampling_ratio", sampling_ratio),
+        checks.integer(name, "sampling_ratio", sampling_ratio),
     )
     framework, boxes = arguments.map_and_boxes(name, input, boxes)
     return cast(Map, framework.apply(PS_ROI_ALIGN, options, resolve_backend(name, backend), input, boxes)[0])
@@ -149,11 +150,11 @@ def deform_ps_roi_pool(
     name = "deform_ps_roi_pool"
     options = DeformOptions(
         *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        *arguments.height_and_width(name, "group_size", group_size),
-        arguments.integer(name, "sample_per_part", sample_per_part),
-        arguments.number(name, "trans_std", trans_std),
+        *checks.height_and_width(name, "group_size", group_size),
+        checks.integer(name, "sample_per_part", sample_per_part),
+        checks.number(name, "trans_std", trans_std),
     )
-    parts = arguments.height_and_width(name, "part_size", output_size if part_size is None else part_size)
+    parts = checks.height_and_width(name, "part_size", output_size if part_size is None else part_size)
     framework, boxes = arguments.map_and_boxes(name, input, boxes)
     offset = _offset(name, framework, offset, boxes, parts, layout)
     results = framework.apply(DEFORM_PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes, offset)
@@ -177,7 +178,7 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
         raise TypeError(f"{name}: offset must be float32, float64, float16 or bfloat16, got {xp.dtype(offset)}")
     shape = tuple(offset.shape)
     if layout in ("NCHW", "NHWC") and (
-        len(shape) != 4 or any(map(arguments.differs, arguments.map_sizes(shape, layout)[2:], parts))
+        len(shape) != 4 or any(map(checks.differs, checks.map_sizes(shape, layout)[2:], parts))
     ):
         grid = f"{parts[0]}, {parts[1]}"
         wanted = f"(K, 2 * classes, {grid})" if layout == "NCHW" else f"(K, {grid}, 2 * classes)"

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
+from regionops.ops import checks
+from regionops.ops.checks import MAX_COUNT, differs, known, map_sizes
 from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, MXNetOptions, PoolOptions, PositionSensitive
 from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import FARTHEST, MAX_COUNT, MAX_OUTPUT_SIDE, differs, known, map_sizes
+from regionops.ops.regions.arguments import FARTHEST, MAX_OUTPUT_SIDE
 from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO
 from regionops.runtime.spec import Spec
 
@@ -49,7 +51,7 @@ def _rigid(name: str, operator: str, options_type: type[PositionSensitive]) -> O
     """An operator with no offsets."""
 
     def like_map(options: PositionSensitive, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
-        arguments.check_matches(operator, "gradient", gradient, *_pooled(operator, options, like, boxes))
+        checks.check_matches(operator, "gradient", gradient, *_pooled(operator, options, like, boxes))
         return (like,)
 
     kernel = partial(Kernel, operator=operator, package=_PACKAGE, options=options_type)
@@ -100,12 +102,12 @@ def _deformed_pooled(options: DeformOptions, input: Spec, boxes: Spec, offset: S
 
 
 def _like_map(options: DeformOptions, gradient: Spec, boxes: Spec, offset: Spec, like: Spec) -> tuple[Spec]:
-    arguments.check_matches(_DEFORM, "gradient", gradient, *_deformed_pooled(options, like, boxes, offset))
+    checks.check_matches(_DEFORM, "gradient", gradient, *_deformed_pooled(options, like, boxes, offset))
     return (like,)
 
 
 def _like_offset(options: DeformOptions, gradient: Spec, input: Spec, boxes: Spec, offset: Spec) -> tuple[Spec]:
-    arguments.check_matches(_DEFORM, "gradient", gradient, *_deformed_pooled(options, input, boxes, offset))
+    checks.check_matches(_DEFORM, "gradient", gradient, *_deformed_pooled(options, input, boxes, offset))
     return (Spec(offset.shape, offset.dtype),)
 
 

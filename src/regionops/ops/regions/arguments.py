@@ -1,6 +1,5 @@
 """The arguments that every pooling operator takes, checked and brought into one form."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -10,6 +9,7 @@ import numpy as np
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
+from regionops.ops.checks import MAX_COUNT, MAX_MAP_SIDE, differs, height_and_width, known, map_sizes, number
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 Boxes = Array | Sequence[Array]
@@ -24,9 +24,7 @@ FARTHEST = 2.0**120
 """Scaled coordinates are clipped to this, so that the distance between two of them is finite."""
 
 MAX_OUTPUT_SIDE = 4096
-MAX_MAP_SIDE = 2**20  # float32 still resolves an eighth of a cell there
 MAX_IMAGES = 2**24  # float32 holds no larger image index
-MAX_COUNT = 2**31 - 1  # of cells in an image, of channels, and of bins in a call
 
 
 class Pooling(Protocol):
@@ -40,41 +38,6 @@ class Pooling(Protocol):
     def spatial_scale(self) -> float: ...
     @property
     def layout(self) -> str: ...
-
-
-def integer(operator: str, argument: str, value: Any) -> int:
-    """Sizes read from a traced array's shape are not ints, but they can become one."""
-    if isinstance(value, int) and not isinstance(value, bool):
-        return value
-    if not isinstance(value, bool):
-        with contextlib.suppress(TypeError, AttributeError):
-            return int(value.__index__())
-    raise TypeError(f"{operator}: {argument} must be an integer, got {value!r}")
-
-
-def number(operator: str, argument: str, value: Any) -> float:
-    if isinstance(value, (float, int)):
-        return float(value)
-    if hasattr(value, "__float__") and not getattr(value, "requires_grad", False):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            return float(value)
-    raise TypeError(f"{operator}: {argument} must be a constant number, got {value!r}")
-
-
-def flag(operator: str, argument: str, value: Any) -> bool:
-    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
-        raise TypeError(f"{operator}: {argument} must be True or False, got {value!r}")
-    return bool(value)
-
-
-def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int]:
-    if isinstance(value, int) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
-        height = width = value
-    elif len(value) == 2:
-        height, width = value
-    else:
-        raise ValueError(f"{operator}: {argument} must be an integer or (height, width), got {value!r}")
-    return integer(operator, argument, height), integer(operator, argument, width)
 
 
 def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout: Any) -> tuple[int, int, float, str]:
@@ -143,12 +106,6 @@ def _check_image_indices(operator: str, indices: Any, images: int) -> None:
         )
 
 
-def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
-    """A shape as `(N, C, H, W)`."""
-    first, second, third, fourth = shape
-    return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
-
-
 def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Spec:
     """Check a pooling call, and describe its result."""
     _check_options(operator, options)
@@ -180,16 +137,6 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
     return Spec((count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype)
 
 
-def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
-    """For the arrays that a backward kernel gets from the forward pass."""
-    same_rank = len(given.shape) == len(wanted.shape)
-    if given.dtype != wanted.dtype or not same_rank or any(map(differs, given.shape, wanted.shape)):
-        raise ValueError(
-            f"{operator}: {argument} must be {wanted.dtype} of shape {wanted.shape}, "
-            f"got {given.dtype} of shape {given.shape}"
-        )
-
-
 def _check_options(operator: str, options: Pooling) -> None:
     size = options.pooled_height, options.pooled_width
     if min(size) < 1 or max(size) > MAX_OUTPUT_SIDE:
@@ -198,12 +145,3 @@ def _check_options(operator: str, options: Pooling) -> None:
         raise ValueError(f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}")
     if options.layout not in ("NCHW", "NHWC"):
         raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
-
-
-def known(*sizes: object) -> bool:
-    """Limits are tested on plain ints alone. Testing a symbolic size would tie the traced graph to the answer."""
-    return all(isinstance(size, int) for size in sizes)
-
-
-def differs(size: Any, wanted: Any) -> bool:
-    return known(size, wanted) and bool(size != wanted)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from regionops.frameworks.base import Namespace, State
 from regionops.frameworks.contract import Array
-from regionops.ops.regions.arguments import FARTHEST, MAX_COUNT, MAX_OUTPUT_SIDE, PADDING, map_sizes
+from regionops.ops.checks import MAX_COUNT, map_sizes
+from regionops.ops.regions.arguments import FARTHEST, MAX_OUTPUT_SIDE, PADDING
 
 
 class Regions(NamedTuple):

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
+from regionops.ops import checks
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import Boxes, OutputSize
 from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO, AlignOptions, Averaging, PreciseOptions
@@ -58,9 +59,9 @@ def roi_align(
     name = "roi_align"
     options = AlignOptions(
         *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        arguments.integer(name, "sampling_ratio", sampling_ratio),
-        arguments.flag(name, "aligned", aligned),
-        arguments.flag(name, "box_grad", box_grad),
+        checks.integer(name, "sampling_ratio", sampling_ratio),
+        checks.flag(name, "aligned", aligned),
+        checks.flag(name, "box_grad", box_grad),
     )
     framework, boxes = arguments.map_and_boxes(name, input, boxes)
     return cast(Map, framework.apply(ROI_ALIGN, options, resolve_backend(name, backend), input, boxes)[0])
@@ -116,11 +117,11 @@ def _operator(name: str, options_type: type[Averaging]) -> Operator:
         return (arguments.pooled_spec(name, options, input, boxes),)
 
     def like_map(options: Averaging, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
-        arguments.check_matches(name, "gradient", gradient, *pooled(options, like, boxes))
+        checks.check_matches(name, "gradient", gradient, *pooled(options, like, boxes))
         return (like,)
 
     def like_boxes(options: Averaging, gradient: Spec, input: Spec, boxes: Spec) -> tuple[Spec]:
-        arguments.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))
+        checks.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))
         return (Spec(boxes.shape, boxes.dtype),)
 
     kernel = partial(Kernel, operator=name, package="regionops.ops.roi_average", options=options_type)

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
+from regionops.ops import checks
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import Boxes, OutputSize
 from regionops.runtime.spec import Spec
@@ -89,7 +90,7 @@ def roi_pool(
     options = PoolOptions(*arguments.pooling_options(_NAME, output_size, spatial_scale, layout))
     backend = resolve_backend(_NAME, backend)
     framework, boxes = arguments.map_and_boxes(_NAME, input, boxes)
-    if not arguments.flag(_NAME, "return_indices", return_indices):
+    if not checks.flag(_NAME, "return_indices", return_indices):
         return framework.apply(ROI_POOL, options, backend, input, boxes)[0]
     output, winners = framework.apply(ROI_POOL_WITH_WINNERS, options, backend, input, boxes)
     if layout == "NCHW":
@@ -104,14 +105,14 @@ def _pooled(options: PoolOptions, input: Spec, boxes: Spec) -> tuple[Spec]:
 def _pooled_and_winners(options: PoolOptions, input: Spec, boxes: Spec) -> tuple[Spec, Spec]:
     """Winners are int32 and have their channels last in either layout: that is how kernels make and use them."""
     pooled = arguments.pooled_spec(_NAME, options, input, boxes)
-    count, channels, height, width = arguments.map_sizes(pooled.shape, options.layout)
+    count, channels, height, width = checks.map_sizes(pooled.shape, options.layout)
     return pooled, Spec((count, height, width, channels), "int32")
 
 
 def _like_map(options: PoolOptions, gradient: Spec, boxes: Spec, winners: Spec, like: Spec) -> tuple[Spec]:
     expected = _pooled_and_winners(options, like, boxes)
-    arguments.check_matches(_NAME, "gradient", gradient, expected[0])
-    arguments.check_matches(_NAME, "winners", winners, expected[1])
+    checks.check_matches(_NAME, "gradient", gradient, expected[0])
+    checks.check_matches(_NAME, "winners", winners, expected[1])
     return (like,)
 
 

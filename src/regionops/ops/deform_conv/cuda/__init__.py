@@ -57,7 +57,9 @@ def backward(
     to_samples = options.to_offset or options.to_mask
     reads_input = to_samples or options.to_weight
     scratch = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
-    run, firsts = image_runs(input.shape[0], scratch + options.to_input * Listing.bytes_per_image(grouping, input, offset))
+    run, firsts = image_runs(
+        input.shape[0], scratch + options.to_input * Listing.bytes_per_image(grouping, input, offset)
+    )
 
     filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
     gradients, inputs = Staging(recipe, gradient, run), Staging(recipe, input, run) if reads_input else None

@@ -3,15 +3,12 @@
 import math
 from dataclasses import replace
 
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, copy_maps, is_channels_last
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, is_channels_last, is_ready_to_gather, launch_copy
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 SCRATCH_BYTES = 96 << 20
 """For a run's copies and lists. That is enough work to fill an H100."""
-
-_FEWEST_COPIED_CHANNELS = 8
-_COPY_BLOCK = 64
 
 
 def image_runs(images: int, bytes_per_image: int) -> tuple[int, range]:
@@ -37,16 +34,12 @@ class Staging:
 
     @staticmethod
     def bytes_per_image(maps: Buffer) -> int:
-        if is_channels_last(maps) or maps.shape[1] < _FEWEST_COPIED_CHANNELS:
-            return 0
-        return math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
+        return 0 if is_ready_to_gather(maps) else math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
 
     def load(self, first: int) -> Buffer:
         source = self._maps.part(first, self._run)
         if self._copy is None:
             return source
-        images, channels, height, width = source.shape
-        copy = self._copy.part(0, images)
-        programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
-        self._recipe.launch(copy_maps, programs, run_as_maps(source), run_as_maps(copy), BLOCK=_COPY_BLOCK)
+        copy = self._copy.part(0, source.shape[0])
+        launch_copy(self._recipe, run_as_maps(source), run_as_maps(copy))
         return copy

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.arguments import MAX_COUNT
+from regionops.ops.checks import MAX_COUNT
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two

@@ -41,7 +41,7 @@ SHARES = {
     ("forward", "planar"): Share(64, 4, 1, 4, 2),
     ("forward", "channels last"): Share(32, 4, 32, 2, 8),
     ("slopes", "planar"): Share(64, 4, 1, 4, 2),
-    ("slopes", "channels last"): Share(32, 2, 32, 2, 8),
+    ("slopes", "channels last"): Share(8, 2, 32, 2, 2),
 }
 
 # By the most channels that a class may have. The last serves all wider classes.

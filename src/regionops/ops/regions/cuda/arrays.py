@@ -51,6 +51,11 @@ def is_channels_last(buffer: Buffer) -> bool:
     return buffer.strides[1] == 1 and buffer.strides[3] != 1
 
 
+def is_ready_to_gather(buffer: Buffer) -> bool:
+    """Whether a channels-last copy would be read no faster."""
+    return is_channels_last(buffer) or buffer.shape[1] < _WIDEST_VECTOR
+
+
 def as_maps(buffer: Buffer) -> Maps:
     """Kernels learn which axis is dense and how many channels can be loaded at once, but no size."""
     images, channels, height, width = buffer.shape
@@ -84,23 +89,28 @@ def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer) -> Buffer:
 
     On an H100 the copy costs about as much for each cell as it saves for each bin.
     """
-    images, channels, height, width = maps.shape
+    images, _, height, width = maps.shape
     count, _, bin_rows, bin_columns = pooled.shape
-    if is_channels_last(maps) or channels < _WIDEST_VECTOR:
+    if is_ready_to_gather(maps):
         return maps
     if not recipe.either(count * bin_rows * bin_columns > images * height * width):
         return maps
     copy = recipe.allocate(maps.shape, maps.dtype, channels_last=True)
-    programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
-    recipe.launch(copy_maps, programs, as_maps(maps), as_maps(copy), BLOCK=_COPY_BLOCK)
+    launch_copy(recipe, as_maps(maps), as_maps(copy))
     return copy
+
+
+def launch_copy(recipe: Recipe, source: Maps, target: Maps) -> None:
+    images, channels, height, width = source.data.shape
+    programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
+    recipe.launch(copy_maps, programs, source, target, BLOCK=_COPY_BLOCK)
 
 
 @jit
 def copy_maps(source: Maps, target: Maps, BLOCK: tl.constexpr) -> None:
     """One program copies a run of cells for a block of channels."""
     channel_blocks = tl.cdiv(source.channels, BLOCK)
-    cell_blocks = tl.cdiv(source.height * source.width, BLOCK)
+    cell_blocks = (source.height * source.width - 1) // BLOCK + 1  # `tl.cdiv` would overflow near the limit
     program = tl.program_id(0)
     channel = program % channel_blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     cell = program // channel_blocks % cell_blocks * BLOCK + tl.arange(0, BLOCK)[:, None]
