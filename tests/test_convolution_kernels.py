@@ -188,3 +188,15 @@ def test_each_width_of_vector_on_the_cpu(dtype):
     """45 channels are cut into 32, 8, 4 and 1, and the gradient of their offsets is summed over two blocks."""
     case = problem(Layer("every-width", 90, 22, (1, 2), groups=2, offset_groups=2), dtype=dtype)
     assert_close(run(NUMBA, case), case.expected())
+
+
+def test_offsets_that_reach_far_join_the_cpu_jobs(monkeypatch):
+    from regionops.ops.deform_conv.cpu import gradients, pieces
+
+    made = []
+    monkeypatch.setattr(pieces, "_PLANE_BYTES", 0)
+    monkeypatch.setattr(gradients, "cut_pieces", lambda *given: made.append(pieces.cut_pieces(*given)) or made[-1])
+    case = problem(PLAIN, (1, 120, 130))
+    case.offset[:, 0, :, 0], case.offset[:, 0, :, 1] = -200, 200
+    assert_agrees_with_torchvision(NUMBA, case)
+    assert len(made[0].rows) == 4

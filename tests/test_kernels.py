@@ -199,3 +199,10 @@ def test_more_than_two_billion_elements(device, operator):
     maps[..., 1000:, 1000:] = torch.arange(2049, device=device)[:, None, None]
     boxes[0, 0] = 0
     assert (operator(maps, boxes, 2)[0, :, 1, 1] == maps[0, :, 1010, 1010]).all()
+
+
+@pytest.mark.parametrize("operator", [regionops.roi_align, regionops.prroi_pool, regionops.ps_roi_align])
+def test_the_mean_of_a_million_cells_keeps_its_digits(device, operator):
+    maps, boxes = torch.ones(1, 1, 1002, 1002, device=device), torch.tensor([[0.0, 1, 1, 1001, 1001]], device=device)
+    # Each of the two sums has a thousand equal terms, whose roundings may all go one way.
+    assert abs(operator(maps, boxes, 1).item() - 1) < 2 * 1000 * 2**-25

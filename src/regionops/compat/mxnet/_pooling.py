@@ -5,7 +5,6 @@ from typing import TypeVar, cast
 from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
 from regionops.ops.checks import differs, flag, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
@@ -31,7 +30,7 @@ def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: f
         `(K, C, height, width)`.
     """
     name = "ROIPooling"
-    size = checks.height_and_width(name, "pooled_size", pooled_size)
+    size = arguments.grid(name, "pooled_size", pooled_size)
     boxes = _boxes(name, data, rois, strays_are_padding=True)
     return roi_pool(data, boxes, size, number(name, "spatial_scale", spatial_scale))
 
@@ -56,8 +55,8 @@ def PSROIPooling(
         `(K, output_dim, pooled_size, pooled_size)`.
     """
     name = "PSROIPooling"
-    size = integer(name, "pooled_size", pooled_size)
-    groups = integer(name, "group_size", group_size) or size
+    size = _side(name, "pooled_size", pooled_size)
+    groups = _side(name, "group_size", integer(name, "group_size", group_size) or size)
     options = MXNetOptions(size, size, number(name, "spatial_scale", spatial_scale), "NCHW", groups)
     framework, boxes = arguments.map_and_boxes(name, data, _boxes(name, data, rois))
     _check_channels(name, data, output_dim, groups)
@@ -100,19 +99,23 @@ def DeformablePSROIPooling(
         trans = None
     elif trans is None:
         raise TypeError(f"{name}: trans must be an array unless no_trans is set, got None")
-    boxes, groups = _boxes(name, data, rois), integer(name, "group_size", group_size)
+    boxes, groups = _boxes(name, data, rois), _side(name, "group_size", group_size)
     _check_channels(name, data, output_dim, groups)
     return deform_ps_roi_pool(
         data,
         boxes,
         trans,
-        integer(name, "pooled_size", pooled_size),
+        _side(name, "pooled_size", pooled_size),
         number(name, "spatial_scale", spatial_scale),
         group_size=groups,
         part_size=integer(name, "part_size", part_size) or None,
         sample_per_part=integer(name, "sample_per_part", sample_per_part),
         trans_std=number(name, "trans_std", trans_std),
     )
+
+
+def _side(name: str, argument: str, value: object) -> int:
+    return arguments.grid(name, argument, integer(name, argument, value))[0]
 
 
 def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False) -> Array:
@@ -129,7 +132,7 @@ def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False
     boxes = arguments.convert_boxes(name, framework, rois, arithmetic_type(xp.dtype(data)))
     index = xp.where(boxes[:, :1] < 0, xp.ceil(boxes[:, :1]), xp.floor(boxes[:, :1]))
     if strays_are_padding:
-        index = xp.where((index < 0) | (index >= xp.number(xp.shape(data)[0], index)), PADDING, index)
+        index = xp.where((index >= 0) & (index < xp.number(xp.shape(data)[0], index)), index, PADDING)
     return xp.concatenate([index, boxes[:, 1:]], 1)
 
 

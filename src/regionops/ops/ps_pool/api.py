@@ -126,7 +126,7 @@ def deform_ps_roi_pool(
         input: The maps, `(N, C * positions, H, W)`: float32, float64, float16 or bfloat16, with any strides.
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        offset: `(K, 2 * classes, *part_size)` in any float type, or `None` for no shift. The output channels are
+        offset: `(K, 2 * classes, *part_size)` in any real type, or `None` for no shift. The output channels are
             divided evenly among the classes, and each class has an x shift and then a y shift. A NaN gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
         spatial_scale: Cells of the map for each unit of the boxes' coordinates.
@@ -154,7 +154,9 @@ def deform_ps_roi_pool(
         checks.integer(name, "sample_per_part", sample_per_part),
         checks.number(name, "trans_std", trans_std),
     )
-    parts = checks.height_and_width(name, "part_size", output_size if part_size is None else part_size)
+    parts = arguments.grid(name, "output_size", output_size)
+    if part_size is not None:
+        parts = arguments.grid(name, "part_size", part_size)
     framework, boxes = arguments.map_and_boxes(name, input, boxes)
     offset = _offset(name, framework, offset, boxes, parts, layout)
     results = framework.apply(DEFORM_PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes, offset)
@@ -174,8 +176,8 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
             f"{name}: offset must be a {framework.name} array like input, or None, "
             f"got {type(given).__module__}.{type(given).__name__}"
         )
-    if xp.dtype(offset) not in FLOAT_TYPES:
-        raise TypeError(f"{name}: offset must be float32, float64, float16 or bfloat16, got {xp.dtype(offset)}")
+    if xp.dtype(offset) not in FLOAT_TYPES and not xp.dtype(offset).startswith(("int", "uint")):
+        raise TypeError(f"{name}: offset must hold floats or integers, got {xp.dtype(offset)}")
     shape = tuple(offset.shape)
     if layout in ("NCHW", "NHWC") and (
         len(shape) != 4 or any(map(checks.differs, checks.map_sizes(shape, layout)[2:], parts))

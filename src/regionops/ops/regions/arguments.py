@@ -48,6 +48,14 @@ def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout:
     return height, width, number(operator, "spatial_scale", spatial_scale), layout
 
 
+def grid(operator: str, argument: str, value: Any) -> tuple[int, int]:
+    """A number of bins, parts or positions on each axis, for callers that cannot wait for the kernel's own check."""
+    sides = height_and_width(operator, argument, value)
+    if min(sides) < 1 or max(sides) > MAX_OUTPUT_SIDE:
+        raise ValueError(f"{operator}: {argument} must be between 1 and {MAX_OUTPUT_SIDE}, got {sides}")
+    return sides
+
+
 def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework, Array]:
     """The map's framework, and the boxes as one `(K, 5)` array in the type of the geometry."""
     framework = framework_of(operator, "input", input)

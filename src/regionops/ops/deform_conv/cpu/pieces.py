@@ -1,6 +1,6 @@
 """Sharing out the backward pass so that no sum depends on the number of threads.
 
-The shapes alone cut a wave's positions into *pieces*. Each adds to sums of its own, which are added up in order
+The arrays alone cut a wave's positions into *pieces*. Each adds to sums of its own, which are added up in order
 afterwards. For the maps' gradient, a piece has only those rows of the planes that its offsets can reach.
 """
 
@@ -23,6 +23,9 @@ from regionops.runtime.spec import ceil_divide
 # Pieces are cut until there are this many jobs, or until they would be shorter than this many positions.
 _JOBS = 32
 _SHORTEST_PIECE = 2 * PITCH
+# Their planes together may take this much, or this many times what a single piece's would.
+_PLANE_BYTES = 64 << 20
+_MOST_COPIES = 4
 
 
 class Pieces(NamedTuple):
@@ -42,7 +45,7 @@ def count_pieces(positions: int, cuts: Cuts) -> int:
 def cut_pieces(
     layer: Layer, shifts: HostArray, offset: HostArray, count: int, channels: int, thread_count: int
 ) -> Pieces:
-    """With planes for so many channels, which are not yet cleared."""
+    """Up to `count` of them, with planes for so many channels, which are not yet cleared."""
     edges = np.arange(count + 1) * (len(offset) * layer.rows * layer.columns) // count
     rows, vertical = np.zeros((count, 2), np.int64), offset[:, ::2]
 
@@ -53,6 +56,13 @@ def cut_pieces(
 
     if channels:
         threads.share(worker, count, threads.worth_using(thread_count, vertical.size))
+    # Offsets that reach far would give every piece a copy of the whole wave. Fewer pieces bound that, and the choice
+    # depends on the arrays alone.
+    row_bytes = channels * (layer.width + 1) * shifts.itemsize
+    while np.diff(rows).sum() * row_bytes > max(_PLANE_BYTES, _MOST_COPIES * np.ptp(rows) * row_bytes):
+        pairs = np.arange(0, len(rows), 2)
+        edges = np.append(edges[pairs], edges[-1])
+        rows = np.stack([np.minimum.reduceat(rows[:, 0], pairs), np.maximum.reduceat(rows[:, 1], pairs)], 1)
     cells = ((rows[:, 1] - rows[:, 0]) * (layer.width + 1) + PANEL - 1) // PANEL * PANEL
     starts = np.concatenate([[0], cells.cumsum()])
     return Pieces(edges, rows, starts, aligned_empty((channels * int(starts[-1]),), shifts.dtype))

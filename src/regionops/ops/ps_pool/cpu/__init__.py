@@ -116,9 +116,11 @@ def average_items(
                     total = simd.full(zero, np.nan) if rows == BROKEN else zero
                     for y in range(rows):
                         line = row_in(slab, window, down.cells[y], lanes)
+                        line_total = zero  # one running sum of a million cells would lose two digits
                         for x in range(columns):
                             values = load(line, across.cells[x] * lanes, zero)
-                            total = multiply_add(down.weights[y] * across.weights[x], values, total)
+                            line_total = multiply_add(across.weights[x], values, line_total)
+                        total = multiply_add(down.weights[y], line_total, total)
                     store(item_in(stage, job.class_, job.block, box, row, column), 0, total)
 
 

@@ -141,7 +141,7 @@ def weigh_item_slopes(
     reads = exists & (down.first < down.stop) & (across.first < across.stop)
     upstream = tl.load(element(gradient, box, channel, row, column), reads, 0).to(down.share.dtype)
     _, by_y, by_x = _gather(share, rule, maps, corner, exists, down, across)
-    block = tl.program_id(0) // tl.cdiv(item_count, share.items)
+    block = tl.program_id(0) // _item_blocks(share, item_count)
     places = shares + (item.to(tl.int64) * channel_blocks + block) * 2
     tl.store(places, _sum_channels(upstream * by_x) * across.extent, item < item_count)
     tl.store(places + 1, _sum_channels(upstream * by_y) * down.extent, item < item_count)
@@ -187,7 +187,7 @@ def _own_items(share: Share, rule: Rule, items: Items, item_count: tl.tensor) ->
 
     Channels change slowest, so that the programs running at one time read a slice of the maps that fits in L2.
     """
-    item_blocks = tl.cdiv(item_count, share.items)
+    item_blocks = _item_blocks(share, item_count)
     item = tl.program_id(0) % item_blocks * share.items + tl.arange(0, share.items)[:, None, None]
     group = tl.program_id(0) // item_blocks * share.groups + tl.arange(0, share.groups)[None, :, None]
     channel = group * share.lanes + tl.arange(0, share.lanes)[None, None, :]
@@ -232,3 +232,9 @@ def _gather(
 @jit
 def _sum_channels(values: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sum(values, 1, keep_dims=True), 2, keep_dims=True)
+
+
+@jit
+def _item_blocks(share: Share, item_count: tl.tensor) -> tl.tensor:
+    """`tl.cdiv` would overflow near the limit."""
+    return (item_count - 1) // share.items + 1

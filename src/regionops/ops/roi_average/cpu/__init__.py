@@ -13,6 +13,10 @@ from regionops.runtime.cpu.simd import address, advance, load, multiply_add, sto
 from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
+# A bin's rows of more taps are summed apart, since one running sum of a million cells would lose two digits. A second
+# sum does not fit in the registers, so short rows do without.
+_LONG_ROW = 16
+
 
 def forward(options: Averaging, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
@@ -72,7 +76,15 @@ def average_bins(
                     total = initial
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
                         row = slabs.row_of(slab, cells[down])
-                        for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                        left, right = column_taps[bin_column], column_taps[bin_column + 1]
+                        if right - left > _LONG_ROW:
+                            row_total = zero
+                            for across in range(left, right):
+                                values = load(row, cells[across] * lanes, zero)
+                                row_total = multiply_add(weights[across], values, row_total)
+                            total = multiply_add(weights[down], row_total, total)
+                            continue
+                        for across in range(left, right):
                             values = load(row, cells[across] * lanes, zero)
                             total = multiply_add(weights[down] * weights[across], values, total)
                     store(address(tile), bin * lanes, total)

@@ -94,10 +94,12 @@ def average_bands(
     for row_step in range(rows):
         row = top + row_step
         row_weight = tl.load(row_weights + row, row < bottom, 0)
+        line = tl.zeros_like(total)  # one running sum of a million cells would lose two digits
         for column_step in range(columns):
             column = left + column_step
-            weight = row_weight * tl.load(column_weights + column, column < right, 0)
+            weight = tl.load(column_weights + column, column < right, 0)
             mask = (row < bottom) & (column < right) & (channel < maps.channels)
             values = tl.load(element(maps, image, channel, row, column), mask, 0)
-            total = tl.fma(weight, values.to(total.dtype), total)
+            line = tl.fma(weight, values.to(total.dtype), line)
+        total = tl.fma(row_weight, line, total)
     store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)
