@@ -214,6 +214,8 @@ def _gather(
     total, by_y, by_x = zeros, zeros, zeros
     for left in range(0, columns, share.patch):
         column_weights, column_slopes = weigh(rule, across, across.first + left, distances, column_steps)
+        # Each strip of columns has sums of its own: one running sum of a million cells would lose two digits.
+        strip, strip_by_y, strip_by_x = zeros, zeros, zeros
         for top in range(0, rows, share.patch):
             row_weights, row_slopes = weigh(rule, down, down.first + top, distances, row_steps)
             for row in tl.static_range(share.patch):
@@ -224,8 +226,10 @@ def _gather(
                     values = tl.load(places + column * maps.column_stride, mask, 0).to(zeros.dtype)
                     line = tl.fma(column_weights[column], values, line)
                     line_by_x = tl.fma(column_slopes[column], values, line_by_x)
-                total = tl.fma(row_weights[row], line, total)
-                by_y, by_x = tl.fma(row_slopes[row], line, by_y), tl.fma(row_weights[row], line_by_x, by_x)
+                strip = tl.fma(row_weights[row], line, strip)
+                strip_by_y = tl.fma(row_slopes[row], line, strip_by_y)
+                strip_by_x = tl.fma(row_weights[row], line_by_x, strip_by_x)
+        total, by_y, by_x = total + strip, by_y + strip_by_y, by_x + strip_by_x
     return total, by_y, by_x
 
 
