@@ -54,7 +54,9 @@ def speed_up(result: Result) -> float:
 
 
 def chart(results: Sequence[Result], title: str, path: Path) -> None:
+    """Single passes that have a peer. The many types and layouts of `video` are left to the table."""
     compared = [result for result in results if result.peer_seconds and result.passes in ("forward", "backward")]
+    compared = [result for result in compared if result.workload != "video"]
     figure = Figure((9, 1.3 + 0.32 * len(compared)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{result.operator}, {result.workload}, {result.passes} ({result.variant})" for result in compared]
@@ -63,7 +65,7 @@ def chart(results: Sequence[Result], title: str, path: Path) -> None:
     axes.bar_label(bars, [f"{speed_up(r):.1f}× {rival}" for r, rival in zip(compared, rivals, strict=True)], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.3, y=0.02)
+    axes.margins(x=0.42, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Speed, as a multiple of the fastest peer's")
     figure.suptitle(title)

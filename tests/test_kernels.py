@@ -39,6 +39,8 @@ def test_a_tile_finds_its_boxes_among_many(engine, pooling):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
     maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=530)
     if "interpreter" in engine.name:
+        if pooling is not MAXIMUM:
+            pytest.skip("takes a minute in the interpreter, and finds its bins with the same code")
         boxes[20:500, 0] = -1
     results = engine(
         pooling, maps, boxes, (3, 5), gradient=gradient, **({} if pooling is MAXIMUM else {"box_grad": False})
@@ -172,7 +174,7 @@ def test_the_triton_kernels_compile(fresh_process, capability):
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NHWC")
-        for dtype, layout in forms:
+        for dtype, layout in forms[::2] if {capability} == 80 else forms:
             for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
                 maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
                 boxes = torch.empty(9000, 5, device="meta", requires_grad=True)

@@ -17,6 +17,15 @@ pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
 
 
+@pytest.fixture(autouse=True)
+def spare_tensorflow(request, engine):
+    """It takes ten seconds to trace and compile adaptive sampling, whose portable code the other engines share."""
+    pooling = request.node.callspec.params.get("pooling")
+    is_adaptive = pooling is not None and "adaptive" in pooling.name
+    if "tensorflow" in engine.name and is_adaptive and not request.node.name.startswith("test_random"):
+        pytest.skip("TensorFlow runs adaptive sampling on the random and awkward boxes only")
+
+
 @pytest.mark.parametrize("pooling", POOLINGS + OTHER_ALIGNS, ids=name_of)
 def test_random_and_awkward_boxes(engine, pooling):
     maps, boxes, gradient = problem(0, (2, 9, 11, 19), (3, 5), 0.25, awkward=True)
