@@ -22,6 +22,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def thread_count():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def poisoned_host_memory(monkeypatch):
     """Results start as NaN or a wrong index, so that a cell which no kernel writes shows."""

@@ -32,13 +32,6 @@ PORTABLE = Torch("torch-portable", "portable")
 each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
 
 
-@pytest.fixture
-def thread_count():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def assert_agrees_with_torchvision(engine, case):
     """It runs in float64. Offsets are made multiples of 1/256, so that float32 finds the very same positions."""
     case.offset[:] = np.round(case.offset * 256) / 256

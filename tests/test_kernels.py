@@ -13,13 +13,6 @@ each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
 each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
 
 
-@pytest.fixture
-def thread_count():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @each_kernel
 @each_pooling
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from cases import assert_close
 from engines import ENGINES, NUMBA, TRITON, from_torch, name_of, to_torch
 from position_cases import ADAPTIVE, DEFORM, FIXED, MXNET, POOL, WIDE, Case
-from test_kernels import REARRANGEMENTS, thread_count  # noqa: F401
+from test_kernels import REARRANGEMENTS
 
 import regionops
 
@@ -218,7 +218,7 @@ def test_the_offsets_gradient_for_a_few_boxes_on_a_large_map():
 
 
 @cases(ADAPTIVE, DEFORM, WIDE)
-def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, case, thread_count):  # noqa: F811
+def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, case, thread_count):
     arrays, gradient = case.problem(16, images=1, sides=(90, 70), count=3000)
     runs = []
     for threads in 1, 2, 7:

@@ -10,7 +10,7 @@ from regionops.ops import checks
 from regionops.ops.checks import MAX_COUNT, differs, known, map_sizes
 from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, MXNetOptions, PoolOptions, PositionSensitive
 from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import FARTHEST, MAX_OUTPUT_SIDE
+from regionops.ops.regions.arguments import FARTHEST
 from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO
 from regionops.runtime.spec import Spec
 
@@ -35,9 +35,7 @@ def _pooled(name: str, options: PositionSensitive, input: Spec, boxes: Spec) -> 
 
 def _check_options(name: str, options: PositionSensitive) -> None:
     rule = options.rule()
-    groups = rule.group_rows, rule.group_columns
-    if min(groups) < 1 or max(groups) > MAX_OUTPUT_SIDE:
-        raise ValueError(f"{name}: group_size must be between 1 and {MAX_OUTPUT_SIDE}, got {groups}")
+    arguments.check_grid(name, "group_size", (rule.group_rows, rule.group_columns))
     if isinstance(options, AlignOptions) and rule.samples > MAX_SAMPLING_RATIO:
         raise ValueError(f"{name}: sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {rule.samples}")
     if isinstance(options, DeformOptions):
@@ -86,8 +84,8 @@ def _deformed_pooled(options: DeformOptions, input: Spec, boxes: Spec, offset: S
     if differs(rows, count) or (known(shifts) and (not shifts or shifts % 2)):
         wanted = [count, "2 * classes", *parts] if options.layout == "NCHW" else [count, *parts, "2 * classes"]
         raise ValueError(f"{_DEFORM}: offset must have shape ({', '.join(map(str, wanted))}), got {offset.shape}")
-    if known(*parts) and (min(parts) < 1 or max(parts) > MAX_OUTPUT_SIDE):
-        raise ValueError(f"{_DEFORM}: part_size must be between 1 and {MAX_OUTPUT_SIDE}, got {tuple(parts)}")
+    if known(*parts):
+        arguments.check_grid(_DEFORM, "part_size", (parts[0], parts[1]))
     if known(outputs, shifts) and outputs % (shifts // 2):
         raise ValueError(
             f"{_DEFORM}: offset must have two channels for each class, and the classes must share the {outputs} "

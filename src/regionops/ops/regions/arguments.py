@@ -49,8 +49,11 @@ def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout:
 
 
 def grid(operator: str, argument: str, value: Any) -> tuple[int, int]:
-    """A number of bins, parts or positions on each axis, for callers that cannot wait for the kernel's own check."""
-    sides = height_and_width(operator, argument, value)
+    """A number of bins, parts or positions on each axis."""
+    return check_grid(operator, argument, height_and_width(operator, argument, value))
+
+
+def check_grid(operator: str, argument: str, sides: tuple[int, int]) -> tuple[int, int]:
     if min(sides) < 1 or max(sides) > MAX_OUTPUT_SIDE:
         raise ValueError(f"{operator}: {argument} must be between 1 and {MAX_OUTPUT_SIDE}, got {sides}")
     return sides
@@ -146,9 +149,7 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
 
 
 def _check_options(operator: str, options: Pooling) -> None:
-    size = options.pooled_height, options.pooled_width
-    if min(size) < 1 or max(size) > MAX_OUTPUT_SIDE:
-        raise ValueError(f"{operator}: output_size must be between 1 and {MAX_OUTPUT_SIDE}, got {size}")
+    check_grid(operator, "output_size", (options.pooled_height, options.pooled_width))
     if not 0 < options.spatial_scale <= FARTHEST:
         raise ValueError(f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}")
     if options.layout not in ("NCHW", "NHWC"):

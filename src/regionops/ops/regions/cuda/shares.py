@@ -10,7 +10,7 @@ import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import BROKEN, Maps, element, is_channels_last
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 
@@ -28,7 +28,7 @@ class Share(NamedTuple):
         recipe.launch(
             kernel,
             count * self.programs_per_box(pooled),
-            Share._make(map(Constant, self)),
+            as_constants(self),
             *arguments,
             warps=self.warps,
             BIN_ROWS=bin_rows,

@@ -15,7 +15,6 @@ from regionops.ops.regions.cuda.arrays import (
 from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
 from regionops.ops.roi_average.cuda.weights import (
     Weights,
-    as_constants,
     count_taps,
     divide_axis,
     load_band,
@@ -25,7 +24,7 @@ from regionops.ops.roi_average.cuda.weights import (
 )
 from regionops.ops.roi_average.options import Averaging, Rule
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
 _MOST_INLINE_SAMPLES = 4

@@ -9,7 +9,7 @@ from regionops.ops.regions.cuda.tiles import Bands
 from regionops.ops.roi_average import options
 from regionops.ops.roi_average.options import Rule
 from regionops.runtime.cuda.language import clip, divide, jit
-from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
+from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
 from regionops.runtime.spec import next_power_of_two
 
 NEARBY_SAMPLES = tl.constexpr(options.NEARBY_SAMPLES)
@@ -26,10 +26,6 @@ class Weights(NamedTuple):
     table: Any
     box_stride: Any
     plane_stride: Any
-
-
-def as_constants(rule: Rule) -> Rule:
-    return Rule._make(map(Constant, rule))
 
 
 def tabulate(
