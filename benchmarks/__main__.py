@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import convolution, measure, pooling, position_sensitive, report
+from benchmarks import convolution, measure, pooling, position_sensitive, report, selection, stages
 
-SUITES = (pooling, position_sensitive, convolution)
+SUITES = (pooling, position_sensitive, convolution, selection)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 PACKAGES = ("numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 
@@ -22,15 +22,18 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=2, help="for everyone, on the CPU (default: 2)")
-    parser.add_argument("--only", default="", metavar="OPERATOR", help="measure this operator alone")
+    parser.add_argument("--only", nargs="+", metavar="OPERATOR", help="measure these operators alone")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
     arguments = parser.parse_args()
     device = arguments.device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA device")
-    builders = [build for suite in SUITES for build in suite.rows(device) if arguments.only in ("", build.args[0])]
-    if not builders:
-        parser.error(f"no row measures {arguments.only!r}")
+    builders = [build for suite in SUITES for build in suite.rows(device)]
+    known = [*dict.fromkeys(build.args[0] for build in builders)]
+    operators = arguments.only or known
+    if unknown := set(operators) - set(known):
+        parser.error(f"no row measures {', '.join(sorted(unknown))}")
+    builders = [build for build in builders if build.args[0] in operators]
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for the floor too
@@ -50,13 +53,14 @@ def main() -> None:
 
     # Side by side, where each process can have two cores to itself.
     with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
-        first_calls = list(pool.map(first_call, dict.fromkeys(result.operator for result in results)))
+        first_calls = list(pool.map(first_call, [operator for operator in operators if operator in FIRST_CALLS]))
 
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
     text = "\n\n".join(
         [
             f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}.",
             report.table(results, device),
+            *([stages.table(device)] if "MultiProposal" in operators else []),
             "\n".join(["| First call | Empty cache (s) | Full cache (s) |", "| --- | --: | --: |", *first_calls]),
         ]
     )

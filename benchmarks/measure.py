@@ -16,6 +16,10 @@ import torch
 Call = Callable[[], Any]
 
 
+def relative_difference(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
 @dataclass
 class Row:
     """One public call, with the peers that compute the same thing."""
@@ -35,6 +39,8 @@ class Row:
     """Whether to time how long the call keeps Python busy, rather than the device."""
     floor: Call | None = None
     """Work that ours cannot do without. It takes the place of `moved_bytes`."""
+    compare: Callable[[torch.Tensor, torch.Tensor], float] = relative_difference
+    tolerance: float = 2e-5
     half_tolerance: float = 3e-4
     """Ours must be this close in a half type. The default allows for rounding the result, and no more."""
 
@@ -52,7 +58,7 @@ class Result:
     peak_bytes: tuple[int, int] | None
     """On the GPU, the most that ours and the first peer hold at a time, results included."""
     error: float | None
-    """The norm of the difference from what was expected, over the norm of that."""
+    """What the row's `compare` makes of our result."""
 
 
 def measure(row: Row, device: str, bandwidth: float) -> Result:
@@ -86,7 +92,7 @@ def first_calls(operator: str, arguments: str, device: str) -> tuple[float, floa
         f"import time, torch; maps = torch.randn(1, 196, 32, 32, device='{device}');"
         f"boxes = torch.tensor([[0.0, 1, 1, 20, 20]], device='{device}'); arguments = {arguments};"
         "start = time.perf_counter();"
-        f"import regionops; regionops.{operator}(*arguments).cpu(); print(time.perf_counter() - start)"
+        f"import regionops; regionops.{operator}(*arguments); boxes.cpu(); print(time.perf_counter() - start)"
     )
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"REGIONOPS_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
@@ -101,13 +107,13 @@ def _check(row: Row, peer_calls: Sequence[Call]) -> float | None:
 
     def error_of(call: Call) -> float:
         pairs = zip(_tensors(call()), expected, strict=True)
-        return max(float((got.double() - wanted.double()).norm() / wanted.double().norm()) for got, wanted in pairs)
+        return max(row.compare(found, wanted) for found, wanted in pairs)
 
     is_half = _tensors(row.ours())[0].element_size() == 2
     calls = [row.ours] if is_half else [row.ours, *peer_calls]
     errors = [*map(error_of, calls)]
     for call, error in zip(calls, errors, strict=True):
-        if not error < (row.half_tolerance if is_half else 2e-5):
+        if not error <= (row.half_tolerance if is_half else row.tolerance):
             raise AssertionError(f"{row.operator} on {row.workload}: {call} is off by {error:.1e}")
     return errors[0]
 

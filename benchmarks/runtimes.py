@@ -15,18 +15,18 @@ sys.modules["openvino.tools"] = None
 
 
 def peers(
-    operator: str, inputs: dict[str, np.ndarray], threads: int, opset: int = 16, **attributes: Any
+    operator: str, inputs: dict[str, np.ndarray], threads: int, opset: int = 16, result: type = np.float32, **attributes: Any
 ) -> dict[str, list[Call]]:
     """The operator in whichever of the two runtimes are installed."""
     if importlib.util.find_spec("onnx") is None:
         return {}
-    from onnx import TensorProto, helper
+    from onnx import helper
 
     described = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in inputs.items()
     ]
-    output = helper.make_tensor_value_info("output", TensorProto.FLOAT, None)
+    output = helper.make_tensor_value_info("output", helper.np_dtype_to_tensor_dtype(np.dtype(result)), None)
     graph = helper.make_graph(
         [helper.make_node(operator, inputs, ["output"], **attributes)], operator, described, [output]
     )

@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES
-from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
+from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar, rebuilt
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
 # It multiplies exactly whatever precision is named, but does not know all the names.
@@ -32,13 +32,16 @@ def execute(kernel, options, backend, tensors, like):
 
     def realise(argument):
         if isinstance(argument, tuple):
-            return type(argument)(*map(realise, argument))
+            return rebuilt(argument, map(realise, argument))
         if isinstance(argument, Buffer):
             whole = slots[argument.slot]
             start = whole.storage_offset() + argument.start // whole.itemsize
             return whole.as_strided(argument.shape, argument.strides, start)
         if isinstance(argument, Constant):
             return tl.constexpr(argument.value)
+        if isinstance(argument, Scalar) and argument.dtype == "float64":
+            # Triton would compare with a Python float in float32.
+            return tl.tensor(interpreter.TensorHandle(np.array([argument.value]), tl.float64), tl.float64)
         if isinstance(argument, Scalar):
             return np.dtype(argument.dtype).type(argument.value).item()
         return argument

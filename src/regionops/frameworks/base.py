@@ -21,19 +21,28 @@ class Namespace(ABC):
     abs: Callable[[Array], Array]
     floor: Callable[[Array], Array]
     ceil: Callable[[Array], Array]
+    exp: Callable[[Array], Array]
     isfinite: Callable[[Array], Array]
     isnan: Callable[[Array], Array]
+    minimum: Callable[[Array, Array], Array]
+    maximum: Callable[[Array, Array], Array]
     where: Callable[[Array, Array, Array], Array]
     reshape: Callable[[Array, Sequence[Any]], Array]
     transpose: Callable[[Array, Sequence[int]], Array]
     concatenate: Callable[[Sequence[Array], int], Array]
     sum: Callable[[Array, int], Array]
+    any: Callable[[Array, int], Array]
+    argmax: Callable[[Array, int], Array]
 
     @abstractmethod
     def dtype(self, array: Array) -> str: ...
 
     def shape(self, array: Array) -> Sequence[Any]:
         return tuple(array.shape)
+
+    def is_size(self, value: object) -> bool:
+        """Whether this could be one of the sizes that `shape` gives."""
+        return type(value) is int
 
     @abstractmethod
     def astype(self, array: Array, dtype: str) -> Array:
@@ -47,12 +56,24 @@ class Namespace(ABC):
         """A constant array on the device of `like`."""
 
     @abstractmethod
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        """A small table of numbers on the device of `like`, put there without waiting for that device."""
+
+    @abstractmethod
     def arange(self, count: int, like: Array) -> Array:
         """`0, 1, …` in the type and on the device of `like`."""
 
     @abstractmethod
     def take(self, array: Array, indices: Array) -> Array:
         """`array[indices]`, for indices that are all in range."""
+
+    @abstractmethod
+    def take_along(self, array: Array, indices: Array) -> Array:
+        """`array[row, indices[row]]` for each row, for indices that are all in range."""
+
+    @abstractmethod
+    def argsort(self, array: Array) -> Array:
+        """The order of each row, rising and stable, for values that are not NaN."""
 
     @abstractmethod
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
@@ -70,6 +91,12 @@ class Namespace(ABC):
         """`state = body(step, state)` for each step below `count`."""
         for step in range(count):
             state = body(step, state)
+        return state
+
+    def repeat_while(self, flags: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
+        """`state = body(state)` while any of `flags(state)` is set. A step too many must change nothing."""
+        while self.largest(flags(state)):
+            state = body(state)
         return state
 
     def number(self, value: Any, like: Array) -> Array:
@@ -103,6 +130,15 @@ class Framework(ABC):
     @abstractmethod
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         """Run an operator. `backend` is `"auto"`, `"kernel"` or `"portable"`."""
+
+    @abstractmethod
+    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        """Run a kernel for which all arrays are constants."""
+
+    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+        """The first `length` rows of each array. This waits for the device."""
+        stop = int(length)
+        return [array[:stop] for array in arrays]
 
     @abstractmethod
     def peek(self, array: Array) -> HostArray | None:

@@ -27,6 +27,8 @@ class Kernel:
 
     A kernel that computes an array's gradient may need that array's shape but not its values. It then sets
     `takes_like`, and `results` and the portable function get the array's spec as one more, last argument.
+
+    A kernel on a pyramid takes the arrays `per_level` for one level after the other, and then its `arrays`.
     """
 
     name: str
@@ -39,6 +41,14 @@ class Kernel:
     results: Callable[..., tuple[Spec, ...]]
     result_count: int = 1
     takes_like: bool = False
+    per_level: tuple[str, ...] = ()
+
+    def names(self, count: int) -> tuple[str, ...]:
+        """What errors call each of a call's `count` arrays."""
+        levels = (count - len(self.arrays)) // len(self.per_level) if self.per_level else 0
+        if levels == 1:
+            return (*self.per_level, *self.arrays)
+        return (*(f"{name}[{level}]" for level in range(levels) for name in self.per_level), *self.arrays)
 
     @cached_property
     def cpu(self) -> Callable[..., None]:

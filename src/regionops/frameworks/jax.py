@@ -29,7 +29,10 @@ class JaxNamespace(NumPyNamespace):
         return jnp.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
 
     def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
-        return _varying_with(jnp.full(shape, value, dtype), [like])
+        return _varying_with(jnp.full(shape, value, jax.dtypes.canonicalize_dtype(dtype)), [like])
+
+    def argsort(self, array: Array) -> Array:
+        return jnp.argsort(array, stable=True)
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
@@ -45,6 +48,9 @@ class JaxNamespace(NumPyNamespace):
         result: State = jax.lax.fori_loop(0, count, body, state)
         return result
 
+    def repeat_while(self, flags: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
+        return jax.lax.while_loop(lambda state: flags(state).any(), body, state)
+
     def number(self, value: Any, like: Array) -> Array:
         return jnp.asarray(value, like.dtype)
 
@@ -59,6 +65,19 @@ class JaxFramework(Framework):
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         results: Sequence[Array] = _differentiable(operator, options, backend, *map(_spec, arrays))(*arrays)
         return results
+
+    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        function = _constant(kernel, options, backend, *map(_spec, arrays))
+        results: Sequence[Array] = function(*jax.lax.stop_gradient(arrays))
+        return results
+
+    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+        if isinstance(length, jax.core.Tracer):
+            raise TypeError(
+                f"{operator}: the length of its result depends on the data, which jit, vmap and JAX's other tracers "
+                "cannot express; padded_nms has a result of fixed shape"
+            )
+        return super().trim(operator, arrays, length)
 
     def peek(self, array: Array) -> HostArray | None:
         if isinstance(array, jax.core.Tracer):
@@ -122,8 +141,21 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     return jax.jit(call)
 
 
+@functools.lru_cache(maxsize=1024)
+def _constant(kernel: Kernel, options: Options, backend: str, *specs: Spec) -> Callable[..., Any]:
+    def call(*arrays: Array) -> Sequence[Array]:
+        return _run(kernel, options, backend, [_varying_with(array, arrays) for array in arrays], None)
+
+    kernel.results(options, *specs)
+    return jax.jit(call)
+
+
 def _run(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array], like: Spec | None) -> Sequence[Array]:
-    specs = kernel.results(options, *with_like([*map(_spec, arrays)], like))
+    # Without JAX's 64-bit mode, indices are int32. Kernels write the type that they are given.
+    specs = [
+        spec._replace(dtype=jax.dtypes.canonicalize_dtype(spec.dtype).name)
+        for spec in kernel.results(options, *with_like([*map(_spec, arrays)], like))
+    ]
 
     def portable(*arrays: Array) -> Sequence[Array]:
         return kernel.portable(options, JAX.namespace, *with_like(arrays, like))

@@ -15,7 +15,8 @@ from regionops.runtime.spec import Spec
 class NumPyNamespace(Namespace):
     def __init__(self, module: Any = np) -> None:
         self._module = module
-        self.abs, self.floor, self.ceil = module.abs, module.floor, module.ceil
+        self.abs, self.floor, self.ceil, self.exp = module.abs, module.floor, module.ceil, module.exp
+        self.minimum, self.maximum, self.any, self.argmax = module.minimum, module.maximum, module.any, module.argmax
         self.isfinite, self.isnan, self.where = module.isfinite, module.isnan, module.where
         self.reshape, self.transpose = module.reshape, module.transpose
         self.concatenate, self.sum = module.concatenate, module.sum
@@ -29,11 +30,20 @@ class NumPyNamespace(Namespace):
     def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
         return self._module.full(shape, value, dtype)
 
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        return self._module.asarray(values, dtype)
+
     def arange(self, count: int, like: Array) -> Array:
         return self._module.arange(count, dtype=like.dtype)
 
     def take(self, array: Array, indices: Array) -> Array:
         return array[indices]
+
+    def take_along(self, array: Array, indices: Array) -> Array:
+        return array[self._module.arange(len(array))[:, None], indices]
+
+    def argsort(self, array: Array) -> Array:
+        return np.argsort(array, kind="stable")
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         np.add.at(array, indices, values)
@@ -55,6 +65,9 @@ class NumPyFramework(Framework):
 
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         return self.run(operator.forward, options, *arrays, backend=backend)
+
+    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        return self.run(kernel, options, *arrays, backend=backend)
 
     def peek(self, array: Array) -> HostArray | None:
         return np.asarray(array)

@@ -18,7 +18,8 @@ from regionops.runtime.spec import Spec
 
 class TensorFlowNamespace(Namespace):
     def __init__(self) -> None:
-        self.abs, self.floor, self.ceil = tf.abs, tf.floor, tf.math.ceil
+        self.abs, self.floor, self.ceil, self.exp = tf.abs, tf.floor, tf.math.ceil, tf.exp
+        self.minimum, self.maximum, self.any, self.argmax = tf.minimum, tf.maximum, tf.reduce_any, tf.argmax
         self.isfinite, self.isnan, self.where = tf.math.is_finite, tf.math.is_nan, _where
         self.reshape, self.transpose = tf.reshape, tf.transpose
         self.concatenate, self.sum = tf.concat, tf.reduce_sum
@@ -31,17 +32,29 @@ class TensorFlowNamespace(Namespace):
             tf.shape(array, out_type=tf.int64)[axis] if size is None else size for axis, size in enumerate(array.shape)
         )
 
+    def is_size(self, value: Any) -> bool:
+        return type(value) is int or (tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape == ())
+
     def astype(self, array: Array, dtype: str) -> Array:
         return tf.cast(array, dtype)
 
     def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
         return tf.fill(shape, tf.constant(value, dtype))
 
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        return tf.convert_to_tensor([[tf.cast(value, dtype) for value in row] for row in values], dtype)
+
     def arange(self, count: int, like: Array) -> Array:
         return tf.cast(tf.range(count), like.dtype)
 
     def take(self, array: Array, indices: Array) -> Array:
         return tf.gather(array, indices)
+
+    def take_along(self, array: Array, indices: Array) -> Array:
+        return tf.gather(array, indices, axis=1, batch_dims=1)
+
+    def argsort(self, array: Array) -> Array:
+        return tf.cast(tf.argsort(array, stable=True), tf.int64)
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return tf.tensor_scatter_nd_add(array, indices[..., None], values)
@@ -61,6 +74,13 @@ class TensorFlowNamespace(Namespace):
             return step + 1, tuple(tf.ensure_shape(new, old.shape) for new, old in pairs)
 
         result: State = tf.while_loop(lambda step, _: step < count, advance, (0, state), parallel_iterations=1)[1]
+        return result
+
+    def repeat_while(self, flags: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
+        def advance(state: State) -> tuple[Any]:
+            return (tuple(tf.ensure_shape(new, old.shape) for new, old in zip(body(state), state, strict=True)),)
+
+        result: State = tf.while_loop(lambda state: tf.reduce_any(flags(state)), advance, (state,))[0]
         return result
 
     def number(self, value: Any, like: Array) -> Array:
@@ -85,6 +105,13 @@ class TensorFlowFramework(Framework):
         pairs = zip(map(tf.convert_to_tensor, arrays), operator.differentiable(options), strict=True)
         tensors = [tensor if variable else tf.stop_gradient(tensor) for tensor, variable in pairs]
         return _operation(operator, options, backend, tensors)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        return _run(kernel, options, backend, [*map(tf.stop_gradient, arrays)], None)
+
+    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+        return [array[:length] for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:
         if tf.executing_eagerly() and (_is_on_host(array) or checks_on_device()):
@@ -133,7 +160,7 @@ def _backward_step(
 
 
 def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None) -> list[Array]:
-    for name, tensor in zip(kernel.arrays, tensors, strict=True):
+    for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         if tensor.shape.rank is None:
             raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
     given = [Spec(tuple(tensor.shape), tensor.dtype.name) for tensor in tensors]

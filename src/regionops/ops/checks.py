@@ -1,15 +1,21 @@
 """The checks of options and shapes that all operators share."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from regionops.runtime.spec import Spec
+from regionops.frameworks.base import Framework
+from regionops.frameworks.contract import Array
+from regionops.runtime.spec import FLOAT_TYPES, Spec
 
 MAX_MAP_SIDE = 2**20  # float32 still resolves an eighth of a cell there
 MAX_COUNT = 2**31 - 1  # of cells in an image, of channels, and of bins in a call
+
+ABSENT = (0,)
+"""Kernels take a fixed list of arrays. One that is left out has this shape."""
 
 
 def integer(operator: str, argument: str, value: Any) -> int:
@@ -31,6 +37,15 @@ def number(operator: str, argument: str, value: Any) -> float:
     raise TypeError(f"{operator}: {argument} must be a constant number, got {value!r}")
 
 
+def positive_numbers(operator: str, argument: str, value: Any) -> tuple[float, ...]:
+    """One or more."""
+    is_many = hasattr(value, "__len__") and getattr(value, "ndim", 1) and not isinstance(value, (str, set, dict))
+    values = tuple([number(operator, argument, each) for each in (value if is_many else [value])])
+    if not values or not all(0 < each < math.inf for each in values):
+        raise ValueError(f"{operator}: {argument} must be one or more positive numbers, got {value!r}")
+    return values
+
+
 def flag(operator: str, argument: str, value: Any) -> bool:
     if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
         raise TypeError(f"{operator}: {argument} must be True or False, got {value!r}")
@@ -47,10 +62,67 @@ def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int
     return integer(operator, argument, height), integer(operator, argument, width)
 
 
+def array(operator: str, argument: str, value: object, framework: Framework, like: str) -> Array:
+    """The value as an array of the framework that the argument `like` belongs to."""
+    adopted = framework.adopt(value)
+    if adopted is None:
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        raise TypeError(f"{operator}: {argument} must be a {framework.name} array like {like}, got {kind}")
+    return adopted
+
+
+def real(operator: str, argument: str, values: Array, framework: Framework, dtype: str) -> Array:
+    """An array of floats or integers, in that type."""
+    given = framework.namespace.dtype(values)
+    if given == dtype:
+        return values
+    if given not in FLOAT_TYPES and not is_integer(given):
+        raise TypeError(f"{operator}: {argument} must hold floats or integers, got {given}")
+    return framework.namespace.astype(values, dtype)
+
+
+def whole(operator: str, argument: str, values: Array, framework: Framework) -> Array:
+    """An array of integers, as int32 or int64."""
+    given = framework.namespace.dtype(values)
+    if not is_integer(given):
+        raise TypeError(f"{operator}: {argument} must hold integers, got {given}")
+    return values if given in ("int32", "int64") else framework.namespace.astype(values, "int64")
+
+
+def is_absent(shape: Sequence[Any]) -> bool:
+    """Comparing with `ABSENT` would ask for the value of a size that is unknown until run time."""
+    return len(shape) == 1 and isinstance(shape[0], int) and shape[0] == 0
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
 def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
     """A shape as `(N, C, H, W)`."""
     first, second, third, fourth = shape
     return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
+
+
+def check_shape(operator: str, argument: str, given: Spec, *wanted: Any) -> None:
+    """A wanted size that is a string stands for any."""
+    if len(given.shape) != len(wanted) or any(map(differs, given.shape, wanted)):
+        sizes = ", ".join(map(str, wanted)) + ("," if len(wanted) == 1 else "")
+        raise ValueError(f"{operator}: {argument} must have shape ({sizes}), got {given.shape}")
+
+
+def check_device(operator: str, argument: str, given: Array, framework: Framework, like: str, other: Array) -> None:
+    """For arrays that meet in stock operations. A kernel's are checked by the framework's adapter."""
+    if framework.device(given) != framework.device(other):
+        raise ValueError(
+            f"{operator}: {argument} must be on the device of {like}, {framework.device(other)}, "
+            f"got {framework.device(given)}"
+        )
+
+
+def check_type(operator: str, argument: str, given: Spec, *wanted: str) -> None:
+    if given.dtype not in wanted:
+        raise TypeError(f"{operator}: {argument} must be {' or '.join(wanted)}, got {given.dtype}")
 
 
 def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
@@ -69,4 +141,4 @@ def known(*sizes: object) -> bool:
 
 
 def differs(size: Any, wanted: Any) -> bool:
-    return known(size, wanted) and bool(size != wanted)
+    return isinstance(size, int) and isinstance(wanted, int) and size != wanted

@@ -2,6 +2,8 @@
 
 from regionops.frameworks.torch import TorchFramework
 from regionops.ops.deform_conv.api import DEFORM_CONV
+from regionops.ops.nms.kernels import BATCHED_NMS, NMS, PADDED_NMS, SOFT_NMS
+from regionops.ops.proposal.kernels import MXNET_PROPOSAL, PROPOSAL
 from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, MXNET_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
 from regionops.ops.roi_average.api import PRROI_POOL, ROI_ALIGN
 from regionops.ops.roi_pool.api import ROI_POOL, ROI_POOL_WITH_WINNERS
@@ -29,6 +31,12 @@ _FRAMEWORK = TorchFramework(
     DEFORM_PS_ROI_POOL,
     MXNET_PS_ROI_POOL,
     DEFORM_CONV,
+    NMS,
+    BATCHED_NMS,
+    PADDED_NMS,
+    SOFT_NMS,
+    PROPOSAL,
+    MXNET_PROPOSAL,
 )
 
 # Pickles name a class by its module, and this is the name that will last.

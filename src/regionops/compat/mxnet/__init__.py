@@ -2,5 +2,13 @@
 
 from regionops.compat.mxnet._convolution import ModulatedDeformableConvolution
 from regionops.compat.mxnet._pooling import DeformablePSROIPooling, PSROIPooling, ROIPooling
+from regionops.compat.mxnet._proposal import MultiProposal, Proposal
 
-__all__ = ["DeformablePSROIPooling", "ModulatedDeformableConvolution", "PSROIPooling", "ROIPooling"]
+__all__ = [
+    "DeformablePSROIPooling",
+    "ModulatedDeformableConvolution",
+    "MultiProposal",
+    "PSROIPooling",
+    "Proposal",
+    "ROIPooling",
+]

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.checks import differs, flag, integer, number
+from regionops.ops.checks import array, differs, flag, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
 from regionops.ops.ps_pool.options import MXNetOptions
@@ -124,9 +124,7 @@ def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False
     xp = framework.namespace
     if len(data.shape) != 4:
         raise ValueError(f"{name}: data must have shape (N, C, H, W), got {tuple(data.shape)}")
-    if framework.adopt(rois) is None:
-        kind = f"{type(rois).__module__}.{type(rois).__name__}"
-        raise TypeError(f"{name}: rois must be a {framework.name} array like data, got {kind}")
+    rois = array(name, "rois", rois, framework, "data")
     if len(rois.shape) != 2 or differs(rois.shape[1], 5):
         raise ValueError(f"{name}: rois must have shape (K, 5), got {tuple(rois.shape)}")
     boxes = arguments.convert_boxes(name, framework, rois, arithmetic_type(xp.dtype(data)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array, Operator, Options
+from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.settings import checks_on_device
 from regionops.frameworks.torch import autograd, execution, library
 from regionops.frameworks.torch.namespace import NAMESPACE
@@ -16,7 +16,7 @@ class TorchFramework(Framework):
     name = "PyTorch"
     namespace = NAMESPACE
 
-    def __init__(self, *operators: Operator) -> None:
+    def __init__(self, *operators: Operator | Kernel) -> None:
         library.register(operators)
 
     def adopt(self, value: object) -> Array | None:
@@ -37,6 +37,18 @@ class TorchFramework(Framework):
         if not torch.compiler.is_compiling() and autograd.needs_stock_operations(arrays):
             return autograd.apply_stock(operator, options, backend, arrays)
         return autograd.dispatch(operator.forward, options, backend, arrays, None)
+
+    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        if execution.is_plain_eager(arrays) and backend != "portable":
+            return execution.execute(kernel, options, backend, arrays, None)
+        return autograd.evaluate(kernel, options, backend, arrays, autograd.dispatch)
+
+    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+        if torch.compiler.is_compiling():
+            length = length.item()
+            torch._check(length >= 0)
+            torch._check(length <= arrays[0].shape[0])
+        return [array[:length] for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:
         if not (array.is_cpu or checks_on_device()) or not execution.is_plain_eager((array,)) or array.is_meta:

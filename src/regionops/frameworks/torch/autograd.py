@@ -27,7 +27,9 @@ def dispatch(
 ) -> Sequence[Tensor]:
     """Call a kernel through the dispatcher, where tracers, modes and tensor subclasses see it."""
     outline = () if like is None else (like.shape, like.channels_last)
-    results = getattr(torch.ops.regionops, kernel.name).default(*tensors, *options, backend, *outline)
+    kinds, fixed = len(kernel.per_level), len(tensors) - len(kernel.arrays)
+    lists = [list(tensors[kind:fixed:kinds]) for kind in range(kinds)]
+    results = getattr(torch.ops.regionops, kernel.name).default(*lists, *tensors[fixed:], *options, backend, *outline)
     return (results,) if kernel.result_count == 1 else tuple(results)
 
 
@@ -54,6 +56,16 @@ def apply_backward(
         results: Sequence[Tensor] = _Gradient.apply((kernel, options, backend, like, execute), *tensors)
         return results
     return execute(kernel, options, backend, tensors, like)
+
+
+def evaluate(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], execute: Execute
+) -> Sequence[Tensor]:
+    """Run a kernel for which all tensors are constants."""
+    constants = [tensor.detach() for tensor in tensors]
+    if not torch.compiler.is_compiling() and needs_stock_operations(constants):
+        return _run_stock(kernel, options, backend, constants, None)
+    return execute(kernel, options, backend, constants, None)
 
 
 def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:

@@ -44,10 +44,11 @@ def spec_of(tensor: Tensor) -> Spec:
 
 def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Sequence[Spec]:
     """Check a call, and describe its results."""
-    for name, tensor in zip(kernel.arrays, tensors, strict=True):
+    names = kernel.names(len(tensors))
+    for name, tensor in zip(names, tensors, strict=True):
         if tensor.device != tensors[0].device:
             raise ValueError(
-                f"{kernel.operator}: {name} must be on the device of {kernel.arrays[0]}, {tensors[0].device}, "
+                f"{kernel.operator}: {name} must be on the device of {names[0]}, {tensors[0].device}, "
                 f"got {tensor.device}"
             )
         if tensor.layout != torch.strided:

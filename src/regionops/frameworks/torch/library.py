@@ -4,6 +4,8 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, get_type_hints
 
 import torch
@@ -16,30 +18,39 @@ from regionops.runtime.spec import Spec
 
 _library: Any = torch.library.Library("regionops", "DEF")
 
+_SCHEMA_TYPES: dict[object, str] = {
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    int | None: "int?",
+    float | None: "float?",
+    tuple[float, ...]: "float[]",
+}
 
-def register(operators: Sequence[Operator]) -> None:
+
+def register(operators: Sequence[Operator | Kernel]) -> None:
+    """A bare kernel is an operator for which all tensors are constants."""
+    backward_kernels: list[Kernel] = []
     for operator in operators:
-        _define(operator.forward, operator)
-    for kernel in dict.fromkeys(kernel for operator in operators for kernel in operator.backward_kernels):
-        _define(kernel, None)
+        if isinstance(operator, Kernel):
+            _define(operator, _as_constant)
+        else:
+            _define(operator.forward, partial(_as_forward, operator))
+            backward_kernels += operator.backward_kernels
+    for kernel in dict.fromkeys(backward_kernels):
+        _define(kernel, partial(autograd.apply_backward, execute=_dispatch_below_autograd))
 
 
 def _schema(kernel: Kernel) -> str:
     """Exported models store this, so it may only ever gain arguments with defaults at its end."""
-    arguments = [f"Tensor {name}" for name in kernel.arrays]
-    arguments += [f"{kind.__name__} {name}" for name, kind in get_type_hints(kernel.options).items()]
+    arguments = [f"Tensor[] {name}" for name in kernel.per_level] + [f"Tensor {name}" for name in kernel.arrays]
+    arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(kernel.options).items()]
     arguments += ["str backend", *(["SymInt[] shape", "bool channels_last"] if kernel.takes_like else [])]
     return f"{kernel.name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * kernel.result_count)})"
 
 
-def _define(kernel: Kernel, operator: Operator | None) -> None:
-    def differentiate(
-        kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
-    ) -> Sequence[Tensor]:
-        if operator is None:
-            return autograd.apply_backward(kernel, options, backend, tensors, like, _dispatch_below_autograd)
-        return autograd.apply(operator, options, backend, tensors, _dispatch_below_autograd)
-
+def _define(kernel: Kernel, differentiate: autograd.Execute) -> None:
     _library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(kernel.name, _implementation(kernel, execution.execute), "CompositeExplicitAutograd")
     _library.impl(kernel.name, _implementation(kernel, differentiate), "Autograd")
@@ -48,11 +59,16 @@ def _define(kernel: Kernel, operator: Operator | None) -> None:
 
 def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., Any]:
     """`execute`, taking the flat arguments of the schema."""
-    options_start = len(kernel.arrays)
+    lists_stop = len(kernel.per_level)
+    options_start = lists_stop + len(kernel.arrays)
     options_stop = options_start + len(get_type_hints(kernel.options))
 
     def call(*arguments: Any) -> Any:
-        tensors, options = arguments[:options_start], kernel.options(*arguments[options_start:options_stop])
+        lists, fields = arguments[:lists_stop], arguments[options_start:options_stop]
+        if len({len(levels) for levels in lists}) > 1 or not all(map(len, lists)):
+            raise ValueError(f"{kernel.operator}: {', '.join(kernel.per_level)} must have a tensor for each level")
+        tensors = [*chain.from_iterable(zip(*lists, strict=True)), *arguments[lists_stop:options_start]]
+        options = kernel.options(*[tuple(field) if isinstance(field, list) else field for field in fields])
         backend, *outline = arguments[options_stop:]
         if backend not in ("auto", "kernel", "portable"):
             raise ValueError(f"{kernel.operator}: backend must be 'auto', 'kernel' or 'portable', got {backend!r}")
@@ -61,6 +77,18 @@ def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., 
         return results[0] if kernel.result_count == 1 else tuple(results)
 
     return call
+
+
+def _as_forward(
+    operator: Operator, kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Tensor]:
+    return autograd.apply(operator, options, backend, tensors, _dispatch_below_autograd)
+
+
+def _as_constant(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+) -> Sequence[Tensor]:
+    return autograd.evaluate(kernel, options, backend, tensors, _dispatch_below_autograd)
 
 
 def _dispatch_below_autograd(

@@ -16,7 +16,8 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 class TorchNamespace(Namespace):
     def __init__(self) -> None:
-        self.abs, self.floor, self.ceil = torch.abs, torch.floor, torch.ceil
+        self.abs, self.floor, self.ceil, self.exp = torch.abs, torch.floor, torch.ceil, torch.exp
+        self.minimum, self.maximum, self.any, self.argmax = torch.minimum, torch.maximum, torch.any, torch.argmax
         self.isfinite, self.isnan, self.where = torch.isfinite, torch.isnan, torch.where
         self.reshape, self.sum = torch.reshape, torch.sum
         self.transpose = lambda array, axes: array.permute(axes)
@@ -25,17 +26,32 @@ class TorchNamespace(Namespace):
     def dtype(self, array: Array) -> str:
         return DTYPE_NAMES[array.dtype]
 
+    def is_size(self, value: object) -> bool:
+        return type(value) in (int, torch.SymInt)
+
     def astype(self, array: Array, dtype: str) -> Array:
         return array.to(DTYPES[dtype], memory_format=torch.contiguous_format).contiguous()
 
     def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
         return torch.full(shape, value, dtype=DTYPES[dtype], device=like.device)
 
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        if like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            # A CUDA graph would replay a copy from host memory that is long gone.
+            return torch.stack([torch.stack([self.full((), value, dtype, like) for value in row]) for row in values])
+        return torch.tensor(values, dtype=DTYPES[dtype], device="cpu").to(like.device, non_blocking=like.is_cuda)
+
     def arange(self, count: int, like: Array) -> Array:
         return torch.arange(count, dtype=like.dtype, device=like.device)
 
     def take(self, array: Array, indices: Array) -> Array:
         return array.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+    def take_along(self, array: Array, indices: Array) -> Array:
+        return array[torch.arange(len(array), device=array.device)[:, None], indices]
+
+    def argsort(self, array: Array) -> Array:
+        return torch.argsort(array, stable=True)
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.index_add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))

@@ -8,9 +8,10 @@ from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.checks import height_and_width
+from regionops.ops import checks
+from regionops.ops.checks import ABSENT, height_and_width, is_absent
 from regionops.ops.deform_conv import shapes
-from regionops.ops.deform_conv.shapes import ABSENT, NAME, ConvOptions, GradientOptions
+from regionops.ops.deform_conv.shapes import NAME, ConvOptions, GradientOptions
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 Map = TypeVar("Map")
@@ -93,11 +94,8 @@ def convolve(
 
 
 def _adopt(framework: Framework, argument: str, value: object) -> Array:
-    array = framework.adopt(value)
-    if array is None:
-        kind = f"{type(value).__module__}.{type(value).__name__}"
-        raise TypeError(f"{NAME}: {argument} must be a {framework.name} array like input, got {kind}")
-    if argument in ("bias", "mask") and shapes.is_absent(array.shape):
+    array = checks.array(NAME, argument, value, framework, "input")
+    if argument in ("bias", "mask") and is_absent(array.shape):
         raise ValueError(f"{NAME}: {argument} must be None if there is none, got an array of shape {ABSENT}")
     return array
 
@@ -151,7 +149,7 @@ def _backward(
     weight: Array,
     mask: Array,
 ) -> tuple[Array | None, ...]:
-    wanted = [asked and not shapes.is_absent(spec.shape) for asked, spec in zip(wanted, specs, strict=True)]
+    wanted = [asked and not is_absent(spec.shape) for asked, spec in zip(wanted, specs, strict=True)]
     found = run(_BACKWARD, GradientOptions._make([*options, *wanted]), gradient, input, offset, weight, mask)
     return tuple(result if asked else None for result, asked in zip(found, wanted, strict=True))
 

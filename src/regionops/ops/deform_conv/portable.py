@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from regionops.frameworks.base import Namespace
 from regionops.frameworks.contract import Array
-from regionops.ops.checks import MAX_COUNT, map_sizes
-from regionops.ops.deform_conv.shapes import ABSENT, AnyOptions, ConvOptions, GradientOptions, is_absent, result_sides
+from regionops.ops.checks import ABSENT, MAX_COUNT, is_absent, map_sizes
+from regionops.ops.deform_conv.shapes import AnyOptions, ConvOptions, GradientOptions, result_sides
 from regionops.ops.regions.portable import channels_last, in_layout
 from regionops.runtime.spec import arithmetic_type
 

@@ -1,17 +1,16 @@
 """The options of a deformable convolution, the sizes that follow from its arrays, and the checks on both.
 
-Kernels take a fixed list of arrays, so a missing bias or mask is an array of shape `ABSENT`.
+A missing bias or mask is an array of shape `ABSENT`.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regionops.ops.checks import MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
+from regionops.ops.checks import ABSENT, MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
-ABSENT = (0,)
 
 MAX_SAMPLES = 2**29 - 1  # of one offset group in one image; the GPU numbers up to four uses of each in an int32
 MAX_TAP_CELLS = 2**33  # and keeps five more for each tap and 64 cells
@@ -88,11 +87,6 @@ def gradients(
     wanted = options.to_input, options.to_offset, options.to_weight, options.to_bias, options.to_mask
     pairs = zip((input, offset, weight, bias, mask), wanted, strict=True)
     return tuple(spec if asked else Spec(ABSENT, spec.dtype) for spec, asked in pairs)
-
-
-def is_absent(shape: Sequence[Any]) -> bool:
-    """Comparing with `ABSENT` would ask for the value of a size that is unknown until run time."""
-    return len(shape) == 1 and isinstance(shape[0], int) and shape[0] == 0
 
 
 def result_sides(

@@ -10,7 +10,6 @@ from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS
 from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, PoolOptions
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import Boxes, OutputSize
-from regionops.runtime.spec import FLOAT_TYPES
 
 Map = TypeVar("Map")
 
@@ -176,8 +175,7 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
             f"{name}: offset must be a {framework.name} array like input, or None, "
             f"got {type(given).__module__}.{type(given).__name__}"
         )
-    if xp.dtype(offset) not in FLOAT_TYPES and not xp.dtype(offset).startswith(("int", "uint")):
-        raise TypeError(f"{name}: offset must hold floats or integers, got {xp.dtype(offset)}")
+    offset = checks.real(name, "offset", offset, framework, dtype)
     shape = tuple(offset.shape)
     if layout in ("NCHW", "NHWC") and (
         len(shape) != 4 or any(map(checks.differs, checks.map_sizes(shape, layout)[2:], parts))
@@ -185,4 +183,4 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
         grid = f"{parts[0]}, {parts[1]}"
         wanted = f"(K, 2 * classes, {grid})" if layout == "NCHW" else f"(K, {grid}, 2 * classes)"
         raise ValueError(f"{name}: offset must have shape {wanted} for part_size {parts}, got {shape}")
-    return offset if xp.dtype(offset) == dtype else xp.astype(offset, dtype)
+    return offset

@@ -9,7 +9,17 @@ import numpy as np
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
-from regionops.ops.checks import MAX_COUNT, MAX_MAP_SIDE, differs, height_and_width, known, map_sizes, number
+from regionops.ops.checks import (
+    MAX_COUNT,
+    MAX_MAP_SIDE,
+    check_device,
+    differs,
+    height_and_width,
+    known,
+    map_sizes,
+    number,
+    real,
+)
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 Boxes = Array | Sequence[Array]
@@ -79,12 +89,7 @@ def convert_boxes(operator: str, framework: Framework, value: object, dtype: str
             f"{operator}: boxes must be a {framework.name} array like input, or a list with one for each image, "
             f"got {type(value).__module__}.{type(value).__name__}"
         )
-    given = framework.namespace.dtype(boxes)
-    if given == dtype:
-        return boxes
-    if given not in FLOAT_TYPES and not given.startswith(("int", "uint")):
-        raise TypeError(f"{operator}: boxes must hold floats or integers, got {given}")
-    return framework.namespace.astype(boxes, dtype)
+    return real(operator, "boxes", boxes, framework, dtype)
 
 
 def _join(operator: str, framework: Framework, input: Array, per_image: Sequence[Array], dtype: str) -> Array:
@@ -94,11 +99,7 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
         corners = convert_boxes(operator, framework, given, dtype)
         if len(corners.shape) != 2 or differs(corners.shape[1], 4):
             raise ValueError(f"{operator}: boxes[{image}] must have shape (K, 4), got {tuple(corners.shape)}")
-        if framework.device(corners) != framework.device(input):
-            raise ValueError(
-                f"{operator}: boxes[{image}] must be on the device of input, {framework.device(input)}, "
-                f"got {framework.device(corners)}"
-            )
+        check_device(operator, f"boxes[{image}]", corners, framework, "input", input)
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
     if len(input.shape) == 4 and differs(input.shape[0], len(rows)):
         raise ValueError(

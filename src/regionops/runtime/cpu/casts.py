@@ -1,5 +1,8 @@
 """Changing the float type of arrays in their stored form, which NumPy would take for integers."""
 
+import math
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -8,6 +11,12 @@ from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import address, advance, move
 
 _LANES = 8
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+
+def rounded(value: float, dtype: np.dtype[Any]) -> Any:
+    """A float32 or float64 scalar. One that is too large becomes infinite, without NumPy's warning."""
+    return dtype.type(value * math.inf if dtype.itemsize == 4 and abs(value) >= _FLOAT32_OVERFLOW else value)
 
 
 def dense_as(array: HostArray, dtype: DTypeLike) -> HostArray:

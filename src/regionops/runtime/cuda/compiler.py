@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from regionops.runtime import cache
-from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Launch, Scalar
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Launch, Scalar, rebuilt
 
 HIDDEN_POINTERS = 2
 """Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
@@ -120,7 +120,7 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
 
 def _type(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return type(argument)(*map(_type, argument))
+        return rebuilt(argument, map(_type, argument))
     if isinstance(argument, Constant):
         return "constexpr"
     if isinstance(argument, int):

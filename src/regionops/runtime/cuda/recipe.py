@@ -4,7 +4,7 @@ A launch's arguments say what its kernel is compiled for. Plain ints are never s
 or image size never compiles anything.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +34,10 @@ class Buffer:
         aligned = self.aligned and step % POINTER_ALIGNMENT == 0
         return replace(self, shape=shape, aligned=aligned, start=self.start + first * step)
 
+    def as_batch(self) -> "Buffer":
+        """`self[None]`."""
+        return replace(self, shape=(1, *self.shape), strides=(0, *self.strides))
+
     def permute(self, *axes: int) -> "Buffer":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
@@ -55,10 +59,15 @@ class Scalar:
     multiple_of: int = 1
 
 
+def rebuilt(fields: Fields, values: Iterable[Any]) -> Fields:
+    """A tuple of the same kind, named or not, with other values."""
+    make: Callable[[Iterable[Any]], Fields] = getattr(fields, "_make", tuple)
+    return make(values)
+
+
 def as_constants(fields: Fields) -> Fields:
     """A named tuple, to be compiled into the kernel."""
-    kind: Callable[..., Fields] = type(fields)
-    return kind(*map(Constant, fields))
+    return rebuilt(fields, map(Constant, fields))
 
 
 class Launch(NamedTuple):
@@ -66,7 +75,7 @@ class Launch(NamedTuple):
     programs: int
     warps: int
     arguments: tuple[Any, ...]
-    """Buffers, constants, scalars, ints for int32 scalars, and named tuples of these."""
+    """Buffers, constants, scalars, ints for int32 scalars, and tuples of these."""
     fused: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
     registers: int

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from regionops.ops.checks import is_absent
 from regionops.ops.deform_conv.cpu.convolving import convolve
 from regionops.ops.deform_conv.cpu.gradients import Results, differentiate
 from regionops.ops.deform_conv.cpu.layer import describe, tap_shifts
-from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions, is_absent
+from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
 from regionops.ops.regions.cpu import channels_first
 from regionops.runtime.cpu.memory import HostArray
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from regionops.ops.checks import ABSENT
 from regionops.ops.deform_conv.cuda.batches import Staging, image_runs
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.convolving import convolve
@@ -11,7 +12,7 @@ from regionops.ops.deform_conv.cuda.samples import as_samples
 from regionops.ops.deform_conv.cuda.slopes import sample_gradients
 from regionops.ops.deform_conv.cuda.spreading import InputGradient
 from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
-from regionops.ops.deform_conv.shapes import ABSENT, ConvOptions, GradientOptions
+from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
 from regionops.ops.regions.cuda.arrays import channels_first
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 

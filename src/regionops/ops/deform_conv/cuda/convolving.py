@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from regionops.ops.checks import ABSENT
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
     Blocks,
@@ -14,7 +15,6 @@ from regionops.ops.deform_conv.cuda.blocks import (
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
 from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
-from regionops.ops.deform_conv.shapes import ABSENT
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar

@@ -1,0 +1,116 @@
+"""`mx.nd.contrib.Proposal` and `mx.nd.contrib.MultiProposal`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from regionops.frameworks import framework_of
+from regionops.frameworks.contract import Array
+from regionops.frameworks.settings import resolve_backend
+from regionops.ops import checks
+from regionops.ops.nms.kernels import MAX_BOXES
+from regionops.ops.proposal.kernels import MXNET_PROPOSAL, MXNetOptions, check_mxnet
+from regionops.runtime.spec import Spec
+
+
+def MultiProposal(
+    cls_prob: Array | None = None,
+    bbox_pred: Array | None = None,
+    im_info: Array | None = None,
+    rpn_pre_nms_top_n: int = 6000,
+    rpn_post_nms_top_n: int = 300,
+    threshold: float = 0.7,
+    rpn_min_size: float = 16,
+    scales: Sequence[float] = (4, 8, 16, 32),
+    ratios: Sequence[float] = (0.5, 1, 2),
+    feature_stride: int = 16,
+    output_score: bool = False,
+    iou_loss: bool = False,
+    *,
+    cls_score: Array | None = None,
+) -> Any:
+    """Region proposals for a batch, exactly as MXNet makes them. The three arrays are required.
+
+    Unlike in `regionops.proposal`, both ends belong to a box. One that is too small is enlarged, and it and those of
+    cells outside the image stay in the running with the score -1. A short list of survivors repeats itself.
+
+    Args:
+        cls_prob: `(N, 2A, H, W)`, of which the second half of the channels are the scores.
+        bbox_pred: `(N, 4A, H, W)` deltas.
+        im_info: `(N, 3)` rows of the image's height, width and scale.
+        rpn_pre_nms_top_n: How many candidates enter NMS; all, if it is not positive.
+        rpn_post_nms_top_n: Rows for each image.
+        threshold: NMS suppresses a box by an intersection over union above this.
+        rpn_min_size: The least width and height, before multiplying by the image's scale.
+        scales: The anchors' sizes, in strides.
+        ratios: Their heights over their widths. `A` is the number of ratios times that of scales.
+        feature_stride: Pixels from one cell to the next.
+        output_score: Whether to return the scores too.
+        iou_loss: Whether the deltas are pixels to add to the anchor's four coordinates.
+        cls_score: The name of `cls_prob` in old releases.
+
+    Returns:
+        `(N * rpn_post_nms_top_n, 5)` float32 rows of `(image index, x1, y1, x2, y2)`. With `output_score`, a list of
+        those and their scores, `(N * rpn_post_nms_top_n, 1)`.
+    """
+    settings = rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
+    return _propose("MultiProposal", cls_prob, cls_score, bbox_pred, im_info, output_score, settings)
+
+
+def Proposal(
+    cls_prob: Array | None = None,
+    bbox_pred: Array | None = None,
+    im_info: Array | None = None,
+    rpn_pre_nms_top_n: int = 6000,
+    rpn_post_nms_top_n: int = 300,
+    threshold: float = 0.7,
+    rpn_min_size: float = 16,
+    scales: Sequence[float] = (4, 8, 16, 32),
+    ratios: Sequence[float] = (0.5, 1, 2),
+    feature_stride: int = 16,
+    output_score: bool = False,
+    iou_loss: bool = False,
+    *,
+    cls_score: Array | None = None,
+) -> Any:
+    """`MultiProposal` for exactly one image."""
+    settings = rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
+    return _propose("Proposal", cls_prob, cls_score, bbox_pred, im_info, output_score, settings)
+
+
+def _propose(
+    name: str, cls_prob: Array, cls_score: Array, bbox_pred: Array, im_info: Array, output_score: Any, settings: Any
+) -> Any:
+    options, output_score = _options(name, *settings), checks.flag(name, "output_score", output_score)
+    if cls_prob is not None and cls_score is not None:
+        raise TypeError(f"{name}: cls_score is another name for cls_prob; give only one of them")
+    given = {"cls_prob": cls_score if cls_prob is None else cls_prob, "bbox_pred": bbox_pred, "im_info": im_info}
+    framework = framework_of(name, "cls_prob", given["cls_prob"])
+    arrays = [
+        checks.real(name, argument, checks.array(name, argument, value, framework, "cls_prob"), framework, "float32")
+        for argument, value in given.items()
+    ]
+    check_mxnet(name, options, *[Spec(tuple(array.shape), "float32") for array in arrays])
+    if name == "Proposal" and checks.differs(arrays[0].shape[0], 1):
+        raise ValueError(f"{name}: cls_prob must hold one image, got {arrays[0].shape[0]}; MultiProposal takes more")
+
+    rois, scores = framework.evaluate(MXNET_PROPOSAL, options, resolve_backend(name, None), *arrays)
+    xp = framework.namespace
+    rows = xp.shape(rois)[0] * options.post_nms_top_n
+    rois = xp.reshape(rois, (rows, 5))
+    return [rois, xp.reshape(scores, (rows, 1))] if output_score else rois
+
+
+def _options(
+    name: str, before: Any, after: Any, threshold: Any, size: Any, scales: Any, ratios: Any, stride: Any, iou_loss: Any
+) -> MXNetOptions:
+    before = checks.integer(name, "rpn_pre_nms_top_n", before)
+    return MXNetOptions(
+        before if 0 < before <= MAX_BOXES else None,
+        checks.integer(name, "rpn_post_nms_top_n", after),
+        checks.number(name, "threshold", threshold),
+        checks.number(name, "rpn_min_size", size),
+        checks.positive_numbers(name, "scales", scales),
+        checks.positive_numbers(name, "ratios", ratios),
+        checks.integer(name, "feature_stride", stride),
+        checks.flag(name, "iou_loss", iou_loss),
+    )

@@ -1,0 +1,87 @@
+"""NMS with Numba. An image is one thread's work, since each box depends on those before it."""
+
+import numpy as np
+
+from regionops.ops.checks import is_absent
+from regionops.ops.nms.cpu.greedy import suppress
+from regionops.ops.nms.cpu.ranking import rank
+from regionops.ops.nms.cpu.soft import soft_nms
+from regionops.ops.nms.kernels import NmsOptions, most_kept
+from regionops.runtime.cpu import threads
+from regionops.runtime.cpu.casts import rounded
+from regionops.runtime.cpu.memory import HostArray
+
+__all__ = ["batched_nms", "nms", "padded_nms", "soft_nms"]
+
+ELEMENTS_PER_BOX = 100
+"""A box takes as long as moving about this many elements."""
+
+_VISITED_PER_KEPT = 8
+
+
+def nms(
+    options: NmsOptions, thread_count: int, boxes: HostArray, scores: HostArray, indices: HostArray, count: HostArray
+) -> None:
+    _select(options, boxes[None], scores[None], None, None, indices[None], count[None])
+
+
+def batched_nms(
+    options: NmsOptions,
+    thread_count: int,
+    boxes: HostArray,
+    scores: HostArray,
+    classes: HostArray,
+    indices: HostArray,
+    count: HostArray,
+) -> None:
+    _select(options, boxes[None], scores[None], classes[None], None, indices[None], count[None])
+
+
+def padded_nms(
+    options: NmsOptions,
+    thread_count: int,
+    boxes: HostArray,
+    scores: HostArray,
+    classes: HostArray,
+    given: HostArray,
+    indices: HostArray,
+    counts: HostArray,
+) -> None:
+    def worker(turns: threads.Turns) -> None:
+        for first, last in turns:
+            part = slice(first, last)
+            optional = [None if is_absent(array.shape) else array[part] for array in (classes, given)]
+            _select(options, boxes[part], scores[part], optional[0], optional[1], indices[part], counts[part])
+
+    threads.share(worker, len(boxes), threads.worth_using(thread_count, ELEMENTS_PER_BOX * scores.size))
+
+
+def _select(
+    options: NmsOptions,
+    boxes: HostArray,
+    scores: HostArray,
+    classes: HostArray | None,
+    given: HostArray | None,
+    indices: HostArray,
+    counts: HostArray,
+) -> None:
+    passes, entrants = None, scores.shape[1]
+    if options.score_threshold is not None:
+        passes = scores > rounded(options.score_threshold, scores.dtype)
+        entrants = int(np.count_nonzero(passes, 1).max())
+
+    def visit(best: int) -> None:
+        order = rank(scores, best)
+        if passes is not None:
+            order[~np.take_along_axis(passes, order, 1)] = -1
+        if given is not None:
+            order[order >= given[:, None]] = -1
+        suppress(options, boxes, classes, order, indices, counts)
+
+    # A small `max_output` is usually reached among the best few, and then the others need no sorting.
+    limit = most_kept(options, entrants)
+    if 4 * _VISITED_PER_KEPT * limit < entrants:
+        visit(_VISITED_PER_KEPT * limit)
+        if counts.min() == limit:
+            return
+    visit(entrants)

@@ -1,0 +1,141 @@
+"""Arithmetic that rounds exactly as it is written, on floats and vectors alike.
+
+Importing this gives vectors `+`, `-`, `*` and `/`. Beside a vector, a scalar stands for itself in every lane.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, type_callable
+
+from regionops.runtime import exponential
+from regionops.runtime.cpu.simd import Lowering, VectorType, emit_broadcast, intrinsic
+
+
+def _result_type(left: Any, right: Any) -> Any:
+    return right if isinstance(right, VectorType) else left
+
+
+def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Both values in the type of `_result_type`. A literal such as 0 does not widen the other side."""
+    kind = _result_type(*signature.args)
+
+    def converted(value: Any, given: Any) -> Any:
+        if isinstance(kind, VectorType) and not isinstance(given, VectorType):
+            return emit_broadcast(builder, context.cast(builder, value, given, kind.element), kind.lanes)
+        return context.cast(builder, value, given, kind)
+
+    return [*map(converted, values, signature.args)]
+
+
+def _define_operator(function: Callable[[Any, Any], Any], instruction: str) -> None:
+    def infer(left: Any, right: Any) -> Any:
+        kind = _result_type(left, right)
+        return kind if isinstance(kind, VectorType) else None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, instruction)(*_operands(context, builder, signature, values))
+
+    type_callable(function)(lambda _: infer)
+    for kinds in (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType):
+        lower_builtin(function, *kinds)(emit)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _limit(comparison: str, value: Any, bound: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _emit_limit(builder, comparison, *_operands(context, builder, signature, values))
+
+    return _result_type(value, bound)(value, bound), emit
+
+
+def _emit_limit(builder: Any, comparison: str, value: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(comparison, value, bound), bound, value)
+
+
+@intrinsic
+def at_least(_: Any, value: Any, lowest: Any) -> Lowering:
+    """A NaN value stays NaN, and a NaN bound has no effect."""
+    return _limit("<", value, lowest)
+
+
+@intrinsic
+def at_most(_: Any, value: Any, highest: Any) -> Lowering:
+    """A NaN value stays NaN, and a NaN bound has no effect."""
+    return _limit(">", value, highest)
+
+
+def _lanes_where(compare: Callable[..., Any], vector: VectorType, scalar: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        flags = compare(builder, *_operands(context, builder, signature, values))
+        return builder.zext(builder.bitcast(flags, ir.IntType(vector.lanes)), ir.IntType(64))
+
+    return types.int64(vector, scalar), emit
+
+
+@intrinsic
+def lanes_above(_: Any, floats: VectorType, bound: Any) -> Lowering:
+    """A bit for each lane that is greater than `bound`."""
+    return _lanes_where(lambda builder, *sides: builder.fcmp_ordered(">", *sides), floats, bound)
+
+
+@intrinsic
+def lanes_equal(_: Any, integers: VectorType, value: Any) -> Lowering:
+    """A bit for each lane that holds `value`."""
+    return _lanes_where(lambda builder, *sides: builder.icmp_signed("==", *sides), integers, value)
+
+
+@intrinsic
+def to_bits(_: Any, value: Any) -> Lowering:
+    """A float's bits, as a signed integer of its width."""
+    kind = types.Integer.from_bitwidth(value.bitwidth)
+    return kind(value), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(kind))
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Lowering:
+    kind = types.float32 if bits.bitwidth == 32 else types.float64
+    return kind(bits), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(kind))
+
+
+@intrinsic
+def exp(_: Any, value: Any) -> Lowering:
+    """The exponential of `regionops.runtime.exponential`. Loops that call it can be vectorised."""
+    constants = exponential.FLOAT32 if value.bitwidth == 32 else exponential.FLOAT64
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        real, whole = values[0].type, ir.IntType(value.bitwidth)
+        floor = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(real, [real]), f"llvm.floor.f{value.bitwidth}"
+        )
+        is_nan = builder.fcmp_unordered("uno", values[0], values[0])
+        power = builder.select(is_nan, real(0), values[0])
+        power = _emit_limit(builder, ">", power, real(constants.reach))
+        power = _emit_limit(builder, "<", power, real(-constants.reach))
+
+        doublings = builder.call(floor, [builder.fadd(builder.fmul(power, real(exponential.LOG2_E)), real(0.5))])
+        rest = builder.fsub(power, builder.fmul(doublings, real(constants.ln_2_high)))
+        rest = builder.fsub(rest, builder.fmul(doublings, real(constants.ln_2_low)))
+        series = real(constants.series[0])
+        for coefficient in constants.series[1:]:
+            series = builder.fadd(builder.fmul(series, rest), real(coefficient))
+        result = builder.fadd(builder.fadd(builder.fmul(builder.fmul(rest, rest), series), rest), real(1))
+
+        # In two steps, since 2^k alone may overflow or underflow where the result does not.
+        exponent = builder.fptosi(doublings, ir.IntType(32))
+        first = builder.ashr(exponent, exponent.type(1))
+        for part in first, builder.sub(exponent, first):
+            biased = builder.zext(builder.add(part, part.type(constants.exponent_bias)), whole)
+            result = builder.fmul(result, builder.bitcast(builder.shl(biased, whole(constants.mantissa_bits)), real))
+        return builder.select(is_nan, values[0], result)
+
+    return value(value), emit

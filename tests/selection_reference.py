@@ -1,0 +1,88 @@
+"""NMS and proposals as plain loops, with the geometry in the type that the operators promise."""
+
+import math
+
+import numpy as np
+
+
+def widened(array):
+    return array.astype(np.float64 if array.dtype == np.float64 else np.float32)
+
+
+def by_falling_score(scores):
+    values = scores.astype(np.float64).tolist()
+    return sorted(range(len(values)), key=lambda i: (1, 0) if math.isnan(values[i]) else (0, -values[i]))
+
+
+@np.errstate(all="ignore")
+def overlaps(box, others, offset):
+    def area(boxes):
+        product = (boxes[..., 2] - boxes[..., 0] + offset) * (boxes[..., 3] - boxes[..., 1] + offset)
+        return np.where(np.isfinite(product), product, np.nan)
+
+    sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]) + offset, 0)
+    shared = sides[:, 0] * sides[:, 1]
+    return shared / (area(box) + area(others) - shared)
+
+
+def nms(boxes, scores, iou_threshold, idxs=None, max_output=None, score_threshold=None, pixel_offset=0):
+    boxes, kept = widened(boxes), []
+    idxs = np.zeros(len(boxes)) if idxs is None else idxs
+    takes_part = np.ones(len(boxes), bool) if score_threshold is None else widened(scores) > score_threshold
+    for index in by_falling_score(scores):
+        if takes_part[index]:
+            kept.append(index)
+            close = overlaps(boxes[index], boxes, pixel_offset) > boxes.dtype.type(iou_threshold)
+            takes_part &= ~(close & (idxs == idxs[index]))
+    return kept[:max_output]
+
+
+@np.errstate(all="ignore")
+def soft_nms(
+    boxes, scores, iou_threshold=0.3, method="linear", sigma=0.5, score_threshold=0.001, max_output=None, pixel_offset=0
+):
+    boxes, scores, left, picks = widened(boxes), widened(scores), list(range(len(boxes))), []
+    while left and len(picks) != max_output:
+        pick = left.pop(by_falling_score(scores[left])[0])
+        picks.append(pick)
+        iou = overlaps(boxes[pick], boxes[left], pixel_offset)
+        if method == "linear":
+            scores[left] *= np.where(iou >= boxes.dtype.type(iou_threshold), 1 - iou, 1).astype(scores.dtype)
+        else:
+            scores[left] *= np.where(np.isnan(iou), 1, np.exp(-(iou**2) / sigma)).astype(scores.dtype)
+        left = [index for index in left if score_threshold is None or not scores[index] < score_threshold]
+    return picks, scores[picks]
+
+
+@np.errstate(all="ignore")
+def proposal(
+    scores,
+    deltas,
+    anchors,
+    image_size,
+    pre_nms_top_n=6000,
+    post_nms_top_n=300,
+    iou_threshold=0.7,
+    min_size=0.0,
+    score_threshold=None,
+    max_log_scale=4.135166556742356,
+    pixel_offset=0,
+):
+    """For one image: lists with the `(A, H, W)`, `(4A, H, W)` and `(H, W, A, 4)` arrays of each level."""
+    rows, dtype = [], widened(deltas[0]).dtype
+    last = np.array(image_size[::-1], dtype) - pixel_offset
+    for level, maps in enumerate(zip(scores, deltas, strict=True)):
+        level_scores, level_deltas = (widened(each).transpose(1, 2, 0).ravel() for each in maps)
+        for index in by_falling_score(level_scores)[:pre_nms_top_n]:
+            anchor, delta = anchors[level].reshape(-1, 4)[index].astype(dtype), level_deltas[4 * index :][:4]
+            extent = anchor[2:] - anchor[:2] + pixel_offset
+            centre = delta[:2] * extent + (anchor[:2] + (extent - pixel_offset) / 2)
+            half = (np.exp(np.minimum(delta[2:], dtype.type(max_log_scale))) * extent - pixel_offset) / 2
+            start, end = np.clip(centre - half, 0, last), np.clip(centre + half, 0, last)
+            score = level_scores[index]
+            if all(end - start + pixel_offset >= min_size) and (score_threshold is None or score >= score_threshold):
+                rows.append((*start, *end, score, level))
+    table = np.array(rows, np.float64).reshape(-1, 6)
+    boxes = table[:, :4].astype(dtype)
+    kept = nms(boxes, table[:, 4], iou_threshold, table[:, 5], post_nms_top_n, pixel_offset=pixel_offset)
+    return boxes[kept], table[kept, 4]
