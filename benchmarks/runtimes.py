@@ -15,7 +15,12 @@ sys.modules["openvino.tools"] = None
 
 
 def peers(
-    operator: str, inputs: dict[str, np.ndarray], threads: int, opset: int = 16, result: type = np.float32, **attributes: Any
+    operator: str,
+    inputs: dict[str, np.ndarray],
+    threads: int,
+    opset: int = 16,
+    result: type = np.float32,
+    **attributes: Any,
 ) -> dict[str, list[Call]]:
     """The operator in whichever of the two runtimes are installed."""
     if importlib.util.find_spec("onnx") is None:

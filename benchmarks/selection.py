@@ -84,7 +84,9 @@ def _nms_row(operator: str, arrangement: str, count: int, device: str, host_time
     if count <= 100_000 and device == "cpu":
         inputs = {"boxes": boxes[None].numpy(), "scores": scores[None, None].numpy(), "most": np.array([count])}
         inputs["threshold"] = np.array([THRESHOLD], np.float32)
-        for name, (call,) in runtimes.peers("NonMaxSuppression", inputs, torch.get_num_threads(), result=np.int64).items():
+        for name, (call,) in runtimes.peers(
+            "NonMaxSuppression", inputs, torch.get_num_threads(), result=np.int64
+        ).items():
             peers[name] = [lambda call=call: call()[:, 2]]
     ours = partial(regionops.nms, boxes, scores, THRESHOLD)
     passes = "host time" if host_time else "forward"
@@ -94,7 +96,9 @@ def _nms_row(operator: str, arrangement: str, count: int, device: str, host_time
 def _batched_row(operator: str, count: int, device: str) -> Row:
     boxes, scores = boxes_and_scores("clusters", count, device)
     classes = torch.randint(80, (count,), generator=torch.Generator().manual_seed(3)).to(device)
-    ours, theirs = (partial(each.batched_nms, boxes, scores, classes, THRESHOLD) for each in (regionops, torchvision.ops))
+    ours, theirs = (
+        partial(each.batched_nms, boxes, scores, classes, THRESHOLD) for each in (regionops, torchvision.ops)
+    )
     # torchvision adds the classes to the coordinates, which rounds them.
     return _row(operator, "clusters", f"{count:,} boxes, 80 classes", ours, {"torchvision": [theirs]}, tolerance=1e-3)
 
@@ -118,7 +122,9 @@ def _soft_row(operator: str, count: int, device: str) -> Row:
     def call(backend: str) -> Tensor:
         return regionops.soft_nms(*arrays, backend=backend).indices
 
-    return _row(operator, "clusters", f"{count:,} boxes", partial(call, "kernel"), {}, expected=partial(call, "portable"))
+    return _row(
+        operator, "clusters", f"{count:,} boxes", partial(call, "kernel"), {}, expected=partial(call, "portable")
+    )
 
 
 def _pyramid_row(operator: str, device: str) -> Row:
@@ -172,7 +178,10 @@ def _mxnet_row(operator: str, workload: str, device: str) -> Row:
 
 def _mxnet_in_pytorch(scores: Tensor, deltas: Tensor, im_info: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """The whole batch at once wherever PyTorch can. The images fill their maps, so no cell is padding."""
-    scores, deltas = scores[:, 9:].permute(0, 2, 3, 1).flatten(1), deltas.permute(0, 2, 3, 1).reshape(len(deltas), -1, 4)
+    scores, deltas = (
+        scores[:, 9:].permute(0, 2, 3, 1).flatten(1),
+        deltas.permute(0, 2, 3, 1).reshape(len(deltas), -1, 4),
+    )
     extents = anchors[:, 2:] - anchors[:, :2] + 1
     centres = deltas[..., :2] * extents + (anchors[:, :2] + 0.5 * (extents - 1))
     halves = 0.5 * (deltas[..., 2:].exp() * extents - 1)

@@ -32,7 +32,10 @@ def table(device: str) -> str:
         call = partial(MultiProposal, *rpn_outputs(workload, device), **RPN)
         call()
         columns.append(profile(call))
-    lines = [[f"Stage of `MultiProposal` ({unit})", *(f"`{name}`" for name in RPN_MAPS)], ["---", *["--:"] * len(columns)]]
+    lines = [
+        [f"Stage of `MultiProposal` ({unit})", *(f"`{name}`" for name in RPN_MAPS)],
+        ["---", *["--:"] * len(columns)],
+    ]
     for stage, names in STAGES.items():
         lines.append([stage, *(f"{scale * sum(column[name] for name in names):.3g}" for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

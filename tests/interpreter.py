@@ -1,5 +1,10 @@
 """Carries out a GPU recipe on CPU tensors, in Triton's interpreter. `TRITON_INTERPRET=1` must be set."""
 
+import contextlib
+import functools
+import inspect
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -51,6 +56,28 @@ def execute(kernel, options, backend, tensors, like):
             with _patching_once():
                 launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
     return made[: kernel.result_count]
+
+
+@contextlib.contextmanager
+def side_by_side(kernel):
+    """Run all programs of each launch of this kernel at once, as a GPU does. It must not ask for its program id."""
+    program = kernel.rewrite()
+
+    @functools.wraps(program)
+    def all_programs(**arguments):
+        if interpreter.interpreter_builder.grid_idx[0] == 0:
+            count = interpreter.interpreter_builder.grid_dim[0]
+            with ThreadPoolExecutor(count) as pool:
+                list(pool.map(lambda _: program(**arguments), range(count)))
+
+    all_programs.__signature__ = inspect.signature(program)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with mock.patch.object(kernel, "rewrite", lambda: all_programs):
+            yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def _patching_once():

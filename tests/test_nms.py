@@ -144,7 +144,10 @@ def test_no_boxes(engine):
 @each_implementation
 def test_no_images_no_picks_and_no_room(engine):
     boxes, scores = (array[None] for array in clustered(0, 5))
-    assert [each.shape for each in select(engine, regionops.padded_nms, boxes[:0], scores[:0], 0.5, 3)] == [(0, 3), (0,)]
+    assert [each.shape for each in select(engine, regionops.padded_nms, boxes[:0], scores[:0], 0.5, 3)] == [
+        (0, 3),
+        (0,),
+    ]
     assert [each.tolist() for each in select(engine, regionops.padded_nms, boxes, scores, 0.5, 0)] == [[[]], [0]]
     assert [each.shape for each in select(engine, regionops.soft_nms, boxes[0, :0], scores[0, :0])] == [(0,), (0,)]
     assert select(engine, regionops.nms, boxes[0], scores[0], 0.5, score_threshold=2).shape == (0,)

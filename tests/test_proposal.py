@@ -112,7 +112,9 @@ def test_it_reproduces_the_rpn_of_torchvision(device):
         for side, size in zip(sides, sizes, strict=True)
     ]
     assert torch.equal(torch.cat([each.flatten(0, 2) for each in anchors]).cpu(), anchor_generator(images, logits)[0])
-    found = regionops.proposal(scores, deltas, anchors, image_sizes, pre_nms_top_n=1000, post_nms_top_n=1000, min_size=1e-3)
+    found = regionops.proposal(
+        scores, deltas, anchors, image_sizes, pre_nms_top_n=1000, post_nms_top_n=1000, min_size=1e-3
+    )
     for image, boxes in enumerate(expected):
         torch.testing.assert_close(found.boxes[image, : found.counts[image]].cpu(), boxes, atol=1e-3, rtol=0)
 
@@ -133,7 +135,9 @@ def test_anchors_and_rois_in_every_kind_of_array(engine):
 def test_proposals_feed_the_pooling_operators():
     scores, deltas, anchors, sizes = rpn_outputs(5, 2, [(5, 6)])
     found = regionops.proposal(scores, deltas, anchors, sizes, post_nms_top_n=80)
-    pooled = regionops.roi_align(np.ones((2, 1, 6, 7), np.float32), regionops.to_rois(found.boxes, found.counts), 1, 1 / 8)
+    pooled = regionops.roi_align(
+        np.ones((2, 1, 6, 7), np.float32), regionops.to_rois(found.boxes, found.counts), 1, 1 / 8
+    )
     assert np.array_equal(pooled.reshape(2, 80) > 0, np.arange(80) < found.counts[:, None]) and found.counts.max() < 80
 
 
@@ -149,7 +153,7 @@ def recorded_cases():
             # The interpreter takes minutes over this file's 3,024 boxes.
             if engine.name == "triton-interpreter" and path.stem == "mxnet_proposal_defaults":
                 continue
-            if (engine in IMPLEMENTATIONS or path.stem == "mxnet_multi_proposal_basic"):
+            if engine in IMPLEMENTATIONS or path.stem == "mxnet_multi_proposal_basic":
                 yield pytest.param(engine, path, id=f"{engine.name}-{path.stem}")
 
 

@@ -45,7 +45,9 @@ class Kernel:
 
     def names(self, count: int) -> tuple[str, ...]:
         """What errors call each of a call's `count` arrays."""
-        levels = (count - len(self.arrays)) // len(self.per_level) if self.per_level else 0
+        if not self.per_level:
+            return self.arrays
+        levels = (count - len(self.arrays)) // len(self.per_level)
         if levels == 1:
             return (*self.per_level, *self.arrays)
         return (*(f"{name}[{level}]" for level in range(levels) for name in self.per_level), *self.arrays)

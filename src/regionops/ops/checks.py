@@ -39,7 +39,7 @@ def number(operator: str, argument: str, value: Any) -> float:
 
 def positive_numbers(operator: str, argument: str, value: Any) -> tuple[float, ...]:
     """One or more."""
-    is_many = hasattr(value, "__len__") and getattr(value, "ndim", 1) and not isinstance(value, (str, set, dict))
+    is_many = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and not isinstance(value, (str, set, dict))
     values = tuple([number(operator, argument, each) for each in (value if is_many else [value])])
     if not values or not all(0 < each < math.inf for each in values):
         raise ValueError(f"{operator}: {argument} must be one or more positive numbers, got {value!r}")

@@ -48,6 +48,8 @@ class TorchFramework(Framework):
             length = length.item()
             torch._check(length >= 0)
             torch._check(length <= arrays[0].shape[0])
+        elif not torch._C._is_tracing():
+            length = length.item()  # TorchScript's tracer would take the number for a constant
         return [array[:length] for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:

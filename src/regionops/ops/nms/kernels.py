@@ -4,6 +4,7 @@ Every kernel's results have a fixed shape: indices padded with -1, and their cou
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,12 +111,11 @@ def _rescored(options: SoftOptions, boxes: Spec, scores: Spec) -> tuple[Spec, Sp
     return Spec((count,), "int64"), Spec((count,), scores.dtype), Spec((), "int64")
 
 
-def _kernel(name: str, function: str, *arrays: str, **fields: Any) -> Kernel:
-    fields = {"options": NmsOptions, "result_count": 2} | fields
-    return Kernel(name, name, "regionops.ops.nms", function, ("boxes", "scores", *arrays), **fields)
+def _kernel(name: str, arrays: tuple[str, ...], options: type, results: Callable[..., Any], count: int = 2) -> Kernel:
+    return Kernel(name, name, "regionops.ops.nms", name, ("boxes", "scores", *arrays), options, results, count)
 
 
-NMS = _kernel("nms", "nms", results=partial(_kept, "nms"))
-BATCHED_NMS = _kernel("batched_nms", "batched_nms", "idxs", results=partial(_kept, "batched_nms"))
-PADDED_NMS = _kernel("padded_nms", "padded_nms", "idxs", "counts", results=_padded)
-SOFT_NMS = _kernel("soft_nms", "soft_nms", results=_rescored, options=SoftOptions, result_count=3)
+NMS = _kernel("nms", (), NmsOptions, partial(_kept, "nms"))
+BATCHED_NMS = _kernel("batched_nms", ("idxs",), NmsOptions, partial(_kept, "batched_nms"))
+PADDED_NMS = _kernel("padded_nms", ("idxs", "counts"), NmsOptions, _padded)
+SOFT_NMS = _kernel("soft_nms", (), SoftOptions, _rescored, 3)

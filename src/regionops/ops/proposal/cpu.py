@@ -39,7 +39,8 @@ def propose(options: ProposalOptions, thread_count: int, *arrays: HostArray) -> 
     totals = [math.prod(level.anchors.shape[:3]) for level in levels]
     lengths = [selected(options, total) for total in totals]
     classes = np.repeat(np.arange(len(levels)), lengths)
-    rule = [rounded(value, boxes.dtype) for value in (options.max_log_scale, options.pixel_offset, options.min_size)]
+    cap, min_size = rounded(options.max_log_scale, boxes.dtype), rounded(options.min_size, boxes.dtype)
+    rule = cap, boxes.dtype.type(options.pixel_offset), min_size
 
     def work(part: slice) -> None:
         shape = len(sizes[part]), len(classes)

@@ -93,7 +93,7 @@ def _proposals(options: ProposalOptions, *specs: Spec) -> tuple[Spec, Spec, Spec
 
     levels, total = levels_of(specs[:-1]), 0
     geometry, ranking = arithmetic_type(levels[0].deltas.dtype), arithmetic_type(levels[0].scores.dtype)
-    images = levels[0].scores.shape[0] if levels[0].scores.shape else "N"
+    images: Any = levels[0].scores.shape[0] if len(levels[0].scores.shape) == 4 else "N"
     for level, names in zip(levels, levels_of(PROPOSAL.names(len(specs))[:-1]), strict=True):
         check_shape(NAME, names.scores, level.scores, *in_layout(images, "A", "H", "W"))
         _, anchors, height, width = map_sizes(level.scores.shape, options.layout)

@@ -70,12 +70,19 @@ class kernel(Generic[Arguments, Result]):
         return self._entry_points[variant](*arguments)
 
 
-def _variant(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return value.dtype
-    if isinstance(value, tuple):
-        return value if isinstance(value, Constant) else tuple(map(_variant, value))
-    return type(value)
+def _variant(values: tuple[Any, ...]) -> object:
+    if isinstance(values, Constant):
+        return values
+    return tuple(
+        [
+            value.dtype
+            if isinstance(value, np.ndarray)
+            else _variant(value)
+            if isinstance(value, tuple)
+            else type(value)
+            for value in values
+        ]
+    )
 
 
 def _numba_type(value: Any) -> Any:

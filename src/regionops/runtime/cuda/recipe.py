@@ -61,8 +61,8 @@ class Scalar:
 
 def rebuilt(fields: Fields, values: Iterable[Any]) -> Fields:
     """A tuple of the same kind, named or not, with other values."""
-    make: Callable[[Iterable[Any]], Fields] = getattr(fields, "_make", tuple)
-    return make(values)
+    kind: Callable[..., Fields] = type(fields)
+    return kind(values) if kind is tuple else kind(*values)
 
 
 def as_constants(fields: Fields) -> Fields:

@@ -35,6 +35,7 @@ class Grid(NamedTuple):
     reach: float
     cells_per_extent: float
     """For the least extent of a level."""
+    bucket_bits: int
 
 
 class Span(NamedTuple):
@@ -44,17 +45,19 @@ class Span(NamedTuple):
     extent: float
 
 
-NO_GRID = Grid(math.inf, 0.0, 0.0, 0.0, 0.0)
+NO_GRID = Grid(math.inf, 0.0, 0.0, 0.0, 0.0, 0)
 
 
-def make_grid(threshold: float, offset: int) -> Grid:
+def make_grid(threshold: float, offset: int, buckets: int) -> Grid:
     if threshold < 0:
         return NO_GRID
     ratio = min(threshold, 1.0) * (1 - _MARGIN)
     reach = (1 - ratio) / (2 + 2 * ratio) + _MARGIN
     # Adding the offset to a difference near -1 leaves few digits.
     narrowest = _MARGIN if offset else 2.0**_LOWEST_OCTAVE
-    return Grid(narrowest, ratio, 1 / max(ratio, 2.0**-200), reach, 1 / max(CELL * reach, 0.25))
+    return Grid(
+        narrowest, ratio, 1 / max(ratio, 2.0**-200), reach, 1 / max(CELL * reach, 0.25), max(buckets.bit_length(), 1)
+    )
 
 
 CELL = 24
@@ -103,11 +106,11 @@ def list_slots(grid: Grid, span: Span, levels_in_use: int, slots: Pointer) -> in
 
 
 @inlined
-def bucket_of(label: int, across: int, down: int, bucket_bits: int) -> int:
+def bucket_of(grid: Grid, label: int, across: int, down: int) -> int:
     """Multiplicative hashing, with odd constants of no other significance."""
     mixed = np.uint64(label * 0x2545F4914F6CDD1D + across * 0x61C8864680B583EB + down * 0x3C79AC492BA7B653)
     mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x61C8864680B583EB)
-    return int(np.int64(mixed >> np.uint64(64 - bucket_bits)))
+    return int(np.int64(mixed >> np.uint64(64 - grid.bucket_bits)))
 
 
 @inlined

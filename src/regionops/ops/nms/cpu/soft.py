@@ -110,7 +110,7 @@ def _score_of(key: Any, negated: Any) -> Any:
 
 
 @inlined
-def _read(columns: Pointer, pitch: int, index: int) -> Box:
+def _read(columns: Pointer, pitch: int, index: Any) -> Box:
     x1, y1, x2 = columns[index], columns[pitch + index], columns[2 * pitch + index]
     return Box(x1, y1, x2, columns[3 * pitch + index], columns[4 * pitch + index])
 

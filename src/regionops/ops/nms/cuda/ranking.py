@@ -53,7 +53,7 @@ def rank(recipe: Recipe, scores: Buffer, limit: int) -> Buffer:
 
     merged = allocate(_FIRST_RUN)
     blocks = ceil_divide(total, _COUNTING_BLOCK)
-    arguments = as_grid(scores), merged, total, blocks
+    arguments: tuple[Any, ...] = as_grid(scores), merged, total, blocks
     recipe.launch(rank_in_runs, images * blocks, *arguments, RUN=_FIRST_RUN, BLOCK=_COUNTING_BLOCK)
     # Merging a single run only copies it, which is how the contrary recipe gets that kernel compiled.
     goes_on = recipe.either(merged.runs > 1)

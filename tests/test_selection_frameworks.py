@@ -1,0 +1,144 @@
+"""NMS and proposals under each framework's compilers, tracers and transforms."""
+
+import numpy as np
+import pytest
+import selection_reference as reference
+import torch
+from selection_cases import clustered, rpn_outputs
+
+import regionops
+import regionops.torch
+from regionops.compat.mxnet import MultiProposal
+
+RULE = "float iou_threshold, int? max_output, float? score_threshold, int pixel_offset"
+TOP_N = "int? pre_nms_top_n, int post_nms_top_n, float iou_threshold, float min_size"
+SCHEMAS = {
+    "nms": (f"Tensor boxes, Tensor scores, {RULE}", 2),
+    "batched_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, {RULE}", 2),
+    "padded_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, Tensor counts, {RULE}", 2),
+    "soft_nms": (f"Tensor boxes, Tensor scores, {RULE}, str method, float sigma", 3),
+    "proposal": (
+        f"Tensor[] scores, Tensor[] deltas, Tensor[] anchors, Tensor image_sizes, {TOP_N}, float? score_threshold, "
+        "float max_log_scale, int pixel_offset, str layout",
+        3,
+    ),
+    "mxnet_proposal": (
+        f"Tensor cls_prob, Tensor bbox_pred, Tensor im_info, {TOP_N}, float[] scales, float[] ratios, int stride, "
+        "bool iou_loss",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_schemas_that_exported_models_store(name):
+    arguments, results = SCHEMAS[name]
+    expected = f"regionops::{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})"
+    assert str(getattr(torch.ops.regionops, name).default._schema) == expected
+
+
+def maps(seed, side=(6, 7)):
+    (scores,), (deltas,), _, _ = rpn_outputs(seed, 2, [side])
+    return scores, deltas
+
+
+def detect(scores, deltas, side=None):
+    """Every operator, each on the results of the last."""
+    side = side or scores.shape[2:]
+    anchors = regionops.anchor_grid(side, 8, 32, like=scores)
+    found = regionops.proposal([scores] * 2, [deltas] * 2, [anchors, anchors + 3], [(48, 56)] * 2, post_nms_top_n=40)
+    padded = regionops.padded_nms(found.boxes, found.scores, 0.4, 9, counts=found.counts)
+    kept = regionops.nms(found.boxes[0], found.scores[0], 0.3)
+    decayed = regionops.soft_nms(found.boxes[1], found.scores[1]).scores
+    return regionops.to_rois(found.boxes, found.counts), *padded, kept, decayed
+
+
+def assert_as_numpy(results, scores, deltas):
+    for result, expected in zip(results, detect(scores, deltas), strict=True):
+        np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-5, atol=1e-4)
+
+
+class Detect(torch.nn.Module):
+    def forward(self, scores, deltas):
+        return detect(scores, deltas)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tool", ["compile", "export", "trace"])
+def test_pytorch_captures_lengths_that_depend_on_the_data(device, tool):
+    def tensors(*arguments):
+        return tuple(torch.tensor(array, device=device) for array in maps(*arguments))
+
+    side = (5, 9) if tool != "trace" else (6, 7)
+    if tool == "compile":
+        captured = torch.compile(Detect(), fullgraph=True, backend="aot_eager")
+        captured(*tensors(0))
+    elif tool == "export":
+        sides = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
+        captured = torch.export.export(Detect(), tensors(0), dynamic_shapes=(sides, sides)).module()
+    else:
+        captured = torch.jit.trace(Detect(), tensors(0))
+    assert_as_numpy([result.cpu() for result in captured(*tensors(1, side))], *maps(1, side))
+
+
+def test_opcheck(device):
+    scores, deltas = (torch.tensor(array, device=device, requires_grad=True) for array in maps(0))
+    boxes, sizes = deltas.reshape(2, -1, 4).detach(), torch.full((2, 3), 50.0, device=device)
+    anchors, classes = regionops.anchor_grid((6, 7), 8, 32, like=scores), sizes[:, :1].expand(2, 126).long()
+    rule, top_n = (0.5, 20, None, 0), (None, 10, 0.7, 1.0)
+    for name, arguments in {
+        "batched_nms": (boxes[0], scores[0].flatten().detach(), classes[0], *rule),
+        "padded_nms": (boxes, scores.flatten(1).detach(), classes, classes[:, 0], *rule),
+        "soft_nms": (boxes[0], scores[0].flatten().detach().requires_grad_(), *rule, "linear", 0.5),
+        "proposal": ([scores], [deltas], [anchors], sizes[:, :2], *top_n, None, 4.0, 0, "NCHW"),
+        "mxnet_proposal": (deltas[:, :6].detach(), deltas, sizes, *top_n, [2.0], [0.5, 1.0, 2.0], 8, False),
+    }.items():
+        outcomes = torch.library.opcheck(getattr(torch.ops.regionops, name).default, (*arguments, "auto"))
+        assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", ["kernel", "portable"])
+def test_in_pytorch_all_inputs_are_constants(backend, monkeypatch):
+    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
+    scores, deltas = (torch.tensor(array, requires_grad=True) for array in maps(0))
+    rois = MultiProposal(deltas[:, :6], deltas, torch.ones(2, 3), scales=[2])
+    assert not any(result.requires_grad for result in (*detect(scores, deltas), rois))
+
+
+def test_torch_func():
+    boxes, scores = map(torch.tensor, map(np.stack, zip(clustered(0, 50), clustered(1, 50), strict=True)))
+    mapped = torch.func.vmap(lambda *image: regionops.padded_nms(*image, 0.5, 50).indices)
+    assert torch.equal(mapped(boxes[:, None], scores[:, None])[:, 0], regionops.padded_nms(boxes, scores, 0.5, 50)[0])
+    gradient = torch.func.grad(lambda scores: scores[regionops.nms(boxes[0], scores, 0.5)].sum())(scores[0])
+    assert gradient.nonzero().flatten().tolist() == sorted(reference.nms(boxes[0].numpy(), scores[0].numpy(), 0.5))
+
+
+def test_jax_points_from_nms_to_padded_nms_and_differentiates_around_both():
+    import jax
+
+    boxes, scores = jax.device_put(clustered(0, 50), jax.devices("cpu")[0])
+    with pytest.raises(TypeError, match=r"nms: the length of its result depends on the data.*padded_nms"):
+        jax.jit(lambda scores: regionops.nms(boxes, scores, 0.5))(scores)
+
+    def padded(scores):
+        return scores[regionops.padded_nms(boxes[None], scores[None], 0.5, 4).indices].sum()
+
+    expected = sorted(reference.nms(*clustered(0, 50), 0.5, max_output=4))
+    eager = jax.grad(lambda scores: scores[regionops.nms(boxes, scores, 0.5, max_output=4)].sum())(scores)
+    mapped = jax.jit(jax.vmap(jax.grad(padded)))(scores[None])[0]
+    assert np.flatnonzero(eager).tolist() == np.flatnonzero(mapped).tolist() == expected
+
+
+def test_tensorflow_with_unknown_sizes_and_saved(tmp_path):
+    import tensorflow as tf
+
+    module = tf.Module()
+    signature = tf.TensorSpec((2, 3, None, None)), tf.TensorSpec((2, 12, None, None))
+
+    def function(scores, deltas):
+        return detect(scores, deltas, (tf.shape(scores)[2], tf.shape(scores)[3]))
+
+    assert_as_numpy(tf.function(function, signature)(*maps(0)), *maps(0))
+    module.detect = tf.function(function, signature)
+    tf.saved_model.save(module, tmp_path)
+    assert_as_numpy(tf.saved_model.load(tmp_path).detect(*maps(1, (5, 9))), *maps(1, (5, 9)))
