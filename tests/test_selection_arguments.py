@@ -1,5 +1,7 @@
 """NMS and proposals refuse bad input, and say what was wrong."""
 
+import doctest
+import importlib
 import math
 
 import numpy as np
@@ -104,3 +106,9 @@ def test_devices_must_not_be_mixed():
         regionops.padded_nms(boxes, elsewhere, 0.5, 3)
     with pytest.raises(ValueError, match="to_rois: counts must be on the device of boxes, cpu, got meta"):
         regionops.to_rois(boxes, elsewhere[:, 0].long())
+
+
+@pytest.mark.parametrize("module", ["nms.api", "proposal.api", "proposal.boxes"])
+def test_the_examples_in_the_docstrings(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"regionops.ops.{module}"))
+    assert attempted and not failed

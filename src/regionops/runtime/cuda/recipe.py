@@ -62,7 +62,7 @@ class Scalar:
 def rebuilt(fields: Fields, values: Iterable[Any]) -> Fields:
     """A tuple of the same kind, named or not, with other values."""
     kind: Callable[..., Fields] = type(fields)
-    return kind(values) if kind is tuple else kind(*values)
+    return kind(*values) if hasattr(fields, "_fields") else kind(values)
 
 
 def as_constants(fields: Fields) -> Fields:
