@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -13,6 +14,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":
     os.environ.pop(variable, None)
+
+# Imports, tracers and compilers make millions of lasting objects, which the collector would search again and again.
+GC_THRESHOLD = 100_000
+gc.set_threshold(GC_THRESHOLD)
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -50,7 +55,9 @@ def fresh_process():
     def run(script, **variables):
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
-        command = [sys.executable, "-c", textwrap.dedent(script)]
+        # Frozen objects are spared the collections at exit.
+        prelude = f"import atexit, gc; gc.set_threshold({GC_THRESHOLD}); atexit.register(gc.freeze)\n"
+        command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
         done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout.strip()
