@@ -101,13 +101,22 @@ def _separable(maps, boxes, gradient, axis):
     maps, gradient = maps.astype(np.float64), gradient.astype(np.float64)
     output, map_gradient, box_gradient = np.zeros(gradient.shape), np.zeros(maps.shape), np.zeros(boxes.shape)
     for box, image, (left, top, right, bottom) in _live_boxes(boxes, maps, output):
-        rows, by_top, by_bottom = axis(top, bottom, gradient.shape[2], maps.shape[2])
-        columns, by_left, by_right = axis(left, right, gradient.shape[3], maps.shape[3])
-        output[box] = rows @ maps[image] @ columns.T
-        map_gradient[image] += rows.T @ gradient[box] @ columns
+        vertical = axis(top, bottom, gradient.shape[2], maps.shape[2])
+        horizontal = axis(left, right, gradient.shape[3], maps.shape[3])
+        window = image, slice(None), _reach(*vertical), _reach(*horizontal)
+        rows, by_top, by_bottom = (weights[:, window[2]] for weights in vertical)
+        columns, by_left, by_right = (weights[:, window[3]] for weights in horizontal)
+        output[box] = rows @ maps[window] @ columns.T
+        map_gradient[window] += rows.T @ gradient[box] @ columns
         slopes = (rows, by_left), (by_top, columns), (rows, by_right), (by_bottom, columns)
-        box_gradient[box, 1:] = [np.sum(gradient[box] * (down @ maps[image] @ across.T)) for down, across in slopes]
+        box_gradient[box, 1:] = [np.sum(gradient[box] * (down @ maps[window] @ across.T)) for down, across in slopes]
     return output, map_gradient, box_gradient
+
+
+def _reach(*weights):
+    """The run of cells along an axis outside which all these are zero."""
+    cells = np.flatnonzero(np.any(weights, (0, 1)))
+    return slice(cells[0], cells[-1] + 1) if len(cells) else slice(0)
 
 
 def _live_boxes(boxes, maps, output):
