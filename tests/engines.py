@@ -137,7 +137,8 @@ ENGINES = [
     TRITON,
     Jax("jax", "kernel"),
     Jax("jax-portable", "portable"),
-    TensorFlow("tensorflow", None),
+    # The default backend would trace the portable path too, and never run it. test_tensorflow.py covers that choice.
+    TensorFlow("tensorflow", "kernel"),
     TensorFlow("tensorflow-xla", None, xla=True),
     *_ON_GPU,
 ]

@@ -22,7 +22,7 @@ def spare_tensorflow(request, engine):
     """It takes ten seconds to trace and compile adaptive sampling, whose portable code the other engines share."""
     pooling = request.node.callspec.params.get("pooling")
     is_adaptive = pooling is not None and "adaptive" in pooling.name
-    if "tensorflow" in engine.name and is_adaptive and not request.node.name.startswith("test_random"):
+    if engine.name == "tensorflow-xla" and is_adaptive and not request.node.name.startswith("test_random"):
         pytest.skip("TensorFlow runs adaptive sampling on the random and awkward boxes only")
 
 
