@@ -10,6 +10,8 @@ import torch
 # These must be set before Triton, JAX and TensorFlow are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Most programs run once, on tiny arrays. The JAX engines still optimise theirs: see `engines.jit`.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":

@@ -166,7 +166,7 @@ def _jax_step(function, wanted):
         output, pull_back = jax.vjp(lambda variables: function(**arrays | variables), variables)
         return output, *map(pull_back(gradient)[0].get, wanted)
 
-    return jax.jit(step)
+    return engines.jit(step)
 
 
 def _in_tensorflow(engine, function, arrays, wanted, gradient):

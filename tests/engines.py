@@ -79,6 +79,13 @@ class Interpreter(Torch):
         return mock.patch.object(execution, "execute", interpreter.execute)
 
 
+def jit(function):
+    """`jax.jit` at XLA's default level of optimisation. Only then are products and sums fused, which moves bits."""
+    import jax
+
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+
+
 @dataclass
 class Jax(Engine):
     platform: str = "cpu"
@@ -94,7 +101,7 @@ class Jax(Engine):
 
         with jax.enable_x64(maps.dtype == np.float64):
             arrays = jax.device_put((gradient, maps, boxes, *others), jax.devices(self.platform)[0])
-            return tuple(map(np.asarray, jax.jit(step)(*arrays)))
+            return tuple(map(np.asarray, jit(step)(*arrays)))
 
 
 @dataclass
