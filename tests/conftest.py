@@ -24,6 +24,24 @@ gc.set_threshold(GC_THRESHOLD)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-combination", action="store_true", help="also run what the `only` marks leave out")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-combination"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item)])
+        items[:] = filter(_is_chosen, items)
+
+
+def _is_chosen(item):
+    """An engine that a test's `only` marks name runs just the parameters that one of those marks gives."""
+    choices = [mark.kwargs for mark in item.iter_markers("only") if item.callspec.params["engine"].name in mark.args]
+    return not choices or any(
+        all(item.callspec.params[name] in values for name, values in choice.items()) for choice in choices
+    )
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param

@@ -1,12 +1,13 @@
 """Every backend in every framework against the reference and against recorded results."""
 
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
-from cases import ADAPTIVE, MAXIMUM, OTHER_ALIGNS, POOLINGS, PRECISE, assert_close, problem
+from cases import ADAPTIVE, ALIGN, MAXIMUM, OTHER_ALIGNS, POOLINGS, PRECISE, assert_close, problem
 from engines import ENGINES, name_of
 
 import regionops
@@ -16,17 +17,14 @@ DATA = Path(__file__).parent / "data"
 pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
 
-
-@pytest.fixture(autouse=True)
-def spare_tensorflow(request, engine):
-    """It takes ten seconds to trace and compile adaptive sampling, whose portable code the other engines share."""
-    pooling = request.node.callspec.params.get("pooling")
-    is_adaptive = pooling is not None and "adaptive" in pooling.name
-    if engine.name == "tensorflow-xla" and is_adaptive and not request.node.name.startswith("test_random"):
-        pytest.skip("TensorFlow runs adaptive sampling on the random and awkward boxes only")
+# These two take seconds to compile each case, from the portable code that NumPy and PyTorch run on all cases.
+# So they share out the cases of a test between them.
+in_portable_jax = functools.partial(pytest.mark.only, "jax-portable")
+in_tensorflow_xla = functools.partial(pytest.mark.only, "tensorflow-xla")
 
 
 @pytest.mark.parametrize("pooling", POOLINGS + OTHER_ALIGNS, ids=name_of)
+@in_tensorflow_xla(pooling=POOLINGS)
 def test_random_and_awkward_boxes(engine, pooling):
     maps, boxes, gradient = problem(0, (2, 9, 11, 19), (3, 5), 0.25, awkward=True)
     results = engine(pooling, maps, boxes, (3, 5), 0.25, gradient=gradient)
@@ -35,6 +33,12 @@ def test_random_and_awkward_boxes(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+@in_portable_jax(pooling=[ALIGN], dtype=["bfloat16"])
+@in_portable_jax(pooling=[PRECISE], dtype=["float64"])
+@in_portable_jax(pooling=[MAXIMUM], dtype=["float16"])
+@in_tensorflow_xla(pooling=[ALIGN], dtype=["float64"])
+@in_tensorflow_xla(pooling=[PRECISE], dtype=["float16"])
+@in_tensorflow_xla(pooling=[MAXIMUM], dtype=["bfloat16"])
 def test_other_types_are_right_to_their_rounding(engine, pooling, dtype):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -45,6 +49,8 @@ def test_other_types_are_right_to_their_rounding(engine, pooling, dtype):
 
 
 @each_pooling
+@in_portable_jax(pooling=[ALIGN, PRECISE])
+@in_tensorflow_xla(pooling=[MAXIMUM])
 def test_nhwc(engine, pooling):
     maps, boxes, gradient = problem(2, (2, 9, 6, 7), (3, 5), 0.5)
     nhwc, nchw = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -63,6 +69,9 @@ def test_nhwc(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("map_shape", [(2, 9, 6, 7), (0, 9, 6, 7), (2, 9, 0, 0)], ids=str)
+@in_portable_jax(pooling=[ALIGN, PRECISE, MAXIMUM])
+@in_tensorflow_xla(pooling=[MAXIMUM])
+@in_tensorflow_xla(pooling=[PRECISE], map_shape=[(2, 9, 6, 7)])
 def test_no_boxes(engine, pooling, map_shape):
     maps, gradient = np.ones(map_shape, np.float32), np.ones((0, 9, 3, 5), np.float32)
     results = engine(pooling, maps, np.ones((0, 5), np.float32), (3, 5), gradient=gradient)
@@ -70,6 +79,8 @@ def test_no_boxes(engine, pooling, map_shape):
 
 
 @each_pooling
+@in_portable_jax(pooling=[PRECISE, MAXIMUM])
+@in_tensorflow_xla(pooling=[ALIGN])
 def test_padding_for_no_images(engine, pooling):
     maps, boxes, gradient = (
         np.ones((0, 9, 6, 7), "f4"),
@@ -80,6 +91,8 @@ def test_padding_for_no_images(engine, pooling):
 
 
 @each_pooling
+@in_portable_jax(pooling=[ALIGN, PRECISE])
+@in_tensorflow_xla(pooling=[ALIGN, MAXIMUM])
 def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
     maps, boxes, gradient = problem(3, (2, 9, 6, 7), (3, 5), 1.0, count=11)
     boxes[1, 0] = -1
@@ -95,6 +108,9 @@ def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("value", [np.nan, np.inf])
+@in_portable_jax(pooling=[ALIGN, MAXIMUM])
+@in_portable_jax(pooling=[ADAPTIVE], value=[np.inf])
+@in_tensorflow_xla(pooling=[PRECISE, MAXIMUM])
 def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value):
     maps = np.ones((2, 9, 12, 12), np.float32)
     boxes = np.array([[0, 1, 1, 5, 5], [0, 7, 7, 11, 11], [1, 1, 1, 5, 5], [0, -9, -9, -5, -5], [-1, 0, 0, 5, 5]], "f4")
@@ -111,6 +127,8 @@ def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value
 
 
 @each_pooling
+@in_portable_jax(pooling=[ADAPTIVE, MAXIMUM])
+@in_tensorflow_xla(pooling=[PRECISE])
 def test_huge_boxes(engine, pooling):
     maps, _, _ = problem(4, (1, 9, 8, 8), (3, 5), 1.0)
     boxes = np.array([[0, 0, 0, 8000, 8000], [0, -1e5, 1, 5e4, 6], [0, -3000, -4000, 5000, 4100]], np.float32)
@@ -120,6 +138,8 @@ def test_huge_boxes(engine, pooling):
 
 
 @each_pooling
+@in_portable_jax(pooling=[ADAPTIVE, PRECISE])
+@in_tensorflow_xla(pooling=[ALIGN, MAXIMUM])
 def test_the_largest_boxes_give_finite_results(engine, pooling):
     maps = np.ones((1, 9, 8, 8), np.float32)
     boxes = np.array([[0, 0, 0, 1e30, 1e30], [0, -1e30, -2e30, 1e30, 1e30], [0, -3e38, -3e38, 3e38, 3e38]], np.float32)
@@ -177,6 +197,8 @@ def test_the_original_precise_pooling(engine):
 
 
 @pytest.mark.parametrize("case", ["basic", "edges", "float_edges", "ties"])
+@in_portable_jax(case=["basic", "float_edges"])
+@in_tensorflow_xla(case=["float_edges", "ties"])
 def test_mxnet_roi_pooling(engine, case):
     record = np.load(DATA / f"mxnet_roi_pooling_{case}.npz")
     options, maps, boxes = json.loads(str(record["params"])), record["data"], record["rois"]
