@@ -236,7 +236,9 @@ def test_compile_as_the_first_call_in_a_process(fresh_process, device):
         check(compiled, 22)
     print("same")
     """
-    assert fresh_process(script, CC=shutil.which("gcc") or "") == "same"
+    # Inductor's own code may be scalar. Trying out each instruction set takes it a compilation and a process.
+    settings = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    assert fresh_process(script, CC=shutil.which("gcc") or "", **settings) == "same"
 
 
 @pytest.mark.parametrize("strict", [False, True])
