@@ -28,7 +28,7 @@ def of_all_sizes(seed, count, dtype):
 
 
 @pytest.mark.parametrize("threshold", [-1, 0, 1e-9, 0.05, 0.3, 0.5, 0.7, 0.98, 1])
-def test_the_grid_misses_no_suppressor(threshold, monkeypatch):
+def test_the_grid_misses_no_overlap(threshold, monkeypatch):
     from regionops.ops.nms.cpu import greedy
 
     for seed in range(24):

@@ -1,11 +1,11 @@
 """Proposals with Numba. An image is one thread's work, from its scores to its boxes, while they are in cache."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from regionops.ops.nms.cpu.batches import share_images
 from regionops.ops.nms.cpu.greedy import suppress
 from regionops.ops.nms.cpu.ranking import rank
 from regionops.ops.proposal.kernels import (
@@ -19,15 +19,11 @@ from regionops.ops.proposal.kernels import (
     nms_options,
     selected,
 )
-from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.arithmetic import at_least, at_most, exp
 from regionops.runtime.cpu.casts import dense_as, rounded
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import address, advance, move
-
-_ELEMENTS_PER_CANDIDATE = 30  # that could be moved in the time a candidate takes
-_CANDIDATES_PER_STEP = 2**16  # so many are worked on at once, if images are small
 
 
 def propose(options: ProposalOptions, thread_count: int, *arrays: HostArray) -> None:
@@ -63,7 +59,7 @@ def propose(options: ProposalOptions, thread_count: int, *arrays: HostArray) -> 
         suppress(nms_options(options), candidates, labels, order, indices, counts[part])
         _emit(candidates, marks, indices, counts[part], False, boxes[part], scores[part])
 
-    _share_images(work, len(sizes), sum(totals), thread_count)
+    share_images(work, len(sizes), sum(totals), thread_count)
 
 
 def propose_as_mxnet(
@@ -90,18 +86,7 @@ def propose_as_mxnet(
         _emit(candidates, marks, indices, counts, True, rois[part, :, 1:], scores[part])
 
     rois[..., 0] = np.arange(len(rois))[:, None]
-    _share_images(work, len(rois), total, thread_count)
-
-
-def _share_images(work: Callable[[slice], None], images: int, candidates: int, thread_count: int) -> None:
-    step = max(1, _CANDIDATES_PER_STEP // max(candidates, 1))
-
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
-            for start in range(first, last, step):
-                work(slice(start, min(start + step, last)))
-
-    threads.share(worker, images, threads.worth_using(thread_count, _ELEMENTS_PER_CANDIDATE * images * candidates))
+    share_images(work, len(rois), total, thread_count)
 
 
 @inlined

@@ -1,20 +1,17 @@
-"""NMS with Numba. An image is one thread's work, since each box depends on those before it."""
+"""NMS with Numba: sort, and suppress."""
 
 import numpy as np
 
 from regionops.ops.checks import is_absent
+from regionops.ops.nms.cpu.batches import share_images
 from regionops.ops.nms.cpu.greedy import suppress
 from regionops.ops.nms.cpu.ranking import rank
 from regionops.ops.nms.cpu.soft import soft_nms
 from regionops.ops.nms.kernels import NmsOptions, most_kept
-from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.memory import HostArray
 
 __all__ = ["batched_nms", "nms", "padded_nms", "soft_nms"]
-
-ELEMENTS_PER_BOX = 100
-"""A box takes as long as moving about this many elements."""
 
 _VISITED_PER_KEPT = 8
 
@@ -47,13 +44,11 @@ def padded_nms(
     indices: HostArray,
     counts: HostArray,
 ) -> None:
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
-            part = slice(first, last)
-            optional = [None if is_absent(array.shape) else array[part] for array in (classes, given)]
-            _select(options, boxes[part], scores[part], optional[0], optional[1], indices[part], counts[part])
+    def work(part: slice) -> None:
+        optional = [None if is_absent(array.shape) else array[part] for array in (classes, given)]
+        _select(options, boxes[part], scores[part], optional[0], optional[1], indices[part], counts[part])
 
-    threads.share(worker, len(boxes), threads.worth_using(thread_count, ELEMENTS_PER_BOX * scores.size))
+    share_images(work, len(scores), scores.shape[1], thread_count)
 
 
 def _select(

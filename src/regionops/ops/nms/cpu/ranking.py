@@ -46,13 +46,23 @@ def _sort(scores: HostArray, scratch: HostArray, order: HostArray) -> None:
     for row in range(len(scores)):
         for index in range(total):
             items[index] = np.int64(key_of(np.float32(scores[row, index]), _NAN_KEY)) << 32 | index
-        count = _keep_best(items, total, limit, tallies) if total > 2 * limit + _TALLIES // 4 else total
-        if count > _FEW:
-            _radix_sort(items, count, tallies, spare)
-        else:
-            _insertion_sort(items, count)
+        # Scores often come from a top-k, and so in order.
+        if not _is_sorted(items, total):
+            count = _keep_best(items, total, limit, tallies) if total > 2 * limit + _TALLIES // 4 else total
+            if count > _FEW:
+                _radix_sort(items, count, tallies, spare)
+            else:
+                _insertion_sort(items, count)
         for place in range(limit):
             order[row, place] = items[place]
+
+
+@inlined
+def _is_sorted(items: Pointer, total: int) -> bool:
+    index = 1
+    while index < total and items[index - 1] < items[index]:
+        index += 1
+    return index >= total
 
 
 @inlined
