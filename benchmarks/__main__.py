@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import os
 import platform
 import sys
@@ -11,31 +10,44 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import convolution, measure, pooling, position_sensitive, report, selection, stages
+from benchmarks import (
+    convolution,
+    frameworks,
+    measure,
+    pooling,
+    portable,
+    position_sensitive,
+    report,
+    selection,
+    stages,
+)
 
 SUITES = (pooling, position_sensitive, convolution, selection)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
-PACKAGES = ("numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
+SECTIONS = {"stages": stages.table, "frameworks": frameworks.table, "portable": portable.table}
+PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=2, help="for everyone, on the CPU (default: 2)")
-    parser.add_argument("--only", nargs="+", metavar="OPERATOR", help="measure these operators alone")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"operators, or any of {', '.join(SECTIONS)}")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
     arguments = parser.parse_args()
     device = arguments.device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA device")
     builders = [build for suite in SUITES for build in suite.rows(device)]
-    known = [*dict.fromkeys(build.args[0] for build in builders)]
-    operators = arguments.only or known
-    if unknown := set(operators) - set(known):
-        parser.error(f"no row measures {', '.join(sorted(unknown))}")
-    builders = [build for build in builders if build.args[0] in operators]
+    known = [*dict.fromkeys(build.args[0] for build in builders), *SECTIONS]
+    chosen = arguments.only or known
+    if not set(chosen) <= set(known):
+        parser.error(f"--only takes any of {', '.join(known)}")
+    builders = [build for build in builders if build.args[0] in chosen]
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)  # for the kernels under JAX
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for the floor too
 
     bandwidth = measure.copy_bandwidth(device)
@@ -46,27 +58,28 @@ def main() -> None:
             f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr
         )
         results.append(measure.measure(row, device, bandwidth))
+    tables = [report.table(results, device)] if results else []
+    if operators := [name for name in chosen if name in FIRST_CALLS]:
+        tables.append(_first_calls(operators, device))
+    tables += [section(device) for name, section in SECTIONS.items() if name in chosen]
 
-    def first_call(operator: str) -> str:
-        cold, warm = measure.first_calls(operator, FIRST_CALLS[operator], device)
-        return f"| `{operator}` | {cold:.1f} | {warm:.1f} |"
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
+    text = "\n\n".join([f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}.", *tables])
+    print(text)
+    (arguments.out / f"{device}.md").write_text(text + "\n")
+    if results:
+        report.chart(results, f"regionops on {hardware}", arguments.out / f"{device}.png")
+
+
+def _first_calls(operators: list[str], device: str) -> str:
+    def row(operator: str) -> list[str]:
+        times = measure.first_calls(operator, FIRST_CALLS[operator], device)
+        return [f"`{operator}`", *(f"{seconds:.1f}" for seconds in times)]
 
     # Side by side, where each process can have two cores to itself.
     with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
-        first_calls = list(pool.map(first_call, [operator for operator in operators if operator in FIRST_CALLS]))
-
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
-    text = "\n\n".join(
-        [
-            f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}.",
-            report.table(results, device),
-            *([stages.table(device)] if "MultiProposal" in operators else []),
-            "\n".join(["| First call | Empty cache (s) | Full cache (s) |", "| --- | --: | --: |", *first_calls]),
-        ]
-    )
-    print(text)
-    (arguments.out / f"{device}.md").write_text(text + "\n")
-    report.chart(results, f"regionops on {hardware}", arguments.out / f"{device}.png")
+        rows = list(pool.map(row, operators))
+    return report.markdown(["First call", "Empty cache (s)", "Full cache (s)"], rows, labels=1)
 
 
 def _processor() -> str:
@@ -79,7 +92,7 @@ def _versions() -> str:
     found = [f"Python {platform.python_version()}"]
     for package in PACKAGES:
         if package in sys.modules:
-            found.append(f"{package} {importlib.metadata.version(package)}")
+            found.append(f"{package} {sys.modules[package].__version__.split('-')[0].split('+')[0]}")
     return ", ".join(found)
 
 

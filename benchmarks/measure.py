@@ -64,7 +64,7 @@ class Result:
 def measure(row: Row, device: str, bandwidth: float) -> Result:
     peer_calls = [call for calls in row.peers.values() for call in calls]
     error = _check(row, peer_calls)
-    timer = _host_times if row.host_time else _device_times if device == "cuda" else _wall_times
+    timer = _host_times if row.host_time else _device_times if device == "cuda" else wall_times
     ours, *others = timer([row.ours, *peer_calls, *([row.floor] if row.floor else [])])
     remaining = iter(others)
     peers = {name: min(next(remaining) for _ in calls) for name, calls in row.peers.items()}
@@ -82,7 +82,7 @@ def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written in a second, in a copy far larger than any cache."""
     source = torch.rand(2**26, device=device)
     target = torch.empty_like(source)
-    (seconds,) = (_device_times if device == "cuda" else _wall_times)([lambda: target.copy_(source)])
+    (seconds,) = (_device_times if device == "cuda" else wall_times)([lambda: target.copy_(source)])
     return 2 * source.nbytes / seconds
 
 
@@ -122,7 +122,7 @@ def _tensors(result: Any) -> list[torch.Tensor]:
     return [torch.as_tensor(part).detach() for part in (result if isinstance(result, (tuple, list)) else [result])]
 
 
-def _wall_times(calls: Sequence[Call]) -> list[float]:
+def wall_times(calls: Sequence[Call]) -> list[float]:
     """Medians over five rounds, in each of which every call repeats for half a second, or five seconds in all.
 
     A virtual machine may hand memory back after a few idle seconds, and then takes ten times as long to touch it.
@@ -170,7 +170,7 @@ def _host_times(calls: Sequence[Call]) -> list[float]:
 
         return run
 
-    return [seconds / repeats for seconds in _wall_times([*map(repeated, calls)])]
+    return [seconds / repeats for seconds in wall_times([*map(repeated, calls)])]
 
 
 def _peak_bytes(call: Call) -> int:

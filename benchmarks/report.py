@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.measure import Result
 
 UNITS = {"cpu": ("ms", 1e3), "cuda": ("µs", 1e6)}
+CHARTED = {"box", "c4", "vgg", "rfcn", "res3", "res4", "centernet", "small", "clusters", "fpn", "rpn"}
 
 
 def table(results: Sequence[Result], device: str) -> str:
@@ -22,7 +23,7 @@ def table(results: Sequence[Result], device: str) -> str:
     header = [
         "Operator",
         "Workload",
-        "Maps",
+        "Input",
         "Pass",
         f"regionops ({unit})",
         *peers,
@@ -32,7 +33,7 @@ def table(results: Sequence[Result], device: str) -> str:
         *(["Peak (MB), ours / theirs"] if device == "cuda" else []),
         "Error",
     ]
-    lines = [header, ["---"] * 4 + ["--:"] * (len(header) - 4)]
+    lines = []
     for result in results:
         lines.append(
             [
@@ -46,6 +47,12 @@ def table(results: Sequence[Result], device: str) -> str:
                 "" if result.error is None else f"{result.error:.0e}" if result.error else "0",
             ]
         )
+    return markdown(header, lines, labels=4)
+
+
+def markdown(header: list[str], rows: list[list[str]], labels: int) -> str:
+    """The first `labels` columns are text, and the others figures."""
+    lines = [header, ["---"] * labels + ["--:"] * (len(header) - labels), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -54,9 +61,9 @@ def speed_up(result: Result) -> float:
 
 
 def chart(results: Sequence[Result], title: str, path: Path) -> None:
-    """Single passes that have a peer. The many types and layouts of `video` are left to the table."""
+    """Single passes that have a peer. `video`'s many types and layouts, and NMS's corners, are left to the table."""
     compared = [result for result in results if result.peer_seconds and result.passes in ("forward", "backward")]
-    compared = [result for result in compared if result.workload != "video"]
+    compared = [result for result in compared if result.workload in CHARTED and result.operator != "padded_nms"]
     figure = Figure((9, 1.3 + 0.32 * len(compared)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{result.operator}, {result.workload}, {result.passes} ({result.variant})" for result in compared]

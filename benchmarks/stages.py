@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks import report
 from benchmarks.measure import Call
 from benchmarks.selection import RPN, RPN_MAPS, rpn_outputs
 from regionops.compat.mxnet import MultiProposal
@@ -32,13 +33,11 @@ def table(device: str) -> str:
         call = partial(MultiProposal, *rpn_outputs(workload, device), **RPN)
         call()
         columns.append(profile(call))
-    lines = [
-        [f"Stage of `MultiProposal` ({unit})", *(f"`{name}`" for name in RPN_MAPS)],
-        ["---", *["--:"] * len(columns)],
+    rows = [
+        [stage, *(f"{scale * sum(column[name] for name in names):.3g}" for column in columns)]
+        for stage, names in STAGES.items()
     ]
-    for stage, names in STAGES.items():
-        lines.append([stage, *(f"{scale * sum(column[name] for name in names):.3g}" for column in columns)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return report.markdown([f"Stage of `MultiProposal` ({unit})", *(f"`{name}`" for name in RPN_MAPS)], rows, labels=1)
 
 
 def _on_cpu(call: Call) -> Counter[str]:

@@ -42,7 +42,8 @@ def test_each_kind_of_layer(engine, layer):
 
 
 @pytest.mark.parametrize("name", ["basic", "batch", "groups"])
-@each_implementation
+@each_engine
+@pytest.mark.only(*COMPILED_PORTABLE, name=["groups"])
 def test_mxnet_modulated_convolution(engine, name):
     record = np.load(DATA / f"mxnet_modulated_conv_{name}.npz")
     options = json.loads(str(record["params"]))

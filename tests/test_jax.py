@@ -1,5 +1,6 @@
 """What is particular to JAX."""
 
+import every_operator
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,26 +37,60 @@ def test_eager_vmap_and_checkpoint(pooling):
     assert_close(np.asarray(gradients), [expected, expected])
 
 
-def test_gradients_under_shard_map(fresh_process):
+def all_results(arrays):
+    outputs = every_operator.results(arrays, jnp.reshape)
+    return every_operator.loss(outputs, jnp.sum), outputs
+
+
+@pytest.mark.parametrize("mode", ["eager", "checkpoint", "vmap"])
+def test_every_operator(mode):
+    arrays = jax.tree.map(jnp.asarray, every_operator.arrays(0))
+    step = jax.grad(jax.checkpoint(all_results) if mode == "checkpoint" else all_results, has_aux=True)
+    if mode == "vmap":
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), every_operator.arrays(1), arrays)
+        gradients, outputs = jax.tree.map(lambda pair: pair[1], jax.jit(jax.vmap(step))(both))
+    else:
+        gradients, outputs = (step if mode == "eager" else jax.jit(step))(arrays)
+    every_operator.assert_as_in_pytorch(outputs, gradients, 0)
+
+
+def test_every_operator_takes_its_kernel_under_jit():
+    arrays = every_operator.arrays(0)
+    assert callbacks(all_results, arrays) == len(all_results(jax.tree.map(jnp.asarray, arrays))[1])
+
+
+def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     script = """
-        import jax, numpy as np, regionops
-        from jax.sharding import PartitionSpec as P
+        import os, every_operator, jax, jax.numpy as jnp
+        from jax.sharding import NamedSharding, PartitionSpec as P
 
-        random = np.random.default_rng(0)
-        maps, boxes = random.normal(size=(2, 3, 8, 8)).astype("f4"), np.float32([[1, 1, 6, 5]])
         mesh = jax.sharding.Mesh(jax.devices(), "images")
-        for backend in "kernel", "portable":
+        specs = every_operator.Arrays(*[P("images")] * 5, P())
+        arrays = jax.device_put(every_operator.arrays(0), jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
-            def loss(weight, maps, boxes):
-                return (weight * regionops.prroi_pool(maps, [boxes] * len(maps), 2, backend=backend)).sum()
+        def results(arrays):
+            return every_operator.results(arrays, jnp.reshape)
 
-            sharded = jax.shard_map(
-                lambda *a: jax.lax.psum(loss(*a), "images"), mesh=mesh, in_specs=(P(), P("images"), P()), out_specs=P()
-            )
-            got, wanted = (jax.jit(jax.grad(each, (0, 1, 2)))(1.5, maps, boxes) for each in (sharded, loss))
-            print(all(np.allclose(*pair, atol=1e-5) for pair in zip(got, wanted)))
+        for backend, by_hand in ("kernel", True), ("portable", True), ("kernel", False):
+            os.environ["REGIONOPS_BACKEND"] = backend
+            sharded = jax.shard_map(results, mesh=mesh, in_specs=(specs,), out_specs=P("images"))
+
+            def loss(arrays):
+                outputs = (sharded if by_hand else results)(arrays)
+                return every_operator.loss(outputs, jnp.sum), outputs
+
+            gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(arrays)
+            every_operator.assert_as_in_pytorch(outputs, gradients, 0)
+            print(len(outputs["roi_pool"].sharding.device_set))
     """
-    assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["True", "True"]
+    assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
+
+
+def test_errors_are_readable_under_jit():
+    with pytest.raises(ValueError, match=r"^roi_align: boxes must have shape \(K, 5\), got \(3, 4\)"):
+        jax.jit(jax.grad(lambda maps: ALIGN(maps, jnp.ones((3, 4)), 2).sum()))(MAPS)
+    with pytest.raises(TypeError, match=r"^roi_align: spatial_scale must be a constant number"):
+        jax.jit(lambda maps, scale: regionops.roi_align(maps, BOXES, 2, scale))(MAPS, 0.5)
 
 
 def test_derivatives_that_do_not_exist_raise():

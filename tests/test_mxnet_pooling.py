@@ -18,7 +18,7 @@ SHORT_LIST = "roi_pooling_edges", "psroi_pooling_groups_edges", "deform_psroi_no
 
 
 def is_quick(engine):
-    return engine.name.startswith(("numpy", "torch")) or engine.name == "triton"
+    return engine.name.startswith(("numpy", "torch")) or engine.name in ("triton", "jax", "jax-gpu", "tensorflow")
 
 
 def test_all_records_are_there():

@@ -154,6 +154,18 @@ def test_no_images_no_picks_and_no_room(engine):
 
 
 @each_implementation
+def test_the_best_box_of_each_image_when_one_has_none(engine):
+    boxes, scores = np.stack([disjoint(9)[0]] * 2), np.stack([np.arange(9, dtype=np.float32), np.zeros(9, np.float32)])
+    indices, counts = select(engine, regionops.padded_nms, boxes, scores, 0.5, 1, score_threshold=0.5)
+    assert indices.tolist() == [[8], [-1]] and counts.tolist() == [1, 0]
+
+
+def test_classes_may_be_a_column_of_floats():
+    detections = np.array([[0, 0, 5, 5, 0.9, 1], [0, 0, 5, 5, 0.8, 2], [0, 0, 5, 5, 0.7, 1]], np.float32)
+    assert regionops.batched_nms(detections[:, :4], detections[:, 4], detections[:, 5], 0.5).tolist() == [0, 1]
+
+
+@each_implementation
 def test_a_chain_keeps_every_other_box(engine):
     assert select(engine, regionops.nms, *chain(200), 0.7).tolist() == list(range(0, 200, 2))
 

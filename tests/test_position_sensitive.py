@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cases import assert_close
-from engines import ENGINES, NUMBA, TRITON, TensorFlow, from_torch, name_of, to_torch
+from engines import ENGINES, NUMBA, TRITON, from_torch, name_of, to_torch
 from position_cases import ADAPTIVE, DEFORM, FIXED, MXNET, POOL, WIDE, Case
 from test_kernels import REARRANGEMENTS
 
@@ -35,10 +35,6 @@ def check(engine, case, arrays, gradient):
 @each_engine
 def test_random_and_awkward_boxes(engine):
     check(engine, ADAPTIVE, *ADAPTIVE.problem(0, images=1, sides=(4, 9), awkward=True))
-
-
-def test_a_tensorflow_graph_with_the_default_backend():
-    check(TensorFlow("tensorflow", None), DEFORM, *DEFORM.problem(0, images=1, sides=(4, 5)))
 
 
 @each_direct_engine

@@ -153,7 +153,7 @@ def recorded_cases():
             # The interpreter takes minutes over this file's 3,024 boxes.
             if engine.name == "triton-interpreter" and path.stem == "mxnet_proposal_defaults":
                 continue
-            if engine in IMPLEMENTATIONS or path.stem == "mxnet_multi_proposal_basic":
+            if engine in IMPLEMENTATIONS or engine.backend == "kernel" or path.stem == "mxnet_multi_proposal_basic":
                 yield pytest.param(engine, path, id=f"{engine.name}-{path.stem}")
 
 

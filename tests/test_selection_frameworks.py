@@ -44,13 +44,15 @@ def maps(seed, side=(6, 7)):
 
 def detect(scores, deltas, side=None):
     """Every operator, each on the results of the last."""
-    side = side or scores.shape[2:]
+    side = scores.shape[2:] if side is None else side
+    sizes = [(8 * side[0], 8 * side[1])] * 2
     anchors = regionops.anchor_grid(side, 8, 32, like=scores)
-    found = regionops.proposal([scores] * 2, [deltas] * 2, [anchors, anchors + 3], [(48, 56)] * 2, post_nms_top_n=40)
+    found = regionops.proposal([scores] * 2, [deltas] * 2, [anchors, anchors + 3], sizes, post_nms_top_n=40)
     padded = regionops.padded_nms(found.boxes, found.scores, 0.4, 9, counts=found.counts)
     kept = regionops.nms(found.boxes[0], found.scores[0], 0.3)
     decayed = regionops.soft_nms(found.boxes[1], found.scores[1]).scores
-    return regionops.to_rois(found.boxes, found.counts), *padded, kept, decayed
+    as_mxnet = MultiProposal(deltas[:, :6], deltas, 40 + scores[:, :, 0, 0], 99, 9, scales=[2], feature_stride=8)
+    return regionops.to_rois(found.boxes, found.counts), *padded, kept, decayed, as_mxnet
 
 
 def assert_as_numpy(results, scores, deltas):
@@ -69,9 +71,9 @@ def test_pytorch_captures_lengths_that_depend_on_the_data(device, tool):
     def tensors(*arguments):
         return tuple(torch.tensor(array, device=device) for array in maps(*arguments))
 
-    side = (5, 9) if tool != "trace" else (6, 7)
+    side = 5, 9
     if tool == "compile":
-        captured = torch.compile(Detect(), fullgraph=True, backend="aot_eager")
+        captured = torch.compile(Detect(), fullgraph=True, dynamic=True, backend="aot_eager")
         captured(*tensors(0))
     elif tool == "export":
         sides = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
@@ -101,14 +103,15 @@ def test_opcheck(device):
 def test_in_pytorch_all_inputs_are_constants(backend, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", backend)
     scores, deltas = (torch.tensor(array, requires_grad=True) for array in maps(0))
-    rois = MultiProposal(deltas[:, :6], deltas, torch.ones(2, 3), scales=[2])
-    assert not any(result.requires_grad for result in (*detect(scores, deltas), rois))
+    assert not any(result.requires_grad for result in detect(scores, deltas))
 
 
 def test_torch_func():
     boxes, scores = map(torch.tensor, map(np.stack, zip(clustered(0, 50), clustered(1, 50), strict=True)))
     mapped = torch.func.vmap(lambda *image: regionops.padded_nms(*image, 0.5, 50).indices)
     assert torch.equal(mapped(boxes[:, None], scores[:, None])[:, 0], regionops.padded_nms(boxes, scores, 0.5, 50)[0])
+    with pytest.raises(TypeError, match=r"nms: the length of its result depends on the data.*padded_nms"):
+        torch.func.vmap(lambda *image: regionops.nms(*image, 0.5))(boxes, scores)
     gradient = torch.func.grad(lambda scores: scores[regionops.nms(boxes[0], scores, 0.5)].sum())(scores[0])
     assert gradient.nonzero().flatten().tolist() == sorted(reference.nms(boxes[0].numpy(), scores[0].numpy(), 0.5))
 
@@ -136,9 +139,15 @@ def test_tensorflow_with_unknown_sizes_and_saved(tmp_path):
     signature = tf.TensorSpec((2, 3, None, None)), tf.TensorSpec((2, 12, None, None))
 
     def function(scores, deltas):
-        return detect(scores, deltas, (tf.shape(scores)[2], tf.shape(scores)[3]))
+        return detect(scores, deltas, tf.shape(scores)[2:])
 
-    assert_as_numpy(tf.function(function, signature)(*maps(0)), *maps(0))
-    module.detect = tf.function(function, signature)
+    module.detect = tf.function(function, signature, autograph=False)
     tf.saved_model.save(module, tmp_path)
     assert_as_numpy(tf.saved_model.load(tmp_path).detect(*maps(1, (5, 9))), *maps(1, (5, 9)))
+
+
+def test_tensorflow_keeps_the_digits_of_float64_constants():
+    import tensorflow as tf
+
+    anchors = regionops.anchor_grid(3, 8.1, 32, like=tf.zeros((), tf.float64))
+    assert np.array_equal(anchors, regionops.anchor_grid(3, 8.1, 32, like=np.zeros(())))

@@ -1,7 +1,5 @@
 """What only the Numba and Triton kernels of NMS and proposals have: grids, chunks, and the same bits on both."""
 
-import logging
-
 import numpy as np
 import pytest
 import selection_reference as reference
@@ -209,14 +207,14 @@ def fixed_shape_calls(scores, deltas, sizes):
     return *found, *kept, rois, regionops.to_rois(found.boxes, found.counts)
 
 
-def on_the_gpu(seed, images=2, side=(25, 30)):
+def network_outputs(seed, images=2, side=(25, 30), device="cuda"):
     (scores,), (deltas,), _, _ = rpn_outputs(seed, images, [side])
-    return [torch.tensor(array, device="cuda") for array in (scores, deltas, [[200.0, 240, 1]] * images)]
+    return [torch.tensor(array, device=device) for array in (scores, deltas, [[200.0, 240, 1]] * images)]
 
 
 @on_a_gpu
 def test_a_cuda_graph_replays_proposals_and_padded_nms():
-    static, fresh = on_the_gpu(0), on_the_gpu(1)
+    static, fresh = network_outputs(0), network_outputs(1)
     expected = fixed_shape_calls(*fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -228,20 +226,32 @@ def test_a_cuda_graph_replays_proposals_and_padded_nms():
 
 
 @on_a_gpu
-def test_new_sizes_load_no_new_gpu_kernel_and_never_wait(caplog):
-    from regionops.runtime.cuda import compiler
-
-    first, *others = on_the_gpu(0, 1, (2, 2)), on_the_gpu(0), on_the_gpu(0, 5, (200, 304)), on_the_gpu(0, 3, (1, 1))
-    fixed_shape_calls(*first)
-    known = len(compiler._binaries)
+def test_fixed_shapes_never_wait_for_the_gpu():
+    tensors = network_outputs(0)
+    expected = fixed_shape_calls(*tensors)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with caplog.at_level(logging.INFO, "regionops.compile"):
-            for tensors in others:
-                fixed_shape_calls(*tensors)
+        results = fixed_shape_calls(*tensors)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(compiler._binaries) == known and not caplog.records
+    assert all(map(torch.equal, results, expected))
+
+
+def test_new_sizes_need_no_new_triton_kernel(monkeypatch):
+    from regionops.frameworks.torch import execution
+    from regionops.runtime.cuda import compiler
+
+    def record(kernel, options, backend, tensors, like):
+        recipe = execution.record(kernel, options, tensors, like)
+        variants[-1].update(compiler._variant(each, 90) for each in recipe.launches + recipe.contrary().launches)
+        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
+
+    monkeypatch.setattr(execution, "execute", record)
+    variants = []
+    for images, side in (1, (2, 2)), (2, (25, 31)), (5, (200, 304)), (3, (1, 1)):
+        variants.append(set())
+        fixed_shape_calls(*network_outputs(0, images, side, "meta"))
+    assert all(each == variants[0] for each in variants)
 
 
 def test_the_selection_kernels_compile(fresh_process):
@@ -250,13 +260,17 @@ def test_the_selection_kernels_compile(fresh_process):
         from unittest import mock
         from regionops.compat.mxnet import MultiProposal
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import launcher
+        from regionops.runtime.cuda import compiler, launcher
 
         names = set()
 
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
             names.update(binary.name for binary in launcher.prepare(recipe, capability))
+            for launch in recipe.launches:
+                # A word's state must come from one load in each of the two loops that wait.
+                if launch.kernel.__name__ == "settle_chunk":
+                    assert compiler.compile_with_triton(launch, capability).asm["ttgir"].count("isVolatile = true") == 2
             return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.allocations[: kernel.result_count]]
 
         with mock.patch.object(execution, "execute", compile_only):

@@ -79,6 +79,10 @@ class Namespace(ABC):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
 
+    def add_product(self, total: Array, left: Array, right: Array) -> Array:
+        """`total + left * right`, in the shape of `total`. It may reuse `total`."""
+        return total + left * right
+
     @abstractmethod
     def matmul(self, left: Array, right: Array) -> Array:
         """Products of stacked matrices, at their type's full accuracy unless the user has asked for less."""
@@ -153,6 +157,13 @@ def run_on_host(
         memory.fault_in(result, threads)
     if any(result.size for result in results):
         kernel.cpu(options, threads, *map(memory.as_stored, arrays), *map(memory.as_stored, results))
+
+
+def varying_length(operator: str, tools: str) -> TypeError:
+    return TypeError(
+        f"{operator}: the length of its result depends on the data, which {tools} cannot express; "
+        "padded_nms has a result of fixed shape"
+    )
 
 
 def with_like(arguments: Sequence[Any], like: Spec | None) -> Sequence[Any]:

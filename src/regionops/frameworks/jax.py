@@ -13,7 +13,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
 
-from regionops.frameworks.base import Framework, State, run_on_host, with_like
+from regionops.frameworks.base import Framework, State, run_on_host, varying_length, with_like
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.numpy import NumPyNamespace
 from regionops.frameworks.settings import checks_on_device, fall_back
@@ -73,10 +73,7 @@ class JaxFramework(Framework):
 
     def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if isinstance(length, jax.core.Tracer):
-            raise TypeError(
-                f"{operator}: the length of its result depends on the data, which jit, vmap and JAX's other tracers "
-                "cannot express; padded_nms has a result of fixed shape"
-            )
+            raise varying_length(operator, "jit, vmap and JAX's other tracers")
         return super().trim(operator, arrays, length)
 
     def peek(self, array: Array) -> HostArray | None:

@@ -1,5 +1,6 @@
 """The NumPy adapter. NumPy has no gradients, so operators only run forward."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ class NumPyNamespace(Namespace):
         self.concatenate, self.sum = module.concatenate, module.sum
 
     def dtype(self, array: Array) -> str:
-        return str(array.dtype.name)
+        return _name_of(array.dtype)
 
     def astype(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, dtype, order="C")
@@ -40,7 +41,7 @@ class NumPyNamespace(Namespace):
         return array[indices]
 
     def take_along(self, array: Array, indices: Array) -> Array:
-        return array[self._module.arange(len(array))[:, None], indices]
+        return array[self._module.arange(array.shape[0])[:, None], indices]
 
     def argsort(self, array: Array) -> Array:
         return np.argsort(array, kind="stable")
@@ -81,13 +82,19 @@ class NumPyFramework(Framework):
         backend: str = "auto",
         thread_count: int = 0,
     ) -> Sequence[HostArray]:
-        specs = kernel.results(options, *with_like([Spec(a.shape, a.dtype.name) for a in arrays], like))
+        specs = kernel.results(options, *with_like([Spec(a.shape, _name_of(a.dtype)) for a in arrays], like))
         if backend == "portable":
             with np.errstate(all="ignore"):
                 return kernel.portable(options, self.namespace, *with_like(arrays, like))
         results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
         run_on_host(kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results)
         return results
+
+
+@functools.lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which a small call notices."""
+    return dtype.name
 
 
 def _native(array: HostArray) -> HostArray:

@@ -42,7 +42,7 @@ class TensorFlowNamespace(Namespace):
         return tf.fill(shape, tf.constant(value, dtype))
 
     def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
-        return tf.convert_to_tensor([[tf.cast(value, dtype) for value in row] for row in values], dtype)
+        return tf.convert_to_tensor([[_scalar(value, dtype) for value in row] for row in values], dtype)
 
     def arange(self, count: int, like: Array) -> Array:
         return tf.cast(tf.range(count), like.dtype)
@@ -84,7 +84,12 @@ class TensorFlowNamespace(Namespace):
         return result
 
     def number(self, value: Any, like: Array) -> Array:
-        return tf.cast(value, like.dtype)
+        return _scalar(value, like.dtype)
+
+
+def _scalar(value: Any, dtype: Any) -> Array:
+    """`tf.cast` alone would take a Python float through float32."""
+    return tf.cast(np.float64(value) if isinstance(value, float) else value, dtype)
 
 
 def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:

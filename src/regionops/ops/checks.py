@@ -29,6 +29,8 @@ def integer(operator: str, argument: str, value: Any) -> int:
 
 
 def number(operator: str, argument: str, value: Any) -> float:
+    if isinstance(value, int) and abs(value) >= 2**1023:
+        raise ValueError(f"{operator}: {argument} must fit in a float, got an integer of {value.bit_length()} bits")
     if isinstance(value, (float, int)):
         return float(value)
     if hasattr(value, "__float__") and not getattr(value, "requires_grad", False):

@@ -52,8 +52,11 @@ def MultiProposal(
         `(N * rpn_post_nms_top_n, 5)` float32 rows of `(image index, x1, y1, x2, y2)`. With `output_score`, a list of
         those and their scores, `(N * rpn_post_nms_top_n, 1)`.
     """
-    settings = rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
-    return _propose("MultiProposal", cls_prob, cls_score, bbox_pred, im_info, output_score, settings)
+    name = "MultiProposal"
+    options = _options(
+        name, rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
+    )
+    return _propose(name, options, cls_prob, cls_score, bbox_pred, im_info, output_score)
 
 
 def Proposal(
@@ -73,14 +76,23 @@ def Proposal(
     cls_score: Array | None = None,
 ) -> Any:
     """`MultiProposal` for exactly one image."""
-    settings = rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
-    return _propose("Proposal", cls_prob, cls_score, bbox_pred, im_info, output_score, settings)
+    name = "Proposal"
+    options = _options(
+        name, rpn_pre_nms_top_n, rpn_post_nms_top_n, threshold, rpn_min_size, scales, ratios, feature_stride, iou_loss
+    )
+    return _propose(name, options, cls_prob, cls_score, bbox_pred, im_info, output_score)
 
 
 def _propose(
-    name: str, cls_prob: Array, cls_score: Array, bbox_pred: Array, im_info: Array, output_score: Any, settings: Any
+    name: str,
+    options: MXNetOptions,
+    cls_prob: Array,
+    cls_score: Array,
+    bbox_pred: Array,
+    im_info: Array,
+    output_score: Any,
 ) -> Any:
-    options, output_score = _options(name, *settings), checks.flag(name, "output_score", output_score)
+    output_score = checks.flag(name, "output_score", output_score)
     if cls_prob is not None and cls_score is not None:
         raise TypeError(f"{name}: cls_score is another name for cls_prob; give only one of them")
     given = {"cls_prob": cls_score if cls_prob is None else cls_prob, "bbox_pred": bbox_pred, "im_info": im_info}
@@ -90,6 +102,8 @@ def _propose(
         for argument, value in given.items()
     ]
     check_mxnet(name, options, *[Spec(tuple(array.shape), "float32") for array in arrays])
+    for argument, array in zip(given, arrays, strict=True):
+        checks.check_device(name, argument, array, framework, "cls_prob", arrays[0])
     if name == "Proposal" and checks.differs(arrays[0].shape[0], 1):
         raise ValueError(f"{name}: cls_prob must hold one image, got {arrays[0].shape[0]}; MultiProposal takes more")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from regionops.frameworks.base import Framework
+from regionops.frameworks.base import Framework, varying_length
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.settings import checks_on_device
 from regionops.frameworks.torch import autograd, execution, library
@@ -48,6 +48,8 @@ class TorchFramework(Framework):
             length = length.item()
             torch._check(length >= 0)
             torch._check(length <= arrays[0].shape[0])
+        elif length.is_meta or torch._C._functorch.is_batchedtensor(length):
+            raise varying_length(operator, "meta tensors and vmap")
         elif not torch._C._is_tracing():
             length = length.item()  # TorchScript's tracer would take the number for a constant
         return [array[:length] for array in arrays]

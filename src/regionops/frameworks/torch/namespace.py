@@ -27,6 +27,8 @@ class TorchNamespace(Namespace):
         return DTYPE_NAMES[array.dtype]
 
     def is_size(self, value: object) -> bool:
+        if isinstance(value, torch.Tensor):
+            return torch._C._is_tracing() and value.ndim == 0 and not value.is_floating_point()
         return type(value) in (int, torch.SymInt)
 
     def astype(self, array: Array, dtype: str) -> Array:
@@ -36,9 +38,14 @@ class TorchNamespace(Namespace):
         return torch.full(shape, value, dtype=DTYPES[dtype], device=like.device)
 
     def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
-        if like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
-            # A CUDA graph would replay a copy from host memory that is long gone.
-            return torch.stack([torch.stack([self.full((), value, dtype, like) for value in row]) for row in values])
+        def scalar(value: Any) -> Array:
+            is_tensor = isinstance(value, torch.Tensor)
+            return value.to(like.device, DTYPES[dtype]) if is_tensor else self.full((), value, dtype, like)
+
+        # A CUDA graph would replay a copy from host memory that is long gone.
+        is_captured = like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+        if is_captured or any(isinstance(value, torch.Tensor) for row in values for value in row):
+            return torch.stack([torch.stack([scalar(value) for value in row]) for row in values])
         return torch.tensor(values, dtype=DTYPES[dtype], device="cpu").to(like.device, non_blocking=like.is_cuda)
 
     def arange(self, count: int, like: Array) -> Array:
@@ -48,13 +55,17 @@ class TorchNamespace(Namespace):
         return array.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
     def take_along(self, array: Array, indices: Array) -> Array:
-        return array[torch.arange(len(array), device=array.device)[:, None], indices]
+        return array[torch.arange(array.shape[0], device=array.device)[:, None], indices]
 
     def argsort(self, array: Array) -> Array:
         return torch.argsort(array, stable=True)
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
-        return array.index_add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
+        add = array.index_add_ if _may_reuse() else array.index_add
+        return add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
+
+    def add_product(self, total: Array, left: Array, right: Array) -> Array:
+        return total.addcmul_(left, right) if _may_reuse() else total.addcmul(left, right)
 
     def matmul(self, left: Array, right: Array) -> Array:
         if not torch.amp.is_autocast_available(left.device.type):
@@ -65,6 +76,11 @@ class TorchNamespace(Namespace):
     def largest(self, counts: Array) -> Any:
         # Under vmap, the largest of the whole batch serves every member.
         return int(torch.func.debug_unwrap(counts.detach()).max()) if counts.numel() else 0
+
+
+def _may_reuse() -> bool:
+    """Whether nothing needs a tensor's old values, or could give the new ones another batch axis."""
+    return not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
 
 
 NAMESPACE = TorchNamespace()

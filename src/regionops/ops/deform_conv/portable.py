@@ -81,7 +81,11 @@ class Sampler:
 
     def read(self, corners: list[Corner]) -> Array:
         """The samples, as `(positions, D, C / D)`."""
-        return sum(corner.factor * self.xp.take(self.cells, corner.cell) for corner in corners)
+        xp = self.xp
+        samples = corners[0].factor * xp.take(self.cells, corners[0].cell)
+        for corner in corners[1:]:
+            samples = xp.add_product(samples, corner.factor, xp.take(self.cells, corner.cell))
+        return samples
 
     def slopes(self, tap: Any, corners: list[Corner], shares: Array) -> Array:
         """From the gradient of the samples, those of their rows, columns and masks, as `(3, positions, D)`."""

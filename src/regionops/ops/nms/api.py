@@ -7,7 +7,16 @@ from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops import checks
-from regionops.ops.nms.kernels import BATCHED_NMS, MAX_BOXES, NMS, PADDED_NMS, SOFT_NMS, NmsOptions, SoftOptions
+from regionops.ops.nms.kernels import (
+    BATCHED_NMS,
+    MAX_BOXES,
+    NMS,
+    PADDED_NMS,
+    SOFT_NMS,
+    NmsOptions,
+    SoftOptions,
+    check_count,
+)
 from regionops.runtime.spec import FLOAT_TYPES, arithmetic_type
 
 Values = TypeVar("Values")
@@ -79,7 +88,7 @@ def batched_nms(
     """`nms`, in which only boxes of the same class suppress each other.
 
     Args:
-        idxs: `(n,)` integers, each box's class. They are compared as they are, and may have any value.
+        idxs: `(n,)`, each box's class: integers of any value, or floats, which are truncated to integers.
 
     The other arguments are those of `nms`. `max_output` counts all classes together.
 
@@ -95,7 +104,7 @@ def batched_nms(
     name = "batched_nms"
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    idxs = checks.whole(name, "idxs", checks.array(name, "idxs", idxs, framework, "boxes"), framework)
+    idxs = _classes(name, checks.array(name, "idxs", idxs, framework, "boxes"), framework)
     indices, count = framework.evaluate(BATCHED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs)
     return cast(Values, framework.trim(name, [indices], count)[0])
 
@@ -135,10 +144,11 @@ def padded_nms(
         Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
     """
     name = "padded_nms"
-    options = _options(name, iou_threshold, None, score_threshold, pixel_offset)
-    options = NmsOptions(options[0], checks.integer(name, "max_output", max_output), *options[2:])
+    check_count(name, "max_output", checks.integer(name, "max_output", max_output))
+    options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    idxs, counts = _optional(name, "idxs", idxs, framework, boxes), _optional(name, "counts", counts, framework, boxes)
+    idxs = _classes(name, _optional(name, "idxs", idxs, framework, boxes), framework)
+    counts = checks.whole(name, "counts", _optional(name, "counts", counts, framework, boxes), framework)
     return Kept(*framework.evaluate(PADDED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs, counts))
 
 
@@ -216,4 +226,10 @@ def _optional(operator: str, argument: str, value: object, framework: Framework,
     array = checks.array(operator, argument, value, framework, "boxes")
     if checks.is_absent(array.shape) and not checks.is_absent(boxes.shape[:1]):
         raise ValueError(f"{operator}: {argument} must be None if there are none, got an array of shape (0,)")
-    return checks.whole(operator, argument, array, framework)
+    return array
+
+
+def _classes(operator: str, idxs: Array, framework: Framework) -> Array:
+    """They often come as a column of a detector's float output."""
+    is_ready = framework.namespace.dtype(idxs) in ("int32", "int64")
+    return idxs if is_ready else checks.real(operator, "idxs", idxs, framework, "int64")

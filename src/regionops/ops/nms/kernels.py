@@ -3,7 +3,6 @@
 Every kernel's results have a fixed shape: indices padded with -1, and their count.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,7 +39,7 @@ def most_kept(options: NmsOptions | SoftOptions, boxes: int) -> int:
 
 
 def check_number(operator: str, argument: str, value: float | None) -> None:
-    if value is not None and math.isnan(value):
+    if value != value:  # torch.compile cannot trace `math.isnan` of a symbolic float
         raise ValueError(f"{operator}: {argument} must not be NaN")
 
 
@@ -101,7 +100,7 @@ def _rescored(options: SoftOptions, boxes: Spec, scores: Spec) -> tuple[Spec, Sp
     if options.method not in METHODS:
         raise ValueError(f"{operator}: method must be 'linear' or 'gaussian', got {options.method!r}")
     if not 2.0**-120 <= options.sigma <= 2.0**120:
-        raise ValueError(f"{operator}: sigma must be positive and finite, got {options.sigma}")
+        raise ValueError(f"{operator}: sigma must be between 2^-120 and 2^120, got {options.sigma}")
     count = boxes.shape[0]
     if known(count) and count * most_kept(options, count) > MAX_SOFT_PAIRS:
         raise ValueError(

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
@@ -109,8 +111,7 @@ def proposal(
 def _image_sizes(framework: Framework, given: Any, dtype: str, scores: Array) -> Array:
     xp = framework.namespace
     sizes = framework.adopt(given)
-    if sizes is None:
-        sizes = _from_host(framework, given.tolist() if hasattr(given, "__array_interface__") else given, dtype, scores)
+    sizes = _from_numbers(framework, given, dtype, scores) if sizes is None else sizes
     sizes = checks.real(NAME, "image_sizes", sizes, framework, dtype)
     if len(sizes.shape) == 1 and not checks.differs(sizes.shape[0], 2) and len(scores.shape):
         checks.check_device(NAME, "image_sizes", sizes, framework, "scores", scores)
@@ -118,21 +119,22 @@ def _image_sizes(framework: Framework, given: Any, dtype: str, scores: Array) ->
     return sizes
 
 
-def _from_host(framework: Framework, given: Any, dtype: str, scores: Array) -> Array:
-    def is_pair(value: Any) -> bool:
-        return (
-            isinstance(value, (list, tuple))
-            and len(value) == 2
-            and all(hasattr(size, "__float__") and not getattr(size, "ndim", 0) for size in value)
-        )
+def _from_numbers(framework: Framework, given: Any, dtype: str, scores: Array) -> Array:
+    xp = framework.namespace
 
+    def is_number(value: Any) -> bool:
+        is_plain = xp.is_size(value) or isinstance(value, (int, float, np.integer, np.floating))
+        return is_plain or (framework.adopt(value) is not None and len(value.shape) == 0)
+
+    def is_pair(value: Any) -> bool:
+        return isinstance(value, (list, tuple)) and len(value) == 2 and all(map(is_number, value))
+
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     if is_pair(given):
-        return framework.namespace.constant([given], dtype, scores)[0]
+        return xp.constant([given], dtype, scores)[0]
     if not isinstance(given, (list, tuple)) or not all(map(is_pair, given)):
         raise TypeError(
-            f"{NAME}: image_sizes must be a {framework.name} array like scores, a list of (height, width) pairs or "
-            f"one such pair, got {given!r}"
+            f"{NAME}: image_sizes must be one {framework.name} array like scores, a (height, width) tuple, "
+            f"or a list of such tuples, got {given!r}"
         )
-    if not given:
-        return framework.namespace.full((0, 2), 0, dtype, scores)
-    return framework.namespace.constant(given, dtype, scores)
+    return xp.constant(given, dtype, scores) if given else xp.full((0, 2), 0, dtype, scores)

@@ -17,7 +17,7 @@ Values = TypeVar("Values")
 
 
 def anchor_grid(
-    map_size: int | Sequence[int],
+    map_size: int | Sequence[int] | Array,
     stride: float | Sequence[float],
     sizes: float | Sequence[float],
     aspect_ratios: float | Sequence[float] = (0.5, 1, 2),
@@ -48,9 +48,11 @@ def anchor_grid(
     like = np.empty(0, np.float32) if like is None else like
     framework = framework_of(name, "like", like)
     xp = framework.namespace
-    if isinstance(map_size, (list, tuple)) and len(map_size) == 2:
+    given: Any = map_size
+    if ((len(given),) if isinstance(given, (list, tuple)) else getattr(given, "shape", ())) == (2,):
         # In a TensorFlow graph a side may be a tensor with no value yet.
-        height, width = (side if xp.is_size(side) else checks.integer(name, "map_size", side) for side in map_size)
+        sides = given[0], given[1]
+        height, width = (side if xp.is_size(side) else checks.integer(name, "map_size", side) for side in sides)
     else:
         height, width = checks.height_and_width(name, "map_size", map_size)
     strides = checks.positive_numbers(name, "stride", stride)
@@ -92,6 +94,8 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
     name = "to_rois"
     framework = framework_of(name, "boxes", boxes)
     xp = framework.namespace
+    if getattr(boxes, "ndim", 0) is None:
+        raise ValueError(f"{name}: boxes must have a known rank; use tf.ensure_shape")
     checks.check_shape(name, "boxes", _spec(boxes), "N", "n", 4)
     dtype = arithmetic_type(xp.dtype(boxes))
     corners = checks.real(name, "boxes", framework.adopt(boxes), framework, dtype)

@@ -1,6 +1,7 @@
 """Proposals with Triton: decoding, and writing out what NMS keeps. No step waits for the host."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -93,6 +94,7 @@ def propose_as_mxnet(
     total = height * width * len(anchors)
     candidates = _allocate(recipe, images, total, "float32", "float32")
     foreground = cls_prob.permute(1, 0, 2, 3).part(len(anchors), len(anchors)).permute(1, 2, 3, 0)
+    foreground = replace(foreground, aligned=False)  # or the map's size would decide which kernel is compiled
     blocks = ceil_divide(total, _BLOCK)
     recipe.launch(
         decode_all,

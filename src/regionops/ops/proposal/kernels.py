@@ -100,8 +100,8 @@ def _proposals(options: ProposalOptions, *specs: Spec) -> tuple[Spec, Spec, Spec
         channels = 4 * anchors if known(anchors) else "4A"
         check_shape(NAME, names.deltas, level.deltas, *in_layout(images, channels, height, width))
         check_shape(NAME, names.anchors, level.anchors, height, width, anchors, 4)
-        check_type(NAME, names.scores, level.scores, *_sharing(ranking))
-        check_type(NAME, names.deltas, level.deltas, *_sharing(geometry))
+        _check_arithmetic(names.scores, level.scores, ranking)
+        _check_arithmetic(names.deltas, level.deltas, geometry)
         check_type(NAME, names.anchors, level.anchors, geometry)
         total += anchors * height * width if known(anchors, height, width) else 0
     check_box_count(NAME, total)
@@ -111,8 +111,10 @@ def _proposals(options: ProposalOptions, *specs: Spec) -> tuple[Spec, Spec, Spec
     return Spec((images, count, 4), geometry), Spec((images, count), ranking), Spec((images,), "int64")
 
 
-def _sharing(arithmetic: str) -> list[str]:
-    return [dtype for dtype in FLOAT_TYPES if arithmetic_type(dtype) == arithmetic]
+def _check_arithmetic(argument: str, given: Spec, wanted: str) -> None:
+    check_type(NAME, argument, given, *FLOAT_TYPES)
+    if arithmetic_type(given.dtype) != wanted:
+        raise TypeError(f"{NAME}: {argument} must be float64 on every level or on none, got {given.dtype}")
 
 
 def _mxnet_proposals(options: MXNetOptions, cls_prob: Spec, bbox_pred: Spec, im_info: Spec) -> tuple[Spec, Spec]:

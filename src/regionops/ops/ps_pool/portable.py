@@ -14,7 +14,7 @@ from regionops.frameworks.contract import Array
 from regionops.ops.ps_pool.options import CELLS, SMALLEST_MXNET_EXTENT, AlignOptions, DeformOptions, PositionSensitive
 from regionops.ops.regions import portable as common
 from regionops.ops.regions.arguments import FARTHEST
-from regionops.ops.regions.portable import Regions, for_each_cell, round_half_away, rounded
+from regionops.ops.regions.portable import Regions, for_each_cell, round_half_away, rounded, zero_row
 from regionops.ops.roi_average import options as averaging
 from regionops.ops.roi_average.portable import Axis
 from regionops.runtime.spec import Spec
@@ -208,7 +208,8 @@ def deformed_forward(
 
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
         row, column, cell, matters = items.taps(row_step, column_step)
-        return (state[0] + (row.weight * column.weight)[..., None] * xp.where(matters, xp.take(cells, cell), 0),)
+        values = xp.take(cells, xp.where(matters[..., 0], cell, zero_row(xp, cells, cell)))
+        return (xp.add_product(state[0], (row.weight * column.weight)[..., None], values),)
 
     (values,) = for_each_cell(
         xp, items.counts, add_cell, (xp.full((*items.shape, items.channels), 0, items.dtype, boxes),)

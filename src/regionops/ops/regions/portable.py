@@ -4,6 +4,7 @@ Portable code works on all bins of all boxes at once, as `(K, height, width, C)`
 bin. Its memory is therefore a few times that of the result.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[An
         live = live & xp.isfinite(boxes[:, column : column + 1])
     corners = xp.clip(xp.where(live, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
     ends = (corners[:, 1:2], corners[:, 3:4]), (corners[:, 0:1], corners[:, 2:3])
-    small = all(isinstance(size, int) for size in sizes) and sizes[0] * sizes[1] * sizes[2] * sizes[3] <= MAX_COUNT
+    small = all(isinstance(size, int) for size in sizes) and 2 * math.prod(sizes) < MAX_COUNT
     index_type = "int32" if small else "int64"
     image = xp.astype(xp.where(live, index, 0), index_type)
     return Regions(live, ~live & (index != PADDING), image, ends, sizes, index_type)
@@ -81,6 +82,11 @@ def cell_numbers(xp: Namespace, regions: Regions, rows: Array, columns: Array) -
     rows, columns = xp.astype(rows, regions.index_type), xp.astype(columns, regions.index_type)
     starts = (regions.image * xp.number(height, rows) + rows) * xp.number(width, rows)
     return xp.where(regions.live[:, :, None], starts[:, :, None] + columns[:, None, :], 0)
+
+
+def zero_row(xp: Namespace, cells: Array, like: Array) -> Array:
+    """The number of the last row. Reading that is far cheaper than masking what was read."""
+    return xp.number(xp.shape(cells)[0] - 1, like)
 
 
 def channels_last(xp: Namespace, array: Array, layout: str, dtype: str) -> Array:

@@ -7,7 +7,7 @@ from regionops.frameworks.base import Namespace
 from regionops.frameworks.contract import Array
 from regionops.ops.regions import portable as common
 from regionops.ops.regions.portable import Regions, across, as_cells, cell_numbers, down, for_each_cell
-from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging
+from regionops.ops.roi_average.options import NEARBY_SAMPLES, AlignOptions, Averaging
 from regionops.runtime.spec import Spec
 
 
@@ -125,15 +125,22 @@ class Axis:
 def forward(options: Averaging, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, xp.shape(input))
-    cells = as_cells(xp, regions, input, options.layout, dtype)
+    cells = table = as_cells(xp, regions, input, options.layout, dtype)
+    # Automatic derivatives by the boxes need the cells that have a slope but no weight. Those are read from a copy
+    # that has no NaN to spread.
+    has_slopes = not isinstance(options, AlignOptions) or options.box_grad
+    if has_slopes:
+        table = xp.concatenate([cells, xp.where(xp.isfinite(cells), cells, 0)], 0)
 
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
         row, column = rows.tap(row_step), columns.tap(column_step)
-        values = xp.take(cells, cell_numbers(xp, regions, row.cell, column.cell))
-        values = xp.where(down(row.matters()) & across(column.matters()), values, 0)
-        weight = down(row.weight) * across(column.weight)
-        # Cells with no weight yet a slope stay in for automatic derivatives, unless they would spread a NaN.
-        return (state[0] + weight * xp.where((weight != 0) | xp.isfinite(values), values, 0),)
+        numbers = cell_numbers(xp, regions, row.cell, column.cell)
+        weight, unweighted = row.weight[:, :, None] * column.weight[:, None], common.zero_row(xp, cells, numbers)
+        if has_slopes:
+            matters = row.matters()[:, :, None] & column.matters()[:, None]
+            unweighted = xp.where(matters, numbers + unweighted + 1, unweighted)
+        values = xp.take(table, xp.where(weight != 0, numbers, unweighted))
+        return (xp.add_product(state[0], weight[..., None], values),)
 
     shape = xp.shape(boxes)[0], options.pooled_height, options.pooled_width, regions.sizes[1]
     (pooled,) = for_each_cell(xp, (rows.count, columns.count), add_cell, (xp.full(shape, 0, dtype, boxes),))

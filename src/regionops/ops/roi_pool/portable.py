@@ -6,7 +6,7 @@ from typing import Any
 from regionops.frameworks.base import Namespace
 from regionops.frameworks.contract import Array
 from regionops.ops.regions import portable as common
-from regionops.ops.regions.portable import Regions, across, cell_numbers, down
+from regionops.ops.regions.portable import Regions, cell_numbers, down
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.spec import Spec
 
@@ -22,19 +22,24 @@ def forward_with_winners(options: PoolOptions, xp: Namespace, input: Array, boxe
     top, heights = _bins(xp, regions, 0, options.pooled_height)
     left, widths = _bins(xp, regions, 1, options.pooled_width)
 
-    def challenge(row_step: Any, column_step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        best, winner = state
-        row_step, column_step = xp.number(row_step, top), xp.number(column_step, top)
-        in_rows, in_columns = row_step < heights, column_step < widths
-        row, column = xp.where(in_rows, top + row_step, 0), xp.where(in_columns, left + column_step, 0)
-        values = xp.take(cells, cell_numbers(xp, regions, row, column))
-        beats = (winner < 0) | (values > best) | (xp.isnan(values) & ~xp.isnan(best))
-        wins = down(in_rows) & across(in_columns) & beats
-        cell = down(xp.astype(row, "int32")) * xp.number(regions.sizes[3], winner)
-        return xp.where(wins, values, best), xp.where(wins, cell + across(xp.astype(column, "int32")), winner)
+    is_empty = (heights[:, :, None] <= 0) | (widths[:, None] <= 0)
 
-    shape = xp.shape(boxes)[0], options.pooled_height, options.pooled_width, regions.sizes[1]
-    state = xp.full(shape, 0, dtype, boxes), xp.full(shape, -1, "int32", boxes)
+    def read(row_step: Any, column_step: Any) -> tuple[Array, Array]:
+        """Values and indices. A bin that has run out of cells repeats its last, which cannot win twice."""
+        row = xp.clip(top + xp.clip(heights - 1, None, xp.number(row_step, top)), 0)
+        column = xp.clip(left + xp.clip(widths - 1, None, xp.number(column_step, left)), 0)
+        numbers = cell_numbers(xp, regions, row, column)
+        row, column = xp.astype(row, "int32"), xp.astype(column, "int32")
+        index = xp.where(is_empty, -1, row[:, :, None] * xp.number(regions.sizes[3], row) + column[:, None])
+        return xp.take(cells, xp.where(is_empty, common.zero_row(xp, cells, numbers), numbers)), index[..., None]
+
+    def challenge(row_step: Any, column_step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (best, winner), (values, index) = state, read(row_step, column_step)
+        stays = (values <= best) | xp.isnan(best)
+        return xp.where(stays, best, values), xp.where(stays, winner, index)
+
+    first, index = read(0, 0)
+    state = first, index + xp.full((regions.sizes[1],), 0, "int32", boxes)
     best, winners = common.for_each_cell(xp, (xp.largest(heights), xp.largest(widths)), challenge, state)
     best = xp.where(down(regions.broken), math.nan, best)
     return common.in_layout(xp, best, options.layout, xp.dtype(input)), winners

@@ -73,16 +73,13 @@ class kernel(Generic[Arguments, Result]):
 def _variant(values: tuple[Any, ...]) -> object:
     if isinstance(values, Constant):
         return values
-    return tuple(
-        [
-            value.dtype
-            if isinstance(value, np.ndarray)
-            else _variant(value)
-            if isinstance(value, tuple)
-            else type(value)
-            for value in values
-        ]
-    )
+    forms: list[object] = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            forms.append(value.dtype)
+        else:
+            forms.append(_variant(value) if isinstance(value, tuple) else type(value))
+    return tuple(forms)
 
 
 def _numba_type(value: Any) -> Any:

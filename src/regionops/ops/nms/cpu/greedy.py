@@ -2,7 +2,8 @@
 
 Most boxes are struck before their turn, and then cost a single test of a bit. For the rest there is no early exit to
 mispredict. The boxes lie in *blocks* of one vector each, sorted by the buckets of `grid`. Those that the grid cannot
-place, and all boxes if they are few, are in a last, *loose* bucket.
+place, and all boxes if they are few, are in the *loose* bucket. After it come the *idle* boxes, which can neither
+strike nor be struck, and which no one reads.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class _Shelves(NamedTuple):
     struck: Pointer
     """For each block, a bit for each lane."""
     starts: Pointer
-    """The first spot of each bucket, of the loose one, and beyond that."""
+    """The first spot of each bucket, of the loose one, and of the idle boxes."""
 
 
 class _Striker(NamedTuple):
@@ -71,12 +72,12 @@ def suppress(
         grid = grids.make_grid(float(threshold), options.pixel_offset, length) if is_large else grids.NO_GRID
         room = length + _LANES
         floats = np.empty(_FIELDS * room + CACHE_LINE, boxes.dtype)
-        scratch = floats, np.empty(room, np.int64), np.empty(room + room // _LANES + 2**grid.bucket_bits + 3, np.int32)
+        scratch = floats, np.empty(room, np.int64), np.empty(room + room // _LANES + 2**grid.bucket_bits + 4, np.int32)
         fewest = _suppress(boxes, classes, order, length, limit, threshold, offset, grid, *scratch, indices, counts)
         if length == total or fewest == limit:
             return
         # Later boxes are kept at a falling rate.
-        length = int(1.3 * length * (limit / max(fewest, 1)) ** 2)
+        length = int(1.5 * length * (limit / fewest) ** 2) if fewest else total
 
 
 @kernel
@@ -111,12 +112,11 @@ def _suppress(
                 break
             indices[image, kept] = order[image, place]
             kept += 1
+            if spot >= shelves.starts[loose + 1]:
+                continue
             at = advance(shelves.blocks, _offset_of(spot))
             box = Box(at[0], at[_LANES], at[2 * _LANES], at[3 * _LANES], at[4 * _LANES])
             across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
-            # A box without extent has an IoU of 0 or NaN with every other.
-            if box.area != box.area or (threshold >= 0 and min(across.extent, down.extent) <= 0):
-                continue
             striker = _Striker(box, shelves.labels[spot] if has_labels else 0, has_labels, threshold, offset)
             # With no box in the grid, those before this one have had their turn.
             first = spot + 1 if shelves.starts[loose] == 0 else 0
@@ -150,7 +150,7 @@ def _shelve(
     The best box is sure to be kept, and strikes at once. A crowd of its copies is then not filed at all.
     """
     loose, levels_across, levels_down = 1 << grid.bucket_bits, 0, 0
-    for bucket in range(loose + 3):
+    for bucket in range(loose + 4):
         shelves.starts[bucket] = 0
     nothing = boxes.dtype.type(np.nan)
     best, best_label, has_best = Box(nothing, nothing, nothing, nothing, nothing), 0, False
@@ -166,14 +166,17 @@ def _shelve(
             best, best_label, has_best = box, label, True
         bucket = loose
         across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
-        if grids.fits(grid, across) & grids.fits(grid, down):
+        # No IoU is above 1, and that of a box without extent is 0 or NaN.
+        if box.area != box.area or threshold >= 1 or (threshold >= 0 and min(across.extent, down.extent) <= 0):
+            bucket = loose + 1
+        elif grids.fits(grid, across) & grids.fits(grid, down):
             bucket = grids.own_bucket(grid, label, across, down)
             levels_across |= 1 << grids.level_of(across.extent)
             levels_down |= 1 << grids.level_of(down.extent)
         shelves.starts[bucket + 2] += 1
         shelves.spots[place] = bucket
     filled = 0
-    for bucket in range(loose + 3):
+    for bucket in range(loose + 4):
         filled = shelves.starts[bucket] = filled + shelves.starts[bucket]
 
     for block in range(filled // _LANES + 1):

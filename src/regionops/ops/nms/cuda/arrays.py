@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 def as_grid(buffer: Buffer) -> Grid:
     """`(B, n)` counts as `(B, 1, 1, n)`."""
     missing = 4 - len(buffer.shape)
-    _, _, width, depth = (1,) * missing + buffer.shape
+    _, width, depth = (1,) * missing + buffer.shape[1:]
     strides = buffer.strides[0], *(0,) * missing, *buffer.strides[1:]
     return Grid(buffer, width, depth, *(Scalar(stride, "int64") for stride in strides))
 

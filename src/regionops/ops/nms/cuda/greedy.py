@@ -31,7 +31,7 @@ from regionops.ops.nms.kernels import NmsOptions, most_kept
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 
-_MOST_WORDS = 128  # of a chunk; a thread holds a register for each
+_MOST_WORDS = 128  # of a chunk; `settle_chunk` then takes up to 242 of a thread's 255 registers
 _FEWEST_WORDS = 8
 _RIVAL_BYTES = 2**27  # for all images; chunks are shortened to stay within it
 _MOST_SPLITS = 32
