@@ -28,9 +28,8 @@ class TensorFlowNamespace(Namespace):
         return str(array.dtype.name)
 
     def shape(self, array: Array) -> Sequence[Any]:
-        return tuple(
-            tf.shape(array, out_type=tf.int64)[axis] if size is None else size for axis, size in enumerate(array.shape)
-        )
+        sizes = enumerate(_sizes(array))
+        return tuple(tf.shape(array, out_type=tf.int64)[axis] if size is None else size for axis, size in sizes)
 
     def is_size(self, value: Any) -> bool:
         return type(value) is int or (tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape == ())
@@ -90,6 +89,11 @@ class TensorFlowNamespace(Namespace):
 def _scalar(value: Any, dtype: Any) -> Array:
     """`tf.cast` alone would take a Python float through float32."""
     return tf.cast(np.float64(value) if isinstance(value, float) else value, dtype)
+
+
+def _sizes(array: Array) -> tuple[Any, ...]:
+    """Ints and None. After `disable_v2_behavior`, a shape's own items are neither."""
+    return tuple(tf.TensorShape(array.shape).as_list())
 
 
 def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:
@@ -168,7 +172,7 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
     for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         if tensor.shape.rank is None:
             raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
-    given = [Spec(tuple(tensor.shape), tensor.dtype.name) for tensor in tensors]
+    given = [Spec(_sizes(tensor), tensor.dtype.name) for tensor in tensors]
     specs = kernel.results(options, *with_like(given, like and _static(like)))
 
     def portable() -> list[Array]:
