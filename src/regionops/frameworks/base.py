@@ -107,6 +107,10 @@ class Namespace(ABC):
         """A size or a step, ready for arithmetic with `like`."""
         return value
 
+    def equal(self, left: Array, right: Array) -> Array:
+        """Use this for `==` and `!=`, which compare identities in TensorFlow's version 1 graphs."""
+        return left == right
+
     def clip(self, array: Array, lowest: Array = None, highest: Array = None) -> Array:
         if lowest is not None:
             array = self.where(array < lowest, lowest, array)

@@ -90,6 +90,9 @@ def _scalar(value: Any, dtype: Any) -> Array:
     """`tf.cast` alone would take a Python float through float32."""
     return tf.cast(np.float64(value) if isinstance(value, float) else value, dtype)
 
+    def equal(self, left: Array, right: Array) -> Array:
+        return tf.equal(left, right)
+
 
 def _sizes(array: Array) -> tuple[Any, ...]:
     """Ints and None. After `disable_v2_behavior`, a shape's own items are neither."""

@@ -194,7 +194,7 @@ def _sum_over_taps(options: GradientOptions, sampler: Sampler, upstream: Array, 
 
     def add_tap(tap: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
         to_cells, slopes, to_filters = state
-        corners, is_this_tap = sampler.corners(tap), taps == xp.number(tap, taps)
+        corners, is_this_tap = sampler.corners(tap), xp.equal(taps, xp.number(tap, taps))
         if options.to_input or wants_slopes:
             shares = xp.matmul(upstream, filters[tap])
             shares = sampler.from_matrices(shares, sampler.groups, sampler.channels // sampler.groups)

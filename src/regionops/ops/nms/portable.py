@@ -51,7 +51,7 @@ def _select(
 def rank(xp: Namespace, scores: Array) -> Array:
     """Each row's order. The frameworks' sorts disagree about NaN and -0, and so see neither."""
     is_nan = xp.isnan(scores)
-    order = xp.argsort(xp.where(is_nan | (scores == 0), 0, -scores))
+    order = xp.argsort(xp.where(is_nan | xp.equal(scores, 0), 0, -scores))
     return xp.astype(xp.take_along(order, _set_first(xp, ~xp.take_along(is_nan, order))), "int64")
 
 
@@ -88,7 +88,7 @@ def suppress(
         flags = _iou(xp, Box(*first), Box(*second), options.pixel_offset) > options.iou_threshold
         if classes is not None:
             own, others = sides(classes)
-            flags = flags & (own == others)
+            flags = flags & xp.equal(own, others)
         return flags & (rows[:, :, None] < (places if columns is None else columns)[:, None])
 
     def unfinished(state: tuple[Array, Array]) -> Array:
@@ -131,10 +131,10 @@ def soft_nms(options: SoftOptions, xp: Namespace, boxes: Array, scores: Array) -
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         waiting, picks, current, indices, decayed = state
         numbers = xp.where(waiting & ~xp.isnan(current), current, -math.inf)
-        is_best = waiting & (current == xp.take(numbers, xp.argmax(numbers, 0)[None]))
+        is_best = waiting & xp.equal(current, xp.take(numbers, xp.argmax(numbers, 0)[None]))
         pick = xp.astype(xp.argmax(xp.astype(waiting, "int32") + xp.astype(is_best, "int32"), 0)[None], "int64")
         happens = unfinished(state)
-        written = happens & (places == picks)
+        written = happens & xp.equal(places, picks)
         indices, decayed = xp.where(written, pick, indices), xp.where(written, xp.take(current, pick), decayed)
 
         iou = _iou(xp, Box(*(xp.take(column, pick) for column in box)), box, options.pixel_offset)
@@ -143,7 +143,7 @@ def soft_nms(options: SoftOptions, xp: Namespace, boxes: Array, scores: Array) -
         else:
             weights = xp.where(iou >= options.iou_threshold, 1 - iou, 1)
         current = current * xp.astype(weights, xp.dtype(current))
-        waiting = waiting & (places != pick)
+        waiting = waiting & ~xp.equal(places, pick)
         if options.score_threshold is not None:
             waiting = waiting & ~(current < options.score_threshold)
         return waiting, picks + xp.astype(happens, "int64"), current, indices, decayed

@@ -143,7 +143,7 @@ class Items:
         """The two taps, where their cell is in `arrange`'s result, and whether that cell has weight."""
         xp, (_, _, height, width) = self.xp, self.regions.sizes
         row, column = self.axes[0].tap(row_step), self.axes[1].tap(column_step)
-        matters = (row.weight != 0) & (column.weight != 0)
+        matters = ~xp.equal(row.weight, 0) & ~xp.equal(column.weight, 0)
         y, x = (xp.astype(tap.cell, self.regions.index_type) for tap in (row, column))
         cell = (self.plane * xp.number(height, y) + y) * xp.number(width, y) + x
         return row, column, xp.where(matters, cell, 0), matters[..., None]

@@ -30,7 +30,7 @@ class Regions(NamedTuple):
 def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[Any], layout: str) -> Regions:
     sizes = map_sizes(map_shape, layout)
     index = boxes[:, :1]
-    live = (index >= 0) & (index < xp.number(sizes[0], boxes)) & (index == xp.floor(index))
+    live = (index >= 0) & (index < xp.number(sizes[0], boxes)) & xp.equal(index, xp.floor(index))
     for column in range(1, 5):
         live = live & xp.isfinite(boxes[:, column : column + 1])
     corners = xp.clip(xp.where(live, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
@@ -38,7 +38,7 @@ def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[An
     small = all(isinstance(size, int) for size in sizes) and 2 * math.prod(sizes) < MAX_COUNT
     index_type = "int32" if small else "int64"
     image = xp.astype(xp.where(live, index, 0), index_type)
-    return Regions(live, ~live & (index != PADDING), image, ends, sizes, index_type)
+    return Regions(live, ~live & ~xp.equal(index, PADDING), image, ends, sizes, index_type)
 
 
 def bin_size(xp: Namespace, extent: Array, bins: int) -> Array:

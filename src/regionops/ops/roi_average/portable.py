@@ -21,8 +21,8 @@ class Tap(NamedTuple):
     by_size: Array
     """The weight's derivative by the bin's size."""
 
-    def matters(self) -> Array:
-        return (self.weight != 0) | (self.by_shift != 0) | (self.by_size != 0)
+    def matters(self, xp: Namespace) -> Array:
+        return ~(xp.equal(self.weight, 0) & xp.equal(self.by_shift, 0) & xp.equal(self.by_size, 0))
 
 
 class Axis:
@@ -86,7 +86,7 @@ class Axis:
         below = xp.floor(inside)
         fraction, side = inside - below, cell - below
         counts = (position >= -1) & (position <= self.length) & (side >= 0) & (side <= 1)
-        weight = xp.where(counts, xp.where(side == 0, 1 - fraction, fraction), 0) / self.samples
+        weight = xp.where(counts, xp.where(xp.equal(side, 0), 1 - fraction, fraction), 0) / self.samples
         slope = xp.where(counts & (position >= 0) & (position < self.length - 1), 2 * side - 1, 0) / self.samples
         return [weight, slope, slope * ((number + 0.5) / self.samples)]
 
@@ -137,9 +137,9 @@ def forward(options: Averaging, xp: Namespace, input: Array, boxes: Array) -> tu
         numbers = cell_numbers(xp, regions, row.cell, column.cell)
         weight, unweighted = row.weight[:, :, None] * column.weight[:, None], common.zero_row(xp, cells, numbers)
         if has_slopes:
-            matters = row.matters()[:, :, None] & column.matters()[:, None]
+            matters = row.matters(xp)[:, :, None] & column.matters(xp)[:, None]
             unweighted = xp.where(matters, numbers + unweighted + 1, unweighted)
-        values = xp.take(table, xp.where(weight != 0, numbers, unweighted))
+        values = xp.take(table, xp.where(xp.equal(weight, 0), unweighted, numbers))
         return (xp.add_product(state[0], weight[..., None], values),)
 
     shape = xp.shape(boxes)[0], options.pooled_height, options.pooled_width, regions.sizes[1]
@@ -156,7 +156,7 @@ def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Arra
 
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
         row, column = rows.tap(row_step), columns.tap(column_step)
-        shares = xp.where(down(row.matters()) & across(column.matters()), upstream, 0)
+        shares = xp.where(down(row.matters(xp)) & across(column.matters(xp)), upstream, 0)
         shares = shares * (down(row.weight) * across(column.weight))
         return (xp.scatter_add(state[0], cell_numbers(xp, regions, row.cell, column.cell), shares),)
 
@@ -175,7 +175,7 @@ def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Arra
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
         row, column = rows.tap(row_step), columns.tap(column_step)
         values = xp.take(cells, cell_numbers(xp, regions, row.cell, column.cell))
-        matters = down(row.matters()) & across(column.matters())
+        matters = down(row.matters(xp)) & across(column.matters(xp))
         products = xp.sum(xp.where(matters, values, 0) * xp.where(matters, upstream, 0), 3)
         by_row = xp.sum(products * column.weight[:, None, :], 2)
         by_column = xp.sum(products * row.weight[:, :, None], 1)
