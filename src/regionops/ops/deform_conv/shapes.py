@@ -63,7 +63,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
             f"{kernel_height}×{kernel_width} kernel, got {input.shape}"
         )
     taps = kernel_height * kernel_width
-    _check_samples(options.layout, input, offset, mask, taps, rows, columns)
+    check_samples(options.layout, input, offset, mask, taps, rows, columns)
     for subject, sizes, limit in (
         ("rows in input", (height,), MAX_MAP_SIDE),
         ("columns in input", (width,), MAX_MAP_SIDE),
@@ -144,7 +144,7 @@ def _check_filters(options: AnyOptions, input: Spec, weight: Spec, bias: Spec) -
         raise ValueError(f"{NAME}: bias must have shape ({outputs},), got {bias.shape}")
 
 
-def _check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any, rows: Any, columns: Any) -> None:
+def check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any, rows: Any, columns: Any) -> None:
     images, channels, _, _ = map_sizes(input.shape, layout)
     given = map_sizes(offset.shape, layout)[1] if len(offset.shape) == 4 else None
     groups = None if given is None else given // (2 * taps)
