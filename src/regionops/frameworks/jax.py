@@ -25,6 +25,9 @@ from regionops.runtime.spec import Spec
 
 
 class JaxNamespace(NumPyNamespace):
+    def is_size(self, value: object) -> bool:
+        return type(value) is int or jax.export.is_symbolic_dim(value)
+
     def astype(self, array: Array, dtype: str) -> Array:
         return jnp.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
 
