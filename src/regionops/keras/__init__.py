@@ -1,0 +1,17 @@
+"""Keras 3 layers, for the TensorFlow, JAX and PyTorch backends. Importing this lets saved models find them."""
+
+from regionops.keras._convolution import DeformConv2D, SelfDeformConv2D
+from regionops.keras._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
+from regionops.keras._proposal import Proposal
+
+__all__ = [
+    "DeformConv2D",
+    "DeformPSRoIPool",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "PrRoIPool",
+    "Proposal",
+    "RoIAlign",
+    "RoIPool",
+    "SelfDeformConv2D",
+]

@@ -1,0 +1,247 @@
+"""Deformable convolution as layers."""
+
+import math
+from typing import Any, Self
+
+import keras
+from keras import activations, constraints, initializers, ops, regularizers
+
+from regionops.frameworks.contract import Array
+from regionops.keras._layer import MapLayer, Shape, serializable, shape_of, spec
+from regionops.ops.checks import ABSENT, flag, height_and_width, integer, known, map_sizes
+from regionops.ops.deform_conv.api import Pair, deform_conv2d
+from regionops.ops.deform_conv.shapes import check_samples
+from regionops.runtime.spec import arithmetic_type
+
+
+class _Convolution(MapLayer):
+    """The arguments, weights and geometry of `keras.layers.Conv2D`."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Pair,
+        strides: Pair = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Pair = 1,
+        groups: int = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, activity_regularizer=activity_regularizer, **kwargs)
+        self.filters, self.groups = self._count("filters", filters), self._count("groups", groups)
+        self._check_divides("groups", self.groups, self.filters, "filters")
+        self.kernel_size, self.strides = self._pair("kernel_size", kernel_size), self._pair("strides", strides)
+        self.dilation_rate = self._pair("dilation_rate", dilation_rate)
+        if not isinstance(padding, str) or padding.lower() not in ("valid", "same"):
+            raise ValueError(f"{self._title}: padding must be 'valid' or 'same', got {padding!r}")
+        self.padding = padding.lower()
+        self.activation = activations.get(activation)
+        self.use_bias = flag(self._title, "use_bias", use_bias)
+        self.kernel_initializer = initializers.get(kernel_initializer)
+        self.bias_initializer = initializers.get(bias_initializer)
+        self.kernel_regularizer = regularizers.get(kernel_regularizer)
+        self.bias_regularizer = regularizers.get(bias_regularizer)
+        self.kernel_constraint = constraints.get(kernel_constraint)
+        self.bias_constraint = constraints.get(bias_constraint)
+
+    def _count(self, argument: str, value: object) -> int:
+        count = integer(self._title, argument, value)
+        if count < 1:
+            raise ValueError(f"{self._title}: {argument} must be positive, got {count}")
+        return count
+
+    def _pair(self, argument: str, value: object) -> tuple[int, int]:
+        height, width = height_and_width(self._title, argument, value)
+        return self._count(argument, height), self._count(argument, width)
+
+    def _check_divides(self, argument: str, divisor: int, count: int, subject: str) -> None:
+        if count % divisor:
+            raise ValueError(f"{self._title}: {argument} must divide the {count} {subject}, got {divisor}")
+
+    @property
+    def _channel_axis(self) -> int:
+        return self._layout.index("C")
+
+    def _channels(self, input_shape: Shape) -> int:
+        channels: int = self._map_sizes("inputs", input_shape)[1]
+        if not channels:
+            raise ValueError(f"{self._title}: inputs must have a known number of channels, got {tuple(input_shape)}")
+        return channels
+
+    def build(self, input_shape: Shape) -> None:
+        channels = self._channels(input_shape)
+        self._check_divides("groups", self.groups, channels, "channels of inputs")
+        # The operator would take a multiple of the channels for more groups.
+        self.input_spec = keras.InputSpec(ndim=4, axes={self._channel_axis: channels})
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(*self.kernel_size, channels // self.groups, self.filters),
+            initializer=self.kernel_initializer,
+            regularizer=self.kernel_regularizer,
+            constraint=self.kernel_constraint,
+        )
+        self.bias = None
+        if self.use_bias:
+            self.bias = self.add_weight(
+                name="bias",
+                shape=(self.filters,),
+                initializer=self.bias_initializer,
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
+
+    def _convolve(self, inputs: Array, offset: Array, mask: Array | None) -> Array:
+        maps, padding = self._pad(self._in_compute_type(inputs))
+        weight = ops.transpose(self._in_compute_type(self.kernel), (3, 2, 0, 1))
+        bias = None if self.bias is None else self._in_compute_type(self.bias)
+        geometry = self.strides, padding, self.dilation_rate
+        return self.activation(deform_conv2d(maps, offset, weight, bias, *geometry, mask, layout=self._layout))
+
+    def _pad(self, maps: Array) -> tuple[Array, Pair]:
+        """The maps, and the padding that is left to the operator. It needs no copy, but pads both sides alike."""
+        if self.padding == "valid":
+            return maps, 0
+        height, width = map_sizes(ops.shape(maps), self._layout)[2:]
+        rows, columns = self._zeros(0, height), self._zeros(1, width)
+        if known(rows, columns) and rows % 2 == columns % 2 == 0:
+            return maps, (rows // 2, columns // 2)
+        sides = [(0, 0), *((zeros // 2, zeros - zeros // 2) for zeros in (rows, columns))]
+        sides.insert(self._channel_axis, (0, 0))
+        return ops.pad(maps, sides), 0
+
+    def _reach(self, axis: int) -> int:
+        return self.dilation_rate[axis] * (self.kernel_size[axis] - 1) + 1
+
+    def _zeros(self, axis: int, length: Any) -> Any:
+        """How many `"same"` adds to an axis, whose length may be unknown until run time."""
+        stride, reach = self.strides[axis], self._reach(axis)
+        if stride == 1 or reach == 1:
+            return reach - 1
+        zeros = reach - 1 - (length - 1) % stride
+        return ops.maximum(zeros, 0) if ops.is_tensor(zeros) else max(zeros, 0)
+
+    def _positions(self, axis: int, length: Any) -> Any:
+        reach = 1 if self.padding == "same" else self._reach(axis)
+        return None if length is None else (length - reach) // self.strides[axis] + 1
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        images, _, height, width = self._map_sizes("inputs", input_shape)
+        sides = self._positions(0, height), self._positions(1, width)
+        if any(known(side) and side < 1 for side in sides):
+            raise ValueError(
+                f"{self._title}: inputs must cover the kernel's {self._reach(0)}×{self._reach(1)} cells, "
+                f"got {tuple(input_shape)}"
+            )
+        shape = [images, *sides]
+        shape.insert(self._channel_axis, self.filters)
+        return tuple(shape)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            **self._settings("filters", "kernel_size", "strides", "padding", "dilation_rate", "groups", "use_bias"),
+            "activation": activations.serialize(self.activation),
+            "kernel_initializer": initializers.serialize(self.kernel_initializer),
+            "bias_initializer": initializers.serialize(self.bias_initializer),
+            "kernel_regularizer": regularizers.serialize(self.kernel_regularizer),
+            "bias_regularizer": regularizers.serialize(self.bias_regularizer),
+            "activity_regularizer": regularizers.serialize(self.activity_regularizer),
+            "kernel_constraint": constraints.serialize(self.kernel_constraint),
+            "bias_constraint": constraints.serialize(self.bias_constraint),
+        }
+
+
+@serializable
+class DeformConv2D(_Convolution):
+    """`regionops.deform_conv2d` with its kernel and bias, called as `(inputs, offset, mask=None)`.
+
+    The arguments and weights are those of `keras.layers.Conv2D`. `offset` and `mask` are maps in `data_format` with
+    the result's height and width, and for each offset group `2 * kh * kw` and `kh * kw` channels.
+    """
+
+    def call(self, inputs: Array, offset: Array, mask: Array | None = None) -> Array:
+        return self._convolve(inputs, offset, mask)
+
+    def compute_mask(self, inputs: Array, previous_mask: Array) -> None:
+        """Keras takes any argument named `mask` for a sequence's mask, and warns if a layer does not deal with it."""
+
+    def compute_output_spec(self, inputs: Array, offset: Array, mask: Array | None = None) -> Array:
+        shape = self.compute_output_shape(inputs.shape)
+        _, _, rows, columns = map_sizes(shape, self._layout)
+        offset_shape, mask_shape = self._tensor_shape("offset", shape_of(offset)), shape_of(mask) or ABSENT
+        taps = math.prod(self.kernel_size)
+        check_samples(self._layout, spec(inputs.shape), spec(offset_shape), spec(mask_shape), taps, rows, columns)
+        return keras.KerasTensor(shape, self.compute_dtype)
+
+
+@serializable
+class SelfDeformConv2D(_Convolution):
+    """A `keras.layers.Conv2D` that predicts its own offsets and mask, and starts out computing what a plain one does.
+
+    An ordinary convolution of the same geometry, with the weights `offset_kernel` and `offset_bias`, makes the
+    offsets in its first channels. With `modulated`, the mask is twice the sigmoid of the rest. Both weights start
+    at zero, so the offsets start at zero and the mask at one. All other arguments are those of `Conv2D`.
+    """
+
+    def __init__(
+        self, filters: int, kernel_size: Pair, *args: Any, offset_groups: int = 1, modulated: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(filters, kernel_size, *args, **kwargs)
+        self.offset_groups = self._count("offset_groups", offset_groups)
+        self.modulated = flag(self._title, "modulated", modulated)
+        # Not every backend has the ordinary convolution for this, and `Conv2D` refuses it too.
+        if max(self.strides) > 1 and max(self.dilation_rate) > 1:
+            raise ValueError(
+                f"{self._title}: strides or dilation_rate must be 1, got {self.strides} and {self.dilation_rate}"
+            )
+
+    @classmethod
+    def from_conv(cls, conv: keras.layers.Conv2D, *, offset_groups: int = 1, modulated: bool = True) -> Self:
+        """A layer to put in the place of `conv`, with its name and settings and a copy of any weights that it has."""
+        # A subclass may compute anything, and the new layer would silently differ.
+        if type(conv) is not keras.layers.Conv2D or conv.lora_rank:
+            raise TypeError(f"{cls.__name__}: conv must be a plain keras.layers.Conv2D without LoRA, got {conv!r}")
+        layer: Self = cls.from_config(conv.get_config() | {"offset_groups": offset_groups, "modulated": modulated})
+        if conv.built:
+            shape = [None] * 4
+            shape[layer._channel_axis] = conv.kernel.shape[2] * conv.groups
+            layer.build(tuple(shape))
+            layer.set_weights(conv.get_weights() + layer.get_weights()[-2:])
+        return layer
+
+    def build(self, input_shape: Shape) -> None:
+        channels = self._channels(input_shape)
+        self._check_divides("offset_groups", self.offset_groups, channels, "channels of inputs")
+        super().build(input_shape)
+        predicted = (3 if self.modulated else 2) * self.offset_groups * math.prod(self.kernel_size)
+        shape = *self.kernel_size, channels, predicted
+        self.offset_kernel = self.add_weight(name="offset_kernel", shape=shape, initializer="zeros", autocast=False)
+        self.offset_bias = self.add_weight(name="offset_bias", shape=(predicted,), initializer="zeros", autocast=False)
+
+    def call(self, inputs: Array) -> Array:
+        self.compute_output_shape(inputs.shape)  # the backends' convolutions do not all refuse maps that are too small
+        predicted = self._predict(inputs)
+        if not self.modulated:
+            return self._convolve(inputs, predicted, None)
+        offset, logits = ops.split(predicted, [self.offset_bias.shape[0] // 3 * 2], self._channel_axis)
+        return self._convolve(inputs, offset, 2 * ops.sigmoid(logits))
+
+    def _predict(self, inputs: Array) -> Array:
+        """Never in a half type, which would round the offsets."""
+        dtype = arithmetic_type(self.compute_dtype)
+        maps, kernel, bias = (ops.cast(each, dtype) for each in (inputs, self.offset_kernel, self.offset_bias))
+        products = ops.conv(maps, kernel, self.strides, self.padding, self.data_format, self.dilation_rate)
+        return products + (bias if self._layout == "NHWC" else bias[:, None, None])
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | self._settings("offset_groups", "modulated")
