@@ -1,0 +1,67 @@
+"""What depends on Keras's backend, of which a process can have only one."""
+
+from pathlib import Path
+
+import pytest
+from cases import assert_close
+from test_keras import BOXES, MAPS, any_size, host
+
+BACKENDS = {"jax", "tensorflow", "torch"}
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_layers_with_no_other_framework(fresh_process, backend):
+    arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
+    script = f"""
+        import contextlib, sys, pytest
+
+        class Uninstalled:
+            def find_spec(name, *_):
+                if name in {BACKENDS - {backend}}:
+                    raise ModuleNotFoundError(name=name)
+
+        sys.meta_path.insert(0, Uninstalled)
+        with contextlib.redirect_stdout(sys.stderr):
+            status = pytest.main({[*arguments, "-x", "--tb=short", "--disable-warnings"]})
+        assert status == 0
+        print(sys.modules["keras"].backend.backend())
+    """
+    assert fresh_process(script, KERAS_BACKEND=backend, PYTEST_ADDOPTS="") == backend
+
+
+def test_an_export_for_tensorflow_holds_no_callback(tmp_path):
+    import keras
+    import tensorflow as tf
+
+    import regionops.keras
+
+    maps, boxes = any_size(keras, 8), keras.Input((None, 4))
+    model = keras.Model([maps, boxes], regionops.keras.RoIPool(2, 0.5)(maps, boxes))
+    model.export(tmp_path, verbose=False)
+    assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert_close([tf.saved_model.load(tmp_path).serve([MAPS, BOXES]).numpy()], [host(model([MAPS, BOXES]))])
+
+
+def test_same_padding_in_a_tensorflow_graph_of_unknown_size(monkeypatch):
+    import keras
+    import tensorflow as tf
+
+    import regionops.keras
+
+    monkeypatch.setenv("REGIONOPS_BACKEND", "kernel")
+    plain = keras.layers.Conv2D(4, (3, 2), (2, 4), "same")
+    plain.build(MAPS.shape)
+    layer = regionops.keras.SelfDeformConv2D.from_conv(plain)
+    graph = tf.function(lambda maps: layer(maps), [tf.TensorSpec([None, None, None, 8])])
+    for maps in MAPS, MAPS[:, :5, :5]:
+        assert_close([graph(maps).numpy()], [host(plain(maps))])
+
+
+def test_the_precise_stand_ins_load_a_framework_only_for_a_name(fresh_process):
+    script = f"""
+        import sys
+        from regionops.compat import prroi_pool
+
+        print(hasattr(prroi_pool, "nothing"), {BACKENDS | {"keras"}} & set(sys.modules))
+    """
+    assert fresh_process(script) == "False set()"
