@@ -14,17 +14,15 @@ def test_the_layers_with_no_other_framework(fresh_process, backend):
     arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
         import contextlib, sys, pytest
+        from importlib.machinery import PathFinder
 
-        class Uninstalled:
-            def find_spec(name, *_):
-                if name in {BACKENDS - {backend}}:
-                    raise ModuleNotFoundError(name=name)
-
-        sys.meta_path.insert(0, Uninstalled)
+        # As if not installed. Other packages trip over None in `sys.modules`.
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *rest: None if name in {BACKENDS - {backend}} else find(name, *rest)
         with contextlib.redirect_stdout(sys.stderr):
             status = pytest.main({[*arguments, "-x", "--tb=short", "--disable-warnings"]})
         assert status == 0
-        print(sys.modules["keras"].backend.backend())
+        print(*{BACKENDS} & set(sys.modules))
     """
     assert fresh_process(script, KERAS_BACKEND=backend, PYTEST_ADDOPTS="") == backend
 
