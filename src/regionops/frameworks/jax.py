@@ -25,7 +25,7 @@ from regionops.runtime.spec import Spec
 
 
 class JaxNamespace(NumPyNamespace):
-    def is_size(self, value: object) -> bool:
+    def is_size(self, value: Any) -> bool:
         return type(value) is int or jax.export.is_symbolic_dim(value)
 
     def astype(self, array: Array, dtype: str) -> Array:
