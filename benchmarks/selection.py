@@ -1,5 +1,6 @@
 """The rows for NMS and proposals."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,6 +37,7 @@ def rows(device: str) -> Iterator[Callable[[], Row]]:
         yield partial(_nms_row, "nms", arrangement, 12_000, device)
     if device == "cuda":
         yield partial(_nms_row, "nms", "clusters", 1000, device, host_time=True)
+        yield partial(_changing_row, "nms", device)
     yield partial(_batched_row, "batched_nms", 12_000, device)
     yield partial(_padded_row, "padded_nms", 12_000, device)
     for count in 1000, 12_000:
@@ -91,6 +93,18 @@ def _nms_row(operator: str, arrangement: str, count: int, device: str, host_time
     ours = partial(regionops.nms, boxes, scores, THRESHOLD)
     passes = "host time" if host_time else "forward"
     return _row(operator, arrangement, f"{count:,} boxes", ours, peers, passes=passes, host_time=host_time)
+
+
+def _changing_row(operator: str, device: str) -> Row:
+    """As in a detector. There are more counts than launch plans are kept, so every call makes its own."""
+    boxes, scores = boxes_and_scores("clusters", 3000, device)
+    inputs = [(boxes[:count], scores[:count], THRESHOLD) for count in range(600, 3000)]
+
+    def call(function: Callable[..., Tensor]) -> Call:
+        return partial(next, itertools.starmap(function, itertools.cycle(inputs)))
+
+    peers, fields = {"torchvision": [call(torchvision.ops.nms)]}, {"passes": "host time", "host_time": True}
+    return _row(operator, "clusters", "a new count each call", call(regionops.nms), peers, expected=None, **fields)
 
 
 def _batched_row(operator: str, count: int, device: str) -> Row:

@@ -82,6 +82,9 @@ class TensorFlowNamespace(Namespace):
         result: State = tf.while_loop(lambda state: tf.reduce_any(flags(state)), advance, (state,))[0]
         return result
 
+    def equal(self, left: Array, right: Array) -> Array:
+        return tf.equal(left, right)
+
     def number(self, value: Any, like: Array) -> Array:
         return _scalar(value, like.dtype)
 
@@ -89,9 +92,6 @@ class TensorFlowNamespace(Namespace):
 def _scalar(value: Any, dtype: Any) -> Array:
     """`tf.cast` alone would take a Python float through float32."""
     return tf.cast(np.float64(value) if isinstance(value, float) else value, dtype)
-
-    def equal(self, left: Array, right: Array) -> Array:
-        return tf.equal(left, right)
 
 
 def _sizes(array: Array) -> tuple[Any, ...]:

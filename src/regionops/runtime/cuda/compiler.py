@@ -33,17 +33,8 @@ _binaries: dict[object, Binary] = {}
 _lock = threading.Lock()
 
 
-def leaves(arguments: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """The buffers, constants and scalars among some arguments, each with its position."""
-    for position, argument in enumerate(arguments):
-        if isinstance(argument, tuple):
-            yield from leaves(argument, (*path, position))
-        else:
-            yield (*path, position), Scalar(argument, "int32") if isinstance(argument, int) else argument
-
-
-def is_built(launch: Launch, capability: int) -> bool:
-    return _variant(launch, capability) in _binaries
+def built(launch: Launch, capability: int) -> Binary | None:
+    return _binaries.get(_variant(launch, capability))
 
 
 def build(launch: Launch, capability: int) -> Binary:
@@ -69,10 +60,9 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
     from triton.compiler import ASTSource
 
     signature = dict(zip(launch.kernel.arg_names, map(_type, launch.arguments), strict=True))
-    constants = {path: leaf.value for path, leaf in leaves(launch.arguments) if isinstance(leaf, Constant)}
-    hints = {
-        path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves(launch.arguments) if _divisor(leaf) > 1
-    }
+    leaves = dict(zip(_paths(launch.arguments), launch.leaves, strict=True))
+    constants = {path: leaf.value for path, leaf in leaves.items() if isinstance(leaf, Constant)}
+    hints = {path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves.items() if _divisor(leaf) > 1}
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
     options = {
         "num_warps": launch.warps,
@@ -91,7 +81,7 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
 
 def _binary(launch: Launch, compiled: Any) -> Binary:
     metadata = compiled.metadata
-    passed = sum(not isinstance(leaf, Constant) for _, leaf in leaves(launch.arguments)) + HIDDEN_POINTERS
+    passed = sum(not isinstance(leaf, Constant) for leaf in launch.leaves) + HIDDEN_POINTERS
     declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
     if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise RuntimeError(
@@ -103,10 +93,7 @@ def _binary(launch: Launch, compiled: Any) -> Binary:
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
-    forms = [
-        leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf))
-        for _, leaf in leaves(launch.arguments)
-    ]
+    forms = [leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf)) for leaf in launch.leaves]
     return (
         launch.kernel.__module__,
         launch.kernel.__name__,
@@ -116,6 +103,13 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
         capability,
         *forms,
     )
+
+
+def _paths(arguments: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
+    """Where each of a launch's leaves is among its arguments."""
+    for position, argument in enumerate(arguments):
+        for rest in _paths(argument) if isinstance(argument, tuple) else [()]:
+            yield position, *rest
 
 
 def _type(argument: Any) -> Any:

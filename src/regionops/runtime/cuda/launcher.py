@@ -73,9 +73,11 @@ device = functools.cache(Device)
 
 def prepare(recipe: Recipe, capability: int) -> list[compiler.Binary]:
     """Compile the recipe's kernels, and with them those that other sizes would choose."""
-    if not all(compiler.is_built(launch, capability) for launch in recipe.launches):
-        for launch in recipe.contrary().launches:
-            compiler.build(launch, capability)
+    binaries = [binary for launch in recipe.launches if (binary := compiler.built(launch, capability))]
+    if len(binaries) == len(recipe.launches):
+        return binaries
+    for launch in recipe.contrary().launches:
+        compiler.build(launch, capability)
     return [compiler.build(launch, capability) for launch in recipe.launches]
 
 
@@ -91,7 +93,7 @@ class Plan:
         self._parts: dict[tuple[int, int], c_void_p] = {}  # the addresses of buffers that start inside a slot
         self._launches = []
         for launch, binary in zip(recipe.launches, prepare(recipe, device.capability), strict=True):
-            passed = [leaf for _, leaf in compiler.leaves(launch.arguments) if isinstance(leaf, (Buffer, Scalar))]
+            passed = [leaf for leaf in launch.leaves if isinstance(leaf, (Buffer, Scalar))]
             places = [*map(self._place, passed + [Scalar(0, "int64")] * compiler.HIDDEN_POINTERS)]
             shape = launch.programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes
             self._launches.append((device.load(binary), *shape, self._stream, (c_void_p * len(places))(*places), None))

@@ -76,6 +76,8 @@ class Launch(NamedTuple):
     warps: int
     arguments: tuple[Any, ...]
     """Buffers, constants, scalars, ints for int32 scalars, and tuples of these."""
+    leaves: Sequence[Buffer | Constant | Scalar]
+    """The same in one flat list."""
     fused: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
     registers: int
@@ -130,7 +132,7 @@ class Recipe:
             raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
         if programs:
             arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
-            self.launches.append(Launch(kernel, programs, warps, arguments, fused, registers))
+            self.launches.append(Launch(kernel, programs, warps, arguments, _leaves(arguments), fused, registers))
 
     def either(self, choice: bool) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""
@@ -139,3 +141,13 @@ class Recipe:
     def contrary(self) -> "Recipe":
         """This recipe with its choices made the other way."""
         return Recipe(*self._given, contrary=True)
+
+
+def _leaves(arguments: tuple[Any, ...]) -> list[Buffer | Constant | Scalar]:
+    leaves = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            leaves += _leaves(argument)
+        else:
+            leaves.append(Scalar(argument, "int32") if isinstance(argument, int) else argument)
+    return leaves

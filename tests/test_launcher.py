@@ -1,0 +1,65 @@
+"""What the launcher hands to the CUDA driver, seen by a driver that only takes notes."""
+
+import ctypes
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+from regionops.runtime.cuda import compiler, launcher
+from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
+from regionops.runtime.spec import Spec
+
+KERNEL = SimpleNamespace(__module__=__name__, __name__="noted", arg_names=["pair", "factors", "size", "BLOCK"])
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    launches = []
+    monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(compiler, "compile_with_triton", lambda launch, capability: launches.append(launch))
+    monkeypatch.setattr(compiler, "_binary", lambda launch, _: compiler.Binary("noted", b"", 32 * launch.warps, 48))
+    return launches
+
+
+def plan(size, block=8):
+    def write(recipe, given, result):
+        factors = Scalar(0.5, "float32"), Constant(3), Scalar(2**40, "int64")
+        warps = 2 if recipe.either(size < 100) else 4
+        recipe.launch(KERNEL, 5, Pair(given.part(2, 1), result), factors, size, warps=warps, BLOCK=block)
+
+    spec = Spec((9, 4), "float32")
+    device = SimpleNamespace(capability=90, context=ctypes.c_void_p(), load=lambda binary: "function")
+    return launcher.Plan(Recipe(write, [(spec, (4, 1), True)], [spec]), device)
+
+
+def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch):
+    calls = []
+    driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernel=lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    kept = plan(7)  # it owns the scalars
+    kept.launch(99, [1024, 4096])
+    ((*shape, stream, places, _),) = calls
+    assert shape == ["function", 5, 1, 1, 64, 1, 1, 48] and stream.value == 99
+    kinds = *[ctypes.c_uint64] * 2, ctypes.c_float, ctypes.c_int64, ctypes.c_int32, *[ctypes.c_uint64] * 2
+    values = [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)]
+    assert values == [1024 + 32, 4096, 0.5, 2**40, 7, 0, 0]
+
+
+def test_only_a_new_constant_compiles_again(compiled):
+    for size in 7, 8, 1000:
+        plan(size)
+    assert len(compiled) == 2
+    plan(7, block=16)
+    assert len(compiled) == 4
+
+
+def test_a_size_that_does_not_fit_is_refused(compiled):
+    with pytest.raises(ValueError, match="too large for the GPU kernels, which count in int32"):
+        plan(2**31)
