@@ -1,5 +1,7 @@
 """What is particular to JAX."""
 
+from unittest import mock
+
 import every_operator
 import jax
 import jax.numpy as jnp
@@ -84,6 +86,19 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
             print(len(outputs["roi_pool"].sharding.device_set))
     """
     assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
+
+
+def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
+    from regionops.frameworks import jax as adapter
+    from regionops.ops.nms.kernels import NMS, NmsOptions
+    from regionops.runtime.spec import Spec
+
+    asked = []
+    monkeypatch.setattr(adapter, "launcher", mock.MagicMock())
+    monkeypatch.setattr(adapter, "_call_back", lambda callback, specs, arrays: asked.extend(specs) or asked)
+    results = Spec((64,), "int32"), Spec((), "int32")
+    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), results, jnp.ones((64, 4)), jnp.ones(64))
+    assert Spec((1, 2, 2), "int32") in asked and all(spec.dtype != "int64" for spec in asked)
 
 
 def test_errors_are_readable_under_jit():

@@ -193,8 +193,11 @@ def _on_gpu(kernel: Kernel, options: Options, specs: Sequence[Spec], *arrays: Ar
         _, ordinal = allocations[0].__dlpack_device__()
         plan_for(ordinal).launch(context.stream, [*map(_address, (*buffers, *allocations))])
 
-    # XLA lends scratch memory as further results, which nothing uses.
-    return _call_back(callback, recipe.allocations, arrays)[: len(specs)]
+    # XLA lends scratch memory as further results, which nothing uses. Without the 64-bit mode it has no int64.
+    scratch = [
+        Spec((*spec.shape, 2), "int32") if spec.dtype == "int64" else spec for spec in recipe.allocations[len(specs) :]
+    ]
+    return _call_back(callback, [*specs, *scratch], arrays)[: len(specs)]
 
 
 def _call_back(callback: Callable[..., None], specs: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
