@@ -1,11 +1,15 @@
 """Inputs for NMS and proposals, and a way to run them on any engine."""
 
 import numpy as np
-from engines import Jax
+import pytest
+from engines import ENGINES, NUMBA, TRITON, Jax, name_of
 
 import regionops
 
 VARYING_LENGTH = regionops.nms, regionops.batched_nms, regionops.soft_nms
+IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
+
+each_implementation = pytest.mark.parametrize("engine", IMPLEMENTATIONS, ids=name_of)
 
 
 def run(engine, function, *arrays, traced=True):

@@ -7,13 +7,11 @@ import selection_reference as reference
 import torch
 import torchvision
 from engines import ENGINES, NUMBA, TRITON, name_of
-from selection_cases import awkward, chain, clustered, disjoint, run, select, spoilt
+from selection_cases import awkward, chain, clustered, disjoint, each_implementation, run, select, spoilt
 
 import regionops
 
 each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
-IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
-each_implementation = pytest.mark.parametrize("engine", IMPLEMENTATIONS, ids=name_of)
 
 
 @each_engine

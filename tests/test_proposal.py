@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import selection_reference as reference
 import torch
-from engines import ENGINES, NUMBA, TRITON, name_of
-from selection_cases import propose, rpn_outputs, run
+from engines import ENGINES, name_of
+from selection_cases import IMPLEMENTATIONS, each_implementation, propose, rpn_outputs, run
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork
 
@@ -17,8 +17,6 @@ import regionops
 from regionops.compat import mxnet
 
 each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
-IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
-each_implementation = pytest.mark.parametrize("engine", IMPLEMENTATIONS, ids=name_of)
 RECORDED = sorted((Path(__file__).parent / "data").glob("mxnet_*proposal_*.npz"))
 
 

@@ -69,15 +69,14 @@ class TensorFlowNamespace(Namespace):
 
     def repeat(self, count: Any, body: Callable[[Any, State], State], state: State) -> State:
         def advance(step: Array, state: State) -> tuple[Array, Any]:
-            pairs = zip(body(step, state), state, strict=True)
-            return step + 1, tuple(tf.ensure_shape(new, old.shape) for new, old in pairs)
+            return step + 1, _shaped_as(state, body(step, state))
 
         result: State = tf.while_loop(lambda step, _: step < count, advance, (0, state), parallel_iterations=1)[1]
         return result
 
     def repeat_while(self, flags: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
         def advance(state: State) -> tuple[Any]:
-            return (tuple(tf.ensure_shape(new, old.shape) for new, old in zip(body(state), state, strict=True)),)
+            return (_shaped_as(state, body(state)),)
 
         result: State = tf.while_loop(lambda state: tf.reduce_any(flags(state)), advance, (state,))[0]
         return result
@@ -87,6 +86,11 @@ class TensorFlowNamespace(Namespace):
 
     def number(self, value: Any, like: Array) -> Array:
         return _scalar(value, like.dtype)
+
+
+def _shaped_as(before: Sequence[Array], after: Sequence[Array]) -> tuple[Array, ...]:
+    """A loop's state must keep its static shapes, which TensorFlow cannot always infer."""
+    return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(after, before, strict=True))
 
 
 def _scalar(value: Any, dtype: Any) -> Array:

@@ -64,6 +64,18 @@ def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int
     return integer(operator, argument, height), integer(operator, argument, width)
 
 
+def layout_name(operator: str, value: Any) -> str:
+    """Which string it is, `check_layout` tests with the kernel's other options."""
+    if not isinstance(value, str):
+        raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {value!r}")
+    return value
+
+
+def check_layout(operator: str, layout: str) -> None:
+    if layout not in ("NCHW", "NHWC"):
+        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+
+
 def array(operator: str, argument: str, value: object, framework: Framework, like: str) -> Array:
     """The value as an array of the framework that the argument `like` belongs to."""
     adopted = framework.adopt(value)
@@ -106,11 +118,11 @@ def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
     return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
 
 
-def check_shape(operator: str, argument: str, given: Spec, *wanted: Any) -> None:
+def check_shape(operator: str, argument: str, given: Spec | Array, *wanted: Any) -> None:
     """A wanted size that is a string stands for any."""
     if len(given.shape) != len(wanted) or any(map(differs, given.shape, wanted)):
         sizes = ", ".join(map(str, wanted)) + ("," if len(wanted) == 1 else "")
-        raise ValueError(f"{operator}: {argument} must have shape ({sizes}), got {given.shape}")
+        raise ValueError(f"{operator}: {argument} must have shape ({sizes}), got {tuple(given.shape)}")
 
 
 def check_device(operator: str, argument: str, given: Array, framework: Framework, like: str, other: Array) -> None:

@@ -39,7 +39,7 @@ class TorchFramework(Framework):
         return autograd.dispatch(operator.forward, options, backend, arrays, None)
 
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        if execution.is_plain_eager(arrays) and backend != "portable":
+        if execution.is_plain_eager(arrays) and not autograd.needs_stock_operations(arrays):
             return execution.execute(kernel, options, backend, arrays, None)
         return autograd.evaluate(kernel, options, backend, arrays, autograd.dispatch)
 

@@ -9,7 +9,7 @@ from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops import checks
-from regionops.ops.checks import ABSENT, height_and_width, is_absent
+from regionops.ops.checks import ABSENT, height_and_width, is_absent, layout_name
 from regionops.ops.deform_conv import shapes
 from regionops.ops.deform_conv.shapes import NAME, ConvOptions, GradientOptions
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
@@ -71,8 +71,7 @@ def deform_conv2d(
 def conv_options(
     operator: str, stride: Any, padding: Any, dilation: Any, layout: Any, *, slope_at_border: bool = True
 ) -> ConvOptions:
-    if not isinstance(layout, str):
-        raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+    layout = layout_name(operator, layout)
     strides, paddings = height_and_width(operator, "stride", stride), height_and_width(operator, "padding", padding)
     return ConvOptions(*strides, *paddings, *height_and_width(operator, "dilation", dilation), layout, slope_at_border)
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regionops.ops.checks import ABSENT, MAX_COUNT, MAX_MAP_SIDE, check_matches, differs, known, map_sizes
+from regionops.ops.checks import ABSENT, MAX_COUNT, MAX_MAP_SIDE, check_layout, check_matches, differs, known, map_sizes
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
@@ -110,8 +110,7 @@ def check_options(operator: str, options: AnyOptions) -> None:
     for name, pair, lowest in ("stride", options[0:2], 1), ("padding", options[2:4], 0), ("dilation", options[4:6], 1):
         if min(pair) < lowest or max(pair) > MAX_MAP_SIDE:
             raise ValueError(f"{operator}: {name} must be between {lowest} and {MAX_MAP_SIDE} on both axes, got {pair}")
-    if options.layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
+    check_layout(operator, options.layout)
 
 
 def _check_types(input: Spec, offset: Spec, weight: Spec, bias: Spec, mask: Spec) -> None:

@@ -106,9 +106,9 @@ def suppress(
     alive, _ = xp.repeat_while(unfinished, advance, (order >= 0, order >= 0))
     counts = xp.clip(_count(xp, alive), None, limit)
     slots = xp.arange(width, order)
-    kept_first = xp.transpose(xp.take_along(order, _set_first(xp, alive)), (1, 0))
-    indices = xp.transpose(xp.take(kept_first, xp.clip(slots, None, places[0, -1])), (1, 0))
-    return xp.astype(xp.where(slots < counts[:, None], indices, -1), "int64"), counts
+    # The extra box is never alive and so stays last. Its -1 is the padding.
+    kept_first = xp.take_along(order, _set_first(xp, alive))
+    return xp.take_along(kept_first, xp.where(slots < counts[:, None], slots, places[0, -1])), counts
 
 
 def _settle(xp: Namespace, entered: Array, beats: Array) -> Array:

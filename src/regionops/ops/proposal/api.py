@@ -77,8 +77,7 @@ def proposal(
                [ 0.,  0.,  8.,  8.],
                [ 0.,  0.,  0.,  0.]], dtype=float32)
     """
-    if not isinstance(layout, str):
-        raise TypeError(f"{NAME}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+    layout = checks.layout_name(NAME, layout)
     options = ProposalOptions(
         None if pre_nms_top_n is None else min(checks.integer(NAME, "pre_nms_top_n", pre_nms_top_n), MAX_BOXES),
         checks.integer(NAME, "post_nms_top_n", post_nms_top_n),

@@ -11,7 +11,7 @@ from regionops.frameworks.contract import Array
 from regionops.ops import checks
 from regionops.ops.nms.kernels import check_box_count
 from regionops.ops.regions.arguments import PADDING
-from regionops.runtime.spec import Spec, arithmetic_type
+from regionops.runtime.spec import arithmetic_type
 
 Values = TypeVar("Values")
 
@@ -96,7 +96,7 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
     xp = framework.namespace
     if getattr(boxes, "ndim", 0) is None:
         raise ValueError(f"{name}: boxes must have a known rank; use tf.ensure_shape")
-    checks.check_shape(name, "boxes", _spec(boxes), "N", "n", 4)
+    checks.check_shape(name, "boxes", boxes, "N", "n", 4)
     dtype = arithmetic_type(xp.dtype(boxes))
     corners = checks.real(name, "boxes", framework.adopt(boxes), framework, dtype)
     images, count, _ = xp.shape(corners)
@@ -105,11 +105,7 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
         index = index + xp.full((1, count), 0, dtype, corners)
     else:
         counts = checks.whole(name, "counts", checks.array(name, "counts", counts, framework, "boxes"), framework)
-        checks.check_shape(name, "counts", _spec(counts), corners.shape[0])
+        checks.check_shape(name, "counts", counts, corners.shape[0])
         checks.check_device(name, "counts", counts, framework, "boxes", corners)
         index = xp.where(xp.arange(count, counts) < counts[:, None], index, PADDING)
     return cast(Values, xp.reshape(xp.concatenate([index[:, :, None], corners], 2), (images * count, 5)))
-
-
-def _spec(array: Array) -> Spec:
-    return Spec(tuple(array.shape), "")

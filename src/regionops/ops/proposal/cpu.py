@@ -80,7 +80,7 @@ def propose_as_mxnet(
         images = len(im_info[part])
         candidates, marks = np.empty((images, total, 4), np.float32), np.empty((images, total), np.float32)
         arrays = np.ascontiguousarray(cls_prob[part, depth:]), np.ascontiguousarray(bbox_pred[part]), im_info[part]
-        _decode_all(*arrays, anchors, *rule, np.empty((5, width), np.float32), candidates, marks)
+        _decode_all(*arrays, anchors, *rule, np.empty((4, width), np.float32), candidates, marks)
         indices, counts = np.empty(scores[part].shape, np.int64), np.empty(images, np.int64)
         suppress(nms_options(options), candidates, None, rank(marks, selected(options, total)), indices, counts)
         _emit(candidates, marks, indices, counts, True, rois[part, :, 1:], scores[part])

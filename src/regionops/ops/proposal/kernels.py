@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regionops.frameworks.contract import Kernel
-from regionops.ops.checks import check_shape, check_type, known, map_sizes, positive_numbers
+from regionops.ops.checks import check_layout, check_shape, check_type, known, map_sizes, positive_numbers
 from regionops.ops.nms.kernels import NmsOptions, check_box_count, check_count, check_number, check_rule
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
@@ -85,8 +85,7 @@ def _proposals(options: ProposalOptions, *specs: Spec) -> tuple[Spec, Spec, Spec
     check_count(NAME, "post_nms_top_n", options.post_nms_top_n)
     check_number(NAME, "min_size", options.min_size)
     check_number(NAME, "max_log_scale", options.max_log_scale)
-    if options.layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"{NAME}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
+    check_layout(NAME, options.layout)
 
     def in_layout(images: Any, channels: Any, height: Any, width: Any) -> tuple[Any, ...]:
         return (images, channels, height, width) if options.layout == "NCHW" else (images, height, width, channels)
@@ -132,9 +131,8 @@ def check_mxnet(name: str, options: MXNetOptions, cls_prob: Spec, bbox_pred: Spe
         raise ValueError(f"{name}: rpn_pre_nms_top_n must be positive or None, got 0")
     if not 1 <= options.stride <= 2**20:
         raise ValueError(f"{name}: feature_stride must be between 1 and {2**20}, got {options.stride}")
-    anchors = len(positive_numbers(name, "scales", options.scales)) * len(
-        positive_numbers(name, "ratios", options.ratios)
-    )
+    scales, ratios = positive_numbers(name, "scales", options.scales), positive_numbers(name, "ratios", options.ratios)
+    anchors = len(scales) * len(ratios)
     if anchors > _MAX_MXNET_ANCHORS:
         raise ValueError(f"{name}: there may be at most {_MAX_MXNET_ANCHORS} anchors in a cell, got {anchors}")
 

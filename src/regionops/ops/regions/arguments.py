@@ -13,9 +13,11 @@ from regionops.ops.checks import (
     MAX_COUNT,
     MAX_MAP_SIDE,
     check_device,
+    check_layout,
     differs,
     height_and_width,
     known,
+    layout_name,
     map_sizes,
     number,
     real,
@@ -53,8 +55,7 @@ class Pooling(Protocol):
 def pooling_options(operator: str, output_size: Any, spatial_scale: Any, layout: Any) -> tuple[int, int, float, str]:
     """The fields of `Pooling`, as plain Python values."""
     height, width = height_and_width(operator, "output_size", output_size)
-    if not isinstance(layout, str):
-        raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
+    layout = layout_name(operator, layout)
     return height, width, number(operator, "spatial_scale", spatial_scale), layout
 
 
@@ -153,5 +154,4 @@ def _check_options(operator: str, options: Pooling) -> None:
     check_grid(operator, "output_size", (options.pooled_height, options.pooled_width))
     if not 0 < options.spatial_scale <= FARTHEST:
         raise ValueError(f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}")
-    if options.layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {options.layout!r}")
+    check_layout(operator, options.layout)
