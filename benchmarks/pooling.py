@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 FLOAT32, FLOAT16 = torch.float32, torch.float16
 
 FIRST_CALLS = dict.fromkeys(("roi_align", "roi_pool", "prroi_pool"), "maps, boxes, 7")
+FIRST_CALLS["multiscale_roi_align"] = "[maps, maps], boxes, 7, (1, 0.5)"
 
 
 def rows(device: str) -> Iterator[Callable[[], Row]]:
@@ -26,6 +27,10 @@ def rows(device: str) -> Iterator[Callable[[], Row]]:
         for passes in "forward", "backward":
             yield partial(_row, operator, workload, FLOAT32, False, passes, device)
     yield partial(_row, "roi_align", "box", FLOAT32, False, "forward and backward", device)
+    yield partial(_row, "roi_align", "masks", FLOAT32, False, "forward", device)
+    for dtype, channels_last in variants:
+        for passes in "forward", "forward and backward":
+            yield partial(_pyramid_row, "multiscale_roi_align", dtype, channels_last, passes, device)
     yield partial(_row, "prroi_pool", "box", FLOAT32, False, "forward and both gradients", device)
     yield partial(_row, "prroi_pool", "tracker", FLOAT32, False, "forward and box gradient", device)
     if device == "cuda":
@@ -65,6 +70,38 @@ def _row(operator: str, name: str, dtype: torch.dtype, channels_last: bool, pass
     row.peers["torchvision"] = [call(theirs, maps.contiguous(), boxes.to(dtype))]
     if device == "cpu" and passes == "forward":
         row.peers |= _runtime_peers(operator, workload, maps.contiguous(), boxes)
+    return row
+
+
+def _pyramid_row(operator: str, dtype: torch.dtype, channels_last: bool, passes: str, device: str) -> Row:
+    workload = WORKLOADS["pyramid"]
+    (images, channels, height, width), size = workload.map_shape, workload.output_size
+    shapes = [(images, channels, height >> level, width >> level) for level in range(4)]
+    pyramid = [workload._replace(map_shape=shape).maps(dtype, channels_last, device) for shape in shapes]
+    scales = [1 / (workload.stride << level) for level in range(4)]
+    boxes = list(workload.boxes(device)[:, 1:].contiguous().chunk(images))
+    gradient = torch.randn(workload.box_count, channels, size, size, device=device).to(dtype)
+    pooler = torchvision.ops.MultiScaleRoIAlign(list("0123"), size, workload.sampling_ratio)
+
+    def ours(maps: list[torch.Tensor]) -> torch.Tensor:
+        return regionops.multiscale_roi_align(maps, boxes, size, scales, workload.sampling_ratio)
+
+    def theirs(maps: list[torch.Tensor]) -> torch.Tensor:
+        # It takes float32 boxes with half maps only under autocast, which is how detectors call it.
+        with torch.autocast(device, enabled=maps[0].dtype == FLOAT16):
+            image_size = height * workload.stride, width * workload.stride
+            return pooler(dict(zip("0123", maps, strict=True)), boxes, [image_size])
+
+    def call(function: Callable[..., torch.Tensor], maps: list[torch.Tensor]) -> Call:
+        if passes == "forward":
+            return partial(function, maps)
+        maps, upstream = [level.detach().requires_grad_() for level in maps], gradient.to(maps[0].dtype)
+        return lambda: torch.autograd.grad(function(maps), maps, upstream)
+
+    moved = (1 if passes == "forward" else 2) * sum(array.nbytes for array in (*pyramid, gradient))
+    row = Row(operator, "pyramid", variant_name(dtype, channels_last), passes, call(ours, pyramid), moved)
+    row.expected = call(theirs, [level.float() for level in pyramid])
+    row.peers["torchvision"] = [call(theirs, [level.contiguous() for level in pyramid])]
     return row
 
 

@@ -38,6 +38,8 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "box": Workload((2, 256, 200, 304), 4, 1024, (16, 112), 7, sampling_ratio=2),
     "c4": Workload((1, 1024, 50, 76), 16, 300, (32, 512), 14),
+    "pyramid": Workload((2, 256, 200, 304), 4, 2000, (16, 700), 7, sampling_ratio=2),
+    "masks": Workload((8, 1, 800, 1066), 1, 128, (16, 700), 28),
     "vgg": Workload((1, 512, 38, 50), 16, 300, (32, 512), 7),
     "rfcn": Workload((1, 1029, 38, 50), 16, 300, (32, 512), 7),
     "dcn": Workload((1, 256, 38, 50), 16, 300, (32, 512), 7),

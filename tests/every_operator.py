@@ -37,6 +37,9 @@ def results(given, reshape, shape=lambda array: array.shape):
     found = regionops.proposal(mask[..., :1], offset, anchors, (20, 24), post_nms_top_n=5, **options)
     return {
         "roi_align": regionops.roi_align(maps, rois, 2, sampling_ratio=2, box_grad=True, **options),
+        "multiscale_roi_align": regionops.multiscale_roi_align(
+            [maps, maps[:, ::2, ::2]], rois, 2, (1, 0.5), canonical_scale=2.5, canonical_level=1, **options
+        ),
         "roi_pool": regionops.roi_pool(maps, rois, 2, **options),
         "prroi_pool": regionops.prroi_pool(maps, rois, 2, **options),
         "ps_roi_pool": regionops.ps_roi_pool(maps, rois, 2, **options),
@@ -50,6 +53,7 @@ def results(given, reshape, shape=lambda array: array.shape):
 
 DIFFERENTIABLE = [
     "roi_align",
+    "multiscale_roi_align",
     "roi_pool",
     "prroi_pool",
     "ps_roi_pool",

@@ -55,7 +55,7 @@ def execute(kernel, options, backend, tensors, like):
         for launch in recipe.launches:
             with _patching_once():
                 launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
-    return made[: kernel.result_count]
+    return made[: recipe.result_count]
 
 
 @contextlib.contextmanager

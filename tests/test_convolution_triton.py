@@ -35,7 +35,7 @@ def test_triton_scratch_stops_growing_with_the_batch(channels, side, kernel):
     sizes = (channels, positions), (channels, side), (2 * kernel**2, positions), (kernel**2, positions)
     *maps, mask = (torch.empty(images, count, length, length, device="meta") for count, length in sizes)
     weight = torch.empty(channels, channels, kernel, kernel, device="meta")
-    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), None)
+    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), ())
     assert sum(4 * np.prod(spec.shape) for spec in recipe.allocations[5:]) < 128 << 20
 
 

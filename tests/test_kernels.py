@@ -153,7 +153,7 @@ def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_triton_kernels_compile(fresh_process, capability):
     printed = fresh_process(f"""
-        import torch
+        import regionops, torch
         from unittest import mock
         from cases import OTHER_ALIGNS, POOLINGS
         from regionops.frameworks.torch import execution
@@ -164,7 +164,7 @@ def test_the_triton_kernels_compile(fresh_process, capability):
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
             names.update(binary.name for binary in launcher.prepare(recipe, {capability}))
-            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
+            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
 
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NHWC")
         for dtype, layout in forms[::2] if {capability} == 80 else forms:
@@ -173,6 +173,11 @@ def test_the_triton_kernels_compile(fresh_process, capability):
                 boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
                 with mock.patch.object(execution, "execute", compile_only):
                     output = pooling(maps, boxes, 7, layout=layout)
+                    output.backward(torch.empty_like(output))
+            if dtype.itemsize == 4 or dtype == torch.bfloat16:
+                with mock.patch.object(execution, "execute", compile_only):
+                    ratio = 2 if layout == "NCHW" else 0
+                    output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
                     output.backward(torch.empty_like(output))
         print(*sorted(names))
     """)

@@ -10,6 +10,7 @@ from regionops.ops.proposal.api import proposal
 from regionops.ops.proposal.boxes import anchor_grid, to_rois
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.roi_average.api import prroi_pool, roi_align
+from regionops.ops.roi_average.pyramid import multiscale_roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "batched_nms",
     "deform_conv2d",
     "deform_ps_roi_pool",
+    "multiscale_roi_align",
     "nms",
     "padded_nms",
     "proposal",

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.runtime.cpu import memory
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.spec import Spec
 
 State = TypeVar("State", bound=tuple[Array, ...])
 
@@ -168,8 +167,3 @@ def varying_length(operator: str, tools: str) -> TypeError:
         f"{operator}: the length of its result depends on the data, which {tools} cannot express; "
         "padded_nms has a result of fixed shape"
     )
-
-
-def with_like(arguments: Sequence[Any], like: Spec | None) -> Sequence[Any]:
-    """The arguments for a kernel's `results` or portable function."""
-    return arguments if like is None else (*arguments, like)

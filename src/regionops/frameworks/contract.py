@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 Array = Any
 """An array of any framework."""
@@ -28,7 +28,8 @@ class Kernel:
     A kernel that computes an array's gradient may need that array's shape but not its values. It then sets
     `takes_like`, and `results` and the portable function get the array's spec as one more, last argument.
 
-    A kernel on a pyramid takes the arrays `per_level` for one level after the other, and then its `arrays`.
+    A kernel on a pyramid takes the arrays `per_level` for one level after the other, and then its `arrays`. One that
+    computes a pyramid's gradient has `result_count=None`: it takes a spec, and has a result, for each level.
     """
 
     name: str
@@ -39,7 +40,7 @@ class Kernel:
     arrays: tuple[str, ...]
     options: type
     results: Callable[..., tuple[Spec, ...]]
-    result_count: int = 1
+    result_count: int | None = 1
     takes_like: bool = False
     per_level: tuple[str, ...] = ()
 
@@ -73,9 +74,7 @@ class Kernel:
 class Run(Protocol):
     """Runs a kernel on the device, and with the backend, of the forward pass."""
 
-    def __call__(
-        self, kernel: Kernel, options: Options, *arrays: Array, like: Spec | None = None
-    ) -> Sequence[Array]: ...
+    def __call__(self, kernel: Kernel, options: Options, *arrays: Array, like: Specs = ()) -> Sequence[Array]: ...
 
 
 @dataclass(frozen=True, eq=False)

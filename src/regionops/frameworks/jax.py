@@ -13,7 +13,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
 
-from regionops.frameworks.base import Framework, State, run_on_host, varying_length, with_like
+from regionops.frameworks.base import Framework, State, run_on_host, varying_length
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.numpy import NumPyNamespace
 from regionops.frameworks.settings import checks_on_device, fall_back
@@ -21,7 +21,7 @@ from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda import launcher
 from regionops.runtime.cuda.recipe import Recipe
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 
 class JaxNamespace(NumPyNamespace):
@@ -112,7 +112,7 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
     """Cached, because JAX compiles again for every new function object."""
     varies = operator.differentiable(options)
 
-    def run(kernel: Kernel, options: Options, *arrays: Array, like: Spec | None = None) -> Sequence[Array]:
+    def run(kernel: Kernel, options: Options, *arrays: Array, like: Specs = ()) -> Sequence[Array]:
         return _run(kernel, options, backend, arrays, like)
 
     @jax.custom_vjp
@@ -144,21 +144,21 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
 @functools.lru_cache(maxsize=1024)
 def _constant(kernel: Kernel, options: Options, backend: str, *specs: Spec) -> Callable[..., Any]:
     def call(*arrays: Array) -> Sequence[Array]:
-        return _run(kernel, options, backend, [_varying_with(array, arrays) for array in arrays], None)
+        return _run(kernel, options, backend, [_varying_with(array, arrays) for array in arrays], ())
 
     kernel.results(options, *specs)
     return jax.jit(call)
 
 
-def _run(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array], like: Spec | None) -> Sequence[Array]:
+def _run(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array], like: Specs) -> Sequence[Array]:
     # Without JAX's 64-bit mode, indices are int32. Kernels write the type that they are given.
     specs = [
         spec._replace(dtype=jax.dtypes.canonicalize_dtype(spec.dtype).name)
-        for spec in kernel.results(options, *with_like([*map(_spec, arrays)], like))
+        for spec in kernel.results(options, *map(_spec, arrays), *like)
     ]
 
     def portable(*arrays: Array) -> Sequence[Array]:
-        return kernel.portable(options, JAX.namespace, *with_like(arrays, like))
+        return kernel.portable(options, JAX.namespace, *arrays, *like)
 
     if backend == "portable":
         return portable(*arrays)

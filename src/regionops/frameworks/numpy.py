@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from regionops.frameworks.base import Framework, Namespace, run_on_host, with_like
+from regionops.frameworks.base import Framework, Namespace, run_on_host
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.runtime.cpu import memory, threads
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 
 class NumPyNamespace(Namespace):
@@ -78,14 +78,14 @@ class NumPyFramework(Framework):
         kernel: Kernel,
         options: Options,
         *arrays: HostArray,
-        like: Spec | None = None,
+        like: Specs = (),
         backend: str = "auto",
         thread_count: int = 0,
     ) -> Sequence[HostArray]:
-        specs = kernel.results(options, *with_like([Spec(a.shape, _name_of(a.dtype)) for a in arrays], like))
+        specs = kernel.results(options, *[Spec(array.shape, _name_of(array.dtype)) for array in arrays], *like)
         if backend == "portable":
             with np.errstate(all="ignore"):
-                return kernel.portable(options, self.namespace, *with_like(arrays, like))
+                return kernel.portable(options, self.namespace, *arrays, *like)
         results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
         run_on_host(kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results)
         return results

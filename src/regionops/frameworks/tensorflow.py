@@ -8,12 +8,12 @@ import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from regionops.frameworks.base import Framework, Namespace, State, with_like
+from regionops.frameworks.base import Framework, Namespace, State
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.numpy import NUMPY
 from regionops.frameworks.settings import checks_on_device, fall_back
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 
 class TensorFlowNamespace(Namespace):
@@ -124,7 +124,7 @@ class TensorFlowFramework(Framework):
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        return _run(kernel, options, backend, [*map(tf.stop_gradient, arrays)], None)
+        return _run(kernel, options, backend, [*map(tf.stop_gradient, arrays)], ())
 
     def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         return [array[:length] for array in arrays]
@@ -142,13 +142,13 @@ def _operation(operator: Operator, options: Options, backend: str, tensors: Sequ
     # TensorFlow does not say which gradients it will want. In a graph it prunes the others.
     wanted = operator.differentiable(options)
 
-    def run(kernel: Kernel, options: Options, *arrays: Array, like: Spec | None = None) -> Sequence[Array]:
+    def run(kernel: Kernel, options: Options, *arrays: Array, like: Specs = ()) -> Sequence[Array]:
         return _backward_step(kernel, options, backend, arrays, like)
 
     def function(*arrays: Array) -> tuple[Sequence[Array], Callable[..., Any]]:
-        results = _run(operator.training, options, backend, arrays, None)
+        results = _run(operator.training, options, backend, arrays, ())
         kept = operator.keep(wanted, arrays, results)
-        specs = [Spec(tuple(TENSORFLOW.namespace.shape(array)), array.dtype.name) for array in arrays]
+        specs = tuple(Spec(tuple(TENSORFLOW.namespace.shape(array)), array.dtype.name) for array in arrays)
 
         def backward(gradient: Array, *_: Array) -> Sequence[Array | None]:
             return operator.backward(run, options, wanted, specs, tf.convert_to_tensor(gradient), **kept)
@@ -159,7 +159,7 @@ def _operation(operator: Operator, options: Options, backend: str, tensors: Sequ
 
 
 def _backward_step(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs
 ) -> Sequence[Array]:
     """Run a backward kernel. Its own derivatives, which would otherwise be silently zero, are the portable path's."""
 
@@ -167,7 +167,7 @@ def _backward_step(
         def backward(*gradients: Array) -> Sequence[Array | None]:
             with tf.GradientTape() as tape:
                 tape.watch([array for array in arrays if array.dtype.is_floating])
-                results = kernel.portable(options, TENSORFLOW.namespace, *with_like(arrays, like))
+                results = kernel.portable(options, TENSORFLOW.namespace, *arrays, *like)
             return list(tape.gradient(list(results), list(arrays), list(gradients)))
 
         return _run(kernel, options, backend, arrays, like), backward
@@ -175,24 +175,24 @@ def _backward_step(
     return list(tf.custom_gradient(function)(*tensors))
 
 
-def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Spec | None) -> list[Array]:
+def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs) -> list[Array]:
     for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         if tensor.shape.rank is None:
             raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
     given = [Spec(_sizes(tensor), tensor.dtype.name) for tensor in tensors]
-    specs = kernel.results(options, *with_like(given, like and _static(like)))
+    specs = kernel.results(options, *given, *map(_static, like))
 
     def portable() -> list[Array]:
-        return list(kernel.portable(options, TENSORFLOW.namespace, *with_like(tensors, like)))
+        return list(kernel.portable(options, TENSORFLOW.namespace, *tensors, *like))
 
-    def on_host(like_shape: Any, *arrays: HostArray) -> Sequence[HostArray]:
-        known_like = like and Spec(tuple(map(int, like_shape)), like.dtype)
+    def on_host(shapes: Any, *arrays: HostArray) -> Sequence[HostArray]:
+        known_like = tuple(Spec(tuple(map(int, shape)), spec.dtype) for shape, spec in zip(shapes, like, strict=True))
         thread_count = tf.config.threading.get_intra_op_parallelism_threads()
         return NUMPY.run(kernel, options, *arrays, like=known_like, thread_count=thread_count)
 
     def call_back() -> list[Array]:
-        like_shape = tf.convert_to_tensor(like.shape if like else (), tf.int64)
-        return list(tf.numpy_function(on_host, [like_shape, *tensors], [spec.dtype for spec in specs], stateful=False))
+        shapes = tf.convert_to_tensor([spec.shape for spec in like], tf.int64)
+        return list(tf.numpy_function(on_host, [shapes, *tensors], [spec.dtype for spec in specs], stateful=False))
 
     if backend == "portable":
         results = portable()
@@ -206,7 +206,7 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
         fall_back(kernel.operator, backend, "forward-mode derivatives need the portable path")
         results = portable()
     elif tf.executing_eagerly():
-        results = [*map(_from_host, on_host(like and like.shape, *map(_view, tensors)))]
+        results = [*map(_from_host, on_host([spec.shape for spec in like], *map(_view, tensors)))]
     elif backend == "kernel":
         results = call_back()
     else:

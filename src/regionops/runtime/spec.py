@@ -24,6 +24,9 @@ class Spec(NamedTuple):
         return tuple(strides)
 
 
+Specs = tuple[Spec, ...]
+
+
 def arithmetic_type(dtype: str) -> str:
     """The type of the geometry and the sums for a map stored as `dtype`."""
     return "float64" if dtype == "float64" else "float32"

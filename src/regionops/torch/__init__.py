@@ -6,13 +6,23 @@ from regionops.ops.nms.kernels import BATCHED_NMS, NMS, PADDED_NMS, SOFT_NMS
 from regionops.ops.proposal.kernels import MXNET_PROPOSAL, PROPOSAL
 from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, MXNET_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
 from regionops.ops.roi_average.api import PRROI_POOL, ROI_ALIGN
+from regionops.ops.roi_average.pyramid import MULTISCALE_ROI_ALIGN
 from regionops.ops.roi_pool.api import ROI_POOL, ROI_POOL_WITH_WINNERS
 from regionops.torch._convolution import DeformConv2d, SelfDeformConv2d
-from regionops.torch._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
+from regionops.torch._pooling import (
+    DeformPSRoIPool,
+    MultiScaleRoIAlign,
+    PrRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIPool,
+)
 
 __all__ = [
     "DeformConv2d",
     "DeformPSRoIPool",
+    "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
     "PrRoIPool",
@@ -23,6 +33,7 @@ __all__ = [
 
 _FRAMEWORK = TorchFramework(
     ROI_ALIGN,
+    MULTISCALE_ROI_ALIGN,
     PRROI_POOL,
     ROI_POOL,
     ROI_POOL_WITH_WINNERS,

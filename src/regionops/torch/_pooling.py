@@ -8,6 +8,7 @@ from regionops.ops.checks import flag, height_and_width, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.regions.arguments import OutputSize, pooling_options
 from regionops.ops.roi_average.api import prroi_pool, roi_align
+from regionops.ops.roi_average.pyramid import multiscale_roi_align, pyramid_options
 from regionops.ops.roi_pool.api import roi_pool
 
 
@@ -62,6 +63,51 @@ class RoIAlign(_Pooling):
     def extra_repr(self) -> str:
         sampling = f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}, box_grad={self.box_grad}"
         return f"{super().extra_repr()}, {sampling}"
+
+
+class MultiScaleRoIAlign(nn.Module):
+    """`regionops.multiscale_roi_align` as a module."""
+
+    def __init__(
+        self,
+        output_size: OutputSize,
+        spatial_scales: Sequence[float],
+        sampling_ratio: int = 2,
+        aligned: bool = False,
+        *,
+        canonical_scale: float = 224,
+        canonical_level: int = 4,
+        layout: str = "NCHW",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        given = output_size, spatial_scales, sampling_ratio, aligned, canonical_scale, canonical_level, layout
+        options = pyramid_options("MultiScaleRoIAlign", *given)
+        self.output_size = output_size if isinstance(output_size, int) else options[:2]
+        self.spatial_scales, self.layout, self.backend = options.spatial_scales, options.layout, backend
+        self.sampling_ratio, self.aligned = options.sampling_ratio, options.aligned
+        self.canonical_scale, self.canonical_level = options.canonical_scale, options.canonical_level
+
+    def forward(self, inputs: Sequence[Tensor], rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return multiscale_roi_align(
+            inputs,
+            rois,
+            self.output_size,
+            self.spatial_scales,
+            self.sampling_ratio,
+            self.aligned,
+            canonical_scale=self.canonical_scale,
+            canonical_level=self.canonical_level,
+            layout=self.layout,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"output_size={self.output_size}, spatial_scales={self.spatial_scales}, layout={self.layout!r}, "
+            f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}, "
+            f"canonical_scale={self.canonical_scale}, canonical_level={self.canonical_level}"
+        )
 
 
 class RoIPool(_Pooling):

@@ -36,11 +36,11 @@ class TorchFramework(Framework):
             return autograd.apply(operator, options, backend, arrays, execution.execute)
         if not torch.compiler.is_compiling() and autograd.needs_stock_operations(arrays):
             return autograd.apply_stock(operator, options, backend, arrays)
-        return autograd.dispatch(operator.forward, options, backend, arrays, None)
+        return autograd.dispatch(operator.forward, options, backend, arrays, ())
 
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         if execution.is_plain_eager(arrays) and not autograd.needs_stock_operations(arrays):
-            return execution.execute(kernel, options, backend, arrays, None)
+            return execution.execute(kernel, options, backend, arrays, ())
         return autograd.evaluate(kernel, options, backend, arrays, autograd.dispatch)
 
     def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:

@@ -11,22 +11,23 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from regionops.frameworks.base import with_like
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import NAMESPACE
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Specs
 
-Execute = Callable[[Kernel, Options, str, Sequence[Tensor], Spec | None], Sequence[Tensor]]
+Execute = Callable[[Kernel, Options, str, Sequence[Tensor], Specs], Sequence[Tensor]]
 """Computes a kernel's results and attaches no gradient."""
 
 
 def dispatch(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     """Call a kernel through the dispatcher, where tracers, modes and tensor subclasses see it."""
-    outline = () if like is None else (like.shape, like.channels_last)
+    outline: tuple[Any, ...] = (like[0].shape, like[0].channels_last) if like else ()
+    if kernel.result_count is None:
+        outline = [size for spec in like for size in spec.shape], [spec.channels_last for spec in like]
     kinds, fixed = len(kernel.per_level), len(tensors) - len(kernel.arrays)
     lists = [list(tensors[kind:fixed:kinds]) for kind in range(kinds)]
     results = getattr(torch.ops.regionops, kernel.name).default(*lists, *tensors[fixed:], *options, backend, *outline)
@@ -43,11 +44,11 @@ def apply(
         if _records_gradient(tensors):
             results: Sequence[Tensor] = _Operation.apply((operator, options, backend, execute), *tensors)
             return results
-    return execute(operator.forward, options, backend, tensors, None)
+    return execute(operator.forward, options, backend, tensors, ())
 
 
 def apply_backward(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None, execute: Execute
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs, execute: Execute
 ) -> Sequence[Tensor]:
     """Run a backward kernel, whose results may be differentiated in their turn."""
     if needs_stock_operations(tensors):
@@ -64,8 +65,8 @@ def evaluate(
     """Run a kernel for which all tensors are constants."""
     constants = [tensor.detach() for tensor in tensors]
     if not torch.compiler.is_compiling() and needs_stock_operations(constants):
-        return _run_stock(kernel, options, backend, constants, None)
-    return execute(kernel, options, backend, constants, None)
+        return _run_stock(kernel, options, backend, constants, ())
+    return execute(kernel, options, backend, constants, ())
 
 
 def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:
@@ -76,15 +77,15 @@ def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:
 
 
 def apply_stock(operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _run_stock(operator.forward, options, backend, _detach_constants(operator, options, tensors), None)
+    return _run_stock(operator.forward, options, backend, _detach_constants(operator, options, tensors), ())
 
 
 def _run_stock(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     execution.result_specs(kernel, options, tensors, like)
     fall_back(kernel.operator, backend, "torch.func and forward-mode derivatives need the portable path")
-    return kernel.portable(options, NAMESPACE, *with_like(tensors, like))
+    return kernel.portable(options, NAMESPACE, *tensors, *like)
 
 
 def _records_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -100,10 +101,10 @@ class _Operation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: tuple[Operator, Options, str, Execute], *tensors: Tensor) -> tuple[Tensor, ...]:
         operator, options, backend, execute = context.call = call
-        results = execute(operator.training, options, backend, tensors, None)
+        results = execute(operator.training, options, backend, tensors, ())
         kept = operator.keep(context.needs_input_grad[1:], tensors, results)
         context.save_for_backward(*kept.values())
-        context.names, context.specs = list(kept), [*map(execution.spec_of, tensors)]
+        context.names, context.specs = list(kept), tuple(map(execution.spec_of, tensors))
         context.set_materialize_grads(False)
         return tuple(results[: operator.forward.result_count])
 
@@ -113,7 +114,7 @@ class _Operation(torch.autograd.Function):
             return (None,) * len(context.needs_input_grad)
         operator, options, backend, _execute = context.call
 
-        def run(kernel: Kernel, options: Options, *tensors: Tensor, like: Spec | None = None) -> Sequence[Tensor]:
+        def run(kernel: Kernel, options: Options, *tensors: Tensor, like: Specs = ()) -> Sequence[Tensor]:
             if execution.is_plain_eager(tensors):
                 return apply_backward(kernel, options, backend, tensors, like, execution.execute)
             if needs_stock_operations(tensors):
@@ -127,7 +128,7 @@ class _Operation(torch.autograd.Function):
 class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, call: tuple[Kernel, Options, str, Spec | None, Execute], *tensors: Tensor
+        context: Any, call: tuple[Kernel, Options, str, Specs, Execute], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         kernel, options, backend, like, execute = context.call = call
         context.save_for_backward(*tensors)
@@ -140,7 +141,7 @@ class _Gradient(torch.autograd.Function):
         with torch.enable_grad():
             # Through fresh views, so that no path from one of these tensors to another is counted.
             tensors = [tensor.view_as(tensor) for tensor in context.saved_tensors]
-            results = kernel.portable(options, NAMESPACE, *with_like(tensors, like))
+            results = kernel.portable(options, NAMESPACE, *tensors, *like)
         variables = [tensor for tensor, asked in zip(tensors, wanted, strict=True) if asked]
         pairs = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad]
         if not pairs:

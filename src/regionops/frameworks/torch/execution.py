@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regionops.frameworks.base import run_on_host, with_like
+from regionops.frameworks.base import run_on_host
 from regionops.frameworks.contract import Kernel, Options
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
 from regionops.runtime.cuda import launcher
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
@@ -42,7 +42,7 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], channels_last)
 
 
-def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Sequence[Spec]:
+def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Spec]:
     """Check a call, and describe its results."""
     names = kernel.names(len(tensors))
     for name, tensor in zip(names, tensors, strict=True):
@@ -53,7 +53,7 @@ def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], li
             )
         if tensor.layout != torch.strided:
             raise TypeError(f"{kernel.operator}: {name} must be a dense tensor, got {tensor.layout}")
-    return kernel.results(options, *with_like([*map(spec_of, tensors)], like))
+    return kernel.results(options, *map(spec_of, tensors), *like)
 
 
 def allocate(spec: Spec, device: torch.device) -> Tensor:
@@ -61,9 +61,7 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
     return torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=device, memory_format=memory_format)
 
 
-def execute(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
-) -> Sequence[Tensor]:
+def execute(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
     """The kernel's results. Gradients are the caller's business."""
     first = tensors[0]
     if first.is_cuda and backend != "portable":
@@ -83,7 +81,7 @@ def execute(
     if backend != "portable":
         fall_back(kernel.operator, backend, f"there are no kernels for {first.device.type} devices")
     with torch.no_grad():
-        results = list(kernel.portable(options, NAMESPACE, *with_like(tensors, like)))
+        results = list(kernel.portable(options, NAMESPACE, *tensors, *like))
     return [
         result.contiguous(memory_format=torch.channels_last) if spec.channels_last else result
         for result, spec in zip(results, specs, strict=True)
@@ -105,21 +103,19 @@ def _view(tensor: Tensor) -> HostArray:
     return tensor.numpy(force=True)
 
 
-def _launch(
-    kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None, index: int
-) -> Sequence[Tensor]:
+def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Sequence[Tensor]:
     addresses = [tensor.data_ptr() for tensor in tensors]
     forms = [
         (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0)
         for tensor, address in zip(tensors, addresses, strict=True)
     ]
     key = (kernel, options, like, *forms)
-    plan, device, allocations = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
+    plan, device, allocations, result_count = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
     # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
     made = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in allocations]
     addresses += [tensor.data_ptr() for tensor in made]
     plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
-    return made[: kernel.result_count]
+    return made[:result_count]
 
 
 # Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once.
@@ -128,17 +124,18 @@ _MAX_PLANS = 2048
 
 
 def _make_plan(
-    key: object, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None, index: int
+    key: object, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int
 ) -> Any:
     recipe = record(kernel, options, tensors, like)
     allocations = [(spec.shape, spec.strides(), DTYPES[spec.dtype]) for spec in recipe.allocations]
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
-    entry = _plans[key] = launcher.Plan(recipe, launcher.device(index)), tensors[0].device, allocations
+    plan = launcher.Plan(recipe, launcher.device(index))
+    entry = _plans[key] = plan, tensors[0].device, allocations, recipe.result_count
     return entry
 
 
-def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Spec | None) -> Recipe:
+def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Recipe:
     specs = result_specs(kernel, options, tensors, like)
     arrays = [(spec_of(t), t.stride(), t.data_ptr() % POINTER_ALIGNMENT == 0) for t in tensors]
     return Recipe(functools.partial(kernel.cuda, options), arrays, specs)

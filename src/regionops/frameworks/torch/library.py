@@ -14,7 +14,7 @@ from torch import Tensor
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.torch import autograd, execution
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 _library: Any = torch.library.Library("regionops", "DEF")
 
@@ -46,6 +46,8 @@ def _schema(kernel: Kernel) -> str:
     """Exported models store this, so it may only ever gain arguments with defaults at its end."""
     arguments = [f"Tensor[] {name}" for name in kernel.per_level] + [f"Tensor {name}" for name in kernel.arrays]
     arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(kernel.options).items()]
+    if kernel.result_count is None:
+        return f"{kernel.name}({', '.join(arguments)}, str backend, SymInt[] shapes, bool[] channels_last) -> Tensor[]"
     arguments += ["str backend", *(["SymInt[] shape", "bool channels_last"] if kernel.takes_like else [])]
     return f"{kernel.name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * kernel.result_count)})"
 
@@ -72,34 +74,41 @@ def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., 
         backend, *outline = arguments[options_stop:]
         if backend not in ("auto", "kernel", "portable"):
             raise ValueError(f"{kernel.operator}: backend must be 'auto', 'kernel' or 'portable', got {backend!r}")
-        like = Spec(tuple(outline[0]), DTYPE_NAMES[tensors[0].dtype], outline[1]) if outline else None
+        like = _specs(kernel, DTYPE_NAMES[tensors[0].dtype], *outline) if outline else ()
         results = execute(kernel, options, backend, tensors, like)
+        if kernel.result_count is None:
+            return list(results)
         return results[0] if kernel.result_count == 1 else tuple(results)
 
     return call
 
 
+def _specs(kernel: Kernel, dtype: str, sizes: Sequence[int], channels_last: Any) -> Specs:
+    """A pyramid's shapes come one after the other."""
+    if kernel.result_count is not None:
+        return (Spec(tuple(sizes), dtype, channels_last),)
+    return tuple(Spec(tuple(sizes[4 * level : 4 * level + 4]), dtype, flag) for level, flag in enumerate(channels_last))
+
+
 def _as_forward(
-    operator: Operator, kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+    operator: Operator, kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     return autograd.apply(operator, options, backend, tensors, _dispatch_below_autograd)
 
 
 def _as_constant(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     return autograd.evaluate(kernel, options, backend, tensors, _dispatch_below_autograd)
 
 
 def _dispatch_below_autograd(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
         return autograd.dispatch(kernel, options, backend, tensors, like)
 
 
-def _fake(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
-) -> Sequence[Tensor]:
+def _fake(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
     specs = execution.result_specs(kernel, options, tensors, like)
     return [execution.allocate(spec, tensors[0].device) for spec in specs]

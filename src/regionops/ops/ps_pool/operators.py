@@ -12,7 +12,7 @@ from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, MXNetOpti
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import FARTHEST
 from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 _PACKAGE = "regionops.ops.ps_pool"
 _DEFORM = "deform_ps_roi_pool"
@@ -66,9 +66,9 @@ def _rigid(name: str, operator: str, options_type: type[PositionSensitive]) -> O
         return {"boxes": arrays[1]}
 
     def backward(
-        run: Run, options: Any, wanted: Sequence[bool], specs: Sequence[Spec], gradient: Array, boxes: Array
+        run: Run, options: Any, wanted: Sequence[bool], specs: Specs, gradient: Array, boxes: Array
     ) -> tuple[Array, None]:
-        return run(to_map, options, gradient, boxes, like=specs[0])[0], None
+        return run(to_map, options, gradient, boxes, like=specs[:1])[0], None
 
     return Operator(forward, forward, (to_map,), lambda options: (True, False), keep, backward)
 
@@ -135,14 +135,14 @@ def _backward(
     run: Run,
     options: DeformOptions,
     wanted: Sequence[bool],
-    specs: Sequence[Spec],
+    specs: Specs,
     gradient: Array,
     boxes: Array,
     offset: Array,
     input: Array = None,
 ) -> tuple[Array | None, None, Array | None]:
     return (
-        run(_TO_MAP, options, gradient, boxes, offset, like=specs[0])[0] if wanted[0] else None,
+        run(_TO_MAP, options, gradient, boxes, offset, like=specs[:1])[0] if wanted[0] else None,
         None,
         run(_TO_OFFSET, options, gradient, input, boxes, offset)[0] if wanted[2] else None,
     )

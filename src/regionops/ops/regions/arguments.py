@@ -119,13 +119,13 @@ def _check_image_indices(operator: str, indices: Any, images: int) -> None:
         )
 
 
-def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Spec:
-    """Check a pooling call, and describe its result."""
+def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
+    """Check a pooling call, and describe its result. `argument` is what errors call the map."""
     _check_options(operator, options)
     if len(input.shape) != 4:
-        raise ValueError(f"{operator}: input must have shape ({', '.join(options.layout)}), got {input.shape}")
+        raise ValueError(f"{operator}: {argument} must have shape ({', '.join(options.layout)}), got {input.shape}")
     if input.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{operator}: input must be float32, float64, float16 or bfloat16, got {input.dtype}")
+        raise TypeError(f"{operator}: {argument} must be float32, float64, float16 or bfloat16, got {input.dtype}")
     if len(boxes.shape) != 2 or differs(boxes.shape[1], 5):
         hint = "; put the image index in column 0, or pass a list" if boxes.shape[1:] == (4,) else ""
         raise ValueError(f"{operator}: boxes must have shape (K, 5), got {boxes.shape}{hint}")
@@ -136,13 +136,13 @@ def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec) -> Sp
     images, channels, height, width = map_sizes(input.shape, options.layout)
     count, bins = boxes.shape[0], (options.pooled_height, options.pooled_width)
     if known(height, width) and height * width == 0 and differs(count, 0):
-        raise ValueError(f"{operator}: input must have at least one cell to pool from, got {input.shape}")
+        raise ValueError(f"{operator}: {argument} must have at least one cell to pool from, got {input.shape}")
     for subject, sizes, limit in (
-        ("images in input", (images,), MAX_IMAGES),
-        ("channels in input", (channels,), MAX_COUNT),
-        ("rows in input", (height,), MAX_MAP_SIDE),
-        ("columns in input", (width,), MAX_MAP_SIDE),
-        ("cells in an image of input", (height, width), MAX_COUNT),
+        (f"images in {argument}", (images,), MAX_IMAGES),
+        (f"channels in {argument}", (channels,), MAX_COUNT),
+        (f"rows in {argument}", (height,), MAX_MAP_SIDE),
+        (f"columns in {argument}", (width,), MAX_MAP_SIDE),
+        (f"cells in an image of {argument}", (height, width), MAX_COUNT),
         ("bins in all boxes together", (count, *bins), MAX_COUNT),
     ):
         if known(*sizes) and math.prod(sizes) > limit:

@@ -58,11 +58,12 @@ def run_jobs(
     *arguments: Any,
     writes_maps: bool = False,
     extra_tiles: tuple[type, ...] = (),
+    only: HostArray | None = None,
 ) -> None:
     """Call `work(first, last, groups, lanes, space, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
 
     `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `space` has room for any group's slab, and
-    starts as zeros if the jobs write the maps. Each tile has room for one box's bins.
+    starts as zeros if the jobs write the maps. Each tile has room for one box's bins. `only` flags the boxes to take.
     """
     dtype: Any = np.float64 if maps.dtype == np.float64 else np.float32
     lanes = slabs.lanes_for(maps.shape[1], np.dtype(dtype).itemsize)
@@ -71,10 +72,12 @@ def run_jobs(
     if thread_count > 1:
         sides = regions.reach[:, :, 1] - regions.reach[:, :, 0]
         covered += int(sides[:, 0].astype(np.int64) @ sides[:, 1]) * maps.shape[1]
-    thread_count = threads.worth_using(thread_count, tiles.size + covered)
+    order = np.lexsort((regions.reach[:, 0, 0], regions.images))
+    if only is not None:
+        order = order[only[order]]
+    thread_count = threads.worth_using(thread_count, len(order) * math.prod(tiles.shape[1:]) + covered)
     pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
-    order = np.lexsort((regions.reach[:, 0, 0], regions.images))
     table = np.empty((len(maps) * pieces if writes_maps else len(order), 8), np.int64)
     groups = Groups(order, regions.reach, table)
     if writes_maps:

@@ -9,8 +9,8 @@ from regionops.frameworks.settings import resolve_backend
 from regionops.ops import checks
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import Boxes, OutputSize
-from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO, AlignOptions, Averaging, PreciseOptions
-from regionops.runtime.spec import Spec
+from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO, AlignOptions, PreciseOptions, SingleMap
+from regionops.runtime.spec import Spec, Specs
 
 Map = TypeVar("Map")
 
@@ -108,19 +108,21 @@ def prroi_pool(
     return cast(Map, framework.apply(PRROI_POOL, options, resolve_backend(name, backend), input, boxes)[0])
 
 
-def _operator(name: str, options_type: type[Averaging]) -> Operator:
-    def pooled(options: Averaging, input: Spec, boxes: Spec) -> tuple[Spec]:
-        if isinstance(options, AlignOptions) and options.sampling_ratio > MAX_SAMPLING_RATIO:
-            raise ValueError(
-                f"{name}: sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {options.sampling_ratio}"
-            )
-        return (arguments.pooled_spec(name, options, input, boxes),)
+def pooled_spec(name: str, options: SingleMap, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
+    if isinstance(options, AlignOptions) and options.sampling_ratio > MAX_SAMPLING_RATIO:
+        raise ValueError(f"{name}: sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {options.sampling_ratio}")
+    return arguments.pooled_spec(name, options, input, boxes, argument)
 
-    def like_map(options: Averaging, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
+
+def _operator(name: str, options_type: type[SingleMap]) -> Operator:
+    def pooled(options: SingleMap, input: Spec, boxes: Spec) -> tuple[Spec]:
+        return (pooled_spec(name, options, input, boxes),)
+
+    def like_map(options: SingleMap, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
         checks.check_matches(name, "gradient", gradient, *pooled(options, like, boxes))
         return (like,)
 
-    def like_boxes(options: Averaging, gradient: Spec, input: Spec, boxes: Spec) -> tuple[Spec]:
+    def like_boxes(options: SingleMap, gradient: Spec, input: Spec, boxes: Spec) -> tuple[Spec]:
         checks.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))
         return (Spec(boxes.shape, boxes.dtype),)
 
@@ -137,7 +139,7 @@ def _operator(name: str, options_type: type[Averaging]) -> Operator:
         f"_{name}_box_gradient", function="box_gradient", arrays=("gradient", "input", "boxes"), results=like_boxes
     )
 
-    def differentiable(options: Averaging) -> tuple[bool, bool]:
+    def differentiable(options: SingleMap) -> tuple[bool, bool]:
         return True, isinstance(options, PreciseOptions) or options.box_grad
 
     def keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:
@@ -146,15 +148,15 @@ def _operator(name: str, options_type: type[Averaging]) -> Operator:
 
     def backward(
         run: Run,
-        options: Averaging,
+        options: SingleMap,
         wanted: Sequence[bool],
-        specs: Sequence[Spec],
+        specs: Specs,
         gradient: Array,
         boxes: Array,
         input: Array = None,
     ) -> tuple[Array | None, Array | None]:
         return (
-            run(to_map, options, gradient, boxes, like=specs[0])[0] if wanted[0] else None,
+            run(to_map, options, gradient, boxes, like=specs[:1])[0] if wanted[0] else None,
             run(to_boxes, options, gradient, input, boxes)[0] if wanted[1] else None,
         )
 

@@ -1,10 +1,12 @@
 """RoI align and precise RoI pooling in stock tensor operations."""
 
 import math
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from regionops.frameworks.base import Namespace
 from regionops.frameworks.contract import Array
+from regionops.ops.checks import map_sizes
 from regionops.ops.regions import portable as common
 from regionops.ops.regions.portable import Regions, across, as_cells, cell_numbers, down, for_each_cell
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, AlignOptions, Averaging
@@ -29,10 +31,10 @@ class Axis:
     """The taps of all boxes along the rows (axis 0) or the columns (axis 1)."""
 
     def __init__(self, xp: Namespace, options: Averaging, regions: Regions, axis: int) -> None:
-        self.xp, self.rule, self.scale = xp, options.rule(), options.spatial_scale
+        self.xp, self.rule, self.scale = xp, options.rule(), options.levels()[0].scale
         self.bins = (options.pooled_height, options.pooled_width)[axis]
         start, end = (side - self.rule.offset for side in regions.ends[axis])
-        self.length = xp.number(regions.sizes[2 + axis], start)
+        self.length = regions.lengths[axis]
         self.stretches = end - start >= self.rule.smallest_extent
         size = common.bin_size(xp, xp.clip(end - start, self.rule.smallest_extent), self.bins)
         self.numbers = xp.arange(self.bins, start)
@@ -122,13 +124,14 @@ class Axis:
         return terms
 
 
-def forward(options: Averaging, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
+def forward(options: Averaging, xp: Namespace, *arrays: Array) -> tuple[Array]:
+    *inputs, boxes = arrays
     dtype = xp.dtype(boxes)
-    regions, rows, columns = _geometry(options, xp, boxes, xp.shape(input))
-    cells = table = as_cells(xp, regions, input, options.layout, dtype)
+    regions, rows, columns = _geometry(options, xp, boxes, *map(xp.shape, inputs))
+    cells = table = as_cells(xp, inputs, options.layout, dtype)
     # Automatic derivatives by the boxes need the cells that have a slope but no weight. Those are read from a copy
     # that has no NaN to spread.
-    has_slopes = not isinstance(options, AlignOptions) or options.box_grad
+    has_slopes = options.box_grad if isinstance(options, AlignOptions) else options.rule().precise
     if has_slopes:
         table = xp.concatenate([cells, xp.where(xp.isfinite(cells), cells, 0)], 0)
 
@@ -145,13 +148,14 @@ def forward(options: Averaging, xp: Namespace, input: Array, boxes: Array) -> tu
     shape = xp.shape(boxes)[0], options.pooled_height, options.pooled_width, regions.sizes[1]
     (pooled,) = for_each_cell(xp, (rows.count, columns.count), add_cell, (xp.full(shape, 0, dtype, boxes),))
     pooled = xp.where(down(regions.broken), math.nan, pooled)
-    return (common.in_layout(xp, pooled, options.layout, xp.dtype(input)),)
+    return (common.in_layout(xp, pooled, options.layout, xp.dtype(inputs[0])),)
 
 
-def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Array, like: Spec) -> tuple[Array]:
+def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Array, *like: Spec) -> tuple[Array, ...]:
     dtype = xp.dtype(boxes)
-    regions, rows, columns = _geometry(options, xp, boxes, like.shape)
-    images, channels, height, width = regions.sizes
+    regions, rows, columns = _geometry(options, xp, boxes, *(spec.shape for spec in like))
+    pyramid = [map_sizes(spec.shape, options.layout) for spec in like]
+    starts = [0, *accumulate(images * height * width for images, _, height, width in pyramid)]
     upstream = common.channels_last(xp, gradient, options.layout, dtype)
 
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
@@ -160,16 +164,19 @@ def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Arra
         shares = shares * (down(row.weight) * across(column.weight))
         return (xp.scatter_add(state[0], cell_numbers(xp, regions, row.cell, column.cell), shares),)
 
-    zeros = xp.full((images * height * width + 1, channels), 0, dtype, boxes)
+    zeros = xp.full((starts[-1] + 1, regions.sizes[1]), 0, dtype, boxes)
     (cells,) = for_each_cell(xp, (rows.count, columns.count), add_cell, (zeros,))
-    maps = xp.reshape(cells[:-1], (images, height, width, channels))
-    return (common.in_layout(xp, maps, options.layout, like.dtype),)
+    results = []
+    for (start, stop), (images, channels, height, width) in zip(pairwise(starts), pyramid, strict=True):
+        maps = xp.reshape(cells[start:stop], (images, height, width, channels))
+        results.append(common.in_layout(xp, maps, options.layout, like[0].dtype))
+    return tuple(results)
 
 
 def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Array, boxes: Array) -> tuple[Array]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, xp.shape(input))
-    cells = as_cells(xp, regions, input, options.layout, dtype)
+    cells = as_cells(xp, [input], options.layout, dtype)
     upstream = common.channels_last(xp, gradient, options.layout, dtype)
 
     def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
@@ -188,6 +195,6 @@ def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Arra
     return (xp.concatenate([xp.full((count, 1), 0, dtype, boxes), corners], 1),)
 
 
-def _geometry(options: Averaging, xp: Namespace, boxes: Array, map_shape: Any) -> tuple[Regions, Axis, Axis]:
-    regions = common.read_boxes(xp, boxes, options.spatial_scale, map_shape, options.layout)
+def _geometry(options: Averaging, xp: Namespace, boxes: Array, *shapes: Any) -> tuple[Regions, Axis, Axis]:
+    regions = common.read_pyramid_boxes(xp, boxes, options.levels(), shapes, options.layout)
     return regions, Axis(xp, options, regions, 0), Axis(xp, options, regions, 1)

@@ -9,7 +9,7 @@ from regionops.frameworks.settings import resolve_backend
 from regionops.ops import checks
 from regionops.ops.regions import arguments
 from regionops.ops.regions.arguments import Boxes, OutputSize
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Spec, Specs
 
 Map = TypeVar("Map")
 
@@ -141,15 +141,9 @@ def _keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Arr
 
 
 def _backward(
-    run: Run,
-    options: PoolOptions,
-    wanted: Sequence[bool],
-    specs: Sequence[Spec],
-    gradient: Array,
-    boxes: Array,
-    winners: Array,
+    run: Run, options: PoolOptions, wanted: Sequence[bool], specs: Specs, gradient: Array, boxes: Array, winners: Array
 ) -> tuple[Array, None]:
-    return run(_TO_MAP, options, gradient, boxes, winners, like=specs[0])[0], None
+    return run(_TO_MAP, options, gradient, boxes, winners, like=specs[:1])[0], None
 
 
 ROI_POOL = Operator(_FORWARD, _WITH_WINNERS, (_TO_MAP,), _differentiable, _keep, _backward)

@@ -43,7 +43,7 @@ def forward_with_winners(
     options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer, winners: Buffer | None
 ) -> None:
     pooled = channels_first(pooled, options.layout)
-    maps = for_gathering(recipe, channels_first(input, options.layout), pooled)
+    (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], pooled)
     results = as_maps(pooled), as_maps(channels_first(winners, "NHWC") if winners else pooled)
     arguments = as_maps(maps), as_boxes(boxes, options.spatial_scale), *results
     _SHARES.pick(maps, pooled).launch(recipe, take_maxima, pooled, *arguments, WITH_WINNERS=winners is not None)
@@ -62,7 +62,7 @@ def map_gradient(
     # Every bin is compared with every cell of its tile, so tiles are small.
     tiling = Tiling(height=4, width=4, channels=min(next_power_of_two(channels), 32), bins=16, warps=4)
     arguments = as_maps(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(maps)
-    tiling.launch(recipe, reward_winners, maps, gradient, bands, *arguments)
+    tiling.launch(recipe, reward_winners, [maps], gradient, bands, *arguments)
 
 
 @jit
@@ -147,7 +147,9 @@ def reward_winners(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
-    image, tile_row, tile_column, channel = own_tile(index, maps.images, BLOCK_CHANNELS)
+    image, tile_row, tile_column, channel = own_tile(
+        tl.program_id(0), maps.images, index.tile_rows, index.tile_columns, BLOCK_CHANNELS
+    )
     cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
     row = tile_row * TILE_HEIGHT + tl.arange(0, cells) // TILE_WIDTH
     column = tile_column * TILE_WIDTH + tl.arange(0, cells) % TILE_WIDTH

@@ -18,7 +18,7 @@ def forward(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> 
 def forward_with_winners(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array, Array]:
     dtype = xp.dtype(boxes)
     regions = common.read_boxes(xp, boxes, options.spatial_scale, xp.shape(input), options.layout)
-    cells = common.as_cells(xp, regions, input, options.layout, dtype)
+    cells = common.as_cells(xp, [input], options.layout, dtype)
     top, heights = _bins(xp, regions, 0, options.pooled_height)
     left, widths = _bins(xp, regions, 1, options.pooled_width)
 

@@ -102,7 +102,7 @@ class Recipe:
         self.launches: list[Launch] = []
         self._given = write, arrays, results
         self._contrary = contrary
-        self.slot_count = len(arrays)
+        self.slot_count, self.result_count = len(arrays), len(results)
         buffers = [
             Buffer(slot, spec.shape, strides, spec.dtype, aligned)
             for slot, (spec, strides, aligned) in enumerate(arrays)

@@ -53,7 +53,7 @@ class _Gathering:
         # With several positions, a class's channels lie apart in either layout.
         are_adjacent = self.maps.shape[1] == outputs and channels >= 8
         if are_adjacent:
-            self.maps = for_gathering(recipe, self.maps, self.pooled)
+            (self.maps,) = for_gathering(recipe, [self.maps], self.pooled)
         share = blocks.SHARES[kind, "channels last" if are_adjacent and is_channels_last(self.maps) else "planar"]
         lanes = min(share.lanes, next_power_of_two(channels))
         groups = min(share.groups, next_power_of_two(channels) // lanes)

@@ -1,6 +1,7 @@
 """Maps, boxes and results as kernel arguments."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -84,17 +85,19 @@ def as_boxes(buffer: Buffer, scale: float) -> Boxes:
     return Boxes(buffer, buffer.shape[0], box_stride, column_stride, Scalar(scale, buffer.dtype))
 
 
-def for_gathering(recipe: Recipe, maps: Buffer, pooled: Buffer) -> Buffer:
-    """The maps, or a channels-last copy if that pays.
+def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> list[Buffer]:
+    """Each level's maps, or channels-last copies if that pays.
 
-    On an H100 the copy costs about as much for each cell as it saves for each bin.
+    On an H100 a copy costs about as much for each cell as it saves for each bin.
     """
-    images, _, height, width = maps.shape
     count, _, bin_rows, bin_columns = pooled.shape
-    if is_ready_to_gather(maps):
-        return maps
-    if not recipe.either(count * bin_rows * bin_columns > images * height * width):
-        return maps
+    cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
+    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(count * bin_rows * bin_columns > cells):
+        return list(pyramid)
+    return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
+
+
+def _channels_last_copy(recipe: Recipe, maps: Buffer) -> Buffer:
     copy = recipe.allocate(maps.shape, maps.dtype, channels_last=True)
     launch_copy(recipe, as_maps(maps), as_maps(copy))
     return copy
@@ -123,11 +126,19 @@ def copy_maps(source: Maps, target: Maps, BLOCK: tl.constexpr) -> None:
 @jit
 def element(maps: Maps, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to a tile whose first axis runs over cells and whose last runs over adjacent channels."""
+    return element_in(maps, maps.channels_last, image, channel, row, column)
+
+
+@jit
+def element_in(
+    maps: tl.tuple, CHANNELS_LAST: tl.constexpr, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """`element`, for anything with the data and strides of `Maps`. No constant survives being returned in a tuple."""
     plane = maps.data + image * maps.image_stride + channel * maps.channel_stride
     places = plane + (row * maps.row_stride + column * maps.column_stride)
     # Triton deals out threads along the axis it believes densest, then the next, and its versions break ties
     # differently. Claiming pairs along the first axis settles that. No load gets wider, for lack of alignment.
-    run: tl.constexpr = places.shape[len(places.shape) - 1] if maps.channels_last else 1
+    run: tl.constexpr = places.shape[len(places.shape) - 1] if CHANNELS_LAST else 1
     return tl.max_contiguous(places, [2, run] if len(places.shape) == 2 else [2, 1, run])
 
 

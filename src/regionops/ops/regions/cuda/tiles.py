@@ -5,6 +5,8 @@ atomics and no zeroing, and gives the same bits every time. The bins are numbere
 block of them is full however few each box has.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -46,6 +48,7 @@ class TileIndex(NamedTuple):
     box_count: Any
     tile_rows: Any
     tile_columns: Any
+    """The most that a level has, like `tile_rows`."""
 
 
 class Tiling(NamedTuple):
@@ -59,12 +62,19 @@ class Tiling(NamedTuple):
     warps: int
 
     def launch(
-        self, recipe: Recipe, kernel: Any, maps: Buffer, pooled: Buffer, bands: Bands, *arguments: Any, **constants: Any
+        self,
+        recipe: Recipe,
+        kernel: Any,
+        pyramid: Sequence[Buffer],
+        pooled: Buffer,
+        bands: Bands,
+        *arguments: Any,
+        **constants: Any,
     ) -> None:
-        """Index the tiles, and run `kernel(index, *arguments)` on them."""
-        images, channels, height, width = maps.shape
-        count, _, bin_rows, bin_columns = pooled.shape
-        tile_rows, tile_columns = ceil_divide(height, self.height), ceil_divide(width, self.width)
+        """Index the tiles of all levels, and run `kernel(index, *arguments)` on them."""
+        batch, (count, channels, bin_rows, bin_columns) = pyramid[0].shape[0], pooled.shape
+        grids = [(ceil_divide(maps.shape[2], self.height), ceil_divide(maps.shape[3], self.width)) for maps in pyramid]
+        images, (tile_rows, tile_columns) = batch * len(pyramid), map(max, zip(*grids, strict=True))
         spans = recipe.allocate((images, 2), "int32")
         ranges = recipe.allocate((tile_rows + tile_columns, count), "int32")
         index = TileIndex(bands.images, spans, ranges, Scalar(count, "int32"), tile_rows, tile_columns)
@@ -78,7 +88,7 @@ class Tiling(NamedTuple):
         recipe.launch(index_tiles, images + range_programs, index, bands, images, BLOCK=_RANGE_BLOCK, **sizes)
         recipe.launch(
             kernel,
-            images * tile_rows * tile_columns * ceil_divide(channels, self.channels),
+            batch * sum(map(math.prod, grids)) * ceil_divide(channels, self.channels),
             index,
             *arguments,
             warps=self.warps,
@@ -144,13 +154,14 @@ def _find_range(
 
 
 @jit
-def own_tile(index: TileIndex, images: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
-    """This program's image, row and column of tiles, and channels. Channels change slowest, for L2's sake."""
-    program = tl.program_id(0)
-    line = program // index.tile_columns
-    plane = line // index.tile_rows
+def own_tile(
+    program: tl.tensor, images: tl.tensor, tile_rows: tl.tensor, tile_columns: tl.tensor, BLOCK_CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """A program's image, row and column of tiles, and channels. Channels change slowest, for L2's sake."""
+    line = program // tile_columns
+    plane = line // tile_rows
     channel = plane // images * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    return plane % images, line % index.tile_rows, program % index.tile_columns, channel
+    return plane % images, line % tile_rows, program % tile_columns, channel
 
 
 @jit
@@ -200,8 +211,7 @@ def take_bins(
     queue: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """For some places in the queue: whether there is a bin, and its box, row and column."""
-    # A pipelined loop runs this for steps beyond its last, and Triton guards only the loads there, not a gather.
-    bin = tl.gather(queue, start % QUEUE.value + tl.arange(0, COUNT), 0)
+    bin = tl.gather(queue, start + tl.arange(0, COUNT), 0)
     return bin >= 0, bin // (BIN_ROWS * BIN_COLUMNS), bin // BIN_COLUMNS % BIN_ROWS, bin % BIN_COLUMNS
 
 

@@ -1,11 +1,13 @@
 """RoI align and precise RoI pooling on the CPU, one vector of channels at a time."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import Groups, channels_first, job_of, rows_of, run_jobs
+from regionops.ops.regions.arguments import BROKEN, PADDING
+from regionops.ops.regions.cpu import Groups, Regions, channels_first, job_of, rows_of, run_jobs
 from regionops.ops.roi_average.cpu.taps import Taps, find_taps
-from regionops.ops.roi_average.options import Averaging
+from regionops.ops.roi_average.options import Averaging, SingleMap
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -18,23 +20,41 @@ from regionops.runtime.spec import ceil_divide
 _LONG_ROW = 16
 
 
-def forward(options: Averaging, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
-    maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
-    regions, taps = find_taps(options, boxes, maps.shape)
-    run_jobs(average_bins, threads, regions, maps, pooled, taps)
+def forward(options: Averaging, threads: int, *arrays: HostArray) -> None:
+    *inputs, boxes, pooled = arrays
+    pooled = channels_first(pooled, options.layout)
+    for maps, regions, taps, only in _levels(options, inputs, boxes):
+        run_jobs(average_bins, threads, regions, maps, pooled, taps, only=only)
 
 
-def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray) -> None:
-    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    regions, taps = find_taps(options, boxes, maps.shape)
-    run_jobs(spread_bins, threads, regions, maps, gradient, taps, writes_maps=True)
+def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, *results: HostArray) -> None:
+    gradient = channels_first(gradient, options.layout)
+    for maps, regions, taps, only in _levels(options, results, boxes):
+        run_jobs(spread_bins, threads, regions, maps, gradient, taps, writes_maps=True, only=only)
+
+
+def _levels(
+    options: Averaging, pyramid: Sequence[HostArray], boxes: HostArray
+) -> Iterator[tuple[HostArray, Regions, Taps, HostArray | None]]:
+    """Each level's maps, with the taps of its boxes, and flags for those unless it has them all."""
+    levels = options.levels()
+    if len(levels) > 1:
+        with np.errstate(all="ignore"):
+            areas = (boxes[:, 3] - boxes[:, 1]) * (boxes[:, 4] - boxes[:, 2])
+        chosen = np.sum([areas >= boxes.dtype.type(level.least_area) for level in levels[1:]], 0)
+    for number, level in enumerate(levels):
+        maps, own, only = channels_first(pyramid[number], options.layout), boxes, None
+        if len(levels) > 1:
+            only = chosen == number
+            own = np.where(only[:, None], boxes, boxes.dtype.type(PADDING))
+        yield maps, *find_taps(options, level.scale, own, maps.shape), only
 
 
 def box_gradient(
-    options: Averaging, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
+    options: SingleMap, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
-    regions, taps = find_taps(options, boxes, maps.shape, with_slopes=True)
+    regions, taps = find_taps(options, options.spatial_scale, boxes, maps.shape, with_slopes=True)
     lanes = slabs.lanes_for(maps.shape[1], boxes.itemsize)
     shares = np.zeros((ceil_divide(maps.shape[1], lanes), len(boxes), 5), boxes.dtype)
     # One register's worth of lanes, so that the seven running sums stay in registers.

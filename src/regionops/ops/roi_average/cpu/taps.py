@@ -32,10 +32,10 @@ class Axis(NamedTuple):
 
 
 def find_taps(
-    options: Averaging, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
+    options: Averaging, scale: float, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
 ) -> tuple[Regions, Taps]:
     rule, bins = options.rule(), (options.pooled_height, options.pooled_width)
-    geometry = boxes, boxes.dtype.type(options.spatial_scale), rule, bins, map_shape
+    geometry = boxes, boxes.dtype.type(scale), rule, bins, map_shape
     regions = Regions.empty(len(boxes))
     capacity = _count_taps(*geometry, regions.images)
     taps = Taps(

@@ -2,17 +2,9 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import (
-    Boxes,
-    Maps,
-    as_boxes,
-    as_maps,
-    channels_first,
-    element,
-    for_gathering,
-    load_box,
-)
+from regionops.ops.regions.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
 from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
+from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_of, load_box_and_level
 from regionops.ops.roi_average.cuda.weights import (
     Weights,
     count_taps,
@@ -33,31 +25,40 @@ _SAMPLE_SHARES = Shares(Share(64, 1, 16, 4), Share(32, 2, 32, 4), Share(8, 2, 12
 _BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 32, 4), Share(32, 2, 32, 4))
 
 
-def forward(options: Averaging, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
-    pooled = channels_first(pooled, options.layout)
-    maps = for_gathering(recipe, channels_first(input, options.layout), pooled)
-    rule, regions = options.rule(), as_boxes(boxes, options.spatial_scale)
+def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
+    *inputs, boxes, pooled = buffers
+    pooled, rule = channels_first(pooled, options.layout), options.rule()
+    pyramid = for_gathering(recipe, [channels_first(input, options.layout) for input in inputs], pooled)
+    maps = as_finest(pyramid), as_coarser(options, pyramid)
     if 0 < rule.samples <= _MOST_INLINE_SAMPLES:
-        arguments = as_maps(maps), regions, as_constants(rule), as_maps(pooled)
-        _SAMPLE_SHARES.pick(maps, pooled).launch(recipe, average_samples, pooled, *arguments)
+        arguments = as_boxes(boxes, options.levels()[0].scale), as_constants(rule), as_maps(pooled)
+        _SAMPLE_SHARES.pick(pyramid[0], pooled).launch(recipe, average_samples, pooled, *maps, *arguments)
     else:
-        weights = tabulate(recipe, rule, regions, maps, pooled)
-        _BAND_SHARES.pick(maps, pooled).launch(recipe, average_bands, pooled, as_maps(maps), weights, as_maps(pooled))
+        weights = tabulate(recipe, options, boxes, pyramid, pooled)
+        _BAND_SHARES.pick(pyramid[0], pooled).launch(recipe, average_bands, pooled, *maps, weights, as_maps(pooled))
 
 
 @jit
 def average_samples(
-    share: Share, maps: Maps, boxes: Boxes, rule: Rule, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
+    share: Share,
+    maps: Maps,
+    coarser: tl.tuple,
+    boxes: Boxes,
+    rule: Rule,
+    pooled: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """A few samples a bin, whose weights cost less to work out than to look up."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, boxes.total, bins)
-    image, top, left, bottom, right = load_box(boxes, box, maps.images)
+    level, image, top, left, bottom, right = load_box_and_level(boxes, box, maps.images, coarser)
+    layer = layer_of(level, maps, coarser)
     top, bin_height, _ = divide_axis(rule, top, bottom, BIN_ROWS)
     left, bin_width, _ = divide_axis(rule, left, right, BIN_COLUMNS)
     bin = first_bin + tl.arange(0, share.bins)[:, None, None]
-    down = place_samples(top + bin // BIN_COLUMNS * bin_height, bin_height, maps.height, rule.samples)
-    across = place_samples(left + bin % BIN_COLUMNS * bin_width, bin_width, maps.width, rule.samples)
+    down = place_samples(top + bin // BIN_COLUMNS * bin_height, bin_height, layer.height, rule.samples)
+    across = place_samples(left + bin % BIN_COLUMNS * bin_width, bin_width, layer.width, rule.samples)
     live = (image >= 0) & (bin < bins) & (channel < maps.channels)
 
     total = tl.zeros(live.shape, top.dtype)
@@ -69,7 +70,9 @@ def average_samples(
             column, column_weight = next_tap(across, column_tap, column)
             if column_tap < 3 or column_tap < count_taps(bin_width, rule.samples):
                 weight = row_weight * column_weight
-                values = tl.load(element(maps, image, channel, row, column), live & (weight != 0), 0)
+                values = tl.load(
+                    element_in(layer, maps.channels_last, image, channel, row, column), live & (weight != 0), 0
+                )
                 total = tl.fma(weight, values.to(total.dtype), total)
     mean = mark_broken(total * (1 / (rule.samples * rule.samples)), image)
     store_bins(pooled, box, bin, channel, mean, bins)
@@ -77,13 +80,21 @@ def average_samples(
 
 @jit
 def average_bands(
-    share: Share, maps: Maps, weights: Weights, pooled: Maps, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
+    share: Share,
+    maps: Maps,
+    coarser: tl.tuple,
+    weights: Weights,
+    pooled: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Any rule, reading each cell of a bin once."""
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)
     image = tl.load(weights.bands.images + box)
+    level = tl.maximum(image, 0) // tl.maximum(maps.images, 1) if len(coarser) > 0 else 0
+    image, layer = image - level * maps.images, layer_of(level, maps, coarser)
     bin = first_bin + tl.arange(0, share.bins)[:, None, None]
     top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
     left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
@@ -98,7 +109,7 @@ def average_bands(
             column = left + column_step
             weight = tl.load(column_weights + column, column < right, 0)
             mask = (row < bottom) & (column < right) & (channel < maps.channels)
-            values = tl.load(element(maps, image, channel, row, column), mask, 0)
+            values = tl.load(element_in(layer, maps.channels_last, image, channel, row, column), mask, 0)
             line = tl.fma(weight, values.to(total.dtype), line)
         total = tl.fma(row_weight, line, total)
     store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)

@@ -2,10 +2,10 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Maps, as_boxes, as_maps, channels_first, element, for_gathering
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering
 from regionops.ops.regions.cuda.shares import Share, Shares, own_share
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
-from regionops.ops.roi_average.options import Averaging
+from regionops.ops.roi_average.options import SingleMap
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
@@ -13,11 +13,11 @@ _SHARES = Shares(Share(64, 1, 8, 2), Share(8, 2, 32, 2), Share(8, 2, 32, 2))
 
 
 def box_gradient(
-    options: Averaging, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
+    options: SingleMap, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
 ) -> None:
     gradient = channels_first(gradient, options.layout)
-    maps = for_gathering(recipe, channels_first(input, options.layout), gradient)
-    weights = tabulate(recipe, options.rule(), as_boxes(boxes, options.spatial_scale), maps, gradient, with_slopes=True)
+    (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], gradient)
+    weights = tabulate(recipe, options, boxes, [maps], gradient, with_slopes=True)
     share = _SHARES.pick(maps, gradient)
     count, parts = boxes.shape[0], share.programs_per_box(gradient)
     shares = recipe.allocate((count, parts, 4), boxes.dtype)

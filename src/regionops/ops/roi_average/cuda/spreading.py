@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Maps, as_boxes, as_maps, channels_first, element
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, element_in
 from regionops.ops.regions.cuda.tiles import (
     BLOCK_BOXES,
     QUEUE,
@@ -14,6 +14,7 @@ from regionops.ops.regions.cuda.tiles import (
     queue_bins,
     take_bins,
 )
+from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_of, sides_of
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cuda.language import jit
@@ -25,10 +26,12 @@ _SMALLEST_PRODUCT = 16  # of the sides that `tl.dot` takes
 _HALF_SCALE = tl.constexpr(2.0**15)
 
 
-def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
-    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    weights = tabulate(recipe, options.rule(), as_boxes(boxes, options.spatial_scale), maps, gradient)
-    _tiling(maps).launch(recipe, spread_bins, maps, gradient, weights.bands, weights, as_maps(gradient), as_maps(maps))
+def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, *results: Buffer) -> None:
+    pyramid = [channels_first(result, options.layout) for result in results]
+    gradient = channels_first(gradient, options.layout)
+    weights = tabulate(recipe, options, boxes, pyramid, gradient)
+    arguments = weights, as_maps(gradient), as_finest(pyramid), as_coarser(options, pyramid)
+    _tiling(pyramid[0]).launch(recipe, spread_bins, pyramid, gradient, weights.bands, *arguments)
 
 
 def _tiling(maps: Buffer) -> Tiling:
@@ -44,6 +47,7 @@ def spread_bins(
     weights: Weights,
     gradient: Maps,
     maps: Maps,
+    coarser: tl.tuple,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
     TILE_HEIGHT: tl.constexpr,
@@ -51,16 +55,19 @@ def spread_bins(
     BLOCK_BINS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    image, tile_row, tile_column, channel = own_tile(index, maps.images, BLOCK_CHANNELS)
+    level, program = _own_level(maps, coarser, TILE_HEIGHT, TILE_WIDTH, BLOCK_CHANNELS)
+    height, width = sides_of(level, maps.height, maps.width, coarser)
+    tile_rows, tile_columns = tl.cdiv(height, TILE_HEIGHT), tl.cdiv(width, TILE_WIDTH)
+    image, tile_row, tile_column, channel = own_tile(program, maps.images, tile_rows, tile_columns, BLOCK_CHANNELS)
     rows = tile_row * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT)
     columns = tile_column * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
     cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
 
     total = tl.zeros((cells, BLOCK_CHANNELS), weights.table.dtype.element_ty)
-    span_start, span_stop = box_span(index, image)
+    span_start, span_stop = box_span(index, level * maps.images + image)
     for first_box in range(span_start, span_stop, BLOCK_BOXES):
-        running_count, count = count_bins(index, image, tile_row, tile_column, first_box)
+        running_count, count = count_bins(index, level * maps.images + image, tile_row, tile_column, first_box)
         for done in range(0, count, QUEUE):
             queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
             for start in range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS):
@@ -76,8 +83,24 @@ def spread_bins(
         total *= 1 / _HALF_SCALE
     cell = tl.arange(0, cells)[:, None]
     row, column = tile_row * TILE_HEIGHT + cell // TILE_WIDTH, tile_column * TILE_WIDTH + cell % TILE_WIDTH
-    mask = (row < maps.height) & (column < maps.width) & (channel < maps.channels)[None, :]
-    tl.store(element(maps, image, channel[None, :], row, column), total, mask)
+    layer = layer_of(level, maps, coarser)
+    mask = (row < layer.height) & (column < layer.width) & (channel < maps.channels)[None, :]
+    tl.store(element_in(layer, maps.channels_last, image, channel[None, :], row, column), total, mask)
+
+
+@jit
+def _own_level(
+    maps: Maps, coarser: tl.tuple, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """This program's level, and its number there. Coarse levels start first, since their tiles have the most bins."""
+    level, program = tl.full((), len(coarser), tl.int32), tl.program_id(0)
+    for number in tl.static_range(len(coarser), 0, -1):
+        layer = coarser[number - 1].layer
+        tiles = maps.images * tl.cdiv(layer.height, TILE_HEIGHT) * tl.cdiv(layer.width, TILE_WIDTH)
+        programs = tiles * tl.cdiv(maps.channels, BLOCK_CHANNELS)
+        is_finer = (level == number) & (program >= programs)
+        level, program = tl.where(is_finer, level - 1, level), tl.where(is_finer, program - programs, program)
+    return level, program
 
 
 @jit

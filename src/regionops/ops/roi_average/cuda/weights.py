@@ -1,18 +1,19 @@
 """Turning boxes into weights on the GPU: one sample at a time, or as a table of every bin's band."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Boxes, load_box
+from regionops.ops.regions.cuda.arrays import Boxes, as_boxes
 from regionops.ops.regions.cuda.tiles import Bands
-from regionops.ops.roi_average import options
-from regionops.ops.roi_average.options import Rule
+from regionops.ops.roi_average.cuda.levels import as_coarser, load_box_and_level, sides_of
+from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
 from regionops.runtime.spec import next_power_of_two
 
-NEARBY_SAMPLES = tl.constexpr(options.NEARBY_SAMPLES)
+_NEARBY_SAMPLES = tl.constexpr(NEARBY_SAMPLES)
 
 
 class Weights(NamedTuple):
@@ -29,12 +30,17 @@ class Weights(NamedTuple):
 
 
 def tabulate(
-    recipe: Recipe, rule: Rule, boxes: Boxes, maps: Buffer, pooled: Buffer, with_slopes: bool = False
+    recipe: Recipe,
+    options: Averaging,
+    boxes: Buffer,
+    pyramid: Sequence[Buffer],
+    pooled: Buffer,
+    with_slopes: bool = False,
 ) -> Weights:
-    images, _, height, width = maps.shape
+    images, _, height, width = pyramid[0].shape
     count, _, bin_rows, bin_columns = pooled.shape
-    plane = 2 * (height + 2 * bin_rows) + 2 * (width + 2 * bin_columns)
-    table = recipe.allocate((count, 3 if with_slopes else 1, plane), boxes.data.dtype)
+    plane = 2 * max(sum(maps.shape[2:]) for maps in pyramid) + 4 * (bin_rows + bin_columns)
+    table = recipe.allocate((count, 3 if with_slopes else 1, plane), boxes.dtype)
     bands = Bands.allocate(recipe, pooled)
     origins = recipe.allocate(bands.first.shape, "int32")
     weights = Weights(bands, origins, table, Scalar(table.strides[0], "int64"), plane)
@@ -42,11 +48,12 @@ def tabulate(
         fill_weights,
         2 * count,
         weights,
-        boxes,
-        as_constants(rule),
+        as_boxes(boxes, options.levels()[0].scale),
+        as_constants(options.rule()),
         images,
         height,
         width,
+        as_coarser(options, pyramid),
         warps=1,
         BIN_ROWS=bin_rows,
         BIN_COLUMNS=bin_columns,
@@ -65,6 +72,7 @@ def fill_weights(
     images: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
+    coarser: tl.tuple,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
     WITH_SLOPES: tl.constexpr,
@@ -73,8 +81,9 @@ def fill_weights(
 ) -> None:
     """One program fills in one axis of one box."""
     box, is_rows = tl.program_id(0) // 2, tl.program_id(0) % 2 == 0
-    image, top, left, bottom, right = load_box(boxes, box, images)
-    tl.store(weights.bands.images + box, image, is_rows)
+    level, image, top, left, bottom, right = load_box_and_level(boxes, box, images, coarser)
+    height, width = sides_of(level, height, width, coarser)
+    tl.store(weights.bands.images + box, tl.where(image < 0, image, level * images + image), is_rows)
     bins, length = tl.where(is_rows, BIN_ROWS, BIN_COLUMNS), tl.where(is_rows, height, width)
     start, size, stretches = divide_axis(rule, tl.where(is_rows, top, left), tl.where(is_rows, bottom, right), bins)
     samples = tl.ceil(size) if rule.samples == 0 else tl.full((), rule.samples, size.dtype)
@@ -183,7 +192,7 @@ def _sampled(
     if rule.samples == 0:
         before = (cell - 1 - bin_start) * (samples / size) - 0.5
         number = tl.where(before > 0, tl.minimum(tl.floor(before), samples - 1), 0)
-        steps = tl.minimum(samples, NEARBY_SAMPLES).to(tl.int32)
+        steps = tl.minimum(samples, _NEARBY_SAMPLES).to(tl.int32)
     for _ in range(steps):
         position = bin_start + divide((number + 0.5) * size, samples)
         accepted, below, fraction = _read_at(position, length)

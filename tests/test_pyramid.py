@@ -1,0 +1,210 @@
+"""`multiscale_roi_align`."""
+
+import doctest
+import math
+
+import numpy as np
+import pytest
+import reference
+import torch
+import torchvision
+from cases import assert_close, random_boxes
+from engines import ENGINES, NUMBA, TRITON, from_torch, name_of, to_torch
+
+import regionops.torch
+from regionops import multiscale_roi_align
+from regionops.ops.roi_average import pyramid as module
+
+SCALES = 1 / 2, 1 / 4, 1 / 8
+SIDES = (13, 18), (7, 9), (4, 5)
+# The levels part at sides of 6 and 12.
+CANONICAL = {"canonical_scale": 12, "canonical_level": 3}
+
+each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
+
+
+def problem(seed, dtype="float32", channels=3, count=9):
+    random = np.random.default_rng(seed)
+    maps = [random.normal(size=(2, channels, *sides)).astype(dtype) for sides in SIDES]
+    boxes = random_boxes(random, count, maps[0].shape, SCALES[0], np.float64 if dtype == "float64" else np.float32)
+    # One box for each level, two of them exactly on a boundary.
+    boxes[:3, 1:] = (1, 2, 6.9, 8), (1, 2, 10, 6), (3, 4, 15, 16)
+    return maps, boxes, random.normal(size=(count, channels, 2, 3)).astype(dtype)
+
+
+def level_of(box):
+    area = float(box[3] - box[1]) * float(box[4] - box[2])
+    return min(max(math.floor(3 + math.log2(math.sqrt(area) / 12) + 1e-6), 1), 3) - 1 if area > 0 else 0
+
+
+def expected(maps, boxes, gradient, **options):
+    """The result, and each level's gradient."""
+    pooled, gradients = np.empty(gradient.shape), []
+    for level, (own, scale) in enumerate(zip(maps, SCALES, strict=True)):
+        rows = np.array([level_of(box) == level for box in boxes], bool)
+        arrays = own.astype(np.float64), boxes[rows], gradient[rows].astype(np.float64)
+        pooled[rows], to_map, _ = reference.roi_align(*arrays, scale, **options)
+        gradients.append(to_map)
+    return [pooled, *gradients]
+
+
+def run(engine, maps, boxes, gradient, **options):
+    """The result, and each level's gradient if the engine has any."""
+
+    def function(finest, boxes, *coarser):
+        keywords = CANONICAL | options
+        return (multiscale_roi_align([finest, *coarser], boxes, (2, 3), SCALES, backend=engine.backend, **keywords),)
+
+    results = engine.run(function, maps[0], boxes, gradient, *maps[1:])
+    assert not np.any(results[2:3]), "boxes are constants"
+    return [*results[:2], *results[3:]]
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=name_of)
+@pytest.mark.parametrize("options", [{"sampling_ratio": 2}, {"sampling_ratio": 0, "aligned": True}], ids=str)
+@pytest.mark.only("jax-portable", "tensorflow-xla", options=[{"sampling_ratio": 2}])
+def test_each_box_is_pooled_from_its_level(engine, options):
+    maps, boxes, gradient = problem(0)
+    assert [*map(level_of, boxes[:3])] == [0, 1, 2]
+    assert_close(run(engine, maps, boxes, gradient, **options), expected(maps, boxes, gradient, **options))
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+def test_other_types_channels_last(engine, dtype):
+    if dtype not in engine.dtypes:
+        pytest.skip("the interpreter has no bfloat16")
+    maps, boxes, gradient = problem(1, dtype, channels=8, count=4)
+    moved = [array.transpose(0, 2, 3, 1) for array in (*maps, gradient)]
+    results = run(engine, moved[:-1], boxes, moved[-1], layout="NHWC")
+    assert_close([array.transpose(0, 3, 1, 2) for array in results], expected(maps, boxes, gradient, sampling_ratio=2))
+
+
+@each_kernel
+@pytest.mark.parametrize("first", range(3))
+@pytest.mark.parametrize("count", [4, 150], ids=["as they lie", "copied"])
+def test_each_level_has_strides_of_its_own(engine, first, count):
+    if "interpreter" in engine.name and count > 4 and first:
+        pytest.skip("slow in the interpreter")
+    forms = [
+        lambda tensor: tensor,
+        lambda tensor: tensor.contiguous(memory_format=torch.channels_last),
+        lambda tensor: tensor.mT.contiguous().mT,
+    ]
+    maps, boxes, gradient = problem(2, channels=8, count=count)
+    boxes[8:, 0] = -1
+    tensors = [forms[level - first](to_torch(each, engine.device)).requires_grad_() for level, each in enumerate(maps)]
+    with engine.context():
+        output = multiscale_roi_align(tensors, to_torch(boxes, engine.device), (2, 3), SCALES, **CANONICAL)
+        gradients = torch.autograd.grad(output, tensors, to_torch(gradient, engine.device))
+    assert_close([*map(from_torch, (output, *gradients))], expected(maps, boxes, gradient, sampling_ratio=2))
+    assert gradients[(1 + first) % 3].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("engine", [each for each in ENGINES if "torch" in each.name or each is TRITON], ids=name_of)
+@pytest.mark.parametrize("sampling_ratio", [2, 0])
+def test_padding_broken_and_reversed_boxes_and_levels_without_any(engine, sampling_ratio):
+    maps, boxes, gradient = problem(3, count=6)
+    boxes[1:] = (-1, 0, 0, 30, 30), (0, 0, 0, np.inf, 9), (1, np.nan, 0, 9, 9), (0, 20, 0, 0, 20), (1, 20, 20, 0, 0)
+    gradient[1:4] = np.nan
+    pooled, *gradients = run(engine, maps, boxes, gradient, sampling_ratio=sampling_ratio)
+    assert not pooled[1].any() and np.isnan(pooled[2:4]).all() and not gradients[1].any()
+    good = [0, 4, 5]
+    assert_close([pooled[good], *gradients], expected(maps, boxes[good], gradient[good], sampling_ratio=sampling_ratio))
+
+
+@each_kernel
+def test_no_boxes(engine):
+    maps, boxes, gradient = problem(4)
+    assert_close(run(engine, maps, boxes[:0], gradient[:0]), [gradient[:0], *(0 * each for each in maps)])
+
+
+@pytest.mark.parametrize("first_level", [2, 3])
+def test_agreement_with_torchvision(device, first_level):
+    torch.manual_seed(first_level)
+    levels = range(first_level, 6)
+    maps = [torch.randn(2, 40, 640 >> k, 832 >> k, dtype=torch.float64, device=device).requires_grad_() for k in levels]
+    corners, sides = 300 * torch.rand(2, 400, 2), 8 * 100 ** torch.rand(2, 400, 2)
+    sides[:, :3] = torch.tensor([112.0, 224, 448])[:, None]
+    boxes = list(torch.cat([corners.round(), corners.round() + sides], 2).to(device, torch.float64))
+    pooler = torchvision.ops.MultiScaleRoIAlign([*map(str, levels)], 7, 2)
+    theirs = pooler(dict(zip(pooler.featmap_names, maps, strict=True)), boxes, [(640, 832)])
+    ours = regionops.torch.MultiScaleRoIAlign(7, [2.0**-k for k in levels])(maps, boxes)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, maps, upstream)] for each in (ours, theirs)))
+
+
+def test_one_level_is_roi_align_and_a_missing_level_leaves_its_boxes_to_the_finer_one():
+    maps, boxes, _ = problem(5)
+    finest = regionops.roi_align(maps[0], boxes, 2, SCALES[0], 2)
+    np.testing.assert_array_equal(multiscale_roi_align(maps[:1], boxes, 2, SCALES[:1]), finest)
+    found = multiscale_roi_align(maps[::2], boxes, 2, SCALES[::2], **CANONICAL)
+    np.testing.assert_array_equal(found[:2], finest[:2])
+    np.testing.assert_array_equal(found[2:3], regionops.roi_align(maps[2], boxes[2:3], 2, SCALES[2], 2))
+
+
+def test_gradients_repeat_bit_for_bit_whatever_the_thread_count(device, thread_count):
+    maps, boxes, gradient = problem(6, channels=130, count=1500)
+    runs = []
+    for threads in 1, 2, 7:
+        thread_count(threads)
+        runs.append([each.tobytes() for each in run(NUMBA if device == "cpu" else TRITON, maps, boxes, gradient)])
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_a_level_that_is_frozen_gets_no_gradient(device):
+    maps, boxes, gradient = problem(7)
+    tensors = [to_torch(each, device).requires_grad_(level == 1) for level, each in enumerate(maps)]
+    output = multiscale_roi_align(tensors, to_torch(boxes, device), (2, 3), SCALES, **CANONICAL)
+    output.backward(to_torch(gradient, device))
+    assert tensors[0].grad is None and tensors[2].grad is None
+    assert_close([from_torch(tensors[1].grad)], expected(maps, boxes, gradient, sampling_ratio=2)[2:])
+
+
+def test_the_schemas_that_exported_models_store():
+    options = (
+        "int pooled_height, int pooled_width, float[] spatial_scales, str layout, int sampling_ratio, bool aligned, "
+        "float canonical_scale, int canonical_level, str backend"
+    )
+    assert str(torch.ops.regionops.multiscale_roi_align.default._schema) == (
+        f"regionops::multiscale_roi_align(Tensor[] inputs, Tensor boxes, {options}) -> Tensor"
+    )
+    assert str(torch.ops.regionops._multiscale_roi_align_map_gradient.default._schema) == (
+        f"regionops::_multiscale_roi_align_map_gradient(Tensor gradient, Tensor boxes, {options}, "
+        "SymInt[] shapes, bool[] channels_last) -> Tensor[]"
+    )
+
+
+def test_the_example_in_the_docstring():
+    (example,) = doctest.DocTestFinder().find(multiscale_roi_align, globs=vars(module).copy())
+    assert doctest.DocTestRunner().run(example) == (0, 4)
+
+
+def _with(level, change):
+    return lambda maps: [change(each) if place == level else each for place, each in enumerate(maps)]
+
+
+@pytest.mark.parametrize(
+    ("change", "keywords", "error", "message"),
+    [
+        (lambda maps: maps[0], {}, TypeError, "inputs must be a list of maps, got numpy.ndarray"),
+        (lambda maps: maps[:2], {}, ValueError, "a map for each of the 3 spatial_scales, got 2"),
+        (lambda maps: [], {"spatial_scales": []}, ValueError, "spatial_scales must be one or more positive"),
+        (lambda maps: maps[:1] * 17, {"spatial_scales": range(17, 0, -1)}, ValueError, "between 1 and 16 levels"),
+        (_with(1, torch.tensor), {}, TypeError, r"inputs\[1\] must be a NumPy array like inputs\[0\]"),
+        (_with(2, np.float64), {}, TypeError, r"inputs\[2\] must be float32, got float64"),
+        (_with(1, lambda each: each[:1]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
+        (_with(1, lambda each: each[:, :2]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
+        (_with(0, lambda each: each[0]), {}, ValueError, r"inputs\[0\] must have shape \(N, C, H, W\)"),
+        (_with(2, lambda each: each[..., :0]), {}, ValueError, r"inputs\[2\] must have at least one cell"),
+        (list, {"spatial_scales": SCALES[::-1]}, ValueError, "spatial_scales must fall"),
+        (list, {"spatial_scales": (1, 0.5, np.nan)}, ValueError, "spatial_scales must be one or more positive"),
+        (list, {"canonical_scale": np.nan}, ValueError, "canonical_scale must be positive"),
+        (list, {"canonical_level": -5000}, ValueError, "canonical_level must be within"),
+        (list, {"sampling_ratio": 5000}, ValueError, "sampling_ratio must be at most"),
+    ],
+)
+def test_errors(change, keywords, error, message):
+    maps, boxes, _ = problem(8)
+    with pytest.raises(error, match=f"multiscale_roi_align: .*{message}"):
+        multiscale_roi_align(change(maps), boxes, 2, **{"spatial_scales": SCALES} | keywords)
