@@ -25,6 +25,8 @@ interpreter.interpreter_builder.options = replace(
     allowed_dot_input_precisions=("tf32", "tf32x3", "bf16x6", "ieee"),
 )
 
+NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
+
 
 def execute(kernel, options, backend, tensors, like):
     """A stand-in for `execution.execute`."""
@@ -32,14 +34,14 @@ def execute(kernel, options, backend, tensors, like):
     made = [torch.empty_strided(spec.shape, spec.strides(), dtype=DTYPES[spec.dtype]) for spec in recipe.allocations]
     for tensor in made:
         # Anything that is read before it is written, or never written, must show.
-        tensor.fill_(torch.nan if tensor.is_floating_point() else -(2**30))
+        tensor.fill_(torch.nan if tensor.is_floating_point() else NAN_IN_EVERY_TYPE)
     slots = [tensor.detach() for tensor in (*tensors, *made)]
 
     def realise(argument):
         if isinstance(argument, tuple):
             return rebuilt(argument, map(realise, argument))
         if isinstance(argument, Buffer):
-            whole = slots[argument.slot]
+            whole = slots[argument.slot].view(DTYPES[argument.dtype])
             start = whole.storage_offset() + argument.start // whole.itemsize
             return whole.as_strided(argument.shape, argument.strides, start)
         if isinstance(argument, Constant):

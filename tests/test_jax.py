@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import ALIGN, POOLINGS, assert_close, problem
-from engines import name_of
+from engines import jit, name_of
 
 import regionops
+from regionops.frameworks.jax import JAX
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
 
@@ -98,7 +99,7 @@ def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
     monkeypatch.setattr(adapter, "_call_back", lambda callback, specs, arrays: asked.extend(specs) or asked)
     results = Spec((64,), "int32"), Spec((), "int32")
     adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), results, jnp.ones((64, 4)), jnp.ones(64))
-    assert Spec((1, 2, 2), "int32") in asked and all(spec.dtype != "int64" for spec in asked)
+    assert [spec.dtype for spec in asked] == ["int32"] * 3
 
 
 def test_errors_are_readable_under_jit():
@@ -117,3 +118,14 @@ def test_derivatives_that_do_not_exist_raise():
         jax.jvp(loss, (maps,), (maps,))
     with pytest.raises(ValueError, match=r"do not support JVP"):
         jax.grad(lambda maps: jax.grad(loss)(maps).sum())(maps)
+
+
+def test_the_portable_path_divides_as_numpy_does():
+    """On the default device, so on a GPU if there is one. IoUs of whole-numbered boxes often lie on a threshold."""
+    dividends = np.arange(400, dtype=np.float32)[:, None]
+    divisors = np.float32([*range(3000), 1e-20, 1e20, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        expected = dividends / divisors
+    found = jit(JAX.namespace.divide)(*np.broadcast_arrays(dividends, divisors))
+    is_normal = ~(expected < np.finfo(np.float32).tiny)  # XLA flushes the others to zero
+    np.testing.assert_array_equal(np.asarray(found)[is_normal], expected[is_normal])

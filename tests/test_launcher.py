@@ -48,7 +48,8 @@ def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch)
     ((*shape, stream, places, _),) = calls
     assert shape == ["function", 5, 1, 1, 64, 1, 1, 48] and stream.value == 99
     kinds = *[ctypes.c_uint64] * 2, ctypes.c_float, ctypes.c_int64, ctypes.c_int32, *[ctypes.c_uint64] * 2
-    values = [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)]
+    table = (ctypes.c_void_p * len(kinds)).from_address(places.value)
+    values = [kind.from_address(place).value for kind, place in zip(kinds, table, strict=True)]
     assert values == [1024 + 32, 4096, 0.5, 2**40, 7, 0, 0]
 
 
@@ -63,3 +64,16 @@ def test_only_a_new_constant_compiles_again(compiled):
 def test_a_size_that_does_not_fit_is_refused(compiled):
     with pytest.raises(ValueError, match="too large for the GPU kernels, which count in int32"):
         plan(2**31)
+
+
+def test_scratch_is_one_block_of_aligned_buffers_that_do_not_overlap():
+    made = []
+
+    def write(recipe, result):
+        made.extend(
+            [recipe.allocate((3, 43), "float16"), recipe.allocate((0,), "int32"), recipe.allocate((9,), "int64")]
+        )
+
+    recipe = Recipe(write, [], [Spec((1,), "float32")])
+    assert [(buffer.slot, buffer.start) for buffer in made] == [(1, 0), (1, 512), (1, 768)]
+    assert recipe.allocations[1:] == [Spec((1024 // 4,), "int32")]

@@ -78,6 +78,10 @@ class Namespace(ABC):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
 
+    def divide(self, dividend: Array, divisor: Array) -> Array:
+        """The correctly rounded quotient, for one that a comparison follows."""
+        return dividend / divisor
+
     def add_product(self, total: Array, left: Array, right: Array) -> Array:
         """`total + left * right`, in the shape of `total`. It may reuse `total`."""
         return total + left * right

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,18 @@ class JaxNamespace(NumPyNamespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
 
+    def divide(self, dividend: Array, divisor: Array) -> Array:
+        # On a GPU, XLA's float32 quotient may be two units off. Products of half-length parts are exact, and give
+        # the remainder that corrects it.
+        quotient = dividend / divisor
+        if quotient.dtype != jnp.float32:
+            return quotient
+        remainder = dividend
+        for one, other in itertools.product(_halves(quotient), _halves(divisor)):
+            remainder = remainder - one * other
+        corrected = quotient + remainder / divisor
+        return jnp.where(jnp.isfinite(corrected), corrected, quotient)
+
     def matmul(self, left: Array, right: Array) -> Array:
         # Left to itself, JAX rounds float32 factors on GPUs and TPUs.
         return jnp.matmul(left, right, precision=jax.default_matmul_precision.value or "highest")
@@ -56,6 +69,11 @@ class JaxNamespace(NumPyNamespace):
 
     def number(self, value: Any, like: Array) -> Array:
         return jnp.asarray(value, like.dtype)
+
+
+def _halves(array: Array) -> tuple[Array, Array]:
+    leading = jax.lax.reduce_precision(array, exponent_bits=8, mantissa_bits=11)
+    return leading, array - leading
 
 
 class JaxFramework(Framework):
@@ -193,11 +211,8 @@ def _on_gpu(kernel: Kernel, options: Options, specs: Sequence[Spec], *arrays: Ar
         _, ordinal = allocations[0].__dlpack_device__()
         plan_for(ordinal).launch(context.stream, [*map(_address, (*buffers, *allocations))])
 
-    # XLA lends scratch memory as further results, which nothing uses. Without the 64-bit mode it has no int64.
-    scratch = [
-        Spec((*spec.shape, 2), "int32") if spec.dtype == "int64" else spec for spec in recipe.allocations[len(specs) :]
-    ]
-    return _call_back(callback, [*specs, *scratch], arrays)[: len(specs)]
+    # XLA lends scratch memory as a further result, which nothing uses.
+    return _call_back(callback, recipe.allocations, arrays)[: len(specs)]
 
 
 def _call_back(callback: Callable[..., None], specs: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:

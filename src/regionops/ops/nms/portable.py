@@ -172,7 +172,7 @@ def _iou(xp: Namespace, one: Box, other: Box, offset: int) -> Array:
     width = xp.clip(xp.minimum(one.x2, other.x2) - xp.maximum(one.x1, other.x1) + offset, 0)
     height = xp.clip(xp.minimum(one.y2, other.y2) - xp.maximum(one.y1, other.y1) + offset, 0)
     shared = width * height
-    return shared / (one.area + other.area - shared)
+    return xp.divide(shared, one.area + other.area - shared)
 
 
 def _set_first(xp: Namespace, flags: Array) -> Array:

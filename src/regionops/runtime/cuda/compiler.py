@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from regionops.runtime import cache
-from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Launch, Scalar, rebuilt
+from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, rebuilt
 
 HIDDEN_POINTERS = 2
 """Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
@@ -60,9 +60,11 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
     from triton.compiler import ASTSource
 
     signature = dict(zip(launch.kernel.arg_names, map(_type, launch.arguments), strict=True))
-    leaves = dict(zip(_paths(launch.arguments), launch.leaves, strict=True))
-    constants = {path: leaf.value for path, leaf in leaves.items() if isinstance(leaf, Constant)}
-    hints = {path: [["tt.divisibility", _divisor(leaf)]] for path, leaf in leaves.items() if _divisor(leaf) > 1}
+    forms = dict(zip(_paths(launch.arguments), launch.forms, strict=True))
+    constants = {path: form for path, form in forms.items() if not isinstance(form, tuple)}
+    hints = {
+        path: [["tt.divisibility", form[1]]] for path, form in forms.items() if path not in constants and form[1] > 1
+    }
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
     options = {
         "num_warps": launch.warps,
@@ -81,7 +83,7 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
 
 def _binary(launch: Launch, compiled: Any) -> Binary:
     metadata = compiled.metadata
-    passed = sum(not isinstance(leaf, Constant) for leaf in launch.leaves) + HIDDEN_POINTERS
+    passed = len(launch.parameters) + HIDDEN_POINTERS
     declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
     if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise RuntimeError(
@@ -93,20 +95,12 @@ def _binary(launch: Launch, compiled: Any) -> Binary:
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
-    forms = [leaf.value if isinstance(leaf, Constant) else (leaf.dtype, _divisor(leaf)) for leaf in launch.leaves]
-    return (
-        launch.kernel.__module__,
-        launch.kernel.__name__,
-        launch.warps,
-        launch.fused,
-        launch.registers,
-        capability,
-        *forms,
-    )
+    kernel = launch.kernel
+    return kernel.__module__, kernel.__name__, launch.warps, launch.fused, launch.registers, capability, launch.forms
 
 
 def _paths(arguments: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
-    """Where each of a launch's leaves is among its arguments."""
+    """Where each of a launch's forms is among its arguments."""
     for position, argument in enumerate(arguments):
         for rest in _paths(argument) if isinstance(argument, tuple) else [()]:
             yield position, *rest
@@ -120,9 +114,3 @@ def _type(argument: Any) -> Any:
     if isinstance(argument, int):
         return _TRITON_TYPES["int32"]
     return ("*" if isinstance(argument, Buffer) else "") + _TRITON_TYPES[argument.dtype]
-
-
-def _divisor(leaf: Buffer | Constant | Scalar) -> int:
-    if isinstance(leaf, Buffer):
-        return POINTER_ALIGNMENT if leaf.aligned else 1
-    return leaf.multiple_of if isinstance(leaf, Scalar) else 1

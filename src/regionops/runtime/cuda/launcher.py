@@ -10,14 +10,8 @@ from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from regionops.runtime.cuda import compiler
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
-
-_SCALAR_TYPES: dict[str, Any] = {
-    "int32": ctypes.c_int32,
-    "int64": ctypes.c_int64,
-    "float32": ctypes.c_float,
-    "float64": ctypes.c_double,
-}
+from regionops.runtime.cuda.parameters import Parameters
+from regionops.runtime.cuda.recipe import Recipe
 
 # From cuda.h.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
@@ -88,23 +82,18 @@ class Plan:
         self._context = device.context
         self._lock = threading.Lock()
         self._stream, self._current_context = c_void_p(), c_void_p()
-        self._addresses: Any = (c_void_p * recipe.slot_count)()
-        self._scalars: list[Any] = []  # alive for as long as the parameters point at them
-        self._parts: dict[tuple[int, int], c_void_p] = {}  # the addresses of buffers that start inside a slot
+        self._parameters = Parameters(recipe.launches)
         self._launches = []
-        for launch, binary in zip(recipe.launches, prepare(recipe, device.capability), strict=True):
-            passed = [leaf for leaf in launch.leaves if isinstance(leaf, (Buffer, Scalar))]
-            places = [*map(self._place, passed + [Scalar(0, "int64")] * compiler.HIDDEN_POINTERS)]
+        binaries = prepare(recipe, device.capability)
+        for launch, binary, places in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = launch.programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes
-            self._launches.append((device.load(binary), *shape, self._stream, (c_void_p * len(places))(*places), None))
+            self._launches.append((device.load(binary), *shape, self._stream, places, None))
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         driver = _driver()
         with self._lock:
             self._stream.value = stream
-            self._addresses[:] = addresses
-            for (slot, start), address in self._parts.items():
-                address.value = addresses[slot] + start
+            self._parameters.point_at(addresses)
             driver.cuCtxGetCurrent(byref(self._current_context))
             elsewhere = self._current_context.value != self._context.value
             if elsewhere:
@@ -116,17 +105,6 @@ class Plan:
             finally:
                 if elsewhere:
                     _call("cuCtxPopCurrent_v2", byref(self._current_context))
-
-    def _place(self, parameter: Buffer | Scalar) -> int:
-        """The address from which the driver copies a parameter."""
-        if isinstance(parameter, Buffer) and parameter.start:
-            return ctypes.addressof(self._parts.setdefault((parameter.slot, parameter.start), c_void_p()))
-        if isinstance(parameter, Buffer):
-            return ctypes.addressof(self._addresses) + parameter.slot * ctypes.sizeof(c_void_p)
-        self._scalars.append(_SCALAR_TYPES[parameter.dtype](parameter.value))
-        if parameter.dtype.startswith("int") and self._scalars[-1].value != parameter.value:
-            raise ValueError(f"regionops: this call is too large for the GPU kernels, which count in {parameter.dtype}")
-        return ctypes.addressof(self._scalars[-1])
 
 
 @functools.cache

@@ -1,21 +1,25 @@
 """GPU work written down as allocations and launches, for a framework to carry out on its own memory and stream.
 
 A launch's arguments say what its kernel is compiled for. Plain ints are never specialised on, so a new box count
-or image size never compiles anything.
+or image size never compiles anything. It does write a new recipe, which a detector may need at every call: so
+the classes here are not frozen, which would double the cost of making them, but nothing ever changes one.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-from regionops.runtime.spec import ITEM_SIZES, Spec
+from regionops.runtime.spec import ITEM_SIZES, Spec, ceil_divide
 
 POINTER_ALIGNMENT = 16
+_SCRATCH_ALIGNMENT = 256  # as for an allocation of its own
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Buffer:
     """An array that will exist when the recipe runs. As a launch's argument, it is a pointer to its start."""
 
@@ -32,25 +36,25 @@ class Buffer:
         step = self.strides[0] * ITEM_SIZES[self.dtype]
         shape = min(count, self.shape[0] - first), *self.shape[1:]
         aligned = self.aligned and step % POINTER_ALIGNMENT == 0
-        return replace(self, shape=shape, aligned=aligned, start=self.start + first * step)
+        return Buffer(self.slot, shape, self.strides, self.dtype, aligned, self.start + first * step)
 
     def as_batch(self) -> "Buffer":
         """`self[None]`."""
-        return replace(self, shape=(1, *self.shape), strides=(0, *self.strides))
+        return Buffer(self.slot, (1, *self.shape), (0, *self.strides), self.dtype, self.aligned, self.start)
 
     def permute(self, *axes: int) -> "Buffer":
-        shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        pick = itemgetter(*axes)
+        return Buffer(self.slot, pick(self.shape), pick(self.strides), self.dtype, self.aligned, self.start)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Constant:
     """An argument that is compiled into the kernel."""
 
     value: int | float | bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Scalar:
     """A number of a given type. An integer may come with a promise that it is a multiple of something."""
 
@@ -76,8 +80,10 @@ class Launch(NamedTuple):
     warps: int
     arguments: tuple[Any, ...]
     """Buffers, constants, scalars, ints for int32 scalars, and tuples of these."""
-    leaves: Sequence[Buffer | Constant | Scalar]
-    """The same in one flat list."""
+    forms: tuple[Any, ...]
+    """What is compiled in of each of these, in a flat list: a constant's value, or a type and a known divisor."""
+    parameters: Sequence[Buffer | Scalar | int]
+    """Those that are not constants."""
     fused: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
     registers: int
@@ -87,7 +93,7 @@ class Launch(NamedTuple):
 class Recipe:
     """What `write(recipe, *arrays, *results)` asks for. Each array is given as `(spec, strides, aligned)`.
 
-    Buffers' slots number the arrays and then `allocations`: first the results, then any scratch.
+    Buffers' slots number the arrays and then `allocations`: first the results, then one block for all scratch.
     """
 
     def __init__(
@@ -98,24 +104,24 @@ class Recipe:
         *,
         contrary: bool = False,
     ) -> None:
-        self.allocations: list[Spec] = []
         self.launches: list[Launch] = []
+        self.result_count = len(results)
         self._given = write, arrays, results
         self._contrary = contrary
-        self.slot_count, self.result_count = len(arrays), len(results)
+        given = [*arrays, *[(spec, spec.strides(), True) for spec in results]]
+        self._scratch_slot, self._scratch_bytes = len(given), 0
         buffers = [
             Buffer(slot, spec.shape, strides, spec.dtype, aligned)
-            for slot, (spec, strides, aligned) in enumerate(arrays)
+            for slot, (spec, strides, aligned) in enumerate(given)
         ]
-        buffers += [self.allocate(*spec) for spec in results]
         if any(all(spec.shape) for spec in results):
             write(self, *buffers)
+        self.allocations = [*results, *([Spec((self._scratch_bytes // 4,), "int32")] if self._scratch_bytes else [])]
 
     def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
-        spec = Spec(shape, dtype, channels_last)
-        self.allocations.append(spec)
-        self.slot_count += 1
-        return Buffer(self.slot_count - 1, shape, spec.strides(), dtype, True)
+        start, size = self._scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]
+        self._scratch_bytes += ceil_divide(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return Buffer(self._scratch_slot, shape, Spec(shape, dtype, channels_last).strides(), dtype, True, start)
 
     def launch(
         self,
@@ -131,8 +137,11 @@ class Recipe:
         if programs >= 2**31:
             raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
         if programs:
-            arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
-            self.launches.append(Launch(kernel, programs, warps, arguments, _leaves(arguments), fused, registers))
+            arguments += tuple([Constant(constants[name]) for name in kernel.arg_names[len(arguments) :]])
+            forms: list[Any] = []
+            parameters: list[Any] = []
+            _flatten(arguments, forms, parameters)
+            self.launches.append(Launch(kernel, programs, warps, arguments, tuple(forms), parameters, fused, registers))
 
     def either(self, choice: bool) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""
@@ -143,11 +152,19 @@ class Recipe:
         return Recipe(*self._given, contrary=True)
 
 
-def _leaves(arguments: tuple[Any, ...]) -> list[Buffer | Constant | Scalar]:
-    leaves = []
+def _flatten(arguments: tuple[Any, ...], forms: list[Any], parameters: list[Any]) -> None:
     for argument in arguments:
-        if isinstance(argument, tuple):
-            leaves += _leaves(argument)
+        kind = type(argument)
+        if kind is Scalar:
+            forms.append((argument.dtype, argument.multiple_of))
+        elif kind is int:
+            forms.append(("int32", 1))
+        elif kind is Buffer:
+            forms.append((argument.dtype, POINTER_ALIGNMENT if argument.aligned else 1))
+        elif kind is Constant:
+            forms.append(argument.value)
+            continue
         else:
-            leaves.append(Scalar(argument, "int32") if isinstance(argument, int) else argument)
-    return leaves
+            _flatten(argument, forms, parameters)
+            continue
+        parameters.append(argument)
