@@ -176,14 +176,15 @@ def test_the_triton_kernels_compile(fresh_process, capability):
                     output.backward(torch.empty_like(output))
             if dtype.itemsize == 4 or dtype == torch.bfloat16:
                 with mock.patch.object(execution, "execute", compile_only):
+                    regionops.roi_align(maps[:, :1, :, :1], boxes, 28, layout=layout)
                     ratio = 2 if layout == "NCHW" else 0
                     output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
                     output.backward(torch.empty_like(output))
         print(*sorted(names))
     """)
     assert printed.split() == [
-        *("add_shares", "average_bands", "average_samples", "copy_maps", "fill_bands", "fill_weights"),
-        *("index_tiles", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
+        *("add_shares", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
+        *("fill_weights", "index_tiles", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
     ]
 
 

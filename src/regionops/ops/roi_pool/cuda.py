@@ -33,6 +33,8 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import next_power_of_two
 
 _SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4), Share(32, 2, 32, 4))
+# Every bin is compared with every cell of its tile, so tiles are small.
+_TILING = Tiling(height=4, width=4, channels=32, bins=16, warps=4)
 
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
@@ -59,8 +61,7 @@ def map_gradient(
     recipe.launch(
         fill_bands, count, bands, regions, images, height, width, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
     )
-    # Every bin is compared with every cell of its tile, so tiles are small.
-    tiling = Tiling(height=4, width=4, channels=min(next_power_of_two(channels), 32), bins=16, warps=4)
+    tiling = _TILING._replace(channels=min(next_power_of_two(channels), _TILING.channels))
     arguments = as_maps(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(maps)
     tiling.launch(recipe, reward_winners, [maps], gradient, bands, *arguments)
 

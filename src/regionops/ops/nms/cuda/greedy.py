@@ -9,6 +9,7 @@ different values and part ways.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -30,9 +31,11 @@ from regionops.ops.nms.cuda.queue import (
 from regionops.ops.nms.kernels import NmsOptions, most_kept
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+from regionops.runtime.spec import ceil_divide
 
 _MOST_WORDS = 128  # of a chunk; `settle_chunk` then takes up to 242 of a thread's 255 registers
 _FEWEST_WORDS = 8
+_FEWEST_OPENING_WORDS = 32
 _RIVAL_BYTES = 2**27  # for all images; chunks are shortened to stay within it
 _MOST_SPLITS = 32
 
@@ -77,8 +80,7 @@ def suppress(
     progress = Progress(recipe.allocate((images, limit), "int32"), counts, limit)
     rivals, notes = recipe.allocate((images, step, step, WORD.value), "int32"), recipe.allocate((1 + images,), "int32")
     threshold, width = Scalar(options.iou_threshold, boxes.dtype), indices.shape[1]
-    for first in range(0, queue.words, step):
-        words = min(step, queue.words - first)
+    for first, words in _chunks(queue.words, step, limit):
         chunk, splits = Chunk(first, words, rivals, notes), min(first + words, _MOST_SPLITS)
         arguments = queue, progress, chunk
         programs = images * words
@@ -86,6 +88,15 @@ def suppress(
             find_rivals, programs * splits, *arguments, splits, threshold, warps=1, OFFSET=options.pixel_offset
         )
         recipe.launch(settle_chunk, programs, *arguments, order, length, indices, width, warps=1, WORDS=_MOST_WORDS)
+
+
+def _chunks(total: int, step: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Each one's first word, and its length. They start short if a few boxes may be enough, and then double."""
+    first, opening = 0, max(ceil_divide(limit, WORD.value), _FEWEST_OPENING_WORDS)
+    while first < total:
+        words = min(max(opening, first), step, total - first)
+        yield first, words
+        first += words
 
 
 @jit

@@ -18,7 +18,8 @@ from regionops.runtime.spec import ceil_divide
 _FIRST_RUN = 512
 _RUNS_PER_MERGE = 32
 _COUNTING_BLOCK = 128  # with fewer than a program has threads, each thread would load many
-_MERGING_BLOCK = 32
+_MERGING_BLOCK = 16
+_MERGING_WARPS = 2
 
 _LAST_32 = tl.constexpr(2**31 - 1)
 _LAST_64 = tl.constexpr(2**63 - 1)
@@ -62,7 +63,9 @@ def rank(recipe: Recipe, scores: Buffer, limit: int) -> Buffer:
         blocks = ceil_divide(source.room, _MERGING_BLOCK)
         arguments = source, merged, total, blocks, source.room.bit_length()
         programs = images * source.runs * blocks
-        recipe.launch(merge_runs, programs, *arguments, RUNS=_RUNS_PER_MERGE, BLOCK=_MERGING_BLOCK)
+        recipe.launch(
+            merge_runs, programs, *arguments, warps=_MERGING_WARPS, RUNS=_RUNS_PER_MERGE, BLOCK=_MERGING_BLOCK
+        )
         goes_on = merged.runs > 1
     order: Buffer = merged.indices
     return order
@@ -127,22 +130,42 @@ def merge_runs(
     """A program places `BLOCK` neighbours of one run. Their searches take much the same way, and so share loads."""
     block, run = tl.program_id(0) % blocks, tl.program_id(0) // blocks % source.runs
     image = tl.program_id(0) // blocks // source.runs
-    own = block * BLOCK + tl.arange(0, BLOCK)
-    is_real = own < _length(source, run, total)
-    keys = tl.load(source.keys + _start(source, image, run) + own, is_real, 0)
-    indices = tl.load(source.indices + _start(source, image, run) + own, is_real, 0)
+    is_needed = block * BLOCK < _length(source, run, total)
+    if is_needed & (target.room < target.span // 2):
+        # Most blocks then fall beyond the limit, which one search for their first element shows.
+        places, _ = _merged_places(source, image, run, block * BLOCK + tl.arange(0, 1), total, steps, RUNS)
+        is_needed = tl.min(places, 0) < target.room
+    if is_needed:
+        own = block * BLOCK + tl.arange(0, BLOCK)
+        is_real = own < _length(source, run, total)
+        indices = tl.load(source.indices + _start(source, image, run) + own, is_real, 0)
+        merged, keys = _merged_places(source, image, run, own, total, steps, RUNS)
+        _put(target, image, run // RUNS, merged, keys, indices, is_real)
 
-    # (BLOCK, RUNS): how many of each run come first. Earlier runs win ties.
+
+@jit
+def _merged_places(
+    source: Runs,
+    image: tl.tensor,
+    run: tl.tensor,
+    own: tl.tensor,
+    total: tl.tensor,
+    steps: tl.tensor,
+    RUNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where some elements of a run come when it is merged, and their keys."""
+    keys = tl.load(source.keys + _start(source, image, run) + own, own < _length(source, run, total), 0)
+    # (elements, RUNS): how many of each run come first. Earlier runs win ties.
     runs = (run // RUNS * RUNS + tl.arange(0, RUNS))[None, :]
     lengths = tl.where((runs < source.runs) & (runs != run), _length(source, runs, total), 0)
     bounds = keys[:, None] + (runs < run).to(keys.dtype)
     starts = source.keys + _start(source, image, runs) - 1
-    before = tl.zeros((BLOCK, RUNS), tl.int32)
+    before = tl.zeros(bounds.shape, tl.int32)
     for step in range(steps):
         tried = before + (1 << (steps - 1 - step))
         is_inside = tried <= lengths
         before = tl.where(is_inside & (tl.load(starts + tried, is_inside, 0) < bounds), tried, before)
-    _put(target, image, run // RUNS, own + tl.sum(before, 1), keys, indices, is_real)
+    return own + tl.sum(before, 1), keys
 
 
 @jit

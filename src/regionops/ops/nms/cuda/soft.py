@@ -13,7 +13,7 @@ from regionops.runtime.cuda.language import divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 
 _BLOCK = 1024
-_WARPS = 16
+_WARPS = 32
 
 
 def soft_nms(

@@ -9,7 +9,7 @@ import triton.language as tl
 from regionops.ops.regions import arguments
 from regionops.runtime.cuda.language import clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
-from regionops.runtime.spec import ceil_divide
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 PADDING = tl.constexpr(arguments.PADDING)
 BROKEN = tl.constexpr(arguments.BROKEN)
@@ -88,11 +88,12 @@ def as_boxes(buffer: Buffer, scale: float) -> Boxes:
 def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> list[Buffer]:
     """Each level's maps, or channels-last copies if that pays.
 
-    On an H100 a copy costs about as much for each cell as it saves for each bin.
+    On an H100 a copy costs about as much for each cell as it saves for each bin, and in a half type a third.
     """
     count, _, bin_rows, bin_columns = pooled.shape
     cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
-    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(count * bin_rows * bin_columns > cells):
+    worth = 3 if ITEM_SIZES[pooled.dtype] == 2 else 1
+    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(count * bin_rows * bin_columns * worth > cells):
         return list(pyramid)
     return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
 

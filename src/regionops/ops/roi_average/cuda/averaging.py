@@ -4,7 +4,7 @@ import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
 from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
-from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_of, load_box_and_level
+from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, find_image, layer_of, load_box_and_level
 from regionops.ops.roi_average.cuda.weights import (
     Weights,
     count_taps,
@@ -24,6 +24,11 @@ _MOST_INLINE_SAMPLES = 4
 _SAMPLE_SHARES = Shares(Share(64, 1, 16, 4), Share(32, 2, 32, 4), Share(8, 2, 128, 4))
 _BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 32, 4), Share(32, 2, 32, 4))
 
+# Masks and photographs: few channels, and bins of up to a thousand cells.
+_FEW_CHANNELS = 4
+_PLANE_SHARE = Share(16, 1, 1, 2)
+_PLANE_COLUMNS = 8
+
 
 def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
     *inputs, boxes, pooled = buffers
@@ -33,9 +38,12 @@ def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
     if 0 < rule.samples <= _MOST_INLINE_SAMPLES:
         arguments = as_boxes(boxes, options.levels()[0].scale), as_constants(rule), as_maps(pooled)
         _SAMPLE_SHARES.pick(pyramid[0], pooled).launch(recipe, average_samples, pooled, *maps, *arguments)
+        return
+    tabulated = *maps, tabulate(recipe, options, boxes, pyramid, pooled), as_maps(pooled)
+    if pooled.shape[1] <= _FEW_CHANNELS:
+        _PLANE_SHARE.launch(recipe, average_planes, pooled, *tabulated, COLUMNS=_PLANE_COLUMNS)
     else:
-        weights = tabulate(recipe, options, boxes, pyramid, pooled)
-        _BAND_SHARES.pick(pyramid[0], pooled).launch(recipe, average_bands, pooled, *maps, weights, as_maps(pooled))
+        _BAND_SHARES.pick(pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
 
 
 @jit
@@ -92,9 +100,7 @@ def average_bands(
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)
-    image = tl.load(weights.bands.images + box)
-    level = tl.maximum(image, 0) // tl.maximum(maps.images, 1) if len(coarser) > 0 else 0
-    image, layer = image - level * maps.images, layer_of(level, maps, coarser)
+    image, layer = find_image(tl.load(weights.bands.images + box), maps, coarser)
     bin = first_bin + tl.arange(0, share.bins)[:, None, None]
     top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
     left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
@@ -113,3 +119,38 @@ def average_bands(
             line = tl.fma(weight, values.to(total.dtype), line)
         total = tl.fma(row_weight, line, total)
     store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)
+
+
+@jit
+def average_planes(
+    share: Share,
+    maps: Maps,
+    coarser: tl.tuple,
+    weights: Weights,
+    pooled: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`average_bands` for one channel. Neighbouring threads take neighbouring cells of a bin, and so share loads."""
+    bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
+    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
+    box, first_bin, channel = own_share(share, pooled.images, bins)
+    image, layer = find_image(tl.load(weights.bands.images + box), maps, coarser)
+    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
+    top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
+    left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
+    rows, columns = tl.max(bottom - top), tl.max(right - left)
+    plane = layer.data + image * layer.image_stride + channel * layer.channel_stride
+
+    total = tl.zeros((share.bins, 1, COLUMNS), weights.table.dtype.element_ty)
+    for column_step in range(0, columns, COLUMNS):
+        column = left + column_step + tl.arange(0, COLUMNS)[None, None, :]
+        line = tl.zeros_like(total)
+        for row_step in tl.range(rows, loop_unroll_factor=4):
+            row = top + row_step
+            places = plane + (row * layer.row_stride + column * layer.column_stride)
+            values = tl.load(places, (row < bottom) & (column < right), 0)
+            line = tl.fma(tl.load(row_weights + row, row < bottom, 0), values.to(total.dtype), line)
+        total = tl.fma(tl.load(column_weights + column, column < right, 0), line, total)
+    store_bins(pooled, box, bin, channel, mark_broken(tl.sum(total, 2, keep_dims=True), image), bins)

@@ -95,3 +95,10 @@ def layer_of(level: tl.tensor, maps: Maps, coarser: tl.tuple) -> Layer:
             column_stride = tl.where(is_it, layer.column_stride, column_stride)
     height, width = sides_of(level, maps.height, maps.width, coarser)
     return Layer(data, height, width, image_stride, channel_stride, row_stride, column_stride)
+
+
+@jit
+def find_image(number: tl.tensor, maps: Maps, coarser: tl.tuple) -> tuple[tl.tensor, Layer]:
+    """From an image's number among all levels, its number on its own, and that level. A negative one stays as it is."""
+    level = tl.maximum(number, 0) // tl.maximum(maps.images, 1) if len(coarser) > 0 else 0
+    return number - level * maps.images, layer_of(level, maps, coarser)

@@ -11,8 +11,9 @@ from regionops.ops.roi_average.cuda.levels import as_coarser, load_box_and_level
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
-from regionops.runtime.spec import next_power_of_two
+from regionops.runtime.spec import ceil_divide, next_power_of_two
 
+_BLOCK_CELLS = 4
 _NEARBY_SAMPLES = tl.constexpr(NEARBY_SAMPLES)
 
 
@@ -44,6 +45,7 @@ def tabulate(
     bands = Bands.allocate(recipe, pooled)
     origins = recipe.allocate(bands.first.shape, "int32")
     weights = Weights(bands, origins, table, Scalar(table.strides[0], "int64"), plane)
+    block_bins = min(next_power_of_two(max(bin_rows, bin_columns)), 32)
     recipe.launch(
         fill_weights,
         2 * count,
@@ -54,12 +56,12 @@ def tabulate(
         height,
         width,
         as_coarser(options, pyramid),
-        warps=1,
+        warps=ceil_divide(block_bins * _BLOCK_CELLS, 32),
         BIN_ROWS=bin_rows,
         BIN_COLUMNS=bin_columns,
         WITH_SLOPES=with_slopes,
-        BLOCK_BINS=min(next_power_of_two(max(bin_rows, bin_columns)), 32),
-        BLOCK_CELLS=4,
+        BLOCK_BINS=block_bins,
+        BLOCK_CELLS=_BLOCK_CELLS,
     )
     return weights
 
