@@ -1,0 +1,58 @@
+"""Sending a function's calls elsewhere, under every name that it has."""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+Call = Callable[..., Any]
+
+
+class Diversion:
+    """Changes a function's code, and leaves the function itself in its place.
+
+    Binding its name to another function would miss `from torchvision.ops import nms` in a module that is loaded
+    already, and a model that holds the function could no longer be pickled.
+
+    Args:
+        function: Has no closure, and only parameters that can be given by position.
+        replacement: Gets the calls that `accepts` is true of. The others run the function's own code.
+        accepts: Takes the same arguments.
+        scriptable: Whether TorchScript compiles the replacement, or else the function's own source.
+    """
+
+    def __init__(self, function: FunctionType, replacement: Call, accepts: Call, *, scriptable: bool = True) -> None:
+        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        original.__annotations__ = function.__annotations__
+
+        def route(*arguments: Any) -> Any:
+            return (replacement if accepts(*arguments) else original)(*arguments)
+
+        self.function, self.original, self.route = function, original, route
+        self.alias = f"_regionops_{function.__name__}"
+        self.attributes: dict[str, Call] = {"__wrapped__": original}
+        if scriptable:
+            self.attributes["__prepare_scriptable__"] = lambda: original if exports_onnx() else replacement
+
+        # With the same parameters: the defaults still apply, and `torch.compile` remembers a function's parameters.
+        parameters = ", ".join(inspect.signature(original).parameters)
+        source = f"def {function.__name__}({parameters}): return {self.alias}({parameters})"
+        self.code = next(filter(inspect.iscode, compile(source, "<regionops patch>", "exec").co_consts))
+
+    def apply(self) -> None:
+        self.function.__globals__[self.alias] = self.route
+        vars(self.function).update(self.attributes)
+        self.function.__code__ = self.code
+
+    def undo(self) -> None:
+        self.function.__code__ = self.original.__code__
+        for name in self.attributes:
+            delattr(self.function, name)
+        del self.function.__globals__[self.alias]
+
+
+def exports_onnx() -> bool:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_traced and torch.onnx.is_in_onnx_export()

@@ -1,0 +1,48 @@
+"""`patch` and `unpatch`."""
+
+import threading
+
+import torch
+
+from regionops.compat.torchvision._diversion import Diversion
+
+_applied: list[Diversion] = []
+_lock = threading.Lock()
+
+
+def patch() -> None:
+    """Make torchvision's region operators, and so its detectors, run on regionops.
+
+    It reaches models that exist already, and names that were imported before. A second call changes nothing.
+
+    Raises:
+        ImportError: torchvision is not installed.
+        RuntimeError: This torchvision is not laid out as the known ones are. Nothing has been changed.
+    """
+    with _lock:
+        if _applied:
+            return
+        from regionops.compat.torchvision._layout import check_layout
+
+        check_layout()
+        from regionops.compat.torchvision._replacements import diversions
+
+        _applied.extend(diversions())
+        for diversion in _applied:
+            diversion.apply()
+        _forget_scripts()
+
+
+def unpatch() -> None:
+    """Give torchvision its own operators back. Without a `patch` before it, this does nothing."""
+    with _lock:
+        if _applied:
+            _forget_scripts()
+        while _applied:
+            _applied.pop().undo()
+
+
+def _forget_scripts() -> None:
+    """TorchScript would reuse what it has compiled of a function or a class, with the other operators inside."""
+    torch.jit._state._jit_caching_layer.clear()
+    torch.jit._recursive.concrete_type_store.type_store.clear()

@@ -1,0 +1,110 @@
+"""`MultiScaleRoIAlign`. What its `forward` calls is also TorchScript."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from regionops.compat.torchvision._arguments import as_rois, widened
+from regionops.compat.torchvision._functions import roi_align
+from regionops.ops.checks import height_and_width
+
+if TYPE_CHECKING:
+    _Base = nn.Module
+else:
+    try:
+        # The constructors of torchvision's detectors take no other type.
+        from torchvision.ops import MultiScaleRoIAlign as _Base
+    except (ImportError, RuntimeError):  # the second, if it was built for another PyTorch
+        _Base = nn.Module
+
+
+class LevelMapper:
+    """Equation 1 of "Feature Pyramid Networks" (Lin et al., 2017), with torchvision's names for its constants."""
+
+    def __init__(self, k_min: int, k_max: int, s0: int, lvl0: int, eps: float) -> None:
+        self.k_min, self.k_max, self.s0, self.lvl0, self.eps = k_min, k_max, s0, lvl0, eps
+
+    def __call__(self, boxlists: list[Tensor]) -> Tensor:
+        """Each box's level, counted from the finest."""
+        x1, y1, x2, y2 = widened(torch.cat(boxlists)).unbind(1)
+        octaves = (((x2 - x1) * (y2 - y1)).sqrt() / self.s0).log2()
+        return (octaves + self.lvl0 + self.eps).floor().clamp(self.k_min, self.k_max).long() - self.k_min
+
+
+def pool(
+    maps: list[Tensor],
+    boxes: list[Tensor],
+    output_size: list[int],
+    sampling_ratio: int,
+    scales: list[float],
+    mapper: LevelMapper,
+) -> Tensor:
+    if len(maps) == 1:
+        return roi_align(maps[0], boxes, output_size, scales[0], sampling_ratio)
+    return _pool_each_level(maps, as_rois(boxes, maps[0]), mapper(boxes), output_size, sampling_ratio, scales)
+
+
+def _pool_each_level(
+    maps: list[Tensor], rois: Tensor, levels: Tensor, output_size: list[int], sampling_ratio: int, scales: list[float]
+) -> Tensor:
+    """Every map gets all the boxes, with those of other levels as padding, so that no step waits for the GPU."""
+    pooled = maps[0].new_zeros(())
+    for level, (features, scale) in enumerate(zip(maps, scales)):  # noqa: B905 (TorchScript has no `strict`)
+        own = torch.where((levels == level)[:, None], rois, -1.0)
+        pooled = pooled + roi_align(features, own, output_size, scale, sampling_ratio).to(pooled.dtype)
+    return pooled
+
+
+class MultiScaleRoIAlign(_Base):
+    """`torchvision.ops.MultiScaleRoIAlign`, and a subclass of it wherever torchvision is installed.
+
+    The first call sets `scales` to the powers of two nearest to the maps' heights over the tallest image's.
+    """
+
+    scales: list[float] | None
+    map_levels: LevelMapper | None
+
+    def __init__(
+        self,
+        featmap_names: list[str],
+        output_size: int | Sequence[int],
+        sampling_ratio: int,
+        *,
+        canonical_scale: int = 224,
+        canonical_level: int = 4,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.featmap_names, self.sampling_ratio = featmap_names, sampling_ratio
+        self.output_size = height_and_width("MultiScaleRoIAlign", "output_size", output_size)
+        self.canonical_scale, self.canonical_level = canonical_scale, canonical_level
+        self.scales = self.map_levels = None
+
+    def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
+        maps: list[Tensor] = []
+        for name, features in x.items():
+            if name in self.featmap_names:
+                maps.append(features)
+        if len(maps) == 0:
+            raise ValueError(f"MultiScaleRoIAlign: x must have one of {self.featmap_names}, got {list(x.keys())}")
+        scales, mapper = self.scales, self.map_levels
+        if scales is None or mapper is None:
+            halvings = _halvings(maps, image_shapes)
+            scales = [math.ldexp(1.0, -count) for count in halvings]
+            mapper = LevelMapper(halvings[0], halvings[-1], self.canonical_scale, self.canonical_level, 1e-6)
+            self.scales, self.map_levels = scales, mapper
+        return pool(maps, boxes, self.output_size, self.sampling_ratio, scales, mapper)
+
+    def extra_repr(self) -> str:
+        return (
+            f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
+        )
+
+
+def _halvings(maps: list[Tensor], image_shapes: list[tuple[int, int]]) -> list[int]:
+    if len(image_shapes) == 0:
+        raise ValueError("MultiScaleRoIAlign: image_shapes must have a (height, width) for each image, got none")
+    tallest = max([shape[0] for shape in image_shapes])
+    return [math.floor(math.log(tallest / features.shape[-2]) / math.log(2.0) + 0.5) for features in maps]

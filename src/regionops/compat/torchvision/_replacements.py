@@ -1,0 +1,61 @@
+"""What `patch` puts in the place of torchvision's functions, and which calls it leaves to them."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.ops import poolers
+
+from regionops.compat.torchvision import _functions, _proposals, _pyramid
+from regionops.compat.torchvision._diversion import Diversion, exports_onnx
+from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
+from regionops.frameworks.torch.execution import gpu_obstacle
+
+
+def diversions() -> list[Diversion]:
+    found = [
+        Diversion(getattr(importlib.import_module(f"torchvision.{module}"), name), getattr(_functions, name), _suits)
+        for module, name in OPERATORS
+    ]
+    return [
+        *found,
+        Diversion(poolers._multiscale_roi_align, _multiscale_roi_align, _suits_pyramid),
+        # TorchScript compiles a class once, and cannot ask a network what it overrides.
+        Diversion(RegionProposalNetwork.forward, _proposals.forward, _suits_network, scriptable=False),
+    ]
+
+
+def _suits(first: object, *_: object) -> bool:
+    """torchvision keeps quantized tensors, its own export to ONNX, and devices where we have only the portable path."""
+    if not isinstance(first, Tensor):
+        return True  # `torch.fx`'s proxy, or a mistake that the stand-in will name
+    if first.is_quantized or exports_onnx():
+        return False
+    if first.is_cuda:
+        return torch.compiler.is_compiling() or gpu_obstacle(first.get_device()) is None
+    return first.is_cpu
+
+
+def _suits_pyramid(maps: list[Tensor], *arguments: Any) -> bool:
+    mapper = arguments[-1]
+    return len(maps) > 0 and _suits(maps[0]) and has_own_methods(mapper, "LevelMapper", "__call__")
+
+
+def _suits_network(network: Any, images: Any, features: dict[str, Tensor], targets: object) -> bool:
+    return all(map(_suits, features.values())) and _proposals.can_fuse(network)
+
+
+def _multiscale_roi_align(
+    x_filtered: list[Tensor],
+    boxes: list[Tensor],
+    output_size: list[int],
+    sampling_ratio: int,
+    scales: list[float] | None,
+    mapper: poolers.LevelMapper | None,
+) -> Tensor:
+    if scales is None or mapper is None:
+        raise ValueError("MultiScaleRoIAlign: scales and map_levels must be set before pooling, got None")
+    ours = _pyramid.LevelMapper(mapper.k_min, mapper.k_max, mapper.s0, mapper.lvl0, mapper.eps)
+    return _pyramid.pool(x_filtered, boxes, output_size, sampling_ratio, scales, ours)
