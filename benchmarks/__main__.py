@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     convolution,
+    detectors,
     frameworks,
     measure,
     pooling,
@@ -24,7 +25,12 @@ from benchmarks import (
 
 SUITES = (pooling, position_sensitive, convolution, selection)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
-SECTIONS = {"stages": stages.table, "frameworks": frameworks.table, "portable": portable.table}
+SECTIONS = {
+    "stages": stages.table,
+    "frameworks": frameworks.table,
+    "portable": portable.table,
+    "detectors": detectors.table,
+}
 PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 
 

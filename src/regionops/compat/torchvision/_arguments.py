@@ -25,9 +25,11 @@ def as_geometry(values: Tensor, input: Tensor) -> Tensor:
 
 def as_rois(boxes: Tensor | list[Tensor], input: Tensor) -> Tensor:
     if isinstance(boxes, Tensor):
-        return as_geometry(boxes, input)
-    rows = [functional.pad(as_geometry(own, input), [1, 0], value=float(image)) for image, own in enumerate(boxes)]
-    return torch.cat(rows)
+        rois = boxes
+    else:
+        # No `input` in this loop: TorchScript's interpreter can drop a value that both a branch and a loop use.
+        rois = torch.cat([functional.pad(widened(own), [1, 0], value=float(image)) for image, own in enumerate(boxes)])
+    return as_geometry(rois, input)
 
 
 def overlap_limit(iou_threshold: float, boxes: Tensor) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from regionops.ops.checks import number
 
 if TYPE_CHECKING:
     Side = TypeVar("Side")
-    BroadcastingList2 = Side | Sequence[Side]
+    BroadcastingList2: TypeAlias = Side | Sequence[Side]
 else:
     from torch.jit.annotations import BroadcastingList2
 
@@ -51,7 +51,7 @@ def roi_align(
     if not torch.jit.is_scripting():
         boxes = for_every_image(boxes, input)
         return regionops.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
-    height, width = output_size
+    height, width = output_size  # type: ignore[misc]
     return torch.ops.regionops.roi_align(
         input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", sampling_ratio, aligned, False, "auto"
     )
@@ -64,7 +64,7 @@ def roi_pool(
     """`torchvision.ops.roi_pool`. See `regionops.roi_pool`."""
     if not torch.jit.is_scripting():
         return regionops.roi_pool(input, for_every_image(boxes, input), output_size, spatial_scale)
-    height, width = output_size
+    height, width = output_size  # type: ignore[misc]
     return torch.ops.regionops.roi_pool(input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", "auto")
 
 
@@ -79,7 +79,7 @@ def ps_roi_align(
     """`torchvision.ops.ps_roi_align`. See `regionops.ps_roi_align`."""
     if not torch.jit.is_scripting():
         return regionops.ps_roi_align(input, for_every_image(boxes, input), output_size, spatial_scale, sampling_ratio)
-    height, width = output_size
+    height, width = output_size  # type: ignore[misc]
     return torch.ops.regionops.ps_roi_align(
         input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", sampling_ratio, "auto"
     )
@@ -92,7 +92,7 @@ def ps_roi_pool(
     """`torchvision.ops.ps_roi_pool`. See `regionops.ps_roi_pool`."""
     if not torch.jit.is_scripting():
         return regionops.ps_roi_pool(input, for_every_image(boxes, input), output_size, spatial_scale)
-    height, width = output_size
+    height, width = output_size  # type: ignore[misc]
     return torch.ops.regionops.ps_roi_pool(input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", "auto")
 
 

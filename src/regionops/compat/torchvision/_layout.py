@@ -43,8 +43,8 @@ def check_layout() -> None:
     except ImportError as error:
         raise ImportError(f"patch: there is no torchvision to patch: {error}", name="torchvision") from error
 
-    flaws = [_check_parameters(*place, wanted.split()) for place, wanted in _PARAMETERS.items()]
-    flaws += [_check_steps(*place, set(wanted.split())) for place, wanted in _STEPS.items()]
+    flaws = [_check_parameters(module, name, wanted.split()) for (module, name), wanted in _PARAMETERS.items()]
+    flaws += [_check_steps(module, name, set(wanted.split())) for (module, name), wanted in _STEPS.items()]
     if any(flaws):
         raise RuntimeError(
             f"patch: torchvision {torchvision.__version__} is not laid out as {KNOWN_RELEASES} are, so nothing was "

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from regionops.compat.torchvision._arguments import as_rois, widened
+import regionops
+from regionops.compat.torchvision._arguments import as_rois, for_every_image, widened
 from regionops.compat.torchvision._functions import roi_align
 from regionops.ops.checks import height_and_width
 
@@ -34,6 +35,7 @@ class LevelMapper:
         return (octaves + self.lvl0 + self.eps).floor().clamp(self.k_min, self.k_max).long() - self.k_min
 
 
+@torch.fx.wrap
 def pool(
     maps: list[Tensor],
     boxes: list[Tensor],
@@ -44,7 +46,25 @@ def pool(
 ) -> Tensor:
     if len(maps) == 1:
         return roi_align(maps[0], boxes, output_size, scales[0], sampling_ratio)
-    return _pool_each_level(maps, as_rois(boxes, maps[0]), mapper(boxes), output_size, sampling_ratio, scales)
+    if not _is_regular(maps, scales, mapper):
+        return _pool_each_level(maps, as_rois(boxes, maps[0]), mapper(boxes), output_size, sampling_ratio, scales)
+    if not torch.jit.is_scripting():
+        boxes = for_every_image(boxes, maps[0])
+        return regionops.multiscale_roi_align(
+            maps, boxes, output_size, scales, sampling_ratio, canonical_scale=mapper.s0, canonical_level=mapper.lvl0
+        )
+    rois, (height, width) = as_rois(boxes, maps[0]), output_size
+    return torch.ops.regionops.multiscale_roi_align(
+        maps, rois, height, width, scales, "NCHW", sampling_ratio, False, float(mapper.s0), mapper.lvl0, "auto"
+    )
+
+
+def _is_regular(maps: list[Tensor], scales: list[float], mapper: LevelMapper) -> bool:
+    """Whether the mapper is the usual one, and the maps are of one type and are its levels: all, and each once."""
+    if not isinstance(mapper, LevelMapper):
+        return False
+    levels = [math.ldexp(1.0, -level) for level in range(mapper.k_min, mapper.k_max + 1)]
+    return mapper.eps == 1e-6 and scales == levels and all([each.dtype == maps[0].dtype for each in maps])  # noqa: C419
 
 
 def _pool_each_level(
@@ -83,19 +103,12 @@ class MultiScaleRoIAlign(_Base):
         self.scales = self.map_levels = None
 
     def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
-        maps: list[Tensor] = []
-        for name, features in x.items():
-            if name in self.featmap_names:
-                maps.append(features)
-        if len(maps) == 0:
-            raise ValueError(f"MultiScaleRoIAlign: x must have one of {self.featmap_names}, got {list(x.keys())}")
+        maps = _chosen(x, self.featmap_names)
         scales, mapper = self.scales, self.map_levels
         if scales is None or mapper is None:
-            halvings = _halvings(maps, image_shapes)
-            scales = [math.ldexp(1.0, -count) for count in halvings]
-            mapper = LevelMapper(halvings[0], halvings[-1], self.canonical_scale, self.canonical_level, 1e-6)
+            scales, mapper = _infer_levels(maps, image_shapes, self.canonical_scale, self.canonical_level)
             self.scales, self.map_levels = scales, mapper
-        return pool(maps, boxes, self.output_size, self.sampling_ratio, scales, mapper)
+        return pool(maps, boxes, list(self.output_size), self.sampling_ratio, scales, mapper)
 
     def extra_repr(self) -> str:
         return (
@@ -103,8 +116,24 @@ class MultiScaleRoIAlign(_Base):
         )
 
 
-def _halvings(maps: list[Tensor], image_shapes: list[tuple[int, int]]) -> list[int]:
+@torch.fx.wrap
+def _chosen(x: dict[str, Tensor], names: list[str]) -> list[Tensor]:
+    maps: list[Tensor] = []
+    for name, features in x.items():
+        if name in names:
+            maps.append(features)
+    if len(maps) == 0:
+        raise ValueError(f"MultiScaleRoIAlign: x must have one of {names}, got {list(x.keys())}")
+    return maps
+
+
+@torch.fx.wrap
+def _infer_levels(
+    maps: list[Tensor], image_shapes: list[tuple[int, int]], canonical_scale: int, canonical_level: int
+) -> tuple[list[float], LevelMapper]:
     if len(image_shapes) == 0:
         raise ValueError("MultiScaleRoIAlign: image_shapes must have a (height, width) for each image, got none")
     tallest = max([shape[0] for shape in image_shapes])
-    return [math.floor(math.log(tallest / features.shape[-2]) / math.log(2.0) + 0.5) for features in maps]
+    levels = [math.floor(math.log(tallest / features.shape[-2]) / math.log(2.0) + 0.5) for features in maps]
+    scales = [math.ldexp(1.0, -level) for level in levels]
+    return scales, LevelMapper(levels[0], levels[-1], canonical_scale, canonical_level, 1e-6)
