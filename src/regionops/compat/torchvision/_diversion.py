@@ -27,10 +27,10 @@ class Diversion:
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__annotations__ = function.__annotations__
 
-        def route(*arguments: Any) -> Any:
-            return (replacement if accepts(*arguments) else original)(*arguments)
+        def choose(*arguments: Any) -> Call:
+            return replacement if accepts(*arguments) else original
 
-        self.function, self.original, self.route = function, original, route
+        self.function, self.original, self.choose = function, original, choose
         self.alias = f"_regionops_{function.__name__}"
         self.attributes: dict[str, Call] = {"__wrapped__": original}
         if scriptable:
@@ -38,11 +38,11 @@ class Diversion:
 
         # With the same parameters: the defaults still apply, and `torch.compile` remembers a function's parameters.
         parameters = ", ".join(inspect.signature(original).parameters)
-        source = f"def {function.__name__}({parameters}): return {self.alias}({parameters})"
+        source = f"def {function.__name__}({parameters}): return {self.alias}({parameters})({parameters})"
         self.code = next(filter(inspect.iscode, compile(source, "<regionops patch>", "exec").co_consts))
 
     def apply(self) -> None:
-        self.function.__globals__[self.alias] = self.route
+        self.function.__globals__[self.alias] = self.choose
         vars(self.function).update(self.attributes)
         self.function.__code__ = self.code
 
