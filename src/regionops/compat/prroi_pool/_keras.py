@@ -10,6 +10,8 @@ from regionops.keras import PrRoIPool
 from regionops.keras._layer import Shape, serializable
 from regionops.ops.checks import integer
 
+__all__ = ["PreciseRoIPooling"]
+
 
 @serializable
 class PreciseRoIPooling(PrRoIPool):
