@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from regionops import __version__
-from regionops.cli import demo, info
+from regionops.cli import demo, info, run
 from regionops.cli.errors import CommandError
 from regionops.frameworks.settings import resolve_backend
 
@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         _check_backend()
+        if arguments.command == "run":
+            return run.run(arguments.script, arguments.is_module)
         status = info.run() if arguments.command == "info" else demo.run(arguments.image, arguments.out)
         sys.stdout.flush()
     except CommandError as error:
@@ -61,6 +63,14 @@ def _parser() -> argparse.ArgumentParser:
         default="regionops-demo.png",
         help=f"the picture to write, as {', '.join(demo.FORMATS)} (default: %(default)s)",
     )
+    run_parser = commands.add_parser(
+        "run",
+        help="run an unedited script on these operators",
+        description=run.__doc__,
+        usage="%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]",
+    )
+    run_parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
+    run_parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
     return parser
 
 
