@@ -298,10 +298,10 @@ def test_pickles_name_only_public_modules(network):
 
 def test_autocast(network, device):
     model, *arguments = network
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(device, torch.float16):
         output = model(*arguments)
     expected = model(*arguments)
-    assert output.dtype == torch.bfloat16 and (output - expected).norm() < 0.05 * expected.norm()
+    assert output.dtype == torch.float16 and (output - expected).norm() < 0.01 * expected.norm()
     output.sum().backward()
     assert all(each.grad.dtype == torch.float32 and each.grad.any() for each in model.parameters())
 
