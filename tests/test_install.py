@@ -242,3 +242,29 @@ def test_workers_and_other_children_get_the_stand_ins_too(python):
 def test_a_sitecustomize_of_the_users_still_runs(python):
     files = {"site/sitecustomize.py": "OWN = True", "train.py": "import sitecustomize; print(sitecustomize.OWN)"}
     assert python(files, *RUN, "train.py", path=["site"]) == (0, "True\n", "")
+
+
+SUPPRESS = """
+    import torch
+    from torchvision.ops import nms
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        kept = nms(torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [9, 9, 12, 12]]), torch.tensor([1.0, 3, 2]), 0.5)
+    print(kept.tolist(), any(event.name.startswith("torchvision::") for event in profile.events()))
+"""
+
+
+@pytest.mark.parametrize("first", ["torchvision.ops", "regionops.compat.torchvision"])
+def test_torchvision_is_patched_as_it_is_imported(python, first):
+    # Without the patch, the profile does show torchvision's kernel.
+    again = f"{SUPPRESS}\n    from regionops.compat.torchvision import unpatch\n    unpatch()\n{SUPPRESS}"
+    status, output, errors = python({"detect.py": f"    import {first}\n{again}"}, *RUN, "detect.py")
+    assert (status, output.splitlines()) == (0, ["[1, 2] False", "[1, 2] True"]), errors
+    said = [line for line in errors.splitlines() if line.startswith("regionops run")]
+    assert said == ["regionops run: replaced torchvision's region operators with regionops.compat.torchvision"]
+
+
+def test_a_script_carries_on_with_a_torchvision_that_cannot_be_patched(python):
+    files = {"torchvision.py": "__version__ = '99'", "detect.py": "import torchvision; print(torchvision.__version__)"}
+    status, output, errors = python(files, *RUN, "detect.py")
+    assert (status, output) == (0, "99\n") and errors.startswith("regionops run: torchvision is left as it is: ")

@@ -24,10 +24,9 @@ ROIS = torch.tensor([[0, 1.0, 2, 11, 9], [1, -3, 4, 8, 17], [1, 5, 5, 6, 7]])
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_exact():
+def seeded_and_exact(monkeypatch):
     torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=False):  # it would round the offsets' convolution to TF32
-        yield
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would round the offsets' convolution to TF32
 
 
 def results(function, arrays, gradient, device):

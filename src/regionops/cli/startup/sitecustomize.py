@@ -4,11 +4,12 @@ Nothing here imports the package before the script needs a stand-in. That would 
 to set the variables that NumPy reads as it loads.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -50,19 +51,24 @@ def _import_the_hidden_sitecustomize() -> None:
 
 
 def _import_patcher() -> None:
-    try:
+    with _carrying_on():
         importlib.import_module(_PATCHER)
-    except ImportError as error:
-        _say(f"torchvision is left as it is: {error}")
 
 
 def _patch() -> None:
+    if importlib.util.find_spec("torchvision") is not None:  # its stand-ins work without it
+        with _carrying_on():
+            sys.modules[_PATCHER].patch()
+            _announce("torchvision's region operators", _PATCHER)
+
+
+@contextlib.contextmanager
+def _carrying_on() -> Iterator[None]:
+    """The script can do without the patch, so its import of torchvision must not fail for our sake."""
     try:
-        sys.modules[_PATCHER].patch()
-    except RuntimeError as error:
+        yield
+    except Exception as error:
         _say(f"torchvision is left as it is: {error}")
-    else:
-        _announce("torchvision's region operators", _PATCHER)
 
 
 def _announce(original: str, stand_in: str) -> None:
