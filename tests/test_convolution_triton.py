@@ -54,6 +54,46 @@ def test_triton_finds_samples_that_come_from_afar():
     assert_close(run(TRITON, case, ["input"]), case.expected())
 
 
+def scatter(case, spread):
+    """Half of the samples go anywhere in a corner of the map, some of them exactly onto a cell."""
+    random = np.random.default_rng(0)
+    places = np.mgrid[: case.offset.shape[2], : case.offset.shape[3]]
+    anywhere = (random.uniform(-2, spread, case.offset.shape) * 4).round() / 4
+    anywhere -= np.tile(places, (case.offset.shape[1] // 2, 1, 1))
+    case.offset[..., ::2] = anywhere[..., ::2]
+    return case
+
+
+def test_triton_sorts_the_lists_of_samples_that_come_from_everywhere(monkeypatch):
+    from regionops.ops.deform_conv.cuda import listing
+
+    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(listing, "_FEWEST_SCATTERED", 0)
+    monkeypatch.setattr(listing, "_WIDEST_WINDOW", -900)  # the fullest lists are still searched
+    case = scatter(problem(Layer("pointwise", 2, 2, (1, 1)), (1, 18, 20), padding=(0, 0)), 13)
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+@on_a_gpu
+@pytest.mark.parametrize("spread", [20, 90, 300])
+def test_scattered_samples_on_a_large_map_repeat_their_bits_on_the_gpu(spread):
+    case = scatter(problem(PLAIN, (2, 260, 300)), spread)
+    first, second = run(TRITON, case, ["input"]), run(TRITON, case, ["input"])
+    assert_close(first, run(NUMBA, case, ["input"]), TRITON)
+    assert first["input"].tobytes() == second["input"].tobytes()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs in the interpreter")
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 64, 65, 129, 200])
+def test_the_sort_within_a_program(length):
+    from regionops.runtime.cuda.sorting import sort_in_place
+
+    values = torch.randperm(256, dtype=torch.int32) // 2
+    expected = torch.cat([values[:length].sort().values, values[length:]])
+    sort_in_place[(1,)](values, length)
+    assert torch.equal(values, expected)
+
+
 @pytest.mark.parametrize(
     ("capability", "dtype", "channels"), [(90, "float16", 256), (80, "bfloat16", 128), (90, "float32", 8)]
 )
@@ -71,7 +111,8 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
         execution.execute = compile_only
-        shapes = (2, {channels}, 40, 40), (2, 18, 40, 40), ({channels}, {channels}, 3, 3), ({channels},), (2, 9, 40, 40)
+        maps = [(2, depth, 200, 200) for depth in ({channels}, 18, 9)]
+        shapes = *maps[:2], ({channels}, {channels}, 3, 3), ({channels},), maps[2]
         *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
         output = regionops.deform_conv2d(*arrays, padding=1, mask=mask)
         output.backward(torch.empty_like(output))
@@ -80,8 +121,9 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     shared_bytes, *names = printed.split()
     assert int(shared_bytes) <= 99 * 1024  # all that a program may have on compute capability 8.6 and 8.9
     assert names == [
-        *("add_parts", "clear_counts", "convolve_samples", "copy_maps", "pack_filters", "search_windows"),
-        *("spread_samples", "sum_outputs", "weigh_corners", "weigh_samples", "widen_windows"),
+        *("add_far_samples", "add_parts", "clear_counts", "convolve_samples", "copy_maps", "pack_filters"),
+        *("search_windows", "sort_scattered", "spread_samples", "sum_outputs", "weigh_corners", "weigh_samples"),
+        "widen_windows",
     ]
 
 

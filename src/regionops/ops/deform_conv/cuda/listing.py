@@ -1,8 +1,11 @@
 """Listing, for each tile of the input and each tap, the positions whose samples touch the tile.
 
-A list is found by searching a window of positions in row-major order, so its order never varies and nothing is
-sorted. Beforehand, each sample widens the windows of its tiles to hold its own position. Atomics do that, and decide
-where a list is stored and who does a job. None of this depends on their order in a way that changes any sum.
+A list is found by searching a window of positions in row-major order, so its order never varies. Beforehand, each
+sample widens the windows of its tiles to hold its own position. Atomics do that, and decide where a list is stored
+and who does a job. None of this depends on their order in a way that changes any sum.
+
+If offsets point all over a large map, searching would take the square of its area. A list whose window is far
+larger than itself is therefore *scattered*: its far samples add themselves, and it is then sorted.
 
 A *plane* is one offset group of one image. A tile with very many samples is *crowded*: its lists are cut into parts,
 and each part but the first is a *job* for a program of its own.
@@ -17,6 +20,7 @@ from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
+from regionops.runtime.cuda.sorting import sort_in_place
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
@@ -27,6 +31,13 @@ _SMALLEST_PART = 256  # samples for each tap; a tile usually has 81
 _JOB_CHANNELS = 2**14  # of all jobs together, which makes 4 MB of sums unless the fewest jobs take more
 _BLOCK = 512
 _SEARCH_BLOCK = 128
+
+# With fewer positions than this, the longest search is not worth the two launches that avoid it.
+_FEWEST_SCATTERED = 2**15
+_WIDEST_WINDOW = 2048  # in positions, beyond those that the samples pay for
+_POSITIONS_PER_SAMPLE = tl.constexpr(16)
+_NEVER = tl.constexpr(2**31 - 1)
+_MOST_SORTERS = 4096
 
 
 class Lists(NamedTuple):
@@ -41,6 +52,9 @@ class Lists(NamedTuple):
     """
     has_near: Any
     """`(planes, taps, tiles)`: whether the window holds the positions near the tile too."""
+    far: Any
+    """`(planes, taps, tiles)`: the number of other samples. After the search, where the next one goes, or -1."""
+    any_scattered: Any
     used: Any
     """`(planes, taps)`, spaced out: the entries taken so far."""
     totals: Any
@@ -52,6 +66,7 @@ class Lists(NamedTuple):
     column_bits: Any
     tile_rows: Any
     tile_columns: Any
+    widest_window: Any
     first_plane: Any
     most_jobs: Any
 
@@ -72,18 +87,19 @@ class Listing:
         most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
         part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
         self.jobs = capacity // part_size
+        self._sorts = recipe.either(self._positions >= _FEWEST_SCATTERED)
 
-        zeroed = 4 * taps * self.tiles, taps * self.tiles, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
-        sizes = *zeroed, 2 * most_jobs, 2 * taps * self.tiles, capacity
+        count = taps * self.tiles
+        zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
+        sizes = *zeroed, 2 * most_jobs, 2 * count, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
-        reaches, has_near, used, totals, job_count, jobs, extents, entries = (
+        *counters, jobs, extents, entries = (
             memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes)
         )
         self._zeroed = memory.part(0, sum(zeroed))
-        tables = entries, extents, reaches, has_near, used, totals, job_count, jobs
-        self._lists = Lists(
-            *tables, part_size, (columns - 1).bit_length(), tile_rows, tile_columns, 0, Constant(most_jobs)
-        )
+        widest = _WIDEST_WINDOW if self._sorts else _NEVER.value
+        scalars = part_size, (columns - 1).bit_length(), tile_rows, tile_columns, widest, 0, Constant(most_jobs)
+        self._lists = Lists(entries, extents, *counters, jobs, *scalars)
 
     @staticmethod
     def bytes_per_image(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
@@ -93,16 +109,20 @@ class Listing:
         lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
         arguments, taps = (as_constants(self._grouping), samples, lists), planes * self._grouping.taps
         self._recipe.launch(clear_counts, ceil_divide(zeroed, _BLOCK), self._zeroed, zeroed, BLOCK=_BLOCK)
-        self._recipe.launch(widen_windows, taps * ceil_divide(self._positions, _BLOCK), *arguments, BLOCK=_BLOCK)
-        self._recipe.launch(search_windows, taps * self.tiles, *arguments, warps=1, BLOCK=_SEARCH_BLOCK)
+        blocks, count = taps * ceil_divide(self._positions, _BLOCK), taps * self.tiles
+        self._recipe.launch(widen_windows, blocks, *arguments, BLOCK=_BLOCK)
+        self._recipe.launch(search_windows, count, *arguments, warps=1, BLOCK=_SEARCH_BLOCK)
+        if self._sorts:
+            self._recipe.launch(add_far_samples, blocks, *arguments, BLOCK=_BLOCK)
+            self._recipe.launch(sort_scattered, min(count, _MOST_SORTERS), samples, lists, count, warps=1)
         return lists
 
 
 def _bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
     tiles = ceil_divide(input.shape[2], TILE.value) * ceil_divide(input.shape[3], TILE.value)
     entries = _TILES_TOUCHED.value * offset.shape[2] * offset.shape[3]
-    # A list has two extents, four reaches and a flag.
-    return int(grouping.taps * (entries + 7 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
+    # A list has two extents, four reaches, a flag and a count.
+    return int(grouping.taps * (entries + 8 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
 
 
 @jit
@@ -114,7 +134,9 @@ def plane_of(grouping: Grouping, lists: Lists, plane: tl.tensor) -> tl.tensor:
 
 @jit
 def entries_of(samples: Samples, lists: Lists, plane_tap: tl.tensor) -> tl.tensor:
-    return lists.entries + plane_tap.to(tl.int64) * (_TILES_TOUCHED * samples.offset.height * samples.offset.width)
+    return lists.entries + tl.cast(plane_tap, tl.int64) * (
+        _TILES_TOUCHED * samples.offset.height * samples.offset.width
+    )
 
 
 @jit
@@ -131,7 +153,22 @@ def clear_counts(counts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> Non
 
 @jit
 def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
-    """One program has a block of positions, for one tap of one plane."""
+    _, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
+    reaches = samples.offset.height - row, row + 1, samples.offset.width - column, column + 1
+    for corner in tl.static_range(_TILES_TOUCHED):
+        own, is_near, is_far = corners[corner]
+        tl.store(lists.has_near + own, 1, is_near)
+        for side in tl.static_range(4):
+            tl.atomic_max(lists.reaches + 4 * own + side, reaches[side], is_far, sem="relaxed")
+        tl.atomic_add(lists.far + own, 1, is_far & (lists.widest_window != _NEVER), sem="relaxed")
+
+
+@jit
+def _own_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> tl.tensor:
+    """A program has a block of positions, for one tap of one plane.
+
+    For each tile that their samples may touch: its list, and whether they touch it from near and from afar.
+    """
     rows, columns = samples.offset.height, samples.offset.width
     blocks = tl.cdiv(rows * columns, BLOCK)
     plane_tap, position = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -140,15 +177,14 @@ def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.
     y, x, _ = locate(grouping, samples, image, offset_group, tap, row, column, row < rows)
     on_map = (y > -1) & (y < samples.down.length) & (x > -1) & (x < samples.across.length)
     origin_y, origin_x = undeformed(grouping, samples, tap, row, column)
-    for corner in tl.static_range(4):
+    corners: tl.tuple = ()
+    for corner in tl.static_range(_TILES_TOUCHED):
         tile_row, is_new_row, is_near_row = _tile_touched(samples.down, y, origin_y, on_map, corner // 2)
         tile_column, is_new_column, is_near_column = _tile_touched(samples.across, x, origin_x, on_map, corner % 2)
         own = (plane_tap * lists.tile_rows + tile_row) * lists.tile_columns + tile_column
         touches, is_near = is_new_row & is_new_column, is_near_row & is_near_column
-        tl.store(lists.has_near + own, 1, touches & is_near)
-        reaches = rows - row, row + 1, columns - column, column + 1
-        for side in tl.static_range(4):
-            tl.atomic_max(lists.reaches + 4 * own + side, reaches[side], touches & ~is_near, sem="relaxed")
+        corners += ((own, touches & is_near, touches & ~is_near),)
+    return plane_tap, row, column, corners
 
 
 @jit
@@ -174,14 +210,18 @@ def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
     origin_y, origin_x = undeformed(grouping, samples, tap, 0, 0)
     reaches, has_near = lists.reaches + 4 * own, tl.load(lists.has_near + own) != 0
-    first_row, rows = _window(samples.down, top - origin_y, has_near, reaches, samples.offset.height)
-    first_column, columns = _window(samples.across, left - origin_x, has_near, reaches + 2, samples.offset.width)
+    down = samples.down, top - origin_y, has_near, reaches, samples.offset.height
+    across = samples.across, left - origin_x, has_near, reaches + 2, samples.offset.width
+    area, far = _window(*down, True)[1] * _window(*across, True)[1], tl.load(lists.far + own)
+    is_scattered = (area - lists.widest_window) // _POSITIONS_PER_SAMPLE > far
+    first_row, rows = _window(*down, ~is_scattered)
+    first_column, columns = _window(*across, ~is_scattered)
     search = image, offset_group, tap, top, left, first_row, first_column, rows, columns
 
     counts = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, rows * columns, BLOCK):
         counts += _search(grouping, samples, search, first + tl.arange(0, BLOCK))[0]
-    count = tl.sum(counts)
+    count = tl.sum(counts) + tl.where(is_scattered, far, 0)
     start = tl.atomic_add(lists.used + _COUNTER_SPACING * plane_tap, count, sem="relaxed")
     tl.store(lists.extents + 2 * own, start)
     tl.store(lists.extents + 2 * own + 1, count)
@@ -192,12 +232,16 @@ def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl
         touches, row, column = _search(grouping, samples, search, first + tl.arange(0, BLOCK))
         tl.store(entries + start + tl.cumsum(touches) - 1, row << lists.column_bits | column, touches != 0)
         start += tl.sum(touches)
+    tl.store(lists.far + own, tl.where(is_scattered, start, -1))
+    tl.store(lists.any_scattered, 1, is_scattered)
 
 
 @jit
-def _window(axis: Axis, corner: tl.tensor, has_near: tl.tensor, reaches: tl.tensor, positions: tl.tensor) -> tl.tensor:
+def _window(
+    axis: Axis, corner: tl.tensor, has_near: tl.tensor, reaches: tl.tensor, positions: tl.tensor, with_far: tl.tensor
+) -> tl.tensor:
     """A window's first position and its size. `corner` is the tile's first cell, from the one that position 0 reads."""
-    first, stop = positions - tl.load(reaches), tl.load(reaches + 1)
+    first, stop = positions - tl.where(with_far, tl.load(reaches), 0), tl.where(with_far, tl.load(reaches + 1), 0)
     if has_near:
         first = tl.minimum(first, tl.cdiv(tl.maximum(corner - _NEAR, 0), axis.stride))
         stop = tl.maximum(stop, tl.minimum(tl.cdiv(corner + TILE + _NEAR, axis.stride), positions))
@@ -221,3 +265,23 @@ def _post_jobs(lists: Lists, tile: tl.tensor, count: tl.tensor) -> None:
         job = tl.atomic_add(lists.job_count, 1, sem="relaxed")
         tl.store(lists.jobs + 2 * job, tile)
         tl.store(lists.jobs + 2 * job + 1, part + 1)
+
+
+@jit
+def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
+    if tl.load(lists.any_scattered) != 0:
+        plane_tap, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
+        for corner in tl.static_range(_TILES_TOUCHED):
+            own, _, is_far = corners[corner]
+            is_missing = tl.load(lists.far + own, is_far, -1) >= 0
+            place = tl.atomic_add(lists.far + own, 1, is_missing, sem="relaxed")
+            tl.store(entries_of(samples, lists, plane_tap) + place, row << lists.column_bits | column, is_missing)
+
+
+@jit
+def sort_scattered(samples: Samples, lists: Lists, count: tl.tensor) -> None:
+    if tl.load(lists.any_scattered) != 0:
+        for own in range(tl.program_id(0), count, tl.num_programs(0)):
+            if tl.load(lists.far + own) >= 0:
+                entries = entries_of(samples, lists, own // (lists.tile_rows * lists.tile_columns))
+                sort_in_place(entries + tl.load(lists.extents + 2 * own), tl.load(lists.extents + 2 * own + 1))
