@@ -68,9 +68,9 @@ def table(device: str) -> str:
             for training in False, True:
                 for precision, dtype in precisions.items():
                     labels = [name, "training" if training else "inference", precision]
-                    print(", ".join(labels), file=sys.stderr)
                     step = (_training_step if training else _inference_step)(model, device, dtype)
                     rows.append([*labels, *_compare(model, step, batches, effort, device)])
+                    print(*rows[-1], sep=" | ", file=sys.stderr)
     header = ["Model", "Step", "Precision", "torchvision (ms)", "Patched", "Speed-up"]
     header += ["In the operators (ms)", "Patched", "Speed-up"]
     return f"{' '.join(notes)}\n\n{report.markdown(header, rows, labels=3)}"

@@ -84,7 +84,9 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
 def _binary(launch: Launch, compiled: Any) -> Binary:
     metadata = compiled.metadata
     passed = len(launch.parameters) + HIDDEN_POINTERS
-    declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    declared = passed  # with TRITON_STORE_BINARY_ONLY there is no assembly to count them in
+    if "ptx" in compiled.asm:
+        declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
     if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise RuntimeError(
             f"regionops cannot launch what this version of Triton makes of {metadata.name}: it takes {declared} "

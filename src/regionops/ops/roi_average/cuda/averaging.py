@@ -26,7 +26,7 @@ _BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 32, 4), Share(32, 2, 32,
 
 # Masks and photographs: few channels, and bins of up to a thousand cells.
 _FEW_CHANNELS = 4
-_PLANE_SHARE = Share(16, 1, 1, 2)
+_PLANE_SHARE = Share(32, 1, 1, 2)
 _PLANE_COLUMNS = 8
 
 
