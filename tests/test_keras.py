@@ -98,6 +98,23 @@ def test_pooling_takes_rows_and_padded_boxes(keras, layers, name, data_format):
 
 
 @each_format
+def test_pyramid_pooling_is_the_function_and_is_saved(keras, layers, data_format, tmp_path):
+    pyramid, settings = [MAPS, normal(2, 3, 4, 8)], {"aligned": True, "canonical_scale": 4, "canonical_level": 2}
+    expected = regionops.multiscale_roi_align(pyramid, ROIS, (1, 2), (0.5, 0.25), **settings, layout="NHWC")
+    expected, pyramid = arranged(expected, data_format), [arranged(maps, data_format) for maps in pyramid]
+    layer = layers.MultiScaleRoIAlign((1, 2), (0.5, 0.25), **settings, data_format=data_format)
+    assert_close([host(layer(pyramid, ROIS))], [expected])
+
+    maps = [any_size(keras, 8, data_format) for _ in pyramid]
+    boxes, counts = keras.Input((None, 4)), keras.Input((), dtype="int32")
+    keras.Model([*maps, boxes, counts], layer(maps, boxes, counts=counts)).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close([host(model([*pyramid, BOXES, COUNTS]))], [expected.reshape(2, 3, *expected.shape[1:])])
+    with pytest.raises(TypeError, match="inputs must be a list with a tensor for each level"):
+        layer(maps[0], boxes)
+
+
+@each_format
 def test_deformable_convolution_is_the_function(keras, layers, data_format, recwarn):
     offset, mask = normal(2, 3, 7, 2 * 2 * 9), normal(2, 3, 7, 2 * 9)
     layer = layers.DeformConv2D(4, 3, (2, 1), "same", data_format, (1, 2), 2, "relu", bias_initializer="ones")
@@ -279,6 +296,8 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
     )
     keys = {
         layers.RoIAlign(2): "output_size spatial_scale sampling_ratio aligned box_grad",
+        layers.MultiScaleRoIAlign(2, [1, 0.5]): "output_size spatial_scales sampling_ratio aligned canonical_scale "
+        "canonical_level",
         layers.RoIPool(2): "output_size spatial_scale",
         layers.PrRoIPool(2): "output_size spatial_scale",
         layers.PSRoIPool(2): "output_size spatial_scale",

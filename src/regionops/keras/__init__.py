@@ -3,10 +3,12 @@
 from regionops.keras._convolution import DeformConv2D, SelfDeformConv2D
 from regionops.keras._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
 from regionops.keras._proposal import Proposal
+from regionops.keras._pyramid import MultiScaleRoIAlign
 
 __all__ = [
     "DeformConv2D",
     "DeformPSRoIPool",
+    "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
     "PrRoIPool",

@@ -5,9 +5,9 @@ from typing import Any
 from keras import ops
 
 from regionops.frameworks.contract import Array
-from regionops.keras._layer import MapLayer, Shape, serializable, shape_of, spec
-from regionops.ops.checks import check_shape, differs, flag, integer, known, number
-from regionops.ops.proposal.boxes import to_rois
+from regionops.keras._layer import Shape, serializable, shape_of, spec
+from regionops.keras._regions import RegionLayer, as_rows, by_box
+from regionops.ops.checks import check_shape, flag, integer, number
 from regionops.ops.ps_pool import options as position_sensitive
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
@@ -18,14 +18,13 @@ from regionops.ops.roi_pool.api import ROI_POOL, PoolOptions, roi_pool
 from regionops.runtime.spec import Spec
 
 
-class _Pooling(MapLayer):
+class _Pooling(RegionLayer):
     """Brings both forms of boxes to `(K, 5)` rows, which are all that a subclass sees."""
 
     def __init__(
         self, output_size: OutputSize, spatial_scale: float = 1.0, *, data_format: str | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(data_format, **kwargs)
-        self.output_size = grid(self._title, "output_size", output_size)
+        super().__init__(output_size, data_format, **kwargs)
         self.spatial_scale = number(self._title, "spatial_scale", spatial_scale)
 
     def _pool(self, maps: Array, rois: Array) -> Array:
@@ -45,29 +44,15 @@ class _Pooling(MapLayer):
         `counts` is `(N,)` integers that say how many of each image's padded boxes are real. The others give zeros.
         """
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        return _by_box(self._pool(self._in_compute_type(inputs), _as_rows(boxes, counts)), boxes)
+        return by_box(self._pool(self._in_compute_type(inputs), as_rows(boxes, counts)), boxes)
 
     def compute_output_shape(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None = None) -> Shape:
         self._check_boxes(inputs_shape, boxes_shape, counts_shape)
         pooled = self._describe(spec(inputs_shape), spec((None, 5)))
         return *boxes_shape[:-1], *pooled.shape[1:]
 
-    def _check_boxes(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None) -> None:
-        images, shape = self._map_sizes("inputs", inputs_shape)[0], self._tensor_shape("boxes", boxes_shape)
-        is_rows = len(shape) == 2 and not differs(shape[1], 5)
-        is_padded = len(shape) == 3 and not differs(shape[0], images) and not differs(shape[2], 4)
-        if not is_rows and not is_padded:
-            raise ValueError(
-                f"{self._title}: boxes must have shape ({images if known(images) else 'N'}, n, 4), or (K, 5) with the "
-                f"image index in column 0, got {shape}"
-            )
-        if counts_shape is not None:
-            if is_rows:
-                raise ValueError(f"{self._title}: counts goes with boxes of shape (N, n, 4), got boxes of {shape}")
-            check_shape(self._title, "counts", spec(counts_shape), images)
-
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._settings("output_size", "spatial_scale")
+        return super().get_config() | self._settings("spatial_scale")
 
 
 @serializable
@@ -189,11 +174,11 @@ class DeformPSRoIPool(_Pooling):
 
     def call(self, inputs: Array, boxes: Array, offset: Array | None = None, *, counts: Array | None = None) -> Array:
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        rois = _as_rows(boxes, counts)
+        rois = as_rows(boxes, counts)
         if offset is not None:
             self._check_offset(*shape_of([boxes, offset]))
             offset = ops.reshape(offset, (ops.shape(rois)[0], *ops.shape(offset)[-3:]))
-        return _by_box(self._pool(self._in_compute_type(inputs), rois, offset), boxes)
+        return by_box(self._pool(self._in_compute_type(inputs), rois, offset), boxes)
 
     def compute_output_shape(  # type: ignore[override]
         self,
@@ -234,14 +219,3 @@ class DeformPSRoIPool(_Pooling):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("group_size", "part_size", "sample_per_part", "trans_std")
-
-
-def _as_rows(boxes: Array, counts: Array | None) -> Array:
-    return boxes if len(boxes.shape) == 2 else to_rois(boxes, counts)
-
-
-def _by_box(pooled: Array, boxes: Array) -> Array:
-    """Padded boxes get their image axis back, since `fit` and `predict` take axis 0 for the batch."""
-    if len(boxes.shape) == 2:
-        return pooled
-    return ops.reshape(pooled, (*ops.shape(boxes)[:2], *ops.shape(pooled)[1:]))

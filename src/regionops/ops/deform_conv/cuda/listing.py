@@ -93,13 +93,11 @@ class Listing:
         zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
         sizes = *zeroed, 2 * most_jobs, 2 * count, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
-        *counters, jobs, extents, entries = (
-            memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes)
-        )
+        *tables, extents, entries = (memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes))
         self._zeroed = memory.part(0, sum(zeroed))
         widest = _WIDEST_WINDOW if self._sorts else _NEVER.value
         scalars = part_size, (columns - 1).bit_length(), tile_rows, tile_columns, widest, 0, Constant(most_jobs)
-        self._lists = Lists(entries, extents, *counters, jobs, *scalars)
+        self._lists = Lists._make([entries, extents, *tables, *scalars])
 
     @staticmethod
     def bytes_per_image(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
