@@ -64,17 +64,23 @@ def main() -> None:
             f"[{number}/{len(builders)}] {row.operator}, {row.workload}, {row.variant}, {row.passes}", file=sys.stderr
         )
         results.append(measure.measure(row, device, bandwidth))
-    tables = [report.table(results, device)] if results else []
-    if operators := [name for name in chosen if name in FIRST_CALLS]:
-        tables.append(_first_calls(operators, device))
-    tables += [section(device) for name, section in SECTIONS.items() if name in chosen]
-
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_processor()}, {arguments.threads} threads"
-    text = "\n\n".join([f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}.", *tables])
-    print(text)
-    (arguments.out / f"{device}.md").write_text(text + "\n")
+    tables: list[str] = []
+
+    def publish(table: str) -> None:
+        """At once, so that a run that is cut short keeps what it has."""
+        print(table, end="\n\n", flush=True)
+        tables.append(table)
+        heading = f"{hardware}; copies at {bandwidth / 1e9:.0f} GB/s; {_versions()}."
+        (arguments.out / f"{device}.md").write_text("\n\n".join([heading, *tables]) + "\n")
+
     if results:
+        publish(report.table(results, device))
         report.chart(results, f"regionops on {hardware}", arguments.out / f"{device}.png")
+    if operators := [name for name in chosen if name in FIRST_CALLS]:
+        publish(_first_calls(operators, device))
+    for name in filter(SECTIONS.__contains__, chosen):
+        publish(SECTIONS[name](device))
 
 
 def _first_calls(operators: list[str], device: str) -> str:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.measure import Result
 
 UNITS = {"cpu": ("ms", 1e3), "cuda": ("µs", 1e6)}
-CHARTED = {"box", "c4", "vgg", "rfcn", "res3", "res4", "centernet", "small", "clusters", "fpn", "rpn"}
+CHARTED = {"box", "c4", "pyramid", "vgg", "rfcn", "res3", "res4", "centernet", "small", "clusters", "fpn", "rpn"}
 
 
 def table(results: Sequence[Result], device: str) -> str:
