@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
     # Most programs run once, on tiny arrays. The JAX engines still optimise theirs: see `engines.jit`.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":
     os.environ.pop(variable, None)

@@ -117,6 +117,24 @@ class Namespace(ABC):
         return array if highest is None else self.where(array > highest, highest, array)
 
 
+class Graph(Namespace):
+    """The stock operations of a graph that is being exported to ONNX, and ONNX's own operators beside them."""
+
+    operator: str
+    """The public function that is being exported."""
+
+    def refusal(self, reason: str = "it has no standard operator for this") -> NotImplementedError:
+        return NotImplementedError(f"{self.operator}: cannot be exported to ONNX: {reason}")
+
+    @abstractmethod
+    def node(self, kind: str, inputs: Sequence[Array], shape: Sequence[Any], dtype: str, **attributes: Any) -> Array:
+        """The first result of a standard operator, whose shape and type the caller must know.
+
+        An input that is left out is `None`. So is a size that depends on the data, and only `node` may take an array
+        that has one.
+        """
+
+
 class Framework(ABC):
     """Runs operators on one framework's arrays and attaches their gradients."""
 

@@ -1,6 +1,6 @@
 """How an operator describes itself to the frameworks, which know none by name."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,6 +63,12 @@ class Kernel:
     @cached_property
     def portable(self) -> Callable[..., tuple[Array, ...]]:
         return self._load("portable")
+
+    @cached_property
+    def onnx(self) -> Callable[..., tuple[Array, ...]] | None:
+        """`onnx.function(options, graph, *arrays) -> results`, if ONNX's standard operators can express the kernel."""
+        module = f"{self.package}.onnx"
+        return importlib.util.find_spec(module) and getattr(importlib.import_module(module), self.function, None)
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from regionops.frameworks.base import with_like
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.torch import execution
+from regionops.frameworks.torch import execution, onnx
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.spec import Spec
 
@@ -26,6 +26,8 @@ def dispatch(
     kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
 ) -> Sequence[Tensor]:
     """Call a kernel through the dispatcher, where tracers, modes and tensor subclasses see it."""
+    if not torch.compiler.is_compiling() and torch._C._is_tracing() and onnx.is_exporting():
+        raise NotImplementedError(f"{kernel.operator}: cannot be exported to ONNX with dynamo=False; use dynamo=True")
     outline = () if like is None else (like.shape, like.channels_last)
     kinds, fixed = len(kernel.per_level), len(tensors) - len(kernel.arrays)
     lists = [list(tensors[kind:fixed:kinds]) for kind in range(kinds)]

@@ -83,7 +83,10 @@ def execute(
     if backend != "portable":
         fall_back(kernel.operator, backend, f"there are no kernels for {first.device.type} devices")
     with torch.no_grad():
-        results = list(kernel.portable(options, NAMESPACE, *with_like(tensors, like)))
+        return in_memory_format(kernel.portable(options, NAMESPACE, *with_like(tensors, like)), specs)
+
+
+def in_memory_format(results: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
     return [
         result.contiguous(memory_format=torch.channels_last) if spec.channels_last else result
         for result, spec in zip(results, specs, strict=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from regionops.frameworks.contract import Kernel, Operator, Options
-from regionops.frameworks.torch import autograd, execution
+from regionops.frameworks.torch import autograd, execution, onnx
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
 from regionops.runtime.spec import Spec
 
@@ -53,8 +53,10 @@ def _schema(kernel: Kernel) -> str:
 def _define(kernel: Kernel, differentiate: autograd.Execute) -> None:
     _library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(kernel.name, _implementation(kernel, execution.execute), "CompositeExplicitAutograd")
-    _library.impl(kernel.name, _implementation(kernel, differentiate), "Autograd")
+    for key in "Autograd", "FuncTorchBatched":
+        _library.impl(kernel.name, _implementation(kernel, differentiate), key)
     torch.library.register_fake(f"regionops::{kernel.name}", _implementation(kernel, _fake), lib=_library)
+    onnx.register(kernel, _implementation(kernel, onnx.expand), _library)
 
 
 def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., Any]:

@@ -39,13 +39,18 @@ def padded_nms(
 def _select(
     options: NmsOptions, xp: Namespace, boxes: Array, scores: Array, classes: Array, counts: Array, width: Any
 ) -> tuple[Array, Array]:
+    return suppress(options, xp, boxes, classes, candidates(options, xp, scores, counts), width)
+
+
+def candidates(options: NmsOptions, xp: Namespace, scores: Array, counts: Array) -> Array:
+    """Each row's order, with -1 for the boxes that take no part."""
     order = rank(xp, scores)
     if counts is not None:
         order = xp.where(order < xp.astype(counts, "int64")[:, None], order, -1)
     if options.score_threshold is not None:
         passes = xp.take_along(scores > options.score_threshold, xp.clip(order, 0))
         order = xp.where(passes, order, -1)
-    return suppress(options, xp, boxes, classes, order, width)
+    return order
 
 
 def rank(xp: Namespace, scores: Array) -> Array:
@@ -104,11 +109,16 @@ def suppress(
         return alive, waiting & alive & entered[:, -1:] & (places > rows[:, -1:])
 
     alive, _ = xp.repeat_while(unfinished, advance, (order >= 0, order >= 0))
+    return survivors(xp, order, alive, limit, width)
+
+
+def survivors(xp: Namespace, order: Array, alive: Array, limit: int, width: Any) -> tuple[Array, Array]:
+    """The first `limit` entries of each `padded` order that are alive: `width` indices a row, and counts."""
     counts = xp.clip(_count(xp, alive), None, limit)
     slots = xp.arange(width, order)
     # The extra box is never alive and so stays last. Its -1 is the padding.
-    kept_first = xp.take_along(order, _set_first(xp, alive))
-    return xp.take_along(kept_first, xp.where(slots < counts[:, None], slots, places[0, -1])), counts
+    kept_first, last = xp.take_along(order, _set_first(xp, alive)), xp.number(xp.shape(order)[1] - 1, order)
+    return xp.take_along(kept_first, xp.where(slots < counts[:, None], slots, last)), counts
 
 
 def _settle(xp: Namespace, entered: Array, beats: Array) -> Array:

@@ -18,6 +18,13 @@ from regionops.runtime.spec import arithmetic_type
 
 
 def propose(options: ProposalOptions, xp: Namespace, *arrays: Array) -> tuple[Array, Array, Array]:
+    boxes, scores, levels, order = candidates(options, xp, *arrays)
+    indices, counts = suppress(nms_options(options), xp, boxes, levels, order, options.post_nms_top_n)
+    return *picked(xp, boxes, scores, indices), counts
+
+
+def candidates(options: ProposalOptions, xp: Namespace, *arrays: Array) -> tuple[Array, Array, Array, Array]:
+    """The boxes, scores and levels of all levels' best, and their order with -1 for those that are dropped."""
     sizes, offset = arrays[-1], options.pixel_offset
     parts = []
     for number, level in enumerate(levels_of(arrays[:-1])):
@@ -34,11 +41,13 @@ def propose(options: ProposalOptions, xp: Namespace, *arrays: Array) -> tuple[Ar
     if options.score_threshold is not None:
         usable = usable & (scores >= options.score_threshold)
     order = rank(xp, scores)
-    order = xp.where(xp.take_along(usable, order), order, -1)
-    indices, counts = suppress(nms_options(options), xp, boxes, levels, order, options.post_nms_top_n)
+    return boxes, scores, levels, xp.where(xp.take_along(usable, order), order, -1)
+
+
+def picked(xp: Namespace, boxes: Array, scores: Array, indices: Array) -> tuple[Array, Array]:
     # Padding takes the row of zeros after the last candidate.
     indices = xp.where(indices < 0, xp.number(xp.shape(scores)[1], indices), indices)
-    return xp.take_along(padded(xp, boxes, 0), indices), xp.take_along(padded(xp, scores, 0), indices), counts
+    return xp.take_along(padded(xp, boxes, 0), indices), xp.take_along(padded(xp, scores, 0), indices)
 
 
 def propose_as_mxnet(
