@@ -13,20 +13,6 @@ from regionops.ops.deform_conv.api import deform_conv2d
 CASE = problem(PLAIN)
 TINY = problem(Layer("tiny", 2, 2, (1, 2), offset_groups=2), (1, 2, 3), "float64", padding=(0, 0))
 
-each_backend = pytest.mark.parametrize("backend", ["kernel", "portable"])
-
-
-@each_backend
-def test_first_and_second_derivatives_match_finite_differences(device, backend):
-    tensors = [to_torch(array, device).requires_grad_() for array in TINY.arrays().values()]
-
-    def function(*tensors):
-        return TINY.call(*tensors, backend=backend)
-
-    # PyTorch's own sums, which the portable path uses, come in any order on a GPU.
-    assert torch.autograd.gradcheck(function, tensors, nondet_tol=0 if backend == "kernel" else 1e-12)
-    assert torch.autograd.gradgradcheck(function, tensors, nondet_tol=1e-12)
-
 
 @pytest.mark.parametrize("slope_at_border", [True, False])
 def test_torch_func_finds_the_same_gradients_at_kinks_and_far_away(slope_at_border):
@@ -48,27 +34,6 @@ def test_torch_func_gives_each_image_its_own_weight_gradient():
     for image, gradient in enumerate(gradients):
         alone = CASE.map(lambda array, image=image: array[[image]], ("input", "offset", "mask", "gradient"))
         np.testing.assert_allclose(gradient, alone.expected()["weight"], atol=1e-5)
-
-
-def test_forward_mode_matches_finite_differences():
-    tensors = [to_torch(array).requires_grad_() for array in TINY.arrays().values()]
-    assert torch.autograd.gradcheck(TINY.call, tensors, check_forward_ad=True, check_backward_ad=False, fast_mode=True)
-
-
-@each_backend
-def test_autocast_rounds_the_factors_and_neither_offsets_nor_sums(device, backend):
-    case = problem(PLAIN, (1, 3, 200), stride=(1, 21))
-    tensors = {name: to_torch(array, device).requires_grad_() for name, array in case.arrays().items()}
-    rounded = case.map(lambda array: to_torch(array, device))
-    rounded = rounded.map(lambda tensor: tensor.half(), ("input", "weight", "bias", "gradient"))
-    with torch.autocast(device, torch.float16):
-        output = case.call(**tensors, backend=backend)
-        output.backward(rounded.gradient)
-    expected = case.call(**{name: each.requires_grad_() for name, each in rounded.arrays().items()}, backend=backend)
-    expected.backward(rounded.gradient)
-    assert output.dtype == torch.float16 and torch.equal(output, expected)
-    for name in "offset", "mask", "weight":
-        assert torch.equal(tensors[name].grad, getattr(rounded, name).grad.float()), name
 
 
 def test_offsets_and_masks_of_any_real_type():

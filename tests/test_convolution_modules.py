@@ -1,9 +1,7 @@
 """Deformable convolution as PyTorch modules, as a registered operator, and under MXNet's name."""
 
-import copy
 import io
 import json
-import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from convolution_cases import BARE, PLAIN, assert_close, problem
+from convolution_cases import PLAIN, assert_close, problem
 from engines import to_torch
 from torch import nn
 
@@ -30,10 +28,9 @@ def test_the_module_has_the_parameters_and_results_of_torchvisions(bias):
     ours, theirs = modules
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     case = problem(PLAIN, (2, 7, 6), stride=(2, 1), dilation=(1, 2)).map(to_torch)
-    for twin in ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
-        torch.testing.assert_close(twin(case.input, case.offset, case.mask), theirs(case.input, case.offset, case.mask))
+    torch.testing.assert_close(ours(case.input, case.offset, case.mask), theirs(case.input, case.offset, case.mask))
     torch.testing.assert_close(ours(case.input, case.offset), theirs(case.input, case.offset))
-    assert "kernel_size=(2, 3), stride=(2, 1)" in repr(ours) and b"_convolution" not in pickle.dumps(ours)
+    assert "kernel_size=(2, 3), stride=(2, 1)" in repr(ours)
 
 
 @pytest.mark.parametrize(
@@ -110,19 +107,6 @@ def test_the_convolution_schema_that_exported_models_store():
         "int stride_height, int stride_width, int padding_height, int padding_width, int dilation_height, "
         "int dilation_width, str layout, bool slope_at_border, str backend) -> Tensor"
     )
-
-
-@pytest.mark.parametrize(
-    ("layer", "memory_format"), [(PLAIN, torch.channels_last), (BARE, torch.contiguous_format)], ids=["plain", "bare"]
-)
-def test_convolution_opcheck(layer, memory_format):
-    case = problem(layer).map(to_torch).map(lambda maps: maps.to(memory_format=memory_format), ["input"])
-    given = case.input, case.offset, case.weight, case.bias, case.mask
-    arrays = [torch.empty(0) if tensor is None else tensor.requires_grad_() for tensor in given]
-    outcomes = torch.library.opcheck(
-        torch.ops.regionops.deform_conv2d.default, (*arrays, *[1] * 6, "NCHW", True, "auto")
-    )
-    assert set(outcomes.values()) == {"SUCCESS"}
 
 
 def test_a_self_deforming_layer_compiles_and_exports():

@@ -26,19 +26,6 @@ def step(pooling, maps, boxes, gradient):
 
 
 @each_pooling
-def test_a_cuda_graph_replays_forward_and_backward(pooling):
-    static, fresh = tensors(0), tensors(1)
-    expected = step(pooling, *fresh)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step(pooling, *static)
-    for tensor, values in zip(static, fresh, strict=True):
-        tensor.copy_(values)
-    graph.replay()
-    assert all(map(torch.equal, results, expected))
-
-
-@each_pooling
 def test_threads_on_side_streams(pooling):
     inputs = [tensors(seed) for seed in range(4)]
     expected = [step(pooling, *each) for each in inputs]

@@ -1,8 +1,6 @@
 """Position-sensitive pooling beside torchvision and inside PyTorch, and what it refuses."""
 
-import copy
 import doctest
-import pickle
 
 import numpy as np
 import pytest
@@ -10,8 +8,7 @@ import torch
 import torchvision
 from cases import assert_close
 from engines import from_torch, name_of, to_torch
-from position_cases import ADAPTIVE, DEFORM, MXNET, POOL, WIDE, Case
-from torch.autograd import gradcheck, gradgradcheck
+from position_cases import ADAPTIVE, DEFORM, WIDE, Case
 
 import regionops
 import regionops.torch
@@ -55,20 +52,7 @@ def test_agreement_with_torchvision(device, seed):
         assert_close(*results)
 
 
-@pytest.mark.parametrize("backend", ["kernel", "portable"])
-@pytest.mark.parametrize("case", [POOL, ADAPTIVE, DEFORM], ids=name_of)
-def test_first_and_second_derivatives(device, case, backend):
-    arrays, _ = tensors(case, device, images=1, sides=(4, 5), dtype="float64", count=3)
-
-    def function(maps, *offset):
-        return case(maps, arrays[1], *offset, backend=backend)
-
-    portable = backend == "portable"
-    assert gradcheck(function, arrays[::2], check_forward_ad=portable, fast_mode=portable, nondet_tol=1e-12 * portable)
-    assert gradgradcheck(function, arrays[::2], fast_mode=True, nondet_tol=1e-12)
-
-
-def test_torch_func_agrees_with_the_kernels(device):
+def test_torch_func_agrees_with_the_kernels_at_kinks_and_far_away(device):
     arrays, gradient = tensors(DEFORM, device, dtype="float64")
     with torch.no_grad():
         arrays[1][0, 1:], arrays[2][0] = torch.tensor([1, 1, 16, 12]), 0  # samples on whole coordinates
@@ -88,86 +72,24 @@ def test_backward_computes_only_what_is_asked_for(device, monkeypatch, wanted, k
     assert ran == [f"_deform_ps_roi_pool_{kernel}_gradient"]
 
 
-def test_autocast_leaves_the_offsets_alone(device):
-    (maps, *others), _ = tensors(DEFORM, device)
-    expected = DEFORM(maps.half(), *others)
-    with torch.autocast(device, torch.float16):
-        assert torch.equal(DEFORM(maps.half(), *others), expected)
-
-
 SCHEMAS = {
-    "ps_roi_pool": (POOL, "", ()),
-    "ps_roi_align": (ADAPTIVE, "int sampling_ratio, ", (-1,)),
+    "ps_roi_pool": ("", ""),
+    "ps_roi_align": ("", "int sampling_ratio, "),
     "deform_ps_roi_pool": (
-        DEFORM,
+        "Tensor offset, ",
         "int group_height, int group_width, int sample_per_part, float trans_std, ",
-        (2, 1, 2, 0.2),
     ),
-    "_mxnet_ps_roi_pool": (MXNET, "int group_size, ", (2,)),
+    "_mxnet_ps_roi_pool": ("", "int group_size, "),
 }
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_the_schemas_that_exported_models_store(name):
-    case, options, _ = SCHEMAS[name]
+    offset, options = SCHEMAS[name]
     assert str(getattr(torch.ops.regionops, name).default._schema) == (
-        f"regionops::{name}(Tensor input, Tensor boxes, {'Tensor offset, ' * (case is DEFORM)}int pooled_height, "
+        f"regionops::{name}(Tensor input, Tensor boxes, {offset}int pooled_height, "
         f"int pooled_width, float spatial_scale, str layout, {options}str backend) -> Tensor"
     )
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_opcheck(device, name):
-    case, _, options = SCHEMAS[name]
-    arguments = *tensors(case, device)[0], *case.size, 0.5, "NCHW", *options, "auto"
-    assert set(torch.library.opcheck(getattr(torch.ops.regionops, name).default, arguments).values()) == {"SUCCESS"}
-
-
-def test_one_compiled_graph_serves_all_box_counts():
-    layer = regionops.torch.DeformPSRoIPool(DEFORM.size, 0.5, **DEFORM.options)
-
-    def head(maps, boxes, offset):
-        return layer(maps, boxes, offset) + layer(maps, boxes), regionops.ps_roi_align(maps, boxes, (2, 1))
-
-    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend="aot_eager")
-    for count, stance in (11, "default"), (13, "fail_on_recompile"):
-        arrays, _ = tensors(DEFORM, "cpu", count=count)
-        with torch.compiler.set_stance(stance):
-            results = compiled(*arrays), head(*arrays)
-        torch.testing.assert_close(*results)
-        torch.testing.assert_close(*(torch.autograd.grad(result[0].sum(), arrays[::2]) for result in results))
-
-
-@pytest.mark.parametrize(
-    ("module", "case"),
-    [
-        (regionops.torch.PSRoIPool(POOL.size, 0.5), POOL),
-        (regionops.torch.PSRoIAlign(ADAPTIVE.size, 0.5), ADAPTIVE),
-        (regionops.torch.DeformPSRoIPool(DEFORM.size, 0.5, **DEFORM.options), DEFORM),
-    ],
-    ids=["PSRoIPool", "PSRoIAlign", "DeformPSRoIPool"],
-)
-def test_modules(device, module, case):
-    arrays, _ = tensors(case, device)
-    for twin in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
-        assert torch.equal(twin(*arrays), case(*arrays))
-    assert module(*(array.to("meta") for array in arrays)).shape == case(*arrays).shape
-    assert not module.state_dict() and "spatial_scale=0.5" in repr(module)
-    assert b"_pooling" not in pickle.dumps(module)
-
-
-@needs_gpu
-@pytest.mark.parametrize("case", [ADAPTIVE, WIDE], ids=name_of)
-def test_a_cuda_graph_replays_forward_and_backward(case):
-    static, fresh = (tensors(case, "cuda", seed, count=400) for seed in (0, 1))
-    expected = step(case, *fresh)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step(case, *static)
-    for tensor, values in zip([*static[0], static[1]], [*fresh[0], fresh[1]], strict=True):
-        tensor.detach().copy_(values.detach())
-    graph.replay()
-    assert all(map(torch.equal, results, expected))
 
 
 @needs_gpu

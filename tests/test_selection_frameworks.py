@@ -60,62 +60,6 @@ def assert_as_numpy(results, scores, deltas):
         np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-5, atol=1e-4)
 
 
-class Detect(torch.nn.Module):
-    def forward(self, scores, deltas):
-        return detect(scores, deltas)
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("tool", ["compile", "export", "trace"])
-def test_pytorch_captures_lengths_that_depend_on_the_data(device, tool):
-    def tensors(*arguments):
-        return tuple(torch.tensor(array, device=device) for array in maps(*arguments))
-
-    side = 5, 9
-    if tool == "compile":
-        captured = torch.compile(Detect(), fullgraph=True, dynamic=True, backend="aot_eager")
-        captured(*tensors(0))
-    elif tool == "export":
-        sides = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
-        captured = torch.export.export(Detect(), tensors(0), dynamic_shapes=(sides, sides)).module()
-    else:
-        captured = torch.jit.trace(Detect(), tensors(0))
-    assert_as_numpy([result.cpu() for result in captured(*tensors(1, side))], *maps(1, side))
-
-
-def test_opcheck(device):
-    scores, deltas = (torch.tensor(array, device=device, requires_grad=True) for array in maps(0))
-    boxes, sizes = deltas.reshape(2, -1, 4).detach(), torch.full((2, 3), 50.0, device=device)
-    anchors, classes = regionops.anchor_grid((6, 7), 8, 32, like=scores), sizes[:, :1].expand(2, 126).long()
-    rule, top_n = (0.5, 20, None, 0), (None, 10, 0.7, 1.0)
-    for name, arguments in {
-        "batched_nms": (boxes[0], scores[0].flatten().detach(), classes[0], *rule),
-        "padded_nms": (boxes, scores.flatten(1).detach(), classes, classes[:, 0], *rule),
-        "soft_nms": (boxes[0], scores[0].flatten().detach().requires_grad_(), *rule, "linear", 0.5),
-        "proposal": ([scores], [deltas], [anchors], sizes[:, :2], *top_n, None, 4.0, 0, "NCHW"),
-        "mxnet_proposal": (deltas[:, :6].detach(), deltas, sizes, *top_n, [2.0], [0.5, 1.0, 2.0], 8, False),
-    }.items():
-        outcomes = torch.library.opcheck(getattr(torch.ops.regionops, name).default, (*arguments, "auto"))
-        assert set(outcomes.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("backend", ["kernel", "portable"])
-def test_in_pytorch_all_inputs_are_constants(backend, monkeypatch):
-    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    scores, deltas = (torch.tensor(array, requires_grad=True) for array in maps(0))
-    assert not any(result.requires_grad for result in detect(scores, deltas))
-
-
-def test_torch_func():
-    boxes, scores = map(torch.tensor, map(np.stack, zip(clustered(0, 50), clustered(1, 50), strict=True)))
-    mapped = torch.func.vmap(lambda *image: regionops.padded_nms(*image, 0.5, 50).indices)
-    assert torch.equal(mapped(boxes[:, None], scores[:, None])[:, 0], regionops.padded_nms(boxes, scores, 0.5, 50)[0])
-    with pytest.raises(TypeError, match=r"nms: the length of its result depends on the data.*padded_nms"):
-        torch.func.vmap(lambda *image: regionops.nms(*image, 0.5))(boxes, scores)
-    gradient = torch.func.grad(lambda scores: scores[regionops.nms(boxes[0], scores, 0.5)].sum())(scores[0])
-    assert gradient.nonzero().flatten().tolist() == sorted(reference.nms(boxes[0].numpy(), scores[0].numpy(), 0.5))
-
-
 def test_jax_points_from_nms_to_padded_nms_and_differentiates_around_both():
     import jax
 

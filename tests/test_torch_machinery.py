@@ -1,0 +1,248 @@
+"""Every operator under each of PyTorch's tracers, transforms and modes."""
+
+import io
+import shutil
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+from torch_cases import CALLS, Everything, assert_as_eager, tensors
+
+import regionops
+import regionops.torch
+
+
+def each_call(condition=lambda call: True):
+    chosen = {name: call for name, call in CALLS.items() if condition(call)}
+    return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
+
+
+each_differentiable = each_call(lambda call: call.variables)
+each_backend = pytest.mark.parametrize("backend", ["kernel", "portable"])
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+class Recording(TorchDispatchMode):
+    """The last arguments of each of our registered operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        if operator.namespace == "regionops":
+            self.arguments[operator] = arguments
+        return operator(*arguments, **keywords or {})
+
+
+def registered_calls(device):
+    given = tensors(device)
+    given["maps"] = given["maps"].to(memory_format=torch.channels_last)
+    with Recording() as recording:
+        for call in CALLS.values():
+            call.step(given)
+            with torch.no_grad():
+                call(given)
+    return recording.arguments
+
+
+def test_the_calls_reach_every_function_and_every_registered_operator():
+    assert set(regionops.__all__) - {name.split("-")[0] for name in CALLS} == {"anchor_grid", "to_rois"}
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("regionops::")}
+    assert {operator.name() for operator in registered_calls("cpu")} == registered
+
+
+def test_opcheck(device):
+    for operator, arguments in registered_calls(device).items():
+        # Tracing a backward kernel's own derivative would unroll loops whose count depends on the boxes.
+        is_forward = "gradient" not in operator.name()
+
+        def fresh(tensor, is_forward=is_forward):
+            return tensor.detach().requires_grad_(is_forward and tensor.is_floating_point())
+
+        outcomes = torch.library.opcheck(operator, tree_map_only(torch.Tensor, fresh, arguments))
+        assert set(outcomes.values()) == {"SUCCESS"}, operator
+
+
+def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fresh_process, device):
+    # Inductor needs a compiler of its own.
+    backend = "inductor" if shutil.which("g++") else "aot_eager"
+    script = f"""
+        import sys, torch._functorch.config
+        from torch_cases import Everything, assert_as_eager, tensors
+
+        print("regionops.torch" in sys.modules)
+        torch._functorch.config.donated_buffer = False  # the graph is differentiated once for each call
+        compiled = torch.compile(Everything(), fullgraph=True, dynamic=True, backend="{backend}")
+        assert_as_eager(compiled, tensors("{device}", 0, 5, (7, 9)))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_as_eager(compiled, tensors("{device}", 1, 23, (11, 8)))
+    """
+    # Inductor's own code may be scalar. Trying out each instruction set takes it a compilation and a process.
+    settings = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    assert fresh_process(script, CC=shutil.which("gcc") or "", **settings) == "False"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
+    script = f"""
+        import io, torch
+        from torch_cases import Everything, assert_as_eager, tensors
+
+        given, free, stored = tensors("{device}"), torch.export.Dim.DYNAMIC, io.BytesIO()
+        shapes = dict.fromkeys(given) | dict.fromkeys(["boxes", "scores", "shifts"], {{1: free}})
+        shapes |= dict.fromkeys(["maps", "offset", "mask"], {{2: free, 3: free}})
+        torch.export.save(torch.export.export(Everything(), (given,), dynamic_shapes=[shapes], strict={strict}), stored)
+        program = torch.export.load(stored)
+        assert_as_eager(program.module(), tensors("{device}", 1, 23, (11, 8)))
+        print(*{{node.target.name() for node in program.graph.nodes if "regionops" in str(node.target)}})
+    """
+    forward = {operator.name() for operator in registered_calls(device) if "gradient" not in operator.name()}
+    assert set(fresh_process(script).split()) == forward
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_saved_trace_serves_other_sizes(device):
+    stored = io.BytesIO()
+    torch.jit.save(torch.jit.trace(Everything(), (tensors(device),), strict=False, check_trace=False), stored)
+    assert_as_eager(torch.jit.load(io.BytesIO(stored.getvalue())), tensors(device, 1, 23, (11, 8)))
+
+
+@each_backend
+@each_call()
+def test_autocast_rounds_only_the_factors_of_a_convolution(device, call, backend, monkeypatch):
+    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
+    given = tensors(device)
+    factors = ["maps", "weight", "bias"] if "weight" in call.parameters else []
+    expected = call.step(given | {name: given[name].half() for name in factors})
+    with torch.autocast(device, torch.float16):
+        found = call.step(given)
+    assert found[0].dtype == expected[0].dtype
+    # PyTorch's own sums, which the portable path's gradients use, come in any order on a GPU.
+    compared = 1 if (device, backend) == ("cuda", "portable") else None
+    torch.testing.assert_close(found[:compared], expected[:compared], rtol=0, atol=0, check_dtype=False)
+
+
+@each_call(lambda call: call.variables == ["maps"] or "shifts" in call.variables)
+def test_autocast_leaves_boxes_and_offsets_alone_beside_half_maps(device, call):
+    given = tensors(device)
+    given["maps"] = given["maps"].half()
+    with torch.autocast(device, torch.float16):
+        found = call(given)
+    assert found[0].dtype == torch.float16
+    assert_equal(found, call(given))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@each_call(lambda call: not call.varies)
+def test_a_cuda_graph_replays_forward_and_backward(call):
+    static, fresh = (tensors("cuda", seed, 200, (30, 40)) for seed in (0, 1))
+    expected = call.step(fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call.step(static)
+    for name, tensor in static.items():
+        tensor.detach().copy_(fresh[name].detach())
+    graph.replay()
+    assert_equal(results, expected)
+
+
+@each_call(lambda call: not call.varies)
+def test_meta_tensors(call):
+    found, expected = (call.step(tensors(device)) for device in ("meta", "cpu"))
+    assert all(tensor.is_meta for tensor in found)
+    assert [(each.shape, each.stride(), each.dtype) for each in found] == [
+        (each.shape, each.stride(), each.dtype) for each in expected
+    ]
+
+
+@each_call(lambda call: call.varies)
+def test_lengths_that_depend_on_the_data_are_refused_on_meta_tensors_and_under_vmap(call):
+    message = r"nms: the length of its result depends on the data.*padded_nms"
+    with pytest.raises(TypeError, match=message):
+        call(tensors("meta"))
+    with pytest.raises(TypeError, match=message):
+        torch.vmap(call)({name: tensor[None] for name, tensor in tensors("cpu").items()})
+
+
+@each_backend
+@each_differentiable
+def test_first_and_second_derivatives_match_finite_differences(device, call, backend, monkeypatch):
+    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
+    function, values = call.of_variables(tensors(device, 0, 2, (4, 5), torch.float64))
+
+    def transposed(*values):
+        """This makes the upstream gradient non-contiguous."""
+        return function(*values).transpose(0, 3).contiguous()
+
+    # PyTorch's own sums, which the portable path uses, come in any order on a GPU.
+    portable = backend == "portable"
+    assert gradcheck(transposed, values, check_forward_ad=portable, fast_mode=portable, nondet_tol=1e-12 * portable)
+    assert gradgradcheck(transposed, values, fast_mode=True, nondet_tol=1e-12)
+
+
+@each_backend
+@each_call(lambda call: not call.variables)
+def test_selections_are_constants(device, call, backend, monkeypatch):
+    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
+    assert not any(result.requires_grad for result in call(tensors(device)))
+
+
+@each_call()
+def test_grad_and_jvp_agree_with_the_kernels(device, call):
+    given, direction = (tensors(device, seed, dtype=torch.float64) for seed in (0, 1))
+
+    def loss(given):
+        # The second term shows a selection in the gradient.
+        result = call(given)[0].double()
+        return result.sin().sum() + result.detach().sum() * given["bias"].sum()
+
+    expected = dict(
+        zip(given, torch.autograd.grad(loss(given), [*given.values()], materialize_grads=True), strict=True)
+    )
+    torch.testing.assert_close(torch.func.grad(loss)(given), expected)
+    slope = sum((expected[name] * direction[name]).sum() for name in given)
+    torch.testing.assert_close(torch.func.jvp(loss, (given,), (direction,))[1], slope)
+    with forward_ad.dual_level():
+        duals = {name: forward_ad.make_dual(given[name], direction[name]) for name in given}
+        torch.testing.assert_close(forward_ad.unpack_dual(loss(duals)).tangent, slope)
+
+
+@each_call(lambda call: not call.varies)
+def test_vmap_over_each_tensor_and_over_all(device, call):
+    members = [tensors(device, seed, dtype=torch.float64) for seed in (0, 1)]
+    for names in [*([name] for name in call.parameters), call.parameters]:
+        batch = {name: torch.stack([member[name] for member in members]) for name in names}
+        found = torch.vmap(lambda mapped: call(members[0] | mapped))(batch)
+        for number, member in enumerate(members):
+            expected = call(members[0] | {name: member[name] for name in names})
+            torch.testing.assert_close([result[number] for result in found], expected)
+
+
+@each_call()
+def test_torch_func_says_why_the_kernels_cannot_run(call, monkeypatch):
+    monkeypatch.setenv("REGIONOPS_BACKEND", "kernel")
+    with pytest.raises(RuntimeError, match=r"backend 'kernel' cannot run: torch\.func"):
+        torch.func.grad(lambda given: call(given)[0].float().sum())(tensors("cpu"))
+
+
+def test_torch_func_on_direct_calls(device):
+    for operator, (first, *others) in registered_calls(device).items():
+        if "gradient" in operator.name():
+            continue
+
+        def function(first, operator=operator, others=others):
+            results = operator(first, *others)
+            return (results[0] if isinstance(results, tuple) else results).float()
+
+        members = [tree_map_only(torch.Tensor, lambda each, by=by: by * each.detach(), first) for by in (1, 2)]
+        batch = tree_map(lambda *each: torch.stack(each), *members)
+        torch.testing.assert_close(torch.vmap(function)(batch), torch.stack([*map(function, members)]))
+        if torch.is_tensor(first) and (result := function(first)).requires_grad:
+            expected = torch.autograd.grad(result.sum(), first)[0]
+            torch.testing.assert_close(torch.func.grad(lambda first: function(first).sum())(first), expected)
