@@ -17,6 +17,7 @@ def inputs(given):
     """Each module's arguments, by its class's name."""
     maps, rois = given["maps"], regionops.to_rois(given["boxes"])
     return dict.fromkeys(regionops.torch.__all__, (maps, rois)) | {
+        "MultiScaleRoIAlign": ([maps, given["offset"][:, :, 1:, 2:]], rois),
         "DeformPSRoIPool": (maps, rois, given["shifts"].flatten(0, 1)),
         "DeformConv2d": (maps, given["offset"], given["mask"]),
         "SelfDeformConv2d": (maps,),
@@ -29,6 +30,7 @@ def modules():
     size, two, scale = np.array([3, 2]), np.int64(2), np.float32(0.5)
     made = [
         regionops.torch.RoIAlign(size, scale, two, np.True_, box_grad=True),
+        regionops.torch.MultiScaleRoIAlign(size, np.array([0.5, 0.25]), canonical_scale=np.int32(21)),
         regionops.torch.RoIPool(size, scale),
         regionops.torch.PrRoIPool(size, scale),
         regionops.torch.PSRoIPool(two, scale),
@@ -54,6 +56,7 @@ class Model(nn.Module):
 
 POOLINGS = {
     "RoIAlign": "roi_align-box_grad",
+    "MultiScaleRoIAlign": "multiscale_roi_align",
     "RoIPool": "roi_pool",
     "PrRoIPool": "prroi_pool",
     "PSRoIPool": "ps_roi_pool",
@@ -66,7 +69,7 @@ POOLINGS = {
 def test_a_pooling_module_is_its_function(device, name):
     module, given = modules()[name], tensors(device)
     assert torch.equal(module(*inputs(given)[name]), CALLS[POOLINGS[name]](given)[0])
-    assert not module.state_dict() and "spatial_scale=0.5" in repr(module)
+    assert not module.state_dict() and "0.5" in repr(module)
 
 
 def test_a_module_passes_its_layout_on(device):

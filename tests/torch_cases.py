@@ -55,6 +55,11 @@ class Call:
         return *(result.detach() for result in results), *self.gradients(given, results)
 
 
+def _multiscale_roi_align(maps, offset, boxes):
+    levels = [maps, offset[:, :, 1:, 2:]]
+    return regionops.multiscale_roi_align(levels, to_rois(boxes), (3, 2), [0.5, 0.25], canonical_scale=21)
+
+
 def _deform_ps_roi_pool(maps, boxes, shifts):
     options = {"group_size": (2, 1), "sample_per_part": 2}
     return regionops.deform_ps_roi_pool(maps, to_rois(boxes), shifts.flatten(0, 1), 2, 0.5, **options)
@@ -91,6 +96,7 @@ CALLS = {
         lambda maps, boxes: regionops.roi_align(maps, to_rois(boxes), (3, 2), 0.5, 2, True, box_grad=True), "maps boxes"
     ),
     "roi_align-after-nms": Call(_pool_what_nms_keeps, "maps", varies=True),
+    "multiscale_roi_align": Call(_multiscale_roi_align, "maps offset"),
     "prroi_pool": Call(lambda maps, boxes: regionops.prroi_pool(maps, to_rois(boxes), (3, 2), 0.5), "maps boxes"),
     "roi_pool": Call(lambda maps, boxes: regionops.roi_pool(maps, to_rois(boxes), (3, 2), 0.5), "maps"),
     "roi_pool-indices": Call(

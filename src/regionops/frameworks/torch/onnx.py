@@ -18,7 +18,7 @@ from regionops.frameworks.base import Graph
 from regionops.frameworks.contract import Array, Kernel, Options
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
-from regionops.runtime.spec import Spec
+from regionops.runtime.spec import Specs
 
 
 def is_exporting() -> bool:
@@ -40,9 +40,7 @@ def register(kernel: Kernel, expanded: Callable[..., Any], library: torch.librar
     )
 
 
-def expand(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Spec | None
-) -> Sequence[Tensor]:
+def expand(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
     graph = TorchGraph(kernel.operator)
     if kernel.onnx is None:
         raise graph.refusal()

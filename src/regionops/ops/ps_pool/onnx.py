@@ -13,7 +13,7 @@ def forward(options: PositionSensitive, graph: Graph, input: Array, boxes: Array
         raise graph.refusal()
     dtype, sides = graph.dtype(input), (options.pooled_height, options.pooled_width)
     (pooled,) = averaging.forward(AveragingOptions(*options, aligned=True, box_grad=False), graph, input, boxes)
-    pooled = channels_first(graph, pooled, options.layout, dtype)
+    pooled = channels_first(graph, pooled, options.layout)
     (count, channels, _, _), bins = graph.shape(pooled), sides[0] * sides[1]
     diagonal = graph.reshape(pooled, (count, channels // bins, bins * bins))[:, :, :: bins + 1]
     return (in_layout(graph, graph.reshape(diagonal, (count, channels // bins, *sides)), options.layout, dtype),)

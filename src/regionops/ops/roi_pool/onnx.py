@@ -12,14 +12,14 @@ _FARTHEST_CELL = 2.0**29  # runtimes hold a box's extent in an int32
 
 
 def forward(options: PoolOptions, graph: Graph, input: Array, boxes: Array) -> tuple[Array]:
-    dtype, bins = graph.dtype(boxes), (options.pooled_height, options.pooled_width)
+    bins = options.pooled_height, options.pooled_width
     regions = read_boxes(graph, boxes, options.spatial_scale, graph.shape(input), options.layout)
     # ONNX does not say which way halves round.
     corners = graph.clip(round_half_away(graph, common.corners(graph, regions)), -_FARTHEST_CELL, _FARTHEST_CELL)
-    rois = graph.concatenate([graph.astype(regions.image, dtype), corners], 1)
-    maps = common.channels_first(graph, input, options.layout, dtype)
+    rois = graph.concatenate([graph.astype(regions.image, "float32"), corners], 1)
+    maps = common.channels_first(graph, input, options.layout)
     shape = graph.shape(boxes)[0], regions.sizes[1], *bins
-    pooled = graph.node("MaxRoiPool", [maps, rois], shape, dtype, pooled_shape=bins)
+    pooled = graph.node("MaxRoiPool", [maps, rois], shape, "float32", pooled_shape=bins)
     pooled = common.blank_unless(graph, regions.live, pooled, regions)
     return (common.in_layout(graph, pooled, options.layout, graph.dtype(input)),)
 
