@@ -106,7 +106,8 @@ def test_onnx_pyramid(device):
             regionops.multiscale_roi_align(last[1:], boxes, 2, scales[1:], 0, True, canonical_scale=24, layout="NHWC"),
         ]
 
-    exported = Exported(pool, device, arrays(0, (13, 18), 9), [(2, 3)] * 3 + [(0,)])
+    with torch.inference_mode():
+        exported = Exported(pool, device, arrays(0, (13, 18), 9), [(2, 3)] * 3 + [(0,)])
     *levels, boxes = arrays(1, (21, 15), 200)
     for rows in boxes, boxes[:2], boxes[4:5], boxes[:0]:
         exported.check(*levels, rows)
@@ -114,7 +115,9 @@ def test_onnx_pyramid(device):
 
 def test_onnx_pooling_gives_nan_for_an_image_that_is_not_there(device):
     maps, boxes = maps_and_boxes(0)
-    exported = Exported(lambda *arrays: regionops.roi_pool(*arrays, 2), device, (maps, boxes), [(), ()])
+    # With a gradient wanted, an eager call would run the kernel that has indices, which ONNX lacks.
+    gain = torch.ones((), device=device, requires_grad=True)
+    exported = Exported(lambda maps, boxes: regionops.roi_pool(gain * maps, boxes, 2), device, (maps, boxes), [(), ()])
     boxes[3:6, 0] = 2, -2, 0.5
     (pooled,) = exported.run(maps, boxes)
     assert np.flatnonzero(np.isnan(pooled).all((1, 2, 3))).tolist() == [1, 2, 3, 4, 5]
@@ -193,10 +196,7 @@ def saved_and_loaded(*arguments, **keywords):
     return torch.export.load(stored)
 
 
-@pytest.mark.parametrize(
-    ("capture", "mode"), [(None, torch.inference_mode), (saved_and_loaded, torch.enable_grad)], ids=["model", "program"]
-)
-def test_onnx_of_direct_calls_and_of_box_lists_whose_length_depends_on_the_data(device, capture, mode):
+def test_onnx_of_a_saved_program_with_direct_calls_and_box_lists_whose_length_depends_on_the_data(device):
     def detect(maps, boxes, scores):
         indices, count = torch.ops.regionops.nms(boxes, scores, 0.5, None, None, 0, "auto")
         kept = boxes[regionops.nms(boxes, scores, 0.3, score_threshold=0.5)]
@@ -205,25 +205,10 @@ def test_onnx_of_direct_calls_and_of_box_lists_whose_length_depends_on_the_data(
         return indices, count, pooled, regionops.roi_align(maps, [boxes[::2], kept], 2, 1 / 64, 2)
 
     maps = maps_and_boxes(0)[0]
-    with mode():
-        exported = Exported(detect, device, (maps, *clustered(0, 20)), [(), (0,), (0,)], capture)
+    exported = Exported(detect, device, (maps, *clustered(0, 20)), [(), (0,), (0,)], saved_and_loaded)
     boxes, scores = clustered(1, 300)
     exported.check(maps, boxes, scores)
     exported.check(maps, boxes, 0 * scores)
-
-
-def test_onnx_export_as_the_first_call_in_a_process_of_a_model_that_wants_gradients(fresh_process):
-    script = """
-        import torch, regionops
-
-        class Head(torch.nn.Conv2d):
-            def forward(self, maps, boxes):
-                return regionops.roi_pool(super().forward(maps), boxes, 2)
-
-        program = torch.onnx.export(Head(4, 4, 1).eval(), (torch.ones(1, 4, 8, 8), torch.zeros(3, 5)), verbose=False)
-        print(*[node.op_type for node in program.model.graph])
-    """
-    assert "MaxRoiPool" in fresh_process(script).split()
 
 
 REFUSED = {

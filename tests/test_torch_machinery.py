@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_cases import CALLS, Everything, assert_as_eager, tensors
 
 import regionops
@@ -231,6 +231,15 @@ def test_torch_func_says_why_the_kernels_cannot_run(call, monkeypatch):
         torch.func.grad(lambda given: call(given)[0].float().sum())(tensors("cpu"))
 
 
+def test_a_compiled_vmap_calls_the_kernels(device):
+    def function(given):
+        return [CALLS[name](given) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]
+
+    batch = tree_map(lambda *members: torch.stack(members).detach(), tensors(device, 0), tensors(device, 1))
+    compiled = torch.compile(torch.vmap(function), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(batch), torch.vmap(function)(batch))
+
+
 def test_torch_func_on_direct_calls(device):
     for operator, (first, *others) in registered_calls(device).items():
         if "gradient" in operator.name():
@@ -243,6 +252,8 @@ def test_torch_func_on_direct_calls(device):
         members = [tree_map_only(torch.Tensor, lambda each, by=by: by * each.detach(), first) for by in (1, 2)]
         batch = tree_map(lambda *each: torch.stack(each), *members)
         torch.testing.assert_close(torch.vmap(function)(batch), torch.stack([*map(function, members)]))
-        if torch.is_tensor(first) and (result := function(first)).requires_grad:
-            expected = torch.autograd.grad(result.sum(), first)[0]
-            torch.testing.assert_close(torch.func.grad(lambda first: function(first).sum())(first), expected)
+        first = tree_map(torch.Tensor.requires_grad_, members[0])
+        if (result := function(first)).requires_grad:
+            expected = torch.autograd.grad(result.sum(), first)
+            found = torch.func.grad(lambda first: function(first).sum())(first)
+            torch.testing.assert_close(tree_leaves(found), expected)

@@ -69,7 +69,9 @@ class Kernel:
     def onnx(self) -> Callable[..., tuple[Array, ...]] | None:
         """`onnx.function(options, graph, *arrays) -> results`, if ONNX's standard operators can express the kernel."""
         module = f"{self.package}.onnx"
-        return importlib.util.find_spec(module) and getattr(importlib.import_module(module), self.function, None)
+        if importlib.util.find_spec(module) is None:
+            return None
+        return getattr(importlib.import_module(module), self.function, None)
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.

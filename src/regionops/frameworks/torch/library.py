@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.torch import autograd, execution, onnx
@@ -55,9 +56,9 @@ def _schema(kernel: Kernel) -> str:
 def _define(kernel: Kernel, differentiate: autograd.Execute) -> None:
     _library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(kernel.name, _implementation(kernel, execution.execute), "CompositeExplicitAutograd")
-    for key in "Autograd", "FuncTorchBatched":
-        _library.impl(kernel.name, _implementation(kernel, differentiate), key)
+    _library.impl(kernel.name, _implementation(kernel, differentiate), "Autograd")
     torch.library.register_fake(f"regionops::{kernel.name}", _implementation(kernel, _fake), lib=_library)
+    torch.library.register_vmap(f"regionops::{kernel.name}", partial(_member_by_member, kernel), lib=_library)
     onnx.register(kernel, _implementation(kernel, onnx.expand), _library)
 
 
@@ -109,6 +110,19 @@ def _dispatch_below_autograd(
 ) -> Sequence[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
         return autograd.dispatch(kernel, options, backend, tensors, like)
+
+
+def _member_by_member(kernel: Kernel, batch: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+    """The rule for `vmap`. PyTorch's own fallback does the same, but warns and cannot take a pyramid."""
+
+    def member(argument: Any, axis: Any, number: int) -> Any:
+        if isinstance(axis, list):
+            return [member(*pair, number) for pair in zip(argument, axis, strict=True)]
+        return argument if axis is None else argument.select(axis, number)
+
+    operator = getattr(torch.ops.regionops, kernel.name).default
+    results = [operator(*member(arguments, list(axes), number)) for number in range(batch.batch_size)]
+    return tree_map(lambda *members: torch.stack(members), *results), 0
 
 
 def _fake(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
