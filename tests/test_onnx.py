@@ -48,7 +48,8 @@ class Exported:
         self.session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def tensors(self, arrays):
-        return tuple(torch.tensor(array, device=self.device) for array in arrays)
+        """They want gradients, for which an eager `roi_pool` would run the kernel that ONNX cannot express."""
+        return tuple(torch.tensor(array, device=self.device, requires_grad=array.dtype.kind == "f") for array in arrays)
 
     def run(self, *arrays):
         names = [each.name for each in self.session.get_inputs()]
@@ -115,9 +116,7 @@ def test_onnx_pyramid(device):
 
 def test_onnx_pooling_gives_nan_for_an_image_that_is_not_there(device):
     maps, boxes = maps_and_boxes(0)
-    # With a gradient wanted, an eager call would run the kernel that has indices, which ONNX lacks.
-    gain = torch.ones((), device=device, requires_grad=True)
-    exported = Exported(lambda maps, boxes: regionops.roi_pool(gain * maps, boxes, 2), device, (maps, boxes), [(), ()])
+    exported = Exported(lambda *arrays: regionops.roi_pool(*arrays, 2), device, (maps, boxes), [(), ()])
     boxes[3:6, 0] = 2, -2, 0.5
     (pooled,) = exported.run(maps, boxes)
     assert np.flatnonzero(np.isnan(pooled).all((1, 2, 3))).tolist() == [1, 2, 3, 4, 5]

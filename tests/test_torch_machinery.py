@@ -40,8 +40,8 @@ class Recording(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
-def registered_calls(device):
-    given = tensors(device)
+def registered_calls(device, dtype=torch.float32):
+    given = tensors(device, dtype=dtype)
     given["maps"] = given["maps"].to(memory_format=torch.channels_last)
     with Recording() as recording:
         for call in CALLS.values():
@@ -235,19 +235,20 @@ def test_a_compiled_vmap_calls_the_kernels(device):
     def function(given):
         return [CALLS[name](given) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]
 
-    batch = tree_map(lambda *members: torch.stack(members).detach(), tensors(device, 0), tensors(device, 1))
+    members = [tensors(device, seed, dtype=torch.float64) for seed in (0, 1)]
+    batch = tree_map(lambda *each: torch.stack(each).detach(), *members)
     compiled = torch.compile(torch.vmap(function), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(batch), torch.vmap(function)(batch))
 
 
 def test_torch_func_on_direct_calls(device):
-    for operator, (first, *others) in registered_calls(device).items():
+    for operator, (first, *others) in registered_calls(device, torch.float64).items():
         if "gradient" in operator.name():
             continue
 
         def function(first, operator=operator, others=others):
             results = operator(first, *others)
-            return (results[0] if isinstance(results, tuple) else results).float()
+            return (results[0] if isinstance(results, tuple) else results).double()
 
         members = [tree_map_only(torch.Tensor, lambda each, by=by: by * each.detach(), first) for by in (1, 2)]
         batch = tree_map(lambda *each: torch.stack(each), *members)
