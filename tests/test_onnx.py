@@ -30,7 +30,7 @@ class Model(torch.nn.Module):
 class Exported:
     """`function`, exported for the arrays `example`. `free` lists the axes of each that may change."""
 
-    def __init__(self, function, device, example, free, capture=None):
+    def __init__(self, function, device, example, free, capture=None, **settings):
         import onnx
         import onnxruntime
 
@@ -39,7 +39,7 @@ class Exported:
         shapes = (tuple(dict.fromkeys(axes, FREE) for axes in free),)
         if capture is not None:
             model, arguments, shapes = capture(model, arguments, dynamic_shapes=shapes), (), None
-        proto = torch.onnx.export(model, arguments, dynamic_shapes=shapes, verbose=False).model_proto
+        proto = torch.onnx.export(model, arguments, dynamic_shapes=shapes, verbose=False, **settings).model_proto
         onnx.checker.check_model(proto, full_check=True)
         assert {node.domain for node in proto.graph.node} == {""}
         self.nodes = collections.Counter(node.op_type for node in proto.graph.node)
@@ -184,7 +184,8 @@ def test_onnx_proposals_and_the_pooling_of_them(device):
         found = regionops.proposal(scores, deltas, anchors, sizes, pre_nms_top_n=90, post_nms_top_n=70, min_size=4)
         return found, regionops.roi_pool(deltas[0], regionops.to_rois(found.boxes, found.counts), 2, 1 / 8)
 
-    exported = Exported(detect, device, arrays(0, 2, [(9, 11), (5, 6)]), [(0,), *[(0, 2, 3)] * 4])
+    # The exporter's optimiser is slow on large graphs. The other tests run it.
+    exported = Exported(detect, device, arrays(0, 2, [(9, 11), (5, 6)]), [(0,), *[(0, 2, 3)] * 4], optimize=False)
     exported.check(*arrays(1, 3, [(20, 14), (10, 7)]))
     exported.check(*arrays(2, 1, [(3, 4), (2, 2)]))
 
@@ -204,7 +205,7 @@ def test_onnx_of_a_saved_program_with_direct_calls_and_box_lists_whose_length_de
         return indices, count, pooled, regionops.roi_align(maps, [boxes[::2], kept], 2, 1 / 64, 2)
 
     maps = maps_and_boxes(0)[0]
-    exported = Exported(detect, device, (maps, *clustered(0, 20)), [(), (0,), (0,)], saved_and_loaded)
+    exported = Exported(detect, device, (maps, *clustered(0, 20)), [(), (0,), (0,)], saved_and_loaded, optimize=False)
     boxes, scores = clustered(1, 300)
     exported.check(maps, boxes, scores)
     exported.check(maps, boxes, 0 * scores)
