@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.torch import execution
+from regionops.frameworks.torch import execution, onnx
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.spec import Specs
 
@@ -25,6 +25,8 @@ def dispatch(
     kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs
 ) -> Sequence[Tensor]:
     """Call a kernel through the dispatcher, where tracers, modes and tensor subclasses see it."""
+    if not torch.compiler.is_compiling() and torch._C._is_tracing() and onnx.is_exporting():
+        raise NotImplementedError(f"{kernel.operator}: cannot be exported to ONNX with dynamo=False; use dynamo=True")
     outline: tuple[Any, ...] = (like[0].shape, like[0].channels_last) if like else ()
     if kernel.result_count is None:
         outline = [size for spec in like for size in spec.shape], [spec.channels_last for spec in like]
