@@ -36,7 +36,8 @@ CHECKOUT = {
     "unrelated/prroi_pool.py": "OWN = True",
     "unrelated/DCNv2.py": "OWN = True",
 }
-ROOTS = {path.split("/")[0].removesuffix(".py") for path in CHECKOUT} | {"prroi_pool", "DCNv2", "PreciseRoIPooling"}
+ROOTS = {path.split("/")[0].removesuffix(".py") for path in CHECKOUT}
+ROOTS |= {"prroi_pool", "DCNv2", "DCNv2_latest", "PreciseRoIPooling"}
 
 
 def write(folder, files):
@@ -77,6 +78,7 @@ def installed(request):
     [
         ("dcn_v2", "DCN", dcn_v2),
         ("DCNv2.dcn_v2", "dcn_v2_conv", dcn_v2),
+        ("DCNv2_latest.dcn_v2", "DCN", dcn_v2),
         ("prroi_pool", "PrRoIPool2D", prroi_pool),
         ("prroi_pool.functional", "prroi_pool2d", prroi_pool),
         ("ltr.external.PreciseRoIPooling.pytorch.prroi_pool", "PrRoIPool2D", prroi_pool),
@@ -128,6 +130,15 @@ def test_a_parent_that_only_a_later_finder_has_is_the_real_one(tmp_path):
     install()
     sys.meta_path.append(Editable())
     assert imported("ltr", "OWN")
+
+
+@pytest.mark.parametrize(("module", "name"), [("lib.extensions.switchable", "OWN"), ("ltr.models.head", "PrRoIPool2D")])
+def test_a_script_may_put_its_checkout_on_the_path_after_an_import_has_failed(request, module, name):
+    install()
+    with pytest.raises(ModuleNotFoundError):
+        imported(module, name)
+    request.getfixturevalue("checkout")
+    assert imported(module, name) and imported(module.partition(".")[0], "OWN")
 
 
 def test_what_the_stand_ins_lack_fails_as_usual():

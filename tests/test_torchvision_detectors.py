@@ -218,6 +218,17 @@ def test_proposals_follow_the_network(change, device):
     assert ran.ours == {"proposal" if change in FUSED else "batched_nms"} and not ran.theirs
 
 
+@pytest.mark.parametrize("form", [torch.tensor, lambda sizes: [*map(torch.tensor, sizes)]], ids=["one", "a list"])
+@torch.no_grad()
+def test_image_sizes_in_host_tensors(form, device):
+    model = detector("faster", device).double()
+    images, _ = model.transform([image.double() for image in photographs(device)])
+    images.image_sizes, maps = form(images.image_sizes), model.backbone(images.tensors)
+    expected = model.rpn(images, maps)
+    with patched():
+        assert_close(model.rpn(images, maps), expected, rtol=0, atol=1e-10)
+
+
 def test_a_method_replaced_on_torchvisions_own_class_is_called():
     model = detector("faster").double()
     plain, method = proposals(model, "cpu"), rpn.RegionProposalNetwork.filter_proposals

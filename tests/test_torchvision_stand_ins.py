@@ -134,6 +134,22 @@ def test_a_list_of_boxes_may_stop_short(name, device):
         getattr(stand_ins, name)(maps, boxes * 2, 2)
 
 
+@pytest.mark.parametrize("scripted", [False, True])
+def test_batched_nms_of_an_empty_list_and_of_boolean_classes(scripted, device):
+    function = torch.jit.script(stand_ins.batched_nms) if scripted else stand_ins.batched_nms
+    boxes, scores, classes, threshold = arguments_of("batched_nms", device)
+    for arrays in [torch.tensor([], device=device)] * 3, (boxes, scores, classes > 0):
+        assert_close(function(*arrays, threshold), ops.batched_nms(*arrays, threshold))
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_convolution_of_channels_last_maps_can_be_viewed(scripted, device):
+    function = torch.jit.script(stand_ins.deform_conv2d) if scripted else stand_ins.deform_conv2d
+    maps, *others = arguments_of("deform_conv2d", device)
+    maps = maps.contiguous(memory_format=torch.channels_last)
+    assert_same(function(maps, *others).view(2, -1), ops.deform_conv2d(maps, *others).view(2, -1))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_an_overlap_at_the_threshold(dtype):
     """In float32 some of these overlaps round up, and so exceed the threshold that they equal."""

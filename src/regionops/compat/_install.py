@@ -16,7 +16,7 @@ from typing import Any
 # `prroi_pool` may not: other libraries have unrelated modules of those names.
 _ANYWHERE = r"(.+\.)?"
 _STAND_INS = {
-    rf"({_ANYWHERE}DCNv2\.)?dcn_v2": "dcn_v2",
+    rf"({_ANYWHERE}DCNv2(_latest)?\.)?dcn_v2": "dcn_v2",
     r"prroi_pool": "prroi_pool",
     rf"{_ANYWHERE}PreciseRoIPooling\.pytorch\.prroi_pool": "prroi_pool.functional",
     rf"{_ANYWHERE}prroi_pool\.(functional|prroi_pool)": "prroi_pool.functional",
@@ -30,7 +30,7 @@ _STAND_INS = {
 }
 # The packages on the way to those. Some are git submodules, or left for the user to clone.
 _PARENTS = (
-    rf"{_ANYWHERE}(DCNv2|PreciseRoIPooling(\.pytorch|\.tensorflow)?|roi_pooling_layer)"
+    rf"{_ANYWHERE}(DCNv2(_latest)?|PreciseRoIPooling(\.pytorch|\.tensorflow)?|roi_pooling_layer)"
     r"|ltr(\.external)?|lib(\.extensions)?"
 )
 
@@ -93,13 +93,24 @@ class _StandInFinder:
 class _ParentFinder:
     """Makes an empty package of a parent that no other finder has."""
 
+    def __init__(self) -> None:
+        self._empty: dict[str, ModuleSpec] = {}
+
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not re.fullmatch(_PARENTS, name):
+            self._withdraw(name.partition(".")[0])
             return None
         # One that came later, as for an editable install, may have the real package.
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
-        return next(filter(None, specs), ModuleSpec(name, None, is_package=True))
+        empty = self._empty[name] = ModuleSpec(name, None, is_package=True)
+        return next(filter(None, specs), empty)
+
+    def _withdraw(self, root: str) -> None:
+        """An import from an empty package is failing. A script may put the real one on its path and try again."""
+        if root in self._empty and getattr(sys.modules.get(root), "__spec__", None) is self._empty[root]:
+            for name in [name for name in list(sys.modules) if name.partition(".")[0] == root]:
+                del sys.modules[name]
 
 
 STAND_IN_FINDER = _StandInFinder()

@@ -109,7 +109,10 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 @_fx_leaf
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`torchvision.ops.batched_nms`, with the threshold of `nms`. See `regionops.batched_nms`."""
+    if isinstance(boxes, Tensor) and boxes.dim() == 1 and boxes.numel() == 0:  # `torch.tensor` of an empty list
+        return torch.empty(0, dtype=torch.int64, device=boxes.device)
     if not torch.jit.is_scripting():
+        idxs = idxs.long() if isinstance(idxs, Tensor) and idxs.dtype == torch.bool else idxs
         return regionops.batched_nms(boxes, scores, idxs, _checked_limit("batched_nms", iou_threshold, boxes))
     limit = overlap_limit(iou_threshold, boxes)
     kept, count = torch.ops.regionops.batched_nms(
@@ -135,12 +138,12 @@ def deform_conv2d(
     dilation: tuple[int, int] = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`torchvision.ops.deform_conv2d`, whose result has the type of `input` under autocast too.
+    """`torchvision.ops.deform_conv2d`, whose result is always contiguous and of the type of `input`.
 
     See `regionops.deform_conv2d`.
     """
     if not torch.jit.is_scripting():
-        result = regionops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+        result = regionops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask).contiguous()
         return result if result.dtype == input.dtype else result.to(input.dtype)
     absent = input.new_empty(0)
     return torch.ops.regionops.deform_conv2d(
@@ -155,4 +158,4 @@ def deform_conv2d(
         "NCHW",
         True,
         "auto",
-    )
+    ).contiguous()

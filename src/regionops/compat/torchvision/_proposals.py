@@ -48,7 +48,7 @@ def propose(
         logits,
         deltas,
         [level.view(*grid, 4) for level, grid in zip(levels, grids, strict=True)],
-        image_sizes,
+        [(size[0], size[1]) for size in image_sizes],  # torchvision takes tensors for these too
         pre_nms_top_n=network.pre_nms_top_n(),
         post_nms_top_n=min(network.post_nms_top_n(), anchors.shape[0]),
         iou_threshold=overlap_limit(network.nms_thresh, anchors),
