@@ -1,13 +1,19 @@
-"""Imports, caches, threads and forks."""
+"""Imports, caches, workers, threads and streams."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
-import numpy as np
 import pytest
-from cases import problem
+import torch
+from every_step import step, tensors
+from isolation import isolated
 
-import regionops
-from regionops.runtime.cpu import threads
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+# Enough for every operator on maps to use two threads.
+LARGE = {"height": 80, "width": 90, "count": 1500}
 
 CALL = """
     import logging, sys
@@ -37,49 +43,95 @@ def test_a_cpu_call_in_pytorch_loads_no_triton_and_no_dynamo(fresh_process):
     assert fresh_process(script) == "set()"
 
 
-def test_kernels_compile_once_and_survive_a_damaged_cache(fresh_process, tmp_path):
+def at_once(function, count):
+    """`function(number)` on so many threads, which start together."""
+    ready = threading.Barrier(count)
+
+    def run(number):
+        ready.wait(60)
+        return function(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     cache = {"REGIONOPS_CACHE_DIR": str(tmp_path)}
-    cold = fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines()
-    assert "compiling take_maxima for the CPU" in cold and cold[-2:] == ["1.0", "1.0"]
+    cold = at_once(lambda _: fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines(), 2)
+    assert any("compiling take_maxima for the CPU" in lines for lines in cold)
+    assert all(lines[-2:] == ["1.0", "1.0"] for lines in cold)
     assert fresh_process(CALL, **cache) == "1.0"
     (stored,) = tmp_path.glob("*/_fill_edges-*")
     stored.write_bytes(stored.read_bytes()[:-100])
     assert fresh_process(CALL, **cache).splitlines() == ["compiling _fill_edges for the CPU", "1.0"]
 
 
-def test_a_cache_that_cannot_be_written_only_costs_time(fresh_process):
-    assert fresh_process(CALL, REGIONOPS_CACHE_DIR="/dev/null/cache").endswith("1.0")
+def test_threads_compile_once_even_if_the_cache_cannot_be_written(fresh_process):
+    script = """
+        import logging, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from regionops.runtime.cpu.jit import kernel
+
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+
+        @kernel
+        def double(number):
+            return 2 * number
+
+        print(sum(ThreadPoolExecutor(8).map(double, range(8))))
+    """
+    assert fresh_process(script, REGIONOPS_CACHE_DIR="/dev/null/cache") == "compiling double for the CPU\n56"
 
 
-def test_forked_data_loader_workers(fresh_process):
+@on_a_gpu
+def test_processes_share_a_cold_gpu_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     script = """
         import torch, regionops
-
-        maps, boxes = torch.randn(1, 128, 64, 64), torch.tensor([[0.0, 1, 1, 60, 60]]).repeat(50, 1)
-
-        def pool(_):
-            return regionops.roi_align(maps.numpy(), boxes.numpy(), 7).tobytes()
-
-        expected = pool(None)  # starts the parent's threads
-        loader = torch.utils.data.DataLoader(
-            range(4), collate_fn=pool, num_workers=2, multiprocessing_context="fork", timeout=120
-        )
-        print([result == expected for result in loader])
+        maps, boxes = torch.ones(1, 4, 8, 8, device="cuda"), torch.tensor([[0.0, 1, 1, 6, 6]], device="cuda")
+        print(regionops.roi_pool(maps, boxes, 2, backend="kernel").mean().item())
     """
-    assert fresh_process(script, OMP_NUM_THREADS="2") == str([True] * 4)
+    caches = {"REGIONOPS_CACHE_DIR": str(tmp_path / "ours"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    assert at_once(lambda _: fresh_process(script, **caches), 4) == ["1.0"] * 4
+    for stored in filter(Path.is_file, tmp_path.rglob("*")):
+        stored.write_bytes(stored.read_bytes()[: stored.stat().st_size // 2])
+    assert fresh_process(script, **caches) == "1.0"
 
 
-def test_many_callers_at_once():
-    inputs = [problem(seed, (1, 128, 40, 40), (7, 7), 1.0, count=100)[:2] for seed in range(8)]
-    expected = [regionops.prroi_pool(*each, 7) for each in inputs]
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda each: regionops.prroi_pool(*each, 7), inputs * 5))
-    assert all(map(np.array_equal, results, expected * 5))
+def step_in_worker(seeds):
+    # A loader sets one thread, since PyTorch's own do not survive a fork. Ours must.
+    with mock.patch.object(torch, "get_num_threads", lambda: 2):
+        return step(tensors(seeds[0], **LARGE)).numpy().tobytes()
 
 
-def test_shared_jobs_are_each_done_once_and_errors_come_back():
-    done = []
-    threads.share(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)
-    assert sorted(done) == list(range(101))
-    with pytest.raises(ZeroDivisionError):
-        threads.share(lambda turns: [1 / (first - 3) for first, _ in turns], 8, 3)
+@isolated
+def test_forked_and_spawned_data_loader_workers():
+    torch.set_num_threads(1)
+    expected = [step_in_worker([seed]) for seed in range(3)]  # starts the parent's threads
+    for method, workers in ("fork", 2), ("spawn", 1):
+        options = {"num_workers": workers, "multiprocessing_context": method, "timeout": 120}
+        assert list(torch.utils.data.DataLoader(range(3), collate_fn=step_in_worker, **options)) == expected, method
+
+
+def test_eight_threads_at_once(device, thread_count):
+    thread_count(2)
+    inputs = [tensors(seed, device, **LARGE) for seed in range(2)]
+    expected = [*map(step, inputs)]
+    results = at_once(lambda number: [step(inputs[number % 2]) for _ in range(2)], 8)
+    assert all(torch.equal(found, expected[number % 2]) for number, own in enumerate(results) for found in own)
+
+
+@on_a_gpu
+def test_every_operator_stays_on_its_side_cuda_stream():
+    inputs = [tensors(seed, "cuda") for seed in range(8)]
+    expected = [*map(step, inputs)]
+    torch.cuda.synchronize()
+
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = [*map(torch.zeros_like, inputs[number])]
+            torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the zeros
+            for target, source in zip(late, inputs[number], strict=True):
+                target.copy_(source)
+            return torch.equal(step(late), expected[number])
+
+    assert all(at_once(work, 8))

@@ -18,6 +18,7 @@ from regionops.ops.regions.cpu import (
 )
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cpu import simd, slabs
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import Vector, address, advance, load, store, where_greater, where_nan
@@ -98,6 +99,7 @@ def take_maxima(
         loaded, has_nan = 0, False
         empty = simd.full(zero, np.nan) if slab.image == BROKEN else zero
         for position in range(start, stop):
+            checkpoint()
             box = groups.order[position]
             box_top, box_bottom = rows_of(groups, box, slab)
             unseen = max(loaded, box_top)
@@ -194,6 +196,7 @@ def reward_winners(
         slab, start, stop = job_of(number, groups, space, channels, lanes)
         flushed, width = slab.window.top, slab.window.columns
         for position in range(start, stop):
+            checkpoint()
             box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
             top, bottom = rows_of(groups, box, slab)
             if top == bottom:

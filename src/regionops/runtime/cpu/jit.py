@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # exactly as written, and sums ask for fused multiply-adds one by one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+_lock = compiler_lock.global_compiler_lock._lock
+
 
 class Constant(NamedTuple):
     """An integer argument that is compiled into the kernel."""
@@ -64,10 +66,16 @@ class kernel(Generic[Arguments, Result]):
     def __call__(self, *arguments: Arguments.args, **_: Arguments.kwargs) -> Result:
         variant = _variant(arguments)
         if variant not in self._entry_points:
-            dispatcher = numba.njit(**_OPTIONS)(self._function)
-            dispatcher._cache = _DiskCache(self._function)
-            self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
+            self._compile(variant, arguments)
         return self._entry_points[variant](*arguments)
+
+    def _compile(self, variant: object, arguments: tuple[Any, ...]) -> None:
+        # The threads of a first call all arrive here at once.
+        with _lock:
+            if variant not in self._entry_points:
+                dispatcher = numba.njit(**_OPTIONS)(self._function)
+                dispatcher._cache = _DiskCache(self._function)
+                self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
 
 
 def _variant(values: tuple[Any, ...]) -> object:
@@ -120,5 +128,4 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would inherit a lock that nobody will ever release.
-    _lock = compiler_lock.global_compiler_lock._lock
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

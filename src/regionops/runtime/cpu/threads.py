@@ -4,11 +4,11 @@ Numba's own threading layers will not do: OpenMP kills forked children, and the 
 threads call into it at once.
 """
 
-import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import pairwise
+from queue import SimpleQueue
 
 Turns = Iterator[tuple[int, int]]
 """Ranges of job numbers, each handed to the first thread that asks."""
@@ -18,7 +18,8 @@ _ELEMENTS_PER_THREAD = 200_000
 # Several turns a thread even out jobs of unequal size. Each turn takes the GIL once.
 _TURNS_PER_THREAD = 8
 
-_pool: ThreadPoolExecutor
+_pool: "_Pool"
+_helper = threading.local()
 
 
 def default_count() -> int:
@@ -41,27 +42,102 @@ def share(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
         worker(iter([(0, jobs)]))
         return
     count = min(jobs, threads * _TURNS_PER_THREAD)
-    turns = iter(list(pairwise(jobs * turn // count for turn in range(count + 1))))
-    helpers: list[Future[None]] = []
+    task = _Task(worker, iter(list(pairwise(jobs * turn // count for turn in range(count + 1)))))
     try:
-        # No thread can be started while the interpreter shuts down; this one then does all the work.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(threads - 1):
-                helpers.append(_pool.submit(worker, turns))
-        worker(turns)
-    finally:
-        # After an error or Ctrl-C, no helper may go on writing to memory that the caller is about to free.
-        for _ in turns:
+        for _ in range(threads - 1):
+            _pool.offer(task)
+        worker(task.turns)
+        task.close()
+    except BaseException:
+        # No helper may go on writing to memory that the caller is about to free, however often Ctrl-C is pressed.
+        while True:
+            try:
+                task.abandon()
+                task.close()
+                break
+            except KeyboardInterrupt:
+                continue
+        raise
+    if task.errors:
+        raise task.errors.pop()  # left in the task, it would form a cycle that keeps the arrays alive
+
+
+def check_in() -> None:
+    """What a long kernel calls now and then. In the main thread, any Python function lets Ctrl-C through."""
+    task = getattr(_helper, "task", None)
+    if task is not None and task.is_abandoned:
+        raise InterruptedError("another thread has given up on this call")
+
+
+class _Task:
+    """One call's work. Helpers sign in as they start, since one that was offered it may come late or never."""
+
+    def __init__(self, worker: Callable[[Turns], None], turns: Turns) -> None:
+        self.turns = turns
+        self.is_abandoned = False
+        self.errors: list[BaseException] = []
+        self._worker: Callable[[Turns], None] | None = worker
+        self._shifts: list[threading.Lock] = []
+
+    def help(self) -> None:
+        with (shift := threading.Lock()):
+            self._shifts.append(shift)
+            self._work()
+
+    def _work(self) -> None:
+        """Its frame ends within the shift, so that the arrays' last reference is always the caller's."""
+        try:
+            if worker := self._worker:
+                worker(self.turns)
+        except BaseException as error:
+            if not self.is_abandoned:
+                self.errors.append(error)
+                self.abandon()
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        for _ in self.turns:
             pass
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+
+    def close(self) -> None:
+        """Turn away further helpers, and wait for those that have started."""
+        self._worker = None
+        for shift in self._shifts:
+            with shift:
+                pass
+
+
+class _Pool:
+    """`ThreadPoolExecutor` will not do either: Ctrl-C can leave its locks held."""
+
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
+        self._idle: list[None] = []
+        self._room = os.cpu_count() or 1
+
+    def offer(self, task: _Task) -> None:
+        try:
+            self._idle.pop()
+        except IndexError:
+            if self._room > 0:
+                try:
+                    threading.Thread(target=self._serve, name="regionops", daemon=True).start()
+                except RuntimeError:  # out of memory or of threads, or shutting down: the caller does the work
+                    return
+                self._room -= 1
+        self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while True:
+            _helper.task = self._tasks.get()
+            _helper.task.help()
+            _helper.task = None
+            self._idle.append(None)
 
 
 def _start_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "regionops")
+    _pool = _Pool()
 
 
 _start_pool()

@@ -25,6 +25,7 @@ from regionops.ops.deform_conv.cpu.samples import Geometry, Pull, Strip
 from regionops.ops.deform_conv.cpu.tiles import Span, clear, load_tile, span_of, store_tile, tile_length
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.casts import dense_as
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.products import PANEL, PITCH, add_dot_products, multiply
@@ -183,6 +184,7 @@ def _pull_back_pieces(
         begin, end = pieces.edges[piece], pieces.edges[piece + 1]
         length = tile_length(end - begin)
         for position in range(begin, end, length):
+            checkpoint()
             span = span_of(position, end, length)
             load_tile(sources.gradient, output, output_count, span, block.upstream)
             if wanted.bias:

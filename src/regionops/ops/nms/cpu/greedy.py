@@ -16,6 +16,7 @@ from regionops.ops.nms.cpu.shelves import LANES, Shelves, allocate, box_at, boxe
 from regionops.ops.nms.kernels import NmsOptions, most_kept
 from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal
 from regionops.runtime.cpu.casts import rounded
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 
@@ -91,6 +92,7 @@ def _suppress(
             kept += 1
             if spot >= shelves.starts[loose + 1]:
                 continue
+            checkpoint()
             box = box_at(shelves, spot)
             across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
             striker = _Striker(box, shelves.labels[spot] if has_labels else 0, has_labels, threshold, offset)

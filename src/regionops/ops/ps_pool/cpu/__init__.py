@@ -19,6 +19,7 @@ from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive
 from regionops.ops.regions.arguments import BROKEN, PADDING
 from regionops.ops.regions.cpu import channels_first
 from regionops.runtime.cpu import simd, slabs
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import address, load, multiply_add, store
@@ -107,6 +108,7 @@ def average_items(
         if not is_sparse:
             slabs.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
+            checkpoint()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
@@ -144,6 +146,7 @@ def spread_items(
         window = Window(top, 0, bottom - top, sides[1])
         slabs.clear(slab, window, lanes)
         for box in jobs.order[jobs.starts[job.image] : jobs.starts[job.image + 1]]:
+            checkpoint()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, zero)
@@ -183,6 +186,7 @@ def weigh_item_slopes(
         if not is_sparse:
             slabs.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
+            checkpoint()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, wide)

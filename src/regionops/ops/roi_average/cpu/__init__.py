@@ -9,6 +9,7 @@ from regionops.ops.regions.cpu import Groups, Regions, channels_first, job_of, r
 from regionops.ops.roi_average.cpu.taps import Taps, find_taps
 from regionops.ops.roi_average.options import Averaging, SingleMap
 from regionops.runtime.cpu import simd, slabs
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import address, advance, load, multiply_add, store
@@ -85,6 +86,7 @@ def average_bins(
         loaded = 0
         initial = simd.full(zero, np.nan) if slab.image == BROKEN else zero
         for position in range(start, stop):
+            checkpoint()
             box = groups.order[position]
             loaded = slabs.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
@@ -131,6 +133,7 @@ def spread_bins(
         slab, start, stop = job_of(number, groups, space, channels, lanes)
         flushed = slab.window.top
         for position in range(start, stop):
+            checkpoint()
             box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
             top, bottom = rows_of(groups, box, slab)
             if top == bottom:
@@ -179,6 +182,7 @@ def weigh_slopes(
         slab, start, stop = job_of(number, groups, space, channels, lanes)
         loaded = 0
         for position in range(start, stop):
+            checkpoint()
             box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
             loaded = slabs.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
             slabs.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)

@@ -6,6 +6,7 @@ import numpy as np
 
 from regionops.ops.regions.cpu import Regions, image_of, scaled_ends
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 
@@ -78,6 +79,7 @@ def _fill_taps(
     with_slopes = len(taps.slopes) > 0
     tap = slot = 0
     for box in range(len(boxes)):
+        checkpoint()
         for axis in range(2):
             along = _axis(boxes, box, axis, scale, rule, bins[axis], shape[2 + axis])
             lowest, highest = shape[2 + axis], 0
