@@ -12,6 +12,7 @@ from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
 
+MAX_TAPS = 2**14  # each takes a CPU thread up to 37 KB of scratch, however small the maps are
 MAX_SAMPLES = 2**29 - 1  # of one offset group in one image; the GPU numbers up to four uses of each in an int32
 MAX_TAP_CELLS = 2**33  # and keeps five more for each tap and 64 cells
 
@@ -68,6 +69,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
         ("rows in input", (height,), MAX_MAP_SIDE),
         ("columns in input", (width,), MAX_MAP_SIDE),
         ("cells in an image of input", (height, width), MAX_COUNT),
+        ("taps in the kernel", (taps,), MAX_TAPS),
         ("elements in weight", weight.shape, MAX_COUNT),
         ("taps times cells in an image of input", (taps, height, width), MAX_TAP_CELLS),
         ("taps times positions in an image", (taps, rows, columns), MAX_SAMPLES),

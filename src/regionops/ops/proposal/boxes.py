@@ -15,6 +15,8 @@ from regionops.runtime.spec import arithmetic_type
 
 Values = TypeVar("Values")
 
+_MAX_CELL_ANCHORS = 2**16  # each is worked out in Python
+
 
 def anchor_grid(
     map_size: int | Sequence[int] | Array,
@@ -58,10 +60,12 @@ def anchor_grid(
     strides = checks.positive_numbers(name, "stride", stride)
     if len(strides) > 2:
         raise ValueError(f"{name}: stride must be a number or (down, across), got {stride!r}")
+    ratios = checks.positive_numbers(name, "aspect_ratios", aspect_ratios)
+    sizes = checks.positive_numbers(name, "sizes", sizes)
+    if (depth := len(ratios) * len(sizes)) > _MAX_CELL_ANCHORS:
+        raise ValueError(f"{name}: there may be at most {_MAX_CELL_ANCHORS} anchors in a cell, got {depth}")
     reaches = [
-        (round(size / math.sqrt(ratio) / 2), round(size * math.sqrt(ratio) / 2))
-        for ratio in checks.positive_numbers(name, "aspect_ratios", aspect_ratios)
-        for size in checks.positive_numbers(name, "sizes", sizes)
+        (round(size / math.sqrt(ratio) / 2), round(size * math.sqrt(ratio) / 2)) for ratio in ratios for size in sizes
     ]
     if checks.known(height, width):
         if min(height, width) < 0 or max(height, width) > checks.MAX_MAP_SIDE:
