@@ -23,6 +23,8 @@ gc.set_threshold(GC_THRESHOLD)
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
+pytest_plugins = ["guards"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--every-combination", action="store_true", help="also run what the `only` marks leave out")

@@ -1,0 +1,111 @@
+"""No kernel touches memory outside its arrays, and the tools that look for that do find it."""
+
+import os
+import resource
+import signal
+
+import guards
+import numpy as np
+import pytest
+import torch
+from engines import TRITON
+from every_step import step, tensors
+from isolation import isolated, on_linux
+
+from regionops.runtime.cpu import threads
+
+HOSTILE = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e30, 2**31, -(2**31), 2**24, 1e-40, 0, -1, -0.5, 1, 8000])
+
+
+def hostile_tensors(seed, device):
+    """Small maps of any shape. Boxes and offsets reach over their edges, and up to half of all values are hostile."""
+    random = np.random.default_rng(seed)
+    images, height, width, count = random.integers(1, (4, 20, 20, 40)).tolist()
+    given = tensors(seed, images=images, height=height, width=width, count=count)
+    given[1] = (given[1] - 1) * torch.tensor([width, height, width, height]) / 3
+    given[3] *= 1 + seed % 5
+    choices = np.concatenate([HOSTILE, np.float32([height, width, height - 1, width - 1, height - 0.5, width - 0.5])])
+    for tensor in given:
+        chosen = torch.tensor(random.random(tensor.shape) < random.choice([0, 0.05, 0.5]))
+        tensor[chosen] = torch.tensor(random.choice(choices, int(chosen.sum())))
+    return [tensor.to(device) for tensor in given]
+
+
+@on_linux
+@isolated
+def test_hostile_values_stay_between_guard_pages():
+    threads._ELEMENTS_PER_THREAD = 1  # so that small arrays are cut into jobs as large ones are
+    for seed in range(16):
+        torch.set_num_threads(1 + seed % 3)
+        given = hostile_tensors(seed, "cpu")
+        expected = step(given)
+        with guards.guard_pages():
+            assert torch.equal(step(given), expected), seed
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("first", range(0, 64, 8))
+def test_hostile_values_give_the_same_bits_twice_on_the_gpu(first):
+    """This is above all for `compute-sanitizer`. Without it, what is read from freed memory may still show."""
+    for seed in range(first, first + 8):
+        given = hostile_tensors(seed, "cuda")
+        expected = step(given)
+        step(hostile_tensors(seed + 1, "cuda"))
+        assert torch.equal(step(given), expected), seed
+
+
+def test_triton_scratch_can_be_separated_and_nothing_else_changes(monkeypatch):
+    from regionops import nms
+    from regionops.frameworks.torch import execution
+
+    record, recipes = execution.record, []
+    monkeypatch.setattr(execution, "record", lambda *given: recipes.append(record(*given)) or recipes[-1])
+    monkeypatch.setattr(execution, "_plans", {})
+    boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]], device=TRITON.device)
+    with guards.separate_scratch(), TRITON.context():
+        assert nms(boxes, boxes[:, 0], 0.5).tolist() == [2, 1]
+    (recipe,) = recipes
+    slots = {getattr(parameter, "slot", 0) for launch in recipe.launches for parameter in launch.parameters}
+    assert len(recipe.allocations) > recipe.result_count + 1 and max(slots) == 1 + len(recipe.allocations)
+
+
+@on_linux
+@isolated
+def test_guard_pages_stop_a_planted_overrun():
+    from regionops.runtime.cpu.jit import kernel
+    from regionops.runtime.cpu.simd import address
+
+    @kernel
+    def copy_one(array, source, target):
+        address(array)[target] = address(array)[source]
+
+    def outcome(source, target):
+        if not (child := os.fork()):
+            with guards.guard_pages():
+                copy_one(middle, source, target)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["REGIONOPS_CACHE_DIR"] = os.devnull
+    middle = np.zeros(9, np.uint8)[1:-1]
+    copy_one(middle, -1, 7)
+    assert outcome(0, 6) == 0
+    assert [outcome(*places) for places in ((-1, 0), (7, 0), (0, -1), (0, 7))] == [-signal.SIGSEGV] * 4
+
+
+def test_checked_and_unchecked_kernels_are_cached_apart(fresh_process, tmp_path):
+    script = """
+        import logging, sys, numpy as np
+        from regionops.runtime.cpu.jit import helper, kernel
+
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(levelname)s")
+        last = helper(lambda array: array[len(array)])
+        try:
+            print(kernel(lambda array: last(array))(np.arange(4)[:3]))
+        except IndexError:
+            print("refused")
+    """
+    found = [fresh_process(script, REGIONOPS_CACHE_DIR=str(tmp_path), NUMBA_BOUNDSCHECK=flag) for flag in "010"]
+    # Each record is a compilation.
+    assert found == ["INFO\n3", "INFO\nrefused", "3"]
