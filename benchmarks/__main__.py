@@ -14,6 +14,7 @@ from benchmarks import (
     convolution,
     detectors,
     frameworks,
+    growth,
     measure,
     pooling,
     portable,
@@ -30,6 +31,7 @@ SECTIONS = {
     "frameworks": frameworks.table,
     "portable": portable.table,
     "detectors": detectors.table,
+    "growth": growth.table,
 }
 PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 

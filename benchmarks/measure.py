@@ -64,13 +64,13 @@ class Result:
 def measure(row: Row, device: str, bandwidth: float) -> Result:
     peer_calls = [call for calls in row.peers.values() for call in calls]
     error = _check(row, peer_calls)
-    timer = _host_times if row.host_time else _device_times if device == "cuda" else wall_times
+    timer = _host_times if row.host_time else device_times if device == "cuda" else wall_times
     ours, *others = timer([row.ours, *peer_calls, *([row.floor] if row.floor else [])])
     remaining = iter(others)
     peers = {name: min(next(remaining) for _ in calls) for name, calls in row.peers.items()}
     labels = row.operator, row.workload, row.variant, row.passes
     floor = next(remaining, row.moved_bytes / bandwidth)
-    peaks = (_peak_bytes(row.ours), _peak_bytes(peer_calls[0])) if device == "cuda" and peer_calls else None
+    peaks = (peak_device_bytes(row.ours), peak_device_bytes(peer_calls[0])) if device == "cuda" and peer_calls else None
     return Result(*labels, ours, peers, floor, _scratch_bytes(row.ours, device), peaks, error)
 
 
@@ -82,7 +82,7 @@ def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written in a second, in a copy far larger than any cache."""
     source = torch.rand(2**26, device=device)
     target = torch.empty_like(source)
-    (seconds,) = (_device_times if device == "cuda" else wall_times)([lambda: target.copy_(source)])
+    (seconds,) = (device_times if device == "cuda" else wall_times)([lambda: target.copy_(source)])
     return 2 * source.nbytes / seconds
 
 
@@ -139,7 +139,7 @@ def wall_times(calls: Sequence[Call]) -> list[float]:
     return [*map(statistics.median, times)]
 
 
-def _device_times(calls: Sequence[Call]) -> list[float]:
+def device_times(calls: Sequence[Call]) -> list[float]:
     """Medians of interleaved runs between CUDA events, each after flushing L2.
 
     A pause of about a millisecond lets Python stay ahead of the GPU, as it does inside a model.
@@ -173,7 +173,7 @@ def _host_times(calls: Sequence[Call]) -> list[float]:
     return [seconds / repeats for seconds in wall_times([*map(repeated, calls)])]
 
 
-def _peak_bytes(call: Call) -> int:
+def peak_device_bytes(call: Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
