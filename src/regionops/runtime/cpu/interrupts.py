@@ -10,8 +10,8 @@ from numba.core import cgutils
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.simd import Lowering, intrinsic
 
-# Reading the clock takes about 25 ns, which is a third of a short step.
-_STEPS_PER_READING = 32
+# Reading the clock takes as long as a short step, so the steps between readings double up to this.
+_LONGEST_STRIDE = 256
 _TICK_BITS = 27  # of nanoseconds: an eighth of a second
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -28,13 +28,17 @@ def checkpoint(_: Any) -> Lowering:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # These are zeroed as the function is entered.
-        steps, last_tick = cgutils.alloca_once(builder, _INT64), cgutils.alloca_once(builder, _INT64)
-        step = builder.add(builder.load(steps), _INT64(1))
-        builder.store(step, steps)
-        with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.urem(step, _INT64(_STEPS_PER_READING)))):
+        countdown, stride, last_tick = (cgutils.alloca_once(builder, _INT64) for _ in range(3))
+        left = builder.sub(builder.load(countdown), _INT64(1))
+        builder.store(left, countdown)
+        with cgutils.if_unlikely(builder, builder.icmp_signed("<", left, _INT64(0))):
             before, now = builder.load(last_tick), _emit_tick(builder)
             builder.store(now, last_tick)
             has_ticked = builder.and_(cgutils.is_not_null(builder, before), builder.icmp_signed("!=", before, now))
+            doubled = builder.add(builder.shl(builder.load(stride), _INT64(1)), _INT64(1))
+            steps = builder.select(has_ticked, _INT64(0), builder.and_(doubled, _INT64(_LONGEST_STRIDE - 1)))
+            builder.store(steps, stride)
+            builder.store(steps, countdown)
             with cgutils.if_unlikely(builder, has_ticked):
                 _emit_check_in(context, builder)
 
