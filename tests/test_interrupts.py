@@ -87,6 +87,25 @@ def test_ctrl_c_stops_each_long_kernel_and_the_next_call_works():
     assert torch.equal(step(tensors(0)), expected)
 
 
+@pytest.mark.parametrize(("presses", "compilations"), [(1, 1), (2, 2)])
+def test_ctrl_c_waits_for_the_compiler_unless_pressed_twice(monkeypatch, tmp_path, presses, compilations):
+    def press_ctrl_c(*_):
+        for _ in range(presses if note.call_count == 1 else 0):
+            signal.raise_signal(signal.SIGINT)
+
+    double, note = kernel(lambda number: 2 * number), mock.Mock(side_effect=press_ctrl_c)
+    monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("regionops.runtime.cache.compilations.info", note)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            double(1)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert double(2) == 4 and note.call_count == compilations
+
+
 def test_shared_jobs_are_each_done_once_and_errors_come_back():
     done = []
     threads.share(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)

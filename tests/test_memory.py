@@ -95,5 +95,6 @@ def test_ten_thousand_calls_of_changing_shapes_compile_nothing_and_keep_nothing(
     with mock.patch("regionops.runtime.cache.load", side_effect=AssertionError("a new kernel is needed")):
         before = held_after(1500)
         host_bytes, objects, device_bytes = held_after(10_000) - before
-    # One array or one object that each call kept would be several times as much.
-    assert host_bytes < 16 << 20 and objects < 2000 and device_bytes == 0, (host_bytes, objects, device_bytes)
+    # One object that each call kept would be five times as many. CUDA loads PyTorch's kernels as shapes ask for them.
+    assert objects < 2000 and device_bytes == 0, (objects, device_bytes)
+    assert host_bytes < (64 if device == "cuda" else 16) << 20, host_bytes

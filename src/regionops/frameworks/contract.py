@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from regionops.runtime.signals import ctrl_c_deferred
 from regionops.runtime.spec import Spec, Specs
 
 Array = Any
@@ -55,11 +56,13 @@ class Kernel:
 
     @cached_property
     def cpu(self) -> Callable[..., None]:
-        return self._load("cpu")
+        with ctrl_c_deferred():
+            return self._load("cpu")
 
     @cached_property
     def cuda(self) -> Callable[..., None]:
-        return self._load("cuda")
+        with ctrl_c_deferred():
+            return self._load("cuda")
 
     @cached_property
     def portable(self) -> Callable[..., tuple[Array, ...]]:

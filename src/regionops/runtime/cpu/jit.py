@@ -12,6 +12,7 @@ from numba import types
 from numba.core import caching, compiler, compiler_lock, serialize
 
 from regionops.runtime import cache
+from regionops.runtime.signals import ctrl_c_deferred
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -71,7 +72,7 @@ class kernel(Generic[Arguments, Result]):
 
     def _compile(self, variant: object, arguments: tuple[Any, ...]) -> None:
         # The threads of a first call all arrive here at once.
-        with _lock:
+        with ctrl_c_deferred(), _lock:
             if variant not in self._entry_points:
                 dispatcher = numba.njit(**_OPTIONS)(self._function)
                 dispatcher._cache = _DiskCache(self._function)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from regionops.runtime import cache
 from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, rebuilt
+from regionops.runtime.signals import ctrl_c_deferred
 
 HIDDEN_POINTERS = 2
 """Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
@@ -44,7 +45,7 @@ def build(launch: Launch, capability: int) -> Binary:
         import triton
 
         name, key = launch.kernel.__name__, repr((variant, triton.__version__))
-        with _lock:
+        with ctrl_c_deferred(), _lock:
             if payload := cache.load(name, key):
                 _binaries[variant] = pickle.loads(payload)
             else:
