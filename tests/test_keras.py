@@ -218,6 +218,18 @@ def test_a_subclassed_model_is_built_without_values(keras, layers):
     assert Head()(any_size(keras, 8)).shape == (None, 300, 2, 2, 5)
 
 
+def test_same_padding_of_unknown_sizes_with_a_stride_beyond_the_kernel(keras, layers):
+    class Head(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.convolve = layers.SelfDeformConv2D(5, (3, 2), (4, 3), "same")
+
+        def call(self, images):
+            return self.convolve(images)
+
+    assert Head()(any_size(keras, 8)).shape == (None, None, None, 5)
+
+
 def test_mixed_precision_rounds_no_coordinate(keras, layers, monkeypatch):
     """What the operators are given shows this exactly, and needs no kernels for another type."""
     given = {}

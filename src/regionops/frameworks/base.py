@@ -1,10 +1,11 @@
 """What an adapter gives the operators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.frameworks.demands import Demand
 from regionops.runtime.cpu import memory
 from regionops.runtime.cpu.memory import HostArray
 
@@ -125,6 +126,8 @@ class Framework(ABC):
 
     name: str
     namespace: Namespace
+    has_unknown_sizes = False
+    """Whether a traced array's size may be `None`, which no check can compare until the graph runs."""
 
     @abstractmethod
     def adopt(self, value: object) -> Array | None:
@@ -145,6 +148,10 @@ class Framework(ABC):
     @abstractmethod
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         """Run a kernel for which all arrays are constants."""
+
+    def demand(self, operator: str, demands: Iterable[Demand], arrays: Sequence[Array]) -> Sequence[Array]:
+        """The arrays, in a form that a graph cannot use unless its unknown sizes meet the demands."""
+        return arrays
 
     def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         """The first `length` rows of each array. This waits for the device."""

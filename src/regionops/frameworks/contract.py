@@ -1,11 +1,12 @@
 """How an operator describes itself to the frameworks, which know none by name."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from regionops.frameworks.demands import Demand
 from regionops.runtime.spec import Spec, Specs
 
 Array = Any
@@ -64,6 +65,11 @@ class Kernel:
     @cached_property
     def portable(self) -> Callable[..., tuple[Array, ...]]:
         return self._load("portable")
+
+    @cached_property
+    def sizes(self) -> Callable[..., Iterable[Demand]]:
+        """Only forward kernels have this. See `demands.py`."""
+        return self._load("sizes")
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.

@@ -1,6 +1,7 @@
 """The TensorFlow adapter: the Numba kernels on the CPU, and the portable path under XLA, on a GPU and when saved."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from regionops.frameworks.base import Framework, Namespace, State
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.frameworks.demands import Demand
 from regionops.frameworks.numpy import NUMPY
 from regionops.frameworks.settings import checks_on_device, fall_back
 from regionops.runtime.cpu.memory import HostArray
@@ -112,6 +114,7 @@ def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:
 class TensorFlowFramework(Framework):
     name = "TensorFlow"
     namespace = TensorFlowNamespace()
+    has_unknown_sizes = True
 
     def adopt(self, value: object) -> Array | None:
         return tf.convert_to_tensor(value) if isinstance(value, (tf.Tensor, tf.Variable, np.ndarray)) else None
@@ -126,6 +129,19 @@ class TensorFlowFramework(Framework):
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         return _run(kernel, options, backend, [*map(tf.stop_gradient, arrays)], ())
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def demand(self, operator: str, demands: Iterable[Demand], arrays: Sequence[Array]) -> Sequence[Array]:
+        # In turn, so that the error is that of the first demand which fails.
+        guards: list[Array] = []
+        for demand in demands:
+            if any(map(tf.is_tensor, demand.conditions)):
+                with tf.control_dependencies(guards):
+                    guards = [_guard(operator, demand)]
+        if not guards:
+            return arrays
+        with tf.control_dependencies(guards):
+            return [*map(tf.identity, arrays)]
+
     def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         return [array[:length] for array in arrays]
 
@@ -136,6 +152,13 @@ class TensorFlowFramework(Framework):
 
 
 TENSORFLOW = TensorFlowFramework()
+
+
+def _guard(operator: str, demand: Demand) -> Array:
+    """XLA drops assertions, but refuses to compile a wrong shape. Its error quotes the operation's name."""
+    holds, words = tf.reduce_all(tf.stack(demand.conditions)), f"{operator}: {demand.rule}"
+    with tf.control_dependencies([tf.Assert(holds, [f"{words}, got", tf.cast(tf.stack(demand.shape), tf.int32)])]):
+        return tf.ensure_shape(tf.zeros([tf.cast(holds, tf.int32)]), [1], name=re.sub(r"\W+", "_", words))
 
 
 def _operation(operator: Operator, options: Options, backend: str, tensors: Sequence[Array]) -> Sequence[Array]:
@@ -170,12 +193,14 @@ def _backward_step(
                 results = kernel.portable(options, TENSORFLOW.namespace, *arrays, *like)
             return list(tape.gradient(list(results), list(arrays), list(gradients)))
 
-        return _run(kernel, options, backend, arrays, like), backward
+        return _run(kernel, options, backend, arrays, like, is_forward=False), backward
 
     return list(tf.custom_gradient(function)(*tensors))
 
 
-def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs) -> list[Array]:
+def _run(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs, is_forward: bool = True
+) -> list[Array]:
     for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         if tensor.shape.rank is None:
             raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
@@ -183,7 +208,10 @@ def _run(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array
     specs = kernel.results(options, *given, *map(_static, like))
 
     def portable() -> list[Array]:
-        return list(kernel.portable(options, TENSORFLOW.namespace, *tensors, *like))
+        xp, arrays = TENSORFLOW.namespace, tensors
+        if is_forward and any(None in spec.shape for spec in given):
+            arrays = TENSORFLOW.demand(kernel.operator, kernel.sizes(options, *map(xp.shape, tensors)), tensors)
+        return list(kernel.portable(options, xp, *arrays, *like))
 
     def on_host(shapes: Any, *arrays: HostArray) -> Sequence[HostArray]:
         known_like = tuple(Spec(tuple(map(int, shape)), spec.dtype) for shape, spec in zip(shapes, like, strict=True))

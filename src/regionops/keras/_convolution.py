@@ -128,6 +128,10 @@ class _Convolution(MapLayer):
         if stride == 1 or reach == 1:
             return reach - 1
         zeros = reach - 1 - (length - 1) % stride
+        if keras.config.backend() == "jax":
+            from jax.core import max_dim  # a symbolic size cannot be compared with zero
+
+            return max_dim(zeros, 0)
         return ops.maximum(zeros, 0) if ops.is_tensor(zeros) else max(zeros, 0)
 
     def _positions(self, axis: int, length: Any) -> Any:

@@ -4,9 +4,10 @@ from typing import Any
 
 from keras import ops
 
+from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.keras._layer import MapLayer, Shape, serializable, shape_of, spec
-from regionops.ops.checks import check_shape, differs, flag, integer, known, number
+from regionops.ops.checks import check_shape, differs, flag, integer, known, number, with_shape
 from regionops.ops.proposal.boxes import to_rois
 from regionops.ops.ps_pool import options as position_sensitive
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
@@ -45,7 +46,15 @@ class _Pooling(MapLayer):
         `counts` is `(N,)` integers that say how many of each image's padded boxes are real. The others give zeros.
         """
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        return _by_box(self._pool(self._in_compute_type(inputs), _as_rows(boxes, counts)), boxes)
+        maps = self._in_compute_type(inputs)
+        return _by_box(self._pool(maps, self._as_rows(maps, boxes, counts)), boxes)
+
+    def _as_rows(self, maps: Array, boxes: Array, counts: Array | None) -> Array:
+        if len(boxes.shape) == 2:
+            return boxes
+        framework = framework_of(self._title, "boxes", boxes)
+        rule, images = "boxes must have a row for each image", framework.namespace.shape(maps)[0]
+        return to_rois(with_shape(self._title, rule, boxes, framework, images, "n", "4"), counts)
 
     def compute_output_shape(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None = None) -> Shape:
         self._check_boxes(inputs_shape, boxes_shape, counts_shape)
@@ -189,11 +198,12 @@ class DeformPSRoIPool(_Pooling):
 
     def call(self, inputs: Array, boxes: Array, offset: Array | None = None, *, counts: Array | None = None) -> Array:
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        rois = _as_rows(boxes, counts)
+        maps = self._in_compute_type(inputs)
+        rois = self._as_rows(maps, boxes, counts)
         if offset is not None:
             self._check_offset(*shape_of([boxes, offset]))
             offset = ops.reshape(offset, (ops.shape(rois)[0], *ops.shape(offset)[-3:]))
-        return _by_box(self._pool(self._in_compute_type(inputs), rois, offset), boxes)
+        return _by_box(self._pool(maps, rois, offset), boxes)
 
     def compute_output_shape(  # type: ignore[override]
         self,
@@ -234,10 +244,6 @@ class DeformPSRoIPool(_Pooling):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("group_size", "part_size", "sample_per_part", "trans_std")
-
-
-def _as_rows(boxes: Array, counts: Array | None) -> Array:
-    return boxes if len(boxes.shape) == 2 else to_rois(boxes, counts)
 
 
 def _by_box(pooled: Array, boxes: Array) -> Array:

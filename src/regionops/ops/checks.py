@@ -9,6 +9,7 @@ import numpy as np
 
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
+from regionops.frameworks.demands import shaped
 from regionops.runtime.spec import FLOAT_TYPES, Spec
 
 MAX_MAP_SIDE = 2**20  # float32 still resolves an eighth of a cell there
@@ -118,11 +119,23 @@ def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
     return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
 
 
+def in_layout(layout: str, images: Any, channels: Any, height: Any, width: Any) -> tuple[Any, Any, Any, Any]:
+    """The reverse of `map_sizes`."""
+    return (images, channels, height, width) if layout == "NCHW" else (images, height, width, channels)
+
+
 def check_shape(operator: str, argument: str, given: Spec | Array, *wanted: Any) -> None:
     """A wanted size that is a string stands for any."""
     if len(given.shape) != len(wanted) or any(map(differs, given.shape, wanted)):
         sizes = ", ".join(map(str, wanted)) + ("," if len(wanted) == 1 else "")
         raise ValueError(f"{operator}: {argument} must have shape ({sizes}), got {tuple(given.shape)}")
+
+
+def with_shape(operator: str, rule: str, given: Array, framework: Framework, *wanted: Any) -> Array:
+    """The array, checked at run time for what `check_shape` could not see. For arrays that meet in stock operations."""
+    if not framework.has_unknown_sizes:
+        return given
+    return framework.demand(operator, [shaped(rule, framework.namespace.shape(given), *wanted)], [given])[0]
 
 
 def check_device(operator: str, argument: str, given: Array, framework: Framework, like: str, other: Array) -> None:

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.checks import array, differs, flag, integer, number
+from regionops.ops.checks import array, differs, flag, integer, number, with_shape
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
 from regionops.ops.ps_pool.options import MXNetOptions
@@ -59,7 +59,7 @@ def PSROIPooling(
     groups = _side(name, "group_size", integer(name, "group_size", group_size) or size)
     options = MXNetOptions(size, size, number(name, "spatial_scale", spatial_scale), "NCHW", groups)
     framework, boxes = arguments.map_and_boxes(name, data, _boxes(name, data, rois))
-    _check_channels(name, data, output_dim, groups)
+    data = _with_channels(name, data, output_dim, groups)
     return cast(Map, framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend(name, None), data, boxes)[0])
 
 
@@ -100,7 +100,7 @@ def DeformablePSROIPooling(
     elif trans is None:
         raise TypeError(f"{name}: trans must be an array unless no_trans is set, got None")
     boxes, groups = _boxes(name, data, rois), _side(name, "group_size", group_size)
-    _check_channels(name, data, output_dim, groups)
+    data = _with_channels(name, data, output_dim, groups)
     return deform_ps_roi_pool(
         data,
         boxes,
@@ -134,10 +134,12 @@ def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False
     return xp.concatenate([index, boxes[:, 1:]], 1)
 
 
-def _check_channels(name: str, data: Array, output_dim: object, groups: int) -> None:
+def _with_channels(name: str, data: Array, output_dim: object, groups: int) -> Array:
     channels = integer(name, "output_dim", output_dim) * groups**2
     if differs(data.shape[1], channels):
         raise ValueError(
             f"{name}: data must have shape (N, {channels}, H, W) for output_dim {output_dim} and group_size {groups}, "
             f"got {tuple(data.shape)}"
         )
+    rule = "data must have output_dim * group_size**2 channels"
+    return with_shape(name, rule, data, framework_of(name, "data", data), "N", channels, "H", "W")

@@ -106,6 +106,8 @@ def _propose(
         checks.check_device(name, argument, array, framework, "cls_prob", arrays[0])
     if name == "Proposal" and checks.differs(arrays[0].shape[0], 1):
         raise ValueError(f"{name}: cls_prob must hold one image, got {arrays[0].shape[0]}; MultiProposal takes more")
+    if name == "Proposal":
+        arrays[0] = checks.with_shape(name, "cls_prob must hold one image", arrays[0], framework, 1, "2A", "H", "W")
 
     rois, scores = framework.evaluate(MXNET_PROPOSAL, options, resolve_backend(name, None), *arrays)
     xp = framework.namespace

@@ -80,6 +80,9 @@ def roi_pool_grad(
         argmax = checks.whole(operator, "argmax", _tensor(operator, "argmax", argmax, *pooled.shape), TENSORFLOW)
         grad = _tensor(operator, "grad", grad, *pooled.shape)
         grad = checks.real(operator, "grad", grad, TENSORFLOW, arithmetic_type(pooled.dtype))
+        sizes = TENSORFLOW.namespace.shape(rois)[0], *pooled.shape[1:3], TENSORFLOW.namespace.shape(maps)[3]
+        argmax = checks.with_shape(operator, "argmax must have the shape of top_data", argmax, TENSORFLOW, *sizes)
+        grad = checks.with_shape(operator, "grad must have the shape of top_data", grad, TENSORFLOW, *sizes)
 
         # The kernel looks for winners in their own box and channel alone, so it could not follow every argmax.
         shape = tf.shape(maps, tf.int64)

@@ -7,7 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regionops.ops.checks import ABSENT, MAX_COUNT, MAX_MAP_SIDE, check_layout, check_matches, differs, known, map_sizes
+from regionops.ops.checks import (
+    ABSENT,
+    MAX_COUNT,
+    MAX_MAP_SIDE,
+    check_layout,
+    check_matches,
+    differs,
+    in_layout,
+    known,
+    map_sizes,
+)
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
 NAME = "deform_conv2d"
@@ -74,7 +84,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
     ):
         if known(*sizes) and math.prod(sizes) > limit:
             raise ValueError(f"{NAME}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
-    shape = _in_layout(options.layout, images, outputs, rows, columns)
+    shape = in_layout(options.layout, images, outputs, rows, columns)
     return (Spec(shape, input.dtype, input.channels_last and options.layout == "NCHW"),)
 
 
@@ -100,10 +110,6 @@ def result_sides(
 
 def _positions(length: Any, kernel: Any, stride: int, padding: int, dilation: int) -> Any:
     return None if length is None else (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-
-
-def _in_layout(layout: str, images: Any, channels: Any, rows: Any, columns: Any) -> tuple[Any, ...]:
-    return (images, channels, rows, columns) if layout == "NCHW" else (images, rows, columns, channels)
 
 
 def check_options(operator: str, options: AnyOptions) -> None:
@@ -150,14 +156,14 @@ def check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any,
     if (
         groups is None
         or (known(groups, channels) and (groups < 1 or channels % groups))
-        or not _fits(offset.shape, _in_layout(layout, images, 2 * taps * groups, rows, columns))
+        or not _fits(offset.shape, in_layout(layout, images, 2 * taps * groups, rows, columns))
     ):
-        wanted = ", ".join(map(str, _in_layout(layout, images, f"{2 * taps} × offset groups", rows, columns)))
+        wanted = ", ".join(map(str, in_layout(layout, images, f"{2 * taps} × offset groups", rows, columns)))
         raise ValueError(
             f"{NAME}: offset must have shape ({wanted}), where the offset groups divide the {channels} channels of "
             f"input, got {offset.shape}"
         )
-    mask_shape = _in_layout(layout, images, taps * groups, rows, columns)
+    mask_shape = in_layout(layout, images, taps * groups, rows, columns)
     if not _fits(mask.shape, ABSENT) and not _fits(mask.shape, mask_shape):
         raise ValueError(f"{NAME}: mask must have shape {mask_shape}, got {mask.shape}")
 

@@ -99,6 +99,7 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
     checks.check_shape(name, "boxes", boxes, "N", "n", 4)
     dtype = arithmetic_type(xp.dtype(boxes))
     corners = checks.real(name, "boxes", framework.adopt(boxes), framework, dtype)
+    corners = checks.with_shape(name, "boxes must have shape (N, n, 4)", corners, framework, "N", "n", 4)
     images, count, _ = xp.shape(corners)
     index = xp.arange(images, corners)[:, None]
     if counts is None:
@@ -107,5 +108,6 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
         counts = checks.whole(name, "counts", checks.array(name, "counts", counts, framework, "boxes"), framework)
         checks.check_shape(name, "counts", counts, corners.shape[0])
         checks.check_device(name, "counts", counts, framework, "boxes", corners)
+        counts = checks.with_shape(name, "counts must have an entry for each image", counts, framework, images)
         index = xp.where(xp.arange(count, counts) < counts[:, None], index, PADDING)
     return cast(Values, xp.reshape(xp.concatenate([index[:, :, None], corners], 2), (images * count, 5)))

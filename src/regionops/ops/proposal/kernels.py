@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regionops.frameworks.contract import Kernel
-from regionops.ops.checks import check_layout, check_shape, check_type, known, map_sizes, positive_numbers
+from regionops.ops.checks import check_layout, check_shape, check_type, in_layout, known, map_sizes, positive_numbers
 from regionops.ops.nms.kernels import NmsOptions, check_box_count, check_count, check_number, check_rule
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
 
@@ -87,17 +87,14 @@ def _proposals(options: ProposalOptions, *specs: Spec) -> tuple[Spec, Spec, Spec
     check_number(NAME, "max_log_scale", options.max_log_scale)
     check_layout(NAME, options.layout)
 
-    def in_layout(images: Any, channels: Any, height: Any, width: Any) -> tuple[Any, ...]:
-        return (images, channels, height, width) if options.layout == "NCHW" else (images, height, width, channels)
-
     levels, total = levels_of(specs[:-1]), 0
     geometry, ranking = arithmetic_type(levels[0].deltas.dtype), arithmetic_type(levels[0].scores.dtype)
     images: Any = levels[0].scores.shape[0] if len(levels[0].scores.shape) == 4 else "N"
     for level, names in zip(levels, levels_of(PROPOSAL.names(len(specs))[:-1]), strict=True):
-        check_shape(NAME, names.scores, level.scores, *in_layout(images, "A", "H", "W"))
+        check_shape(NAME, names.scores, level.scores, *in_layout(options.layout, images, "A", "H", "W"))
         _, anchors, height, width = map_sizes(level.scores.shape, options.layout)
         channels = 4 * anchors if known(anchors) else "4A"
-        check_shape(NAME, names.deltas, level.deltas, *in_layout(images, channels, height, width))
+        check_shape(NAME, names.deltas, level.deltas, *in_layout(options.layout, images, channels, height, width))
         check_shape(NAME, names.anchors, level.anchors, height, width, anchors, 4)
         _check_arithmetic(names.scores, level.scores, ranking)
         _check_arithmetic(names.deltas, level.deltas, geometry)

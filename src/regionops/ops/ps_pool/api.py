@@ -183,4 +183,7 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
         grid = f"{parts[0]}, {parts[1]}"
         wanted = f"(K, 2 * classes, {grid})" if layout == "NCHW" else f"(K, {grid}, 2 * classes)"
         raise ValueError(f"{name}: offset must have shape {wanted} for part_size {parts}, got {shape}")
+    if framework.has_unknown_sizes and layout in ("NCHW", "NHWC"):
+        sizes = checks.in_layout(layout, "K", "2 * classes", *parts)
+        offset = checks.with_shape(name, f"offset must have the grid of part_size {parts}", offset, framework, *sizes)
     return offset

@@ -9,6 +9,7 @@ import numpy as np
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array
+from regionops.frameworks.demands import shaped
 from regionops.ops.checks import (
     MAX_COUNT,
     MAX_MAP_SIDE,
@@ -106,7 +107,11 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
         raise ValueError(
             f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, got {len(rows)}"
         )
-    return xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input)
+    boxes = xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input)
+    if len(input.shape) == 4 and input.shape[0] is None:
+        rule = f"input must have an image for each of the {len(rows)} arrays in the list of boxes"
+        (boxes,) = framework.demand(operator, [shaped(rule, xp.shape(input), len(rows), "any", "any", "any")], [boxes])
+    return boxes
 
 
 def _check_image_indices(operator: str, indices: Any, images: int) -> None:
