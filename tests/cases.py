@@ -40,6 +40,27 @@ OTHER_ALIGNS = [
 ]
 
 
+def multiscale_roi_align(input, boxes, output_size, spatial_scale=1.0, **keywords):
+    """Of one level, and with `roi_align`'s adaptive sampling."""
+    return regionops.multiscale_roi_align([input], boxes, output_size, [spatial_scale], -1, **keywords)
+
+
+def deform_ps_roi_pool(input, boxes, output_size, spatial_scale=1.0, **keywords):
+    return regionops.deform_ps_roi_pool(input, boxes, None, output_size, spatial_scale, **keywords)
+
+
+# Every pooling operator, called as `roi_pool` is.
+OPERATORS = [
+    regionops.roi_align,
+    regionops.roi_pool,
+    regionops.prroi_pool,
+    multiscale_roi_align,
+    regionops.ps_roi_pool,
+    regionops.ps_roi_align,
+    deform_ps_roi_pool,
+]
+
+
 def random_boxes(random, count, map_shape, spatial_scale, dtype=np.float32):
     """From under a cell to larger than the map, and often hanging off it."""
     images, _, height, width = map_shape

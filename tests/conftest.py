@@ -26,6 +26,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 def pytest_addoption(parser):
     parser.addoption("--every-combination", action="store_true", help="also run what the `only` marks leave out")
+    parser.addoption("--examples", type=int, default=12, help="for each property test; slow engines run a part of them")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,6 +41,25 @@ def _is_chosen(item):
     return not choices or any(
         all(item.callspec.params[name] in values for name, values in choice.items()) for choice in choices
     )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    if count := sum(dict(report.user_properties).get("examples", 0) for report in reports):
+        terminalreporter.write_line(f"{count} examples passed in the property tests")
+
+
+@pytest.fixture
+def for_all(request, engine):
+    """Runs the function that it decorates, `check(draw)`, on the examples of this test and engine."""
+    import drawing
+
+    def run(check):
+        # Hypothesis spends the first on the simplest values.
+        examples = 1 + max(request.config.getoption("--examples") // drawing.cost_of(engine), 1)
+        request.node.user_properties.append(("examples", drawing.run_examples(check, examples, request.node.name)))
+
+    return run
 
 
 @pytest.fixture(params=DEVICES)

@@ -6,14 +6,15 @@ import re
 import numpy as np
 import pytest
 import torch
-from cases import problem
+from cases import OPERATORS, multiscale_roi_align, problem
 
 import regionops
 
-OPERATORS = [regionops.roi_align, regionops.roi_pool, regionops.prroi_pool]
 MAPS, BOXES = np.ones((2, 4, 8, 8), np.float32), np.array([[0, 1, 1, 6, 6]], np.float32)
 
-pytestmark = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
+each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
+# The other families have such tests in their own files.
+each_plain_operator = pytest.mark.parametrize("operator", OPERATORS[:3], ids=lambda operator: operator.__name__)
 
 
 def _jax(array):
@@ -36,11 +37,21 @@ def convert(request):
     return FRAMEWORKS[request.param]
 
 
+def worded_for(operator, pattern):
+    """A pyramid has lists where the others have a map and a scale."""
+    if operator is multiscale_roi_align:
+        pattern = re.sub("^input", r"inputs\\[0\\]", pattern)
+        pattern = re.sub("^spatial_scale.*", "spatial_scales must be", pattern)
+    return f"{operator.__name__}: .*{pattern}"
+
+
+@each_plain_operator
 def test_the_docstring_example(operator):
     (example,) = doctest.DocTestFinder().find(operator)
     assert doctest.DocTestRunner().run(example) == (0, 3)
 
 
+@each_operator
 def test_boxes_as_a_list_and_as_integers(operator, convert):
     maps = problem(0, (3, 4, 8, 8), (2, 2), 1.0)[0]
     boxes = np.array([[0, 1, 2, 5, 6], [0, 0, 0, 3, 7], [2, 2, 1, 7, 4]])
@@ -52,22 +63,25 @@ def test_boxes_as_a_list_and_as_integers(operator, convert):
         np.testing.assert_array_equal(result, expected)
 
 
+@each_operator
 def test_a_list_of_half_boxes_for_many_images(operator):
     maps = torch.arange(300.0).reshape(300, 1, 1, 1).expand(300, 1, 4, 4)
     boxes = [torch.tensor([[1, 1, 2, 2]], dtype=torch.bfloat16)] * 300
     assert operator(maps, boxes, 1).flatten().tolist() == list(range(300))
 
 
+@each_operator
 def test_no_images_and_no_channels(operator, convert):
-    assert tuple(operator(convert(MAPS[:0]), [], 2).shape) == (0, 4, 2, 2)
+    assert tuple(operator(convert(MAPS[:0]), [], 1).shape) == (0, 4, 1, 1)
     assert tuple(operator(convert(MAPS[:, :0]), convert(BOXES), 2).shape) == (1, 0, 2, 2)
 
 
 @pytest.mark.parametrize(
     "size", [3, [3, 3], np.int64(3), np.array([3, 3]), torch.tensor(3), torch.Size([3, 3])], ids=repr
 )
+@each_operator
 def test_output_sizes(operator, size):
-    assert operator(MAPS, BOXES, size, np.float32(0.5)).shape == (1, 4, 3, 3)
+    assert operator(MAPS.repeat(9, 1), BOXES, size, np.float32(0.5)).shape[2:] == (3, 3)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +114,7 @@ def test_output_sizes(operator, size):
         ({"backend": "cuda"}, ValueError, "backend must be 'kernel' or 'portable', got 'cuda'"),
     ],
 )
+@each_operator
 def test_errors_name_the_operator_the_argument_and_the_value(operator, convert, change, error, message):
     def converted(value):
         if isinstance(value, list):
@@ -107,18 +122,22 @@ def test_errors_name_the_operator_the_argument_and_the_value(operator, convert, 
         return convert(value) if isinstance(value, np.ndarray) else value
 
     arguments = {"input": MAPS, "boxes": BOXES, "output_size": 2} | change
-    with pytest.raises(error, match=f"{operator.__name__}: .*{re.escape(message)}"):
+    with pytest.raises(error, match=worded_for(operator, re.escape(message))):
         operator(**{name: converted(value) for name, value in arguments.items()})
 
 
+@each_operator
 def test_arrays_of_no_framework_or_of_two(operator):
-    with pytest.raises(TypeError, match=r"input must be a NumPy, PyTorch, JAX or TensorFlow array, got builtins\.list"):
+    with pytest.raises(
+        TypeError, match=r"input.* must be a NumPy, PyTorch, JAX or TensorFlow array, got builtins\.list"
+    ):
         operator(MAPS.tolist(), BOXES, 2)
     with pytest.raises(TypeError, match=r"boxes must be a PyTorch array like input.* got numpy\.ndarray"):
         operator(torch.tensor(MAPS), BOXES, 2)
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
+@each_operator
 def test_tensors_on_two_devices(operator, device, requires_grad):
     maps = torch.tensor(MAPS, device=device, requires_grad=requires_grad)
     elsewhere = "meta" if device == "cpu" else "cpu"
@@ -139,11 +158,13 @@ def test_tensors_on_two_devices(operator, device, requires_grad):
         ((1, 1, 1, 1), 200, 4096, "bins"),
     ],
 )
+@each_operator
 def test_limits_are_refused_before_any_work(operator, map_shape, count, size, subject):
     with pytest.raises(ValueError, match=rf"there may be at most \d+ {subject}"):
         operator(np.broadcast_to(np.float32(0), map_shape), np.zeros((count, 5), np.float32), size)
 
 
+@each_plain_operator
 def test_options_of_one_operator(operator):
     wrong = {
         regionops.roi_align: [{"sampling_ratio": 2.0}, {"sampling_ratio": 1025}, {"aligned": "no"}, {"box_grad": None}],
@@ -155,6 +176,7 @@ def test_options_of_one_operator(operator):
             operator(MAPS, BOXES, 2, **keywords)
 
 
+@each_operator
 def test_the_environment_sets_the_default_backend(operator, monkeypatch):
     expected = operator(MAPS, BOXES, 2)
     monkeypatch.setattr("regionops.frameworks.numpy.run_on_host", None)

@@ -32,6 +32,7 @@ class Axis:
 
     def __init__(self, xp: Namespace, options: Averaging, regions: Regions, axis: int) -> None:
         self.xp, self.rule, self.scale = xp, options.rule(), options.levels()[0].scale
+        self._taps: dict[int, Tap] = {}
         self.bins = (options.pooled_height, options.pooled_width)[axis]
         start, end = (side - self.rule.offset for side in regions.ends[axis])
         self.length = regions.lengths[axis]
@@ -57,6 +58,14 @@ class Axis:
         self.count = xp.largest(xp.where(self.live, self.last - self.first + 1, 0))
 
     def tap(self, step: Any) -> Tap:
+        """An eager loop asks for the same tap once for each of the other axis's, and making it takes longest."""
+        if not isinstance(step, int):
+            return self._tap(step)
+        if step not in self._taps:
+            self._taps[step] = self._tap(step)
+        return self._taps[step]
+
+    def _tap(self, step: Any) -> Tap:
         """With a fixed number of samples, each gives two taps. Otherwise taps run through the bin's band."""
         xp = self.xp
         if self.rule.samples:
