@@ -6,7 +6,7 @@ from keras import ops
 
 from regionops.frameworks.contract import Array
 from regionops.keras._layer import Shape, serializable, shape_of, spec
-from regionops.keras._regions import RegionLayer, as_rows, by_box
+from regionops.keras._regions import RegionLayer, by_box
 from regionops.ops.checks import check_shape, flag, integer, number
 from regionops.ops.ps_pool import options as position_sensitive
 from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
@@ -44,7 +44,8 @@ class _Pooling(RegionLayer):
         `counts` is `(N,)` integers that say how many of each image's padded boxes are real. The others give zeros.
         """
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        return by_box(self._pool(self._in_compute_type(inputs), as_rows(boxes, counts)), boxes)
+        maps = self._in_compute_type(inputs)
+        return by_box(self._pool(maps, self._as_rows(maps, boxes, counts)), boxes)
 
     def compute_output_shape(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None = None) -> Shape:
         self._check_boxes(inputs_shape, boxes_shape, counts_shape)
@@ -174,11 +175,12 @@ class DeformPSRoIPool(_Pooling):
 
     def call(self, inputs: Array, boxes: Array, offset: Array | None = None, *, counts: Array | None = None) -> Array:
         self._check_boxes(*shape_of([inputs, boxes, counts]))
-        rois = as_rows(boxes, counts)
+        maps = self._in_compute_type(inputs)
+        rois = self._as_rows(maps, boxes, counts)
         if offset is not None:
             self._check_offset(*shape_of([boxes, offset]))
             offset = ops.reshape(offset, (ops.shape(rois)[0], *ops.shape(offset)[-3:]))
-        return by_box(self._pool(self._in_compute_type(inputs), rois, offset), boxes)
+        return by_box(self._pool(maps, rois, offset), boxes)
 
     def compute_output_shape(  # type: ignore[override]
         self,

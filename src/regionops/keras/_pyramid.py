@@ -5,7 +5,7 @@ from typing import Any
 
 from regionops.frameworks.contract import Array
 from regionops.keras._layer import Shape, serializable, shape_of, spec
-from regionops.keras._regions import RegionLayer, as_rows, by_box
+from regionops.keras._regions import RegionLayer, by_box
 from regionops.ops.regions.arguments import OutputSize
 from regionops.ops.roi_average.options import PyramidOptions
 from regionops.ops.roi_average.pyramid import MULTISCALE_ROI_ALIGN, multiscale_roi_align, pyramid_options
@@ -39,7 +39,8 @@ class MultiScaleRoIAlign(RegionLayer):
         """Pool `(K, 5)` rows to `(K, ...)`, or a padded batch of `(N, n, 4)` boxes to `(N, n, ...)`."""
         self.compute_output_shape(*shape_of([inputs, boxes, counts]))
         maps, settings = [*map(self._in_compute_type, inputs)], self._settings("output_size", *_SETTINGS)
-        return by_box(multiscale_roi_align(maps, as_rows(boxes, counts), **settings, layout=self._layout), boxes)
+        rois = self._as_rows(maps[0], boxes, counts)
+        return by_box(multiscale_roi_align(maps, rois, **settings, layout=self._layout), boxes)
 
     def compute_output_shape(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None = None) -> Shape:
         if not inputs_shape or not all(isinstance(shape, (list, tuple)) for shape in inputs_shape):
