@@ -41,7 +41,11 @@ def run_examples(check, examples, name):
 
     @hypothesis.seed(zlib.crc32(name.encode()))
     @hypothesis.settings(
-        max_examples=examples, deadline=None, phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink], database=None, suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=examples,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(st.data())
     def run(data):
