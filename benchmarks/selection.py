@@ -96,7 +96,7 @@ def _nms_row(operator: str, arrangement: str, count: int, device: str, host_time
 
 
 def _changing_row(operator: str, device: str) -> Row:
-    """As in a detector. There are more counts than launch plans are kept, so every call makes its own."""
+    """As in a detector."""
     boxes, scores = boxes_and_scores("clusters", 3000, device)
     inputs = [(boxes[:count], scores[:count], THRESHOLD) for count in range(600, 3000)]
 

@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES
-from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar, rebuilt
+from regionops.runtime.cuda.recipe import Buffer, Constant, RowCount, Scalar, rebuilt
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
 # It multiplies exactly whatever precision is named, but does not know all the names.
@@ -31,7 +31,14 @@ NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 def execute(kernel, options, backend, tensors, like):
     """A stand-in for `execution.execute`."""
     recipe = execution.record(kernel, options, tensors, like)
-    made = [torch.empty_strided(spec.shape, spec.strides(), dtype=DTYPES[spec.dtype]) for spec in recipe.allocations]
+    made = [
+        torch.empty_strided(
+            tensors[0].shape[:1] if recipe.has_row_count(place) else spec.shape,
+            spec.strides(),
+            dtype=DTYPES[spec.dtype],
+        )
+        for place, spec in enumerate(recipe.allocations)
+    ]
     for tensor in made:
         # Anything that is read before it is written, or never written, must show.
         tensor.fill_(torch.nan if tensor.is_floating_point() else NAN_IN_EVERY_TYPE)
@@ -43,7 +50,10 @@ def execute(kernel, options, backend, tensors, like):
         if isinstance(argument, Buffer):
             whole = slots[argument.slot].view(DTYPES[argument.dtype])
             start = whole.storage_offset() + argument.start // whole.itemsize
-            return whole.as_strided(argument.shape, argument.strides, start)
+            # Only the pointer matters, and a buffer with spare rows is longer than its tensor.
+            return whole.as_strided([min(size, 1) for size in argument.shape], argument.strides, start)
+        if isinstance(argument, RowCount):
+            return len(tensors[0])
         if isinstance(argument, Constant):
             return tl.constexpr(argument.value)
         if isinstance(argument, Scalar) and argument.dtype == "float64":

@@ -54,3 +54,35 @@ def test_the_tangent_of_a_map_that_rises_by_one_is_one(device, operator):
     output, tangent = torch.func.jvp(lambda maps: operator(maps, boxes, 2), (maps,), (torch.ones_like(maps),))
     torch.testing.assert_close(output, operator(maps, boxes, 2))
     torch.testing.assert_close(tangent, torch.ones_like(output))
+
+
+def test_more_than_two_billion_elements(device, operator):
+    """Little but the last image is ever touched, so on the CPU the rest takes no memory."""
+    maps = torch.empty(2049, 1, 1024, 1024, dtype=torch.float16, device=device)
+    maps[-1] = 3
+    boxes = torch.tensor([[2048.0, 1000, 1000, 1016, 1016]], device=device)
+    assert operator(maps, boxes, 1).item() == 3
+    if device == "cuda":
+        (gradient,) = torch.autograd.grad(operator(maps.requires_grad_(), boxes, 1).sum(), maps)
+        (alone,) = torch.autograd.grad(operator(maps[-1:], boxes * (boxes < 2048), 1).sum(), maps)
+        assert gradient[-1].any() and torch.equal(gradient, alone)
+
+    # The same memory as one image of many channels, where offsets inside an image pass 2^31.
+    maps, boxes[0, 0] = maps.detach().view(1, 2049, 1024, 1024), 0
+    maps[..., 998:, 998:] = torch.arange(2049, device=device)[:, None, None]
+    assert operator(maps, boxes, 1).flatten().tolist() == list(range(2049))
+
+
+@pytest.mark.parametrize("side", [8000, 1e5, 1e30])
+def test_a_huge_box_costs_no_more_than_the_map(device, operator, side):
+    """An array for each sample, or a step for each cell that it claims, would never finish."""
+    maps = torch.ones(1, 49, 8, 8, device=device)
+    output = operator(maps, torch.tensor([[0, 0, 0, side, side]], device=device), 7).cpu()
+    expected = operator(maps.cpu(), torch.tensor([[0, 0, 0, side, side]]), 7, backend="portable")
+    torch.testing.assert_close(output, expected, rtol=1e-5, atol=0)
+    assert not output[..., 1:, :].any() and not output[..., 1:].any()
+
+
+def test_a_map_of_nans_gives_nans(device, operator):
+    maps, boxes = torch.full((1, 4, 8, 8), torch.nan, device=device), torch.tensor([[0.0, 1, 1, 6, 6]], device=device)
+    assert operator(maps, boxes, 2).isnan().all()

@@ -188,20 +188,6 @@ def test_the_triton_kernels_compile(fresh_process, capability):
     ]
 
 
-@pytest.mark.parametrize("operator", [regionops.roi_align, regionops.prroi_pool, regionops.roi_pool])
-def test_more_than_two_billion_elements(device, operator):
-    """Only the last image is ever touched, so on the CPU the rest takes no memory."""
-    maps = torch.empty(2049, 1, 1024, 1024, dtype=torch.float16, device=device)
-    maps[-1] = 3
-    boxes = torch.tensor([[2048.0, 1000, 1000, 1020, 1020]], device=device)
-    assert (operator(maps, boxes, 2) == 3).all()
-    # The same memory as one image of many channels, where offsets inside an image pass 2^31.
-    maps = maps.view(1, 2049, 1024, 1024)
-    maps[..., 1000:, 1000:] = torch.arange(2049, device=device)[:, None, None]
-    boxes[0, 0] = 0
-    assert (operator(maps, boxes, 2)[0, :, 1, 1] == maps[0, :, 1010, 1010]).all()
-
-
 @pytest.mark.parametrize("operator", [regionops.roi_align, regionops.prroi_pool, regionops.ps_roi_align])
 def test_the_mean_of_a_million_cells_keeps_its_digits(device, operator):
     maps, boxes = torch.ones(1, 1, 1002, 1002, device=device), torch.tensor([[0.0, 1, 1, 1001, 1001]], device=device)

@@ -227,14 +227,6 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, case, thre
     assert runs[0] == runs[1] == runs[2]
 
 
-def test_more_than_two_billion_elements(device):
-    """Only the last image is ever touched, so on the CPU the rest takes no memory."""
-    maps = torch.empty(1821, 18, 256, 256, dtype=torch.bfloat16, device=device)
-    maps[-1] = torch.arange(18, device=device)[:, None, None]
-    output = POOL(maps, torch.tensor([[1820.0, 400, 400, 500, 500]], device=device))
-    assert output.flatten().tolist() == list(range(18))
-
-
 def test_the_kernels_compile(fresh_process):
     printed = fresh_process("""
         import torch

@@ -237,6 +237,32 @@ def test_fixed_shapes_never_wait_for_the_gpu():
     assert all(map(torch.equal, results, expected))
 
 
+@pytest.mark.parametrize("count", [1, 513])
+def test_the_triton_kernels_stop_at_the_last_box(count):
+    """A plan has room for more. Here the rows that follow in memory would win, and suppress all the others."""
+    boxes, scores = (torch.tensor(array, device=TRITON.device) for array in clustered(0, 1024, np.float32))
+    boxes[count:], scores[count:], classes = boxes[:count].repeat(1024, 1)[: 1024 - count], 9, (scores > 0.5).long()
+    arrays = [array[:count] for array in (boxes, scores, classes)]
+    expected = regionops.batched_nms(*(array.cpu() for array in arrays), 0.3)
+    with TRITON.context():
+        assert regionops.batched_nms(*arrays, 0.3).tolist() == expected.tolist()
+
+
+@on_a_gpu
+def test_one_plan_serves_many_counts_and_no_unequal_ones(monkeypatch):
+    from regionops.frameworks.torch import execution
+
+    monkeypatch.setattr(execution, "_plans", {})
+    boxes, scores = map(torch.tensor, clustered(0, 1100, np.float32))
+    on_gpu = boxes.cuda(), scores.cuda()
+    for count in range(1100):
+        kept = regionops.nms(*(array[:count] for array in on_gpu), 0.5)
+        assert kept.tolist() == regionops.nms(boxes[:count], scores[:count], 0.5).tolist()
+    assert len(execution._plans) == 4
+    with pytest.raises(ValueError, match=r"scores must have shape \(500,?\), got \(499,\)"):
+        regionops.nms(on_gpu[0][:500], on_gpu[1][:499], 0.5)
+
+
 def test_new_sizes_need_no_new_triton_kernel(monkeypatch):
     from regionops.frameworks.torch import execution
     from regionops.runtime.cuda import compiler

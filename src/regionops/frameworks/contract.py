@@ -32,6 +32,9 @@ class Kernel:
 
     A kernel on a pyramid takes the arrays `per_level` for one level after the other, and then its `arrays`. One that
     computes a pyramid's gradient has `result_count=None`: it takes a spec, and has a result, for each level.
+
+    A kernel whose arrays have a row for each box, and whose results are scalars or have an entry for each, may set
+    `row_step`. Its `cuda` function may then be told the next multiple of that, and passes on `Recipe.actual`.
     """
 
     name: str
@@ -45,6 +48,7 @@ class Kernel:
     result_count: int | None = 1
     takes_like: bool = False
     per_level: tuple[str, ...] = ()
+    row_step: int = 0
 
     def names(self, count: int) -> tuple[str, ...]:
         """What errors call each of a call's `count` arrays."""

@@ -108,17 +108,33 @@ def _view(tensor: Tensor) -> HostArray:
 
 def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Sequence[Tensor]:
     addresses = [tensor.data_ptr() for tensor in tensors]
+    rows, shapes = _planned_shapes(kernel, tensors)
     forms = [
-        (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0)
-        for tensor, address in zip(tensors, addresses, strict=True)
+        (shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0)
+        for tensor, shape, address in zip(tensors, shapes, addresses, strict=True)
     ]
     key = (kernel, options, like, *forms)
     plan, device, allocations, result_count = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
     # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
-    made = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in allocations]
+    made = [
+        torch.empty_strided((rows,) if shape is None else shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype in allocations
+    ]
     addresses += [tensor.data_ptr() for tensor in made]
+    addresses.append(rows)
     plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
     return made[:result_count]
+
+
+def _planned_shapes(kernel: Kernel, tensors: Sequence[Tensor]) -> tuple[int, Sequence[tuple[int, ...]]]:
+    """For a kernel with a `row_step`, the number of rows and the shapes rounded up. Others get 0 and their own."""
+    shapes = [tensor.shape for tensor in tensors]
+    if not kernel.row_step or not all(shapes):
+        return 0, shapes
+    rows = shapes[0][0]
+    # Lengths that differ still do, and so find no plan that would let them past the checks.
+    spare = -rows % kernel.row_step
+    return rows, [(shape[0] + spare, *shape[1:]) for shape in shapes]
 
 
 # Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once.
@@ -130,7 +146,10 @@ def _make_plan(
     key: object, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int
 ) -> Any:
     recipe = record(kernel, options, tensors, like)
-    allocations = [(spec.shape, spec.strides(), DTYPES[spec.dtype]) for spec in recipe.allocations]
+    allocations = [
+        (None if recipe.has_row_count(place) else spec.shape, spec.strides(), DTYPES[spec.dtype])
+        for place, spec in enumerate(recipe.allocations)
+    ]
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
     plan = launcher.Plan(recipe, launcher.device(index))
@@ -139,6 +158,13 @@ def _make_plan(
 
 
 def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Recipe:
-    specs = result_specs(kernel, options, tensors, like)
-    arrays = [(spec_of(t), t.stride(), t.data_ptr() % POINTER_ALIGNMENT == 0) for t in tensors]
-    return Recipe(functools.partial(kernel.cuda, options), arrays, specs)
+    results, specs = result_specs(kernel, options, tensors, like), [*map(spec_of, tensors)]
+    rows, shapes = _planned_shapes(kernel, tensors)
+    if rows:
+        specs = [spec._replace(shape=shape) for spec, shape in zip(specs, shapes, strict=True)]
+        results = kernel.results(options, *specs)
+    arrays = [
+        (spec, tensor.stride(), tensor.data_ptr() % POINTER_ALIGNMENT == 0)
+        for spec, tensor in zip(specs, tensors, strict=True)
+    ]
+    return Recipe(functools.partial(kernel.cuda, options), arrays, results, has_spare_rows=rows > 0)

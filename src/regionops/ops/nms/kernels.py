@@ -13,6 +13,8 @@ from regionops.runtime.spec import Spec
 
 MAX_BOXES = 2**26  # in one image; five columns of them are still indexed by an int32
 MAX_SOFT_PAIRS = 2**36  # of a pick and a box that it decays; about a minute's work
+# A detector has a new number of boxes at every call, and planning a GPU call takes longer than running it.
+BOX_STEP = 512
 
 GEOMETRY_TYPES = ("float32", "float64")
 METHODS = ("linear", "gaussian")
@@ -110,11 +112,14 @@ def _rescored(options: SoftOptions, boxes: Spec, scores: Spec) -> tuple[Spec, Sp
     return Spec((count,), "int64"), Spec((count,), scores.dtype), Spec((), "int64")
 
 
-def _kernel(name: str, arrays: tuple[str, ...], options: type, results: Callable[..., Any], count: int = 2) -> Kernel:
-    return Kernel(name, name, "regionops.ops.nms", name, ("boxes", "scores", *arrays), options, results, count)
+def _kernel(
+    name: str, arrays: tuple[str, ...], options: type, results: Callable[..., Any], count: int = 2, row_step: int = 0
+) -> Kernel:
+    arrays = "boxes", "scores", *arrays
+    return Kernel(name, name, "regionops.ops.nms", name, arrays, options, results, count, row_step=row_step)
 
 
-NMS = _kernel("nms", (), NmsOptions, partial(_kept, "nms"))
-BATCHED_NMS = _kernel("batched_nms", ("idxs",), NmsOptions, partial(_kept, "batched_nms"))
+NMS = _kernel("nms", (), NmsOptions, partial(_kept, "nms"), row_step=BOX_STEP)
+BATCHED_NMS = _kernel("batched_nms", ("idxs",), NmsOptions, partial(_kept, "batched_nms"), row_step=BOX_STEP)
 PADDED_NMS = _kernel("padded_nms", ("idxs", "counts"), NmsOptions, _padded)
 SOFT_NMS = _kernel("soft_nms", (), SoftOptions, _rescored, 3)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from regionops.runtime import cache
-from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, rebuilt
+from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, RowCount, rebuilt
 from regionops.runtime.signals import ctrl_c_deferred
 
 HIDDEN_POINTERS = 2
@@ -114,6 +114,6 @@ def _type(argument: Any) -> Any:
         return rebuilt(argument, map(_type, argument))
     if isinstance(argument, Constant):
         return "constexpr"
-    if isinstance(argument, int):
+    if isinstance(argument, (int, RowCount)):
         return _TRITON_TYPES["int32"]
     return ("*" if isinstance(argument, Buffer) else "") + _TRITON_TYPES[argument.dtype]

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 
 from regionops.runtime.cuda.compiler import HIDDEN_POINTERS
-from regionops.runtime.cuda.recipe import Buffer, Launch
+from regionops.runtime.cuda.recipe import Buffer, Launch, RowCount
 
 _CELL_BYTES = 8
 _FORMATS = {"int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
@@ -26,7 +26,7 @@ class Parameters:
         for launch in launches:
             starts.append(len(places))
             for parameter in launch.parameters:
-                if isinstance(parameter, Buffer):
+                if isinstance(parameter, (Buffer, RowCount)):
                     cell = targets.setdefault((parameter.slot, parameter.start), len(targets))
                     places.append(first_pointer + cell * _CELL_BYTES)
                     continue
@@ -47,5 +47,5 @@ class Parameters:
         self.tables = [ctypes.c_void_p(places.buffer_info()[0] + start * _CELL_BYTES) for start in starts]
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        """Take the address of each slot's array."""
+        """Take the address of each slot's array, and then any row count. A kernel reads the low half of that."""
         self._pack_pointers(self._pointers, 0, *[addresses[slot] + start for slot, start in self._targets])

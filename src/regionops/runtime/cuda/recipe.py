@@ -63,6 +63,14 @@ class Scalar:
     multiple_of: int = 1
 
 
+@dataclass(slots=True)
+class RowCount:
+    """An int32 argument that each call gives for itself, after the buffers' addresses. See `Recipe.actual`."""
+
+    slot: int = -1
+    start: int = 0
+
+
 def rebuilt(fields: Fields, values: Iterable[Any]) -> Fields:
     """A tuple of the same kind, named or not, with other values."""
     kind: Callable[..., Fields] = type(fields)
@@ -79,10 +87,10 @@ class Launch(NamedTuple):
     programs: int
     warps: int
     arguments: tuple[Any, ...]
-    """Buffers, constants, scalars, ints for int32 scalars, and tuples of these."""
+    """Buffers, constants, scalars, row counts, ints for int32 scalars, and tuples of these."""
     forms: tuple[Any, ...]
     """What is compiled in of each of these, in a flat list: a constant's value, or a type and a known divisor."""
-    parameters: Sequence[Buffer | Scalar | int]
+    parameters: Sequence[Buffer | Scalar | RowCount | int]
     """Those that are not constants."""
     fused: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
@@ -94,6 +102,8 @@ class Recipe:
     """What `write(recipe, *arrays, *results)` asks for. Each array is given as `(spec, strides, aligned)`.
 
     Buffers' slots number the arrays and then `allocations`: first the results, then one block for all scratch.
+
+    With `has_spare_rows`, the recipe also serves calls whose arrays and results have fewer rows than their specs say.
     """
 
     def __init__(
@@ -101,12 +111,14 @@ class Recipe:
         write: Callable[..., None],
         arrays: Sequence[tuple[Spec, tuple[int, ...], bool]],
         results: Sequence[Spec],
+        has_spare_rows: bool = False,
         *,
         contrary: bool = False,
     ) -> None:
         self.launches: list[Launch] = []
         self.result_count = len(results)
-        self._given = write, arrays, results
+        self._has_spare_rows = has_spare_rows
+        self._given = write, arrays, results, has_spare_rows
         self._contrary = contrary
         given = [*arrays, *[(spec, spec.strides(), True) for spec in results]]
         self._scratch_slot, self._scratch_bytes = len(given), 0
@@ -143,6 +155,14 @@ class Recipe:
             _flatten(arguments, forms, parameters)
             self.launches.append(Launch(kernel, programs, warps, arguments, tuple(forms), parameters, fused, registers))
 
+    def actual(self, rows: int) -> int | RowCount:
+        """The arrays' number of rows, as an argument for a kernel that must stop at the last one that exists."""
+        return RowCount() if self._has_spare_rows else rows
+
+    def has_row_count(self, allocation: int) -> bool:
+        """Whether this is a vector of results whose length is each call's own number of rows."""
+        return self._has_spare_rows and allocation < self.result_count and bool(self.allocations[allocation].shape)
+
     def either(self, choice: bool) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""
         return choice != self._contrary
@@ -157,7 +177,7 @@ def _flatten(arguments: tuple[Any, ...], forms: list[Any], parameters: list[Any]
         kind = type(argument)
         if kind is Scalar:
             forms.append((argument.dtype, argument.multiple_of))
-        elif kind is int:
+        elif kind is int or kind is RowCount:
             forms.append(("int32", 1))
         elif kind is Buffer:
             forms.append((argument.dtype, POINTER_ALIGNMENT if argument.aligned else 1))

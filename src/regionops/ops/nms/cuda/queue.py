@@ -73,7 +73,8 @@ def line_up(
     recipe.launch(
         fill_queue,
         images * blocks,
-        *(as_rows(boxes), *optional, bar, order, length, fraction, least_share, queue, indices, width, counts, blocks),
+        *(as_rows(boxes), *optional, bar, order, recipe.actual(length), fraction, least_share, queue),
+        *(indices, recipe.actual(width), counts, blocks),
         OFFSET=options.pixel_offset,
         WITH_COUNTS=admission.counts is not None,
         WITH_MARKS=admission.marks is not None,

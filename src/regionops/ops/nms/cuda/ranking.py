@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.nms.cuda.arrays import Grid, as_grid, load_entries, locate
+from regionops.ops.nms.kernels import BOX_STEP
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide
 
-_FIRST_RUN = 512
+_FIRST_RUN = BOX_STEP  # so that no run is empty where a recipe has room for more scores than there are
 _RUNS_PER_MERGE = 32
 _COUNTING_BLOCK = 128  # with fewer than a program has threads, each thread would load many
 _MERGING_BLOCK = 16
@@ -54,14 +55,14 @@ def rank(recipe: Recipe, scores: Buffer, limit: int) -> Buffer:
 
     merged = allocate(_FIRST_RUN)
     blocks = ceil_divide(total, _COUNTING_BLOCK)
-    arguments: tuple[Any, ...] = as_grid(scores), merged, total, blocks
+    arguments: tuple[Any, ...] = as_grid(scores), merged, recipe.actual(total), blocks
     recipe.launch(rank_in_runs, images * blocks, *arguments, RUN=_FIRST_RUN, BLOCK=_COUNTING_BLOCK)
     # Merging a single run only copies it, which is how the contrary recipe gets that kernel compiled.
     goes_on = recipe.either(merged.runs > 1)
     while goes_on:
         source, merged = merged, allocate(min(merged.span * _RUNS_PER_MERGE, total))
         blocks = ceil_divide(source.room, _MERGING_BLOCK)
-        arguments = source, merged, total, blocks, source.room.bit_length()
+        arguments = source, merged, recipe.actual(total), blocks, source.room.bit_length()
         programs = images * source.runs * blocks
         recipe.launch(
             merge_runs, programs, *arguments, warps=_MERGING_WARPS, RUNS=_RUNS_PER_MERGE, BLOCK=_MERGING_BLOCK
