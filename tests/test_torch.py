@@ -26,7 +26,7 @@ def test_agreement_with_torchvision(device, seed):
     size, scale = [(7, 7), (3, 5)][seed % 2], random.choice([1, 0.25, 1 / 16, 0.3]).item()
     arrays = problem(seed, map_shape, size, scale, count=random.integers(1, 60), awkward=True)
     sampling_ratio, aligned = [-1, 2, 0, 3][seed // 2 % 4], seed % 3 == 0
-    for name, options in ("roi_pool"), ("roi_align", (sampling_ratio, aligned)):
+    for name, options in ("roi_pool", ()), ("roi_align", (sampling_ratio, aligned)):
         results = []
         for package, where in (regionops, device), (torchvision.ops, "cpu"):
             maps, boxes, gradient = (to_torch(array, where) for array in arrays)
