@@ -64,8 +64,9 @@ def test_more_than_two_billion_elements(device, operator):
     assert operator(maps, boxes, 1).item() == 3
     if device == "cuda":
         (gradient,) = torch.autograd.grad(operator(maps.requires_grad_(), boxes, 1).sum(), maps)
-        (alone,) = torch.autograd.grad(operator(maps[-1:], boxes * (boxes < 2048), 1).sum(), maps)
-        assert gradient[-1].any() and torch.equal(gradient, alone)
+        last = maps[-1:]
+        (alone,) = torch.autograd.grad(operator(last, boxes * (boxes < 2048), 1).sum(), last)
+        assert alone.any() and torch.equal(gradient[-1:], alone) and not gradient[:-1].any()
 
     # The same memory as one image of many channels, where offsets inside an image pass 2^31.
     maps, boxes[0, 0] = maps.detach().view(1, 2049, 1024, 1024), 0
