@@ -55,6 +55,45 @@ def at_once(function, count):
         return list(pool.map(run, range(count)))
 
 
+def test_first_calls_from_several_threads_import_one_after_the_other(fresh_process):
+    script = """
+        import itertools, sys, threading
+        from regionops.ops.nms.kernels import NMS
+        from regionops.ops.roi_pool.api import ROI_POOL
+
+        importers = []
+        sys.addaudithook(lambda event, _: event == "import" and importers.append(threading.current_thread().name))
+        loads = (NMS, "cpu"), (ROI_POOL.forward, "cuda"), (ROI_POOL.forward, "portable")
+        threads = [threading.Thread(target=getattr, args=load) for load in loads]
+        for act in threading.Thread.start, threading.Thread.join:
+            list(map(act, threads))
+        print(len(list(itertools.groupby(importers))))
+    """
+    assert fresh_process(script) == "3"
+
+
+def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(fresh_process):
+    script = """
+        import os, signal, threading, time
+        from regionops.runtime.loading import undisturbed
+
+        def compile_slowly():
+            with undisturbed():
+                started.set()
+                time.sleep(0.3)
+
+        started = threading.Event()
+        threading.Thread(target=compile_slowly).start()
+        started.wait()
+        if not os.fork():
+            signal.alarm(20)
+            with undisturbed():
+                os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert fresh_process(script) == "7"
+
+
 def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     cache = {"REGIONOPS_CACHE_DIR": str(tmp_path)}
     cold = at_once(lambda _: fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines(), 2)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from regionops.frameworks.demands import Demand
-from regionops.runtime.signals import ctrl_c_deferred
+from regionops.runtime.loading import undisturbed
 from regionops.runtime.spec import Spec, Specs
 
 Array = Any
@@ -61,13 +61,11 @@ class Kernel:
 
     @cached_property
     def cpu(self) -> Callable[..., None]:
-        with ctrl_c_deferred():
-            return self._load("cpu")
+        return self._load("cpu")
 
     @cached_property
     def cuda(self) -> Callable[..., None]:
-        with ctrl_c_deferred():
-            return self._load("cuda")
+        return self._load("cuda")
 
     @cached_property
     def portable(self) -> Callable[..., tuple[Array, ...]]:
@@ -88,7 +86,8 @@ class Kernel:
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.
-        function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
+        with undisturbed():
+            function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
         return function
 
 

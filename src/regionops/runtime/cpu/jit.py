@@ -1,6 +1,5 @@
 """The decorators that Numba code is written with."""
 
-import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -9,10 +8,10 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
-from numba.core import caching, compiler, compiler_lock, serialize
+from numba.core import caching, compiler, serialize
 
 from regionops.runtime import cache
-from regionops.runtime.signals import ctrl_c_deferred
+from regionops.runtime.loading import undisturbed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,8 +21,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # passed. NumPy's error model spares each division a test for zero. There is no fastmath: geometry must round
 # exactly as written, and sums ask for fused multiply-adds one by one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-_lock = compiler_lock.global_compiler_lock._lock
 
 
 class Constant(NamedTuple):
@@ -72,7 +69,7 @@ class kernel(Generic[Arguments, Result]):
 
     def _compile(self, variant: object, arguments: tuple[Any, ...]) -> None:
         # The threads of a first call all arrive here at once.
-        with ctrl_c_deferred(), _lock:
+        with undisturbed():
             if variant not in self._entry_points:
                 dispatcher = numba.njit(**_OPTIONS)(self._function)
                 dispatcher._cache = _DiskCache(self._function)
@@ -125,8 +122,3 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
     def _key(self, signature: Any, context: Any) -> str:
         versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
         return repr((self._module, signature, context.codegen().magic_tuple(), versions))
-
-
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would inherit a lock that nobody will ever release.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

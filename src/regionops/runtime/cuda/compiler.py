@@ -2,13 +2,12 @@
 
 import pickle
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from regionops.runtime import cache
 from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, RowCount, rebuilt
-from regionops.runtime.signals import ctrl_c_deferred
+from regionops.runtime.loading import undisturbed
 
 HIDDEN_POINTERS = 2
 """Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
@@ -31,7 +30,6 @@ class Binary(NamedTuple):
 
 
 _binaries: dict[object, Binary] = {}
-_lock = threading.Lock()
 
 
 def built(launch: Launch, capability: int) -> Binary | None:
@@ -42,10 +40,10 @@ def build(launch: Launch, capability: int) -> Binary:
     """The launch's kernel for a GPU of this compute capability, such as 90."""
     variant = _variant(launch, capability)
     if variant not in _binaries:
-        import triton
+        with undisturbed():
+            import triton
 
-        name, key = launch.kernel.__name__, repr((variant, triton.__version__))
-        with ctrl_c_deferred(), _lock:
+            name, key = launch.kernel.__name__, repr((variant, triton.__version__))
             if payload := cache.load(name, key):
                 _binaries[variant] = pickle.loads(payload)
             else:

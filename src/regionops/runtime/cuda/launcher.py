@@ -12,7 +12,7 @@ from typing import Any
 from regionops.runtime.cuda import compiler
 from regionops.runtime.cuda.parameters import Parameters
 from regionops.runtime.cuda.recipe import Recipe
-from regionops.runtime.signals import ctrl_c_deferred
+from regionops.runtime.loading import undisturbed
 
 # From cuda.h.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
@@ -28,7 +28,7 @@ def obstacle(capability: int) -> str | None:
     tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
     if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
         return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
-    with ctrl_c_deferred():
+    with undisturbed():
         import triton
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
