@@ -27,11 +27,11 @@ from benchmarks import (
 SUITES = (pooling, position_sensitive, convolution, selection)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 SECTIONS = {
-    "stages": stages.table,
     "frameworks": frameworks.table,
     "portable": portable.table,
     "detectors": detectors.table,
     "growth": growth.table,
+    "stages": stages.table,  # last, since a profiler may leave later launches slower
 }
 PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
 
