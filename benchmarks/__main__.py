@@ -57,6 +57,8 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = str(arguments.threads)  # for the kernels under JAX
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for the floor too
+    # A model hands its backward pass to the GPU's thread once, not once an operator. That can take a millisecond.
+    torch.autograd.set_multithreading_enabled(False)
 
     bandwidth = measure.copy_bandwidth(device)
     results = []

@@ -88,11 +88,11 @@ def as_boxes(buffer: Buffer, scale: float) -> Boxes:
 def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> list[Buffer]:
     """Each level's maps, or channels-last copies if that pays.
 
-    On an H100 a copy costs about as much for each cell as it saves for each bin, and in a half type a third.
+    On an H100 a copy costs about as much for each cell as it saves for each bin, and in a half type half as much.
     """
     count, _, bin_rows, bin_columns = pooled.shape
     cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
-    worth = 3 if ITEM_SIZES[pooled.dtype] == 2 else 1
+    worth = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
     if all(map(is_ready_to_gather, pyramid)) or not recipe.either(count * bin_rows * bin_columns * worth > cells):
         return list(pyramid)
     return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
