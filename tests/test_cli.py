@@ -80,7 +80,7 @@ def test_version_needs_no_compiler_framework_or_extra():
 
 def test_no_command_shows_the_commands(capsys):
     assert main([]) == 0
-    assert "{info,demo,run}" in capsys.readouterr().out
+    assert "{info,demo,run,warmup}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["info", "demo"])

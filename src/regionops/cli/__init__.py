@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from regionops import __version__
-from regionops.cli import demo, info, run
+from regionops.cli import demo, info, run, warmup
 from regionops.cli.errors import CommandError
 from regionops.frameworks.settings import resolve_backend
 
@@ -28,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check_backend()
         if arguments.command == "run":
             return run.run(arguments.script, arguments.is_module)
-        status = info.run() if arguments.command == "info" else demo.run(arguments.image, arguments.out)
+        if arguments.command == "warmup":
+            status = warmup.run(arguments)
+        else:
+            status = info.run() if arguments.command == "info" else demo.run(arguments.image, arguments.out)
         sys.stdout.flush()
     except CommandError as error:
         print(f"regionops {arguments.command}: {error}", file=sys.stderr)
@@ -71,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     run_parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
     run_parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    warmup.add_arguments(
+        commands.add_parser("warmup", help="compile kernels ahead of time", description=warmup.__doc__)
+    )
     return parser
 
 

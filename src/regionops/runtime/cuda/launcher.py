@@ -1,5 +1,6 @@
 """Carrying out a recipe's launches through the CUDA driver."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -36,16 +37,35 @@ def obstacle(capability: int) -> str | None:
     return None
 
 
+def capabilities() -> list[int]:
+    """The compute capability of each of this machine's GPUs."""
+    count = c_int()
+    with contextlib.suppress(OSError, RuntimeError):  # no driver, or no GPU
+        _call("cuInit", 0)
+        _call("cuDeviceGetCount", byref(count))
+    return [_capability(_handle(ordinal)) for ordinal in range(count.value)]
+
+
+def _handle(ordinal: int) -> c_int:
+    handle = c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), ordinal)
+    return handle
+
+
+def _capability(handle: c_int) -> int:
+    major, minor = c_int(), c_int()
+    _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, handle)
+    _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, handle)
+    return 10 * major.value + minor.value
+
+
 class Device:
     """A GPU's primary context, which all frameworks share, and the kernels loaded into it."""
 
     def __init__(self, ordinal: int) -> None:
-        handle, major, minor = c_int(), c_int(), c_int()
-        _call("cuInit", 0)
-        _call("cuDeviceGet", byref(handle), ordinal)
-        _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, handle)
-        _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, handle)
-        self.capability = 10 * major.value + minor.value
+        handle = _handle(ordinal)
+        self.capability = _capability(handle)
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
         self._functions: dict[compiler.Binary, c_void_p] = {}

@@ -1,0 +1,136 @@
+"""`regionops warmup` compiles what real calls then look for."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import regionops
+from regionops.cli import main
+from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
+from regionops.frameworks.torch import execution
+from regionops.runtime.cpu import jit
+from regionops.runtime.cuda import compiler, launcher
+
+
+def call(name, setting, device, height, width, count):
+    """An operator as a model calls it, forward and backward."""
+    dtype, size, keywords = getattr(torch, setting.dtype), setting.output_size, {"layout": setting.layout}
+
+    def maps(channels, images=3, height=height, width=width):
+        values = torch.rand(images, channels, height, width, dtype=dtype, device=device)
+        if setting.memory != "NCHW":
+            values = values.contiguous(memory_format=torch.channels_last)
+        return (values.permute(0, 2, 3, 1) if setting.memory == "NHWC" else values).requires_grad_()
+
+    corners, scores = torch.rand(count, 4, device=device).cumsum(1) * 5, torch.rand(count, device=device)
+    boxes, channels = regionops.to_rois(corners[None]).requires_grad_(), setting.channels
+    operator = getattr(regionops, name)
+    if name == "padded_nms":
+        output = operator(corners[None], scores[None], 0.6, 10).indices
+    elif name.endswith("nms"):
+        output = operator(corners, scores, *[scores.long()] * (name == "batched_nms"), 0.6)[0]
+    elif name == "proposal":
+        anchors = torch.rand(height, width, 3, 4, device=device)
+        output = operator([maps(3)] * 5, [maps(12)] * 5, [anchors] * 5, (99, 99), **keywords).boxes
+    elif name == "deform_conv2d":
+        weight = torch.nn.Conv2d(channels, channels, 3, dtype=dtype, device=device)
+        weight.to(memory_format=torch.channels_last if setting.memory == "channels-last" else torch.contiguous_format)
+        output = operator(maps(channels), maps(18), weight.weight, weight.bias, padding=1, mask=maps(9), **keywords)
+    elif name == "multiscale_roi_align":
+        output = operator([maps(channels)] * 4, boxes, size, (1, 0.5, 0.25, 0.125), **keywords)
+    elif name == "deform_ps_roi_pool":
+        offset = torch.rand(count, *((size, size, 2) if setting.memory == "NHWC" else (2, size, size)), device=device)
+        output = operator(maps(channels), boxes, offset.requires_grad_(), size, 0.5, **keywords)
+    else:
+        output = operator(maps(21 * size**2 if name.startswith("ps_") else channels), boxes, size, 0.5, **keywords)
+    if output.requires_grad:
+        output.backward(torch.zeros_like(output))
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
+    met, run = [], jit.kernel.__call__
+
+    def note(kernel, *arguments):
+        met.append((kernel._function, jit._variant(arguments)))
+        return run(kernel, *arguments)
+
+    monkeypatch.setattr(jit.kernel, "__call__", note)
+    setting = Setting("float32", "NCHW", 8, 2)
+    rehearse(name, setting, None)
+    rehearsed = len(met)
+    call(name, setting, "cpu", 41, 50, 1500)
+    assert met[rehearsed:] and set(met[rehearsed:]) <= set(met[:rehearsed])
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("memory", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memory, dtype):
+    met = []
+
+    def record(kernel, options, backend, tensors, like):
+        recipe = execution.record(kernel, options, tensors, like)
+        met.extend(compiler._variant(launch, 90) for launch in recipe.launches)
+        results = recipe.allocations[: recipe.result_count]
+        return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
+
+    monkeypatch.setattr(compiler, "built", lambda *_: None)
+    monkeypatch.setattr(compiler, "build", lambda *arguments: met.append(compiler._variant(*arguments)))
+    monkeypatch.setattr(execution, "execute", record)
+    setting = Setting(dtype, memory, 256, 7)
+    rehearse(name, setting, 90)
+    rehearsed = len(met)
+    for sizes in (200, 304, 7), (25, 39, 9000):
+        call(name, setting, "meta", *sizes)
+    assert met[rehearsed:] and not {variant[1] for variant in set(met[rehearsed:]) - set(met[:rehearsed])}
+
+
+def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_process, tmp_path):
+    for framework in "torch", "jax", "tensorflow":
+        (tmp_path / f"{framework}.py").write_text("raise ImportError")
+    caches = {"REGIONOPS_CACHE_DIR": str(tmp_path / "cache"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | caches
+    command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "--device", "cpu", "sm_80"]
+    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(part in done.stdout for part in ("[2/2]", "soft_nms for cpu", "soft_nms for sm_80"))
+
+    script = """
+        import logging, sys, numpy as np, regionops
+        from regionops.cli.rehearsal import Setting, rehearse
+
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+        rehearse("soft_nms", Setting("float32", "NCHW", 1, 1), 80)
+        print(regionops.soft_nms(np.float32([[0, 0, 1, 1]]), np.float32([1])).indices)
+    """
+    assert fresh_process(script, **caches) == "[0]"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("roi_warp", "an operator must be one of roi_align, "),
+        ("--dtype int8", "--dtype must be one of float32, "),
+        ("--layout CHW", "--layout must be one of NCHW, NHWC, channels-last, got 'CHW'"),
+        ("--channels 0", "--channels must be between 1 and 4096, got 0"),
+        ("--output-size 7 9999", "--output-size must be between 1 and 64, got 9999"),
+        ("--device cuda", "--device must be cpu or a compute capability such as sm_90, got 'cuda'"),
+        ("--device sm_75", "cannot compile for sm_75: Triton needs compute capability 8.0"),
+        ("nms", "cannot write to /dev/null/cache: Not a directory; set REGIONOPS_CACHE_DIR"),
+    ],
+)
+def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
+    monkeypatch.setenv("REGIONOPS_CACHE_DIR", "/dev/null/cache")
+    assert main(["warmup", *arguments.split()]) == 1
+    out, error = capsys.readouterr()
+    assert not out and error.startswith(f"regionops warmup: {message}") and error.count("\n") == 1
+
+
+def test_the_drivers_gpus_are_those_of_pytorch():
+    found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    assert launcher.capabilities() == [10 * major + minor for major, minor in found]
