@@ -22,6 +22,7 @@ from benchmarks import (
     report,
     selection,
     stages,
+    sweep,
 )
 
 SUITES = (pooling, position_sensitive, convolution, selection)
@@ -31,6 +32,7 @@ SECTIONS = {
     "portable": portable.table,
     "detectors": detectors.table,
     "growth": growth.table,
+    "sweep": sweep.table,
     "stages": stages.table,  # last, since a profiler may leave later launches slower
 }
 PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
