@@ -163,7 +163,9 @@ def compare(case: Case, device: str) -> dict[str, list[float]]:
     constants = [tensor.detach() for tensor in case.tensors]
     ours, theirs = (function(*constants, *case.options) for function in functions)
     # In float16 torchvision rounds the geometry, and in `ps_roi_align` it makes NaN of a bin with no samples.
-    if ours.dtype != torch.float16 and not relative_difference(ours, theirs.nan_to_num()) < 1e-4:
+    if ours.dtype != torch.float16 and not (
+        ours.equal(theirs) or relative_difference(ours, theirs.nan_to_num()) < 1e-4
+    ):
         raise AssertionError(f"{case.operator} with {case.label} differs from torchvision")
     times = {"forward": _times([lambda f=function: f(*constants, *case.options) for function in functions], device)}
     if variables := [tensor for tensor in case.tensors if tensor.requires_grad]:
