@@ -1,9 +1,12 @@
 import gc
+import math
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -89,6 +92,37 @@ def poisoned_host_memory(monkeypatch):
         memory.as_stored(result).fill(float("nan") if result.itemsize > 2 and result.dtype.kind == "f" else 0x7FFF)
 
     monkeypatch.setattr(memory, "fault_in", poison)
+
+
+@pytest.fixture(autouse=True)
+def both_ways_of_averaging(monkeypatch):
+    """On the CPU small calls read the maps in place and large ones use slabs. Here they do both, and must agree."""
+    from regionops.ops.regions.cpu import in_place
+
+    def twice(function, written):
+        def run(*arguments):
+            _, maps, pooled, reading, *_ = arguments
+            if max(maps.size, reading.reads * pooled.shape[1]) > 10**8:
+                function(*arguments)
+                return
+            before, results = arguments[written].copy(), []
+            for cost in math.inf, -math.inf:
+                arguments[written][...] = before
+                choice.cost = cost
+                function(*arguments)
+                results.append(arguments[written].copy())
+            del choice.cost
+            assert np.array_equal(*results, equal_nan=True)
+
+        return run
+
+    def take_the_chosen(direct, through_slabs, cost, *others):
+        take(direct, through_slabs, getattr(choice, "cost", cost), *others)
+
+    take, choice = in_place._take_the_quicker, threading.local()
+    monkeypatch.setattr(in_place, "_take_the_quicker", take_the_chosen)
+    monkeypatch.setattr(in_place, "average", twice(in_place.average, 2))
+    monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1))
 
 
 @pytest.fixture

@@ -33,6 +33,8 @@ def long_calls():
         ("average_bins", "spread_bins", "weigh_slopes"): lambda: regionops.prroi_pool(
             maps, whole(4000).requires_grad_(), 2
         ),
+        ("average_in_place", "spread_in_place"): lambda: regionops.prroi_pool(maps[:, :1], whole(40_000), 2),
+        ("_read_boxes",): lambda: regionops.ps_roi_align(maps, whole(500_000), 2, sampling_ratio=1024),
         ("take_maxima",): lambda: regionops.roi_pool(maps, whole(20_000), 2),
         ("average_items", "spread_items", "weigh_item_slopes"): lambda: regionops.deform_ps_roi_pool(
             maps, whole(200_000), shifts, 2, group_size=2, sample_per_part=200

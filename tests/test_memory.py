@@ -48,7 +48,7 @@ def calls_with_huge_scratch():
 
     boxes = torch.tensor([[0.0, 0, 0, 2**15, 2**15], [1, 0, 0, 2**15, 2**15]])
     for pooling in POOLINGS:
-        yield lambda pooling=pooling: pooling(ones(2, 8, 2**15, 2**15), boxes, 2)
+        yield lambda pooling=pooling: pooling(ones(2, 32, 2**15, 2**15), boxes, 2)
     yield lambda: regionops.deform_conv2d(ones(1, 8, 2**15, 2**15), ones(1, 2, 1, 1), ones(4, 8, 1, 1), stride=2**15)
     yield lambda: regionops.padded_nms(ones(2, 2**26, 4), ones(2, 2**26), 0.5, 1)
     yield lambda: regionops.proposal(ones(2, 1, 8192, 8192), ones(2, 4, 8192, 8192), ones(8192, 8192, 1, 4), (8, 8))

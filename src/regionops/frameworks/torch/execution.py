@@ -17,6 +17,7 @@ from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
 from regionops.runtime.spec import Spec, Specs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
 _BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
 
 
@@ -70,14 +71,12 @@ def execute(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Te
         if obstacle is None:
             return _launch(kernel, options, tensors, like, index)
         fall_back(kernel.operator, backend, obstacle, mendable=True)
+    if first.is_cpu and backend != "portable":
+        return _compute_on_host(kernel, options, tensors, like)
 
     specs = result_specs(kernel, options, tensors, like)
     if first.is_meta:
         return [allocate(spec, first.device) for spec in specs]
-    if backend != "portable" and first.is_cpu:
-        results = [allocate(spec, first.device) for spec in specs]
-        run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], [*map(_view, results)])
-        return results
     if backend != "portable":
         fall_back(kernel.operator, backend, f"there are no kernels for {first.device.type} devices")
     with torch.no_grad():
@@ -98,6 +97,20 @@ def gpu_obstacle(index: int) -> str | None:
         return "there are no kernels for AMD GPUs"
     major, minor = torch.cuda.get_device_capability(index)
     return launcher.obstacle(10 * major + minor)
+
+
+def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
+    forms = [
+        (each.shape, each.stride(), each.dtype) if each.is_cpu and each.layout == torch.strided else None
+        for each in tensors
+    ]
+    key = (kernel, options, like, *forms)
+    allocations = _plans.get(key) or _remember(
+        key, [(spec.shape, spec.strides(), DTYPES[spec.dtype]) for spec in result_specs(kernel, options, tensors, like)]
+    )
+    results = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in allocations]
+    run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], [*map(_view, results)])
+    return results
 
 
 def _view(tensor: Tensor) -> HostArray:
@@ -150,10 +163,14 @@ def _make_plan(
         (None if recipe.has_row_count(place) else spec.shape, spec.strides(), DTYPES[spec.dtype])
         for place, spec in enumerate(recipe.allocations)
     ]
+    plan = launcher.Plan(recipe, launcher.device(index))
+    return _remember(key, (plan, tensors[0].device, allocations, recipe.result_count))
+
+
+def _remember(key: object, entry: Any) -> Any:
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
-    plan = launcher.Plan(recipe, launcher.device(index))
-    entry = _plans[key] = plan, tensors[0].device, allocations, recipe.result_count
+    _plans[key] = entry
     return entry
 
 

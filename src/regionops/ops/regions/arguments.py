@@ -39,6 +39,8 @@ FARTHEST = 2.0**120
 MAX_OUTPUT_SIDE = 4096
 MAX_IMAGES = 2**24  # float32 holds no larger image index
 
+_FEW_BOXES = 128  # are checked sooner by Python than by NumPy
+
 
 class Pooling(Protocol):
     """The options that all pooling operators have."""
@@ -115,6 +117,8 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
 
 
 def _check_image_indices(operator: str, indices: Any, images: int) -> None:
+    if len(indices) <= _FEW_BOXES and all(PADDING <= each < images and each % 1 == 0 for each in {*indices.tolist()}):
+        return
     named = (indices >= PADDING) & (indices < images) & (indices == np.floor(indices))
     if not named.all():
         row = int(named.argmin())

@@ -37,7 +37,7 @@ def forward_with_winners(
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
     regions, edges = _find_edges(options, boxes, maps.shape)
     winners = channels_first(winners, "NHWC")
-    run_jobs(take_maxima, threads, regions, maps, pooled, edges, winners, extra_tiles=(np.int32,))
+    run_jobs(take_maxima, threads, regions, regions.order(), maps, pooled, edges, winners, extra_tiles=(np.int32,))
 
 
 def map_gradient(
@@ -46,7 +46,17 @@ def map_gradient(
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     regions, _ = _find_edges(options, boxes, maps.shape)
     winners = channels_first(winners, "NHWC")
-    run_jobs(reward_winners, threads, regions, maps, gradient, winners, writes_maps=True, extra_tiles=(np.int32,))
+    run_jobs(
+        reward_winners,
+        threads,
+        regions,
+        regions.order(),
+        maps,
+        gradient,
+        winners,
+        writes_maps=True,
+        extra_tiles=(np.int32,),
+    )
 
 
 def _find_edges(options: PoolOptions, boxes: HostArray, map_shape: tuple[int, ...]) -> tuple[Regions, HostArray]:

@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # exactly as written, and sums ask for fused multiply-adds one by one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+_ARRAY, _NUMBERS = np.ndarray, {int, float, bool, np.float32, np.float64}
+
 
 class Constant(NamedTuple):
     """An integer argument that is compiled into the kernel."""
@@ -77,14 +79,18 @@ class kernel(Generic[Arguments, Result]):
 
 
 def _variant(values: tuple[Any, ...]) -> object:
-    if isinstance(values, Constant):
-        return values
+    """A small call spends a good part of its time here, so the commonest kinds are tested first."""
     forms: list[object] = []
     for value in values:
-        if isinstance(value, np.ndarray):
+        kind = type(value)
+        if kind is _ARRAY:
             forms.append(value.dtype)
+        elif kind in _NUMBERS:
+            forms.append(kind)
+        elif isinstance(value, tuple):
+            forms.append(value if kind is Constant else _variant(value))
         else:
-            forms.append(_variant(value) if isinstance(value, tuple) else type(value))
+            forms.append((kind, getattr(value, "dtype", None)))
     return tuple(forms)
 
 

@@ -60,6 +60,17 @@ def fault_in(result: HostArray, thread_count: int) -> None:
     threads.share(worker, ceil_divide(stop - base, _HUGE_PAGE), thread_count)
 
 
+def clear(result: HostArray, thread_count: int) -> None:
+    """Zero a dense array, whose axes may lie in any order."""
+    values = result.ravel("K").view(np.uint8)
+
+    def worker(turns: threads.Turns) -> None:
+        for first, last in turns:
+            values[first * _HUGE_PAGE : last * _HUGE_PAGE] = 0
+
+    threads.share(worker, ceil_divide(len(values), _HUGE_PAGE), thread_count)
+
+
 @functools.cache
 def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)

@@ -107,6 +107,39 @@ def store(_: Any, pointer: Any, offset: Any, vector: VectorType) -> Lowering:
 
 
 @intrinsic
+def gather(_: Any, pointer: Any, offset: Any, step: Any, count: Any, like: VectorType) -> Lowering:
+    """`load` for elements that lie `step` apart. Lanes beyond the first `count` repeat the last of those."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_constant_null(VectorType(pointer.dtype, like.lanes))
+        for lane, place in enumerate(_places(builder, values[:4], like.lanes)):
+            vector = builder.insert_element(vector, builder.load(place), _INT32(lane))
+        return halves.widen(builder, vector, pointer.dtype)
+
+    return like(pointer, types.intp, types.intp, types.intp, like), emit
+
+
+@intrinsic
+def scatter(_: Any, pointer: Any, offset: Any, step: Any, count: Any, vector: VectorType) -> Lowering:
+    """The reverse of `gather`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = halves.narrow(builder, values[4], pointer.dtype)
+        for lane, place in reversed(list(enumerate(_places(builder, values[:4], vector.lanes)))):
+            builder.store(builder.extract_element(stored, _INT32(lane)), place)
+
+    return types.void(pointer, types.intp, types.intp, types.intp, vector), emit
+
+
+def _places(builder: Any, arguments: Any, lanes: int) -> list[Any]:
+    pointer, offset, step, count = arguments
+    first, last = builder.gep(pointer, [offset]), builder.sub(count, count.type(1))
+    numbers = map(count.type, range(1, lanes))
+    clipped = (builder.select(builder.icmp_signed("<", number, count), number, last) for number in numbers)
+    return [first, *(builder.gep(first, [builder.mul(number, step)]) for number in clipped)]
+
+
+@intrinsic
 def multiply_add(_: Any, factor: Any, vector: VectorType, total: VectorType) -> Lowering:
     """`factor * vector + total`, fused where the processor can. `factor` is a scalar or a vector."""
     is_vector = isinstance(factor, VectorType)

@@ -8,16 +8,16 @@ from regionops.ops.ps_pool.cpu.jobs import (
     job_of,
     piece_of,
     reads_little,
+    room_in,
     row_in,
     run_jobs,
-    taps_in,
     window_of,
 )
 from regionops.ops.ps_pool.cpu.stage import empty_stage, from_stage, item_in, to_stage
 from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_items, find_taps
 from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive
 from regionops.ops.regions.arguments import BROKEN, PADDING
-from regionops.ops.regions.cpu import channels_first
+from regionops.ops.regions.cpu import channels_first, in_place
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, kernel
@@ -27,19 +27,22 @@ from regionops.runtime.cpu.slabs import Window
 
 
 def forward(options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
-    deformed_forward(options, threads, input, boxes, None, pooled)
+    def through_slabs(part: slice) -> None:
+        _average(threads, items._replace(images=items.images[part]), maps, pooled[part])
+
+    maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
+    items, reading = find_items(options, boxes, None, maps.shape)
+    in_place.average(threads, maps, pooled, reading, np.arange(len(boxes)), 0, through_slabs)
 
 
 def deformed_forward(
-    options: PositionSensitive,
-    threads: int,
-    input: HostArray,
-    boxes: HostArray,
-    offset: HostArray | None,
-    pooled: HostArray,
+    options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, offset: HostArray, pooled: HostArray
 ) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
-    items = find_items(options, boxes, offset, len(maps))
+    _average(threads, find_items(options, boxes, offset, maps.shape)[0], maps, pooled)
+
+
+def _average(threads: int, items: Items, maps: HostArray, pooled: HostArray) -> None:
     stage = empty_stage(items, pooled, threads)
     stage[:, :, items.images == PADDING] = 0
     stage[:, :, items.images == BROKEN] = np.nan
@@ -50,7 +53,12 @@ def deformed_forward(
 def map_gradient(
     options: PositionSensitive, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
-    deformed_map_gradient(options, threads, gradient, boxes, None, result)
+    def through_slabs(part: slice) -> None:
+        _spread(threads, items._replace(images=items.images[part]), maps, gradient[part])
+
+    maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
+    items, reading = find_items(options, boxes, None, maps.shape)
+    in_place.spread(threads, maps, gradient, reading, np.arange(len(boxes)), through_slabs)
 
 
 def deformed_map_gradient(
@@ -58,11 +66,14 @@ def deformed_map_gradient(
     threads: int,
     gradient: HostArray,
     boxes: HostArray,
-    offset: HostArray | None,
+    offset: HostArray,
     result: HostArray,
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    items = find_items(options, boxes, offset, len(maps))
+    _spread(threads, find_items(options, boxes, offset, maps.shape)[0], maps, gradient)
+
+
+def _spread(threads: int, items: Items, maps: HostArray, gradient: HostArray) -> None:
     run_jobs(spread_items, threads, items, maps, to_stage(items, gradient, threads), writes_maps=True)
 
 
@@ -76,7 +87,7 @@ def offset_gradient(
     result: HostArray,
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
-    items = find_items(options, boxes, offset, len(maps))
+    items, _ = find_items(options, boxes, offset, maps.shape)
     stage = to_stage(items, gradient, threads)
     classes, blocks, count, bin_rows, bin_columns, lanes = stage.shape
     shares = np.zeros((classes, blocks, bin_rows, bin_columns, count, 2), stage.dtype)
@@ -98,7 +109,7 @@ def average_items(
     stage: HostArray,
 ) -> None:
     lanes, sides = block.value, planes.shape[3:]
-    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, room = address(scratch.slab), room_in(scratch)
     zero = simd.zeros(slab, lanes)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
@@ -111,7 +122,7 @@ def average_items(
             checkpoint()
             for row in range(*job.rows):
                 for column in range(*job.columns):
-                    rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
+                    down, rows, across, columns = find_taps(items, box, job.class_, row, column, sides, room)
                     if is_sparse and min(rows, columns) > 0:
                         window = window_of(down, rows, across, columns)
                         slabs.pack(maps, job.image, 0, window, slab, lanes)
@@ -138,7 +149,7 @@ def spread_items(
     stage: HostArray,
 ) -> None:
     lanes, sides = block.value, planes.shape[3:]
-    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, room = address(scratch.slab), room_in(scratch)
     zero = simd.zeros(slab, lanes)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
@@ -150,7 +161,7 @@ def spread_items(
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, zero)
-                    rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
+                    down, rows, across, columns = find_taps(items, box, job.class_, row, column, sides, room)
                     for y in range(rows):
                         if not top <= down.cells[y] < bottom:
                             continue
@@ -176,7 +187,7 @@ def weigh_item_slopes(
 ) -> None:
     """Each block of channels' share of the gradient for each item's shift."""
     lanes, sides = block.value, planes.shape[3:]
-    slab, down, across = address(scratch.slab), taps_in(scratch, 0), taps_in(scratch, 1)
+    slab, room = address(scratch.slab), room_in(scratch)
     wide, zero = simd.zeros(slab, lanes), simd.zeros(slab, folded.value)
     for number in range(first, last):
         job = job_of(number, jobs, items.rule, lanes)
@@ -190,7 +201,7 @@ def weigh_item_slopes(
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, wide)
-                    rows, columns = find_taps(items, box, job.class_, row, column, sides, down, across)
+                    down, rows, across, columns = find_taps(items, box, job.class_, row, column, sides, room)
                     if is_sparse and min(rows, columns) > 0:
                         window = window_of(down, rows, across, columns)
                         slabs.pack(maps, job.image, 0, window, slab, lanes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Items, Taps
+from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Band, Items, room_for_taps
 from regionops.ops.ps_pool.options import Rule
 from regionops.ops.regions.cpu import SCRATCH_BYTES
 from regionops.runtime.cpu import threads
@@ -85,11 +85,11 @@ def run_jobs(
 
     cells = (ceil_divide(height, pieces) if writes_maps else height) * width
     affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * dtype.itemsize, 1)
-    taps = max(height, width) + 2
+    taps = room_for_taps(maps.shape)
 
     def worker(turns: threads.Turns) -> None:
         scratch = Scratch(
-            aligned_empty((cells, lanes), dtype), np.empty((2, taps), np.int64), np.empty((4, taps), dtype)
+            aligned_empty((cells, lanes), dtype), np.empty((2, taps), np.int32), np.empty((4, taps), dtype)
         )
         for first, last in turns:
             work(first, last, jobs, Constant(lanes), scratch, items, planes, stage, *arguments)
@@ -128,8 +128,8 @@ def reads_little(items: Items, job: Job, boxes: HostArray, whole: Window) -> boo
 
 
 @inlined
-def window_of(down: Taps, rows: int, across: Taps, columns: int) -> Window:
-    top, left = down.cells[0], across.cells[0]
+def window_of(down: Band, rows: int, across: Band, columns: int) -> Window:
+    top, left = int(np.int64(down.cells[0])), int(np.int64(across.cells[0]))
     return Window(top, left, down.cells[rows - 1] + 1 - top, across.cells[columns - 1] + 1 - left)
 
 
@@ -140,10 +140,10 @@ def row_in(slab: Pointer, window: Window, row: int, lanes: int) -> Pointer:
 
 
 @inlined
-def taps_in(scratch: Scratch, axis: int) -> Taps:
-    size = scratch.cells.shape[1]
-    numbers = advance(address(scratch.numbers), 2 * axis * size)
-    return Taps(advance(address(scratch.cells), axis * size), numbers, advance(numbers, size))
+def room_in(scratch: Scratch) -> tuple[Band, Band]:
+    size, cells, numbers = scratch.cells.shape[1], address(scratch.cells), address(scratch.numbers)
+    down = Band(cells, numbers, advance(numbers, size))
+    return down, Band(advance(cells, size), advance(numbers, 2 * size), advance(numbers, 3 * size))
 
 
 @inlined

@@ -1,5 +1,7 @@
 """Turning an item into *taps*: along each axis, the cells that have a weight, with that weight."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +18,19 @@ from regionops.ops.ps_pool.options import (
 )
 from regionops.ops.regions.arguments import BROKEN, FARTHEST
 from regionops.ops.regions.cpu import channels_first, image_of, round_half_away, scaled_ends
+from regionops.ops.regions.cpu.in_place import Reading, Taps
+from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import Pointer
+from regionops.runtime.cpu.simd import Pointer, address, advance
 
 Real = Any
 """A float32 or float64. Geometry stays in the boxes' type, so literals are converted before they meet it."""
 
 # What `Items.spans` holds, in cells.
 START, EXTENT, BIN_SIZE = 0, 1, 2
+
+_USUAL_TAPS = 6  # for a bin and axis. If there are more, the table is made twice.
 
 
 class Items(NamedTuple):
@@ -40,10 +46,12 @@ class Items(NamedTuple):
     parts: HostArray
     """Each row of bins' part, then each column's."""
     trans_std: Real
+    table: Taps
+    """For the rules that are not deformed, under which a row or column of bins shares its taps."""
 
 
-class Taps(NamedTuple):
-    """Room for one item's taps along one axis, in rising order of their cells."""
+class Band(NamedTuple):
+    """One item's taps along one axis, in rising order of their cells, or room for them."""
 
     cells: Pointer
     weights: Pointer
@@ -51,28 +59,68 @@ class Taps(NamedTuple):
     """The weights' derivatives by a shift in cells."""
 
 
-def find_items(options: PositionSensitive, boxes: HostArray, offset: HostArray | None, image_count: int) -> Items:
-    rule, real = options.rule(), boxes.dtype.type
+def find_items(
+    options: PositionSensitive, boxes: HostArray, offset: HostArray | None, map_shape: tuple[int, ...]
+) -> tuple[Items, Reading]:
+    """The `Reading` of deformed items is empty."""
+    rule, real, count = options.rule(), boxes.dtype.type, len(boxes)
     offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
-    # In floating point, as in the originals, where bin 13 of 22 reads part 12 of 22.
-    sides = zip((rule.bin_rows, rule.bin_columns), offset.shape[2:], strict=True)
-    parts = np.concatenate([np.arange(bins, dtype=real) / real(bins) * real(count) for bins, count in sides])
+    parts = _parts((rule.bin_rows, rule.bin_columns), offset.shape[2:], boxes.dtype)
     trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
-    images, spans = np.empty(len(boxes), np.int32), np.empty((len(boxes), 2, 3), real)
-    items = Items(rule, images, spans, offset, parts.astype(np.int64), trans_std)
-    _read_boxes(boxes, real(options.spatial_scale), image_count, items)
-    return items
+    images, spans = np.empty(count, np.int32), np.empty((count, 2, 3), real)
+    slots = 0 if rule.kind == DEFORMED else count * (rule.bin_rows + rule.bin_columns)
+    starts, room, capacity = np.empty(slots + 1, np.int64), room_for_taps(map_shape), _USUAL_TAPS * slots
+    while True:
+        cells, weights = np.empty(capacity + room, np.int32), np.empty(capacity + room, real)
+        table = Taps(starts, cells, weights, np.empty((room, 2), real))  # slopes get written, but never read
+        items = Items(rule, images, spans, offset, parts, trans_std, table)
+        needed, reads = _read_boxes(boxes, real(options.spatial_scale), map_shape, items, capacity)
+        if needed <= capacity:
+            grid = rule.group_rows, rule.group_columns
+            return items, Reading(images, table, grid, reads, math.prod((*grid, map_shape[0], *map_shape[2:])))
+        capacity = needed
+
+
+def room_for_taps(map_shape: tuple[int, ...]) -> int:
+    """What a `Band` must hold."""
+    return max(map_shape[2:]) + 2
+
+
+@functools.lru_cache(maxsize=64)
+def _parts(bins: tuple[int, int], parts: tuple[int, int], dtype: np.dtype[Any]) -> HostArray:
+    # In floating point, as in the originals, where bin 13 of 22 reads part 12 of 22.
+    sides, real = zip(bins, parts, strict=True), dtype.type
+    fractions = [np.arange(count, dtype=real) / real(count) * real(most) for count, most in sides]
+    return np.concatenate(fractions).astype(np.int64)
 
 
 @kernel
-def _read_boxes(boxes: HostArray, scale: Real, image_count: int, items: Items) -> None:
-    real, rule = boxes.dtype.type, items.rule
+def _read_boxes(
+    boxes: HostArray, scale: Real, shape: tuple[int, ...], items: Items, capacity: int
+) -> tuple[int, float]:
+    """Returns the number of taps, of which those beyond `capacity` are only counted, and the cells that are read."""
+    real, rule, table = boxes.dtype.type, items.rule, items.table
+    tap = slot = 0
+    reads = 0.0
     for box in range(len(boxes)):
-        items.images[box] = image_of(boxes, box, image_count)
+        checkpoint()
+        items.images[box] = image_of(boxes, box, shape[0])
+        read = 1.0
         for axis in range(2):
             start, extent = _span(rule.kind, boxes, box, axis, scale)
+            bins, before = rule.bin_columns if axis else rule.bin_rows, tap
+            size = extent / real(bins)
             items.spans[box, axis, START], items.spans[box, axis, EXTENT] = start, extent
-            items.spans[box, axis, BIN_SIZE] = extent / real(rule.bin_columns if axis else rule.bin_rows)
+            items.spans[box, axis, BIN_SIZE] = size
+            for bin in range(0 if rule.kind == DEFORMED else bins):
+                table.starts[slot] = tap
+                slot += 1
+                if items.images[box] >= 0:
+                    tap += _rigid_taps(rule, start, size, bin, shape[2 + axis], _band_at(table, min(tap, capacity)))
+            read *= tap - before
+        reads += read
+    table.starts[slot] = tap
+    return tap, reads
 
 
 @helper
@@ -94,36 +142,44 @@ def _span(kind: int, boxes: HostArray, box: int, axis: int, scale: Real) -> tupl
 
 @inlined
 def find_taps(
-    items: Items, box: int, class_: int, row: int, column: int, sides: tuple[int, int], down: Taps, across: Taps
-) -> tuple[int, int]:
-    """Fill in an item's taps, and return their numbers. Both are `BROKEN` if its offset is NaN."""
-    rule, spans = items.rule, items.spans
-    shift_x = shift_y = items.trans_std
-    if rule.kind == DEFORMED:
-        part_row, part_column = items.parts[row], items.parts[rule.bin_rows + column]
-        shift_x *= items.offset[box, 2 * class_, part_row, part_column]
-        shift_y *= items.offset[box, 2 * class_ + 1, part_row, part_column]
-        if np.isnan(shift_x) or np.isnan(shift_y):
-            return BROKEN, BROKEN
-    shift_y, shift_x = shift_y * spans[box, 0, EXTENT], shift_x * spans[box, 1, EXTENT]
-    rows = _axis_taps(rule, spans[box, 0, START], spans[box, 0, BIN_SIZE], shift_y, row, sides[0], down)
-    return rows, _axis_taps(rule, spans[box, 1, START], spans[box, 1, BIN_SIZE], shift_x, column, sides[1], across)
+    items: Items, box: int, class_: int, row: int, column: int, sides: tuple[int, int], room: tuple[Band, Band]
+) -> tuple[Band, int, Band, int]:
+    """An item's taps and their number, down and then across. Both numbers are `BROKEN` if its offset is NaN."""
+    rule, spans, (down, across) = items.rule, items.spans, room
+    if rule.kind != DEFORMED:
+        rows = advance(address(items.table.starts), box * (rule.bin_rows + rule.bin_columns) + row)
+        columns = advance(rows, rule.bin_rows - row + column)
+        down, across = _band_at(items.table, rows[0]), _band_at(items.table, columns[0])
+        return down, rows[1] - rows[0], across, columns[1] - columns[0]
+    part_row, part_column = items.parts[row], items.parts[rule.bin_rows + column]
+    shift_x = items.trans_std * items.offset[box, 2 * class_, part_row, part_column]
+    shift_y = items.trans_std * items.offset[box, 2 * class_ + 1, part_row, part_column]
+    if np.isnan(shift_x) or np.isnan(shift_y):
+        return down, BROKEN, across, BROKEN
+    height, width = spans[box, 0, BIN_SIZE], spans[box, 1, BIN_SIZE]
+    top = np.float32(row) * height + spans[box, 0, START] + shift_y * spans[box, 0, EXTENT]
+    left = np.float32(column) * width + spans[box, 1, START] + shift_x * spans[box, 1, EXTENT]
+    row_count = _deformed_samples(top, height, rule.samples, sides[0], down)
+    return down, row_count, across, _deformed_samples(left, width, rule.samples, sides[1], across)
 
 
 @inlined
-def _axis_taps(rule: Rule, origin: Real, size: Real, shift: Real, bin: int, length: int, taps: Taps) -> int:
+def _band_at(table: Taps, tap: int) -> Band:
+    return Band(advance(address(table.cells), tap), advance(address(table.weights), tap), address(table.slopes))
+
+
+@inlined
+def _rigid_taps(rule: Rule, origin: Real, size: Real, bin: int, length: int, taps: Band) -> int:
     before, through = np.float32(bin) * size, np.float32(bin + 1) * size
     if rule.kind == CELLS:
         return _whole_cells(np.floor(before) + origin, np.ceil(through) + origin, length - 1, taps)
     if rule.kind == MXNET_CELLS:
         return _whole_cells(np.floor(before + origin), np.ceil(through + origin), length, taps)
-    if rule.kind == ALIGNED:
-        return _aligned_samples(before + origin, size, rule.samples, length, taps)
-    return _deformed_samples(before + origin + shift, size, rule.samples, length, taps)
+    return _aligned_samples(before + origin, size, rule.samples, length, taps)
 
 
 @inlined
-def _whole_cells(low: Real, high: Real, limit: int, taps: Taps) -> int:
+def _whole_cells(low: Real, high: Real, limit: int, taps: Band) -> int:
     zero, highest = np.float32(0), np.float32(limit)
     low, high = min(max(low, zero), highest), min(max(high, zero), highest)
     weight = np.float32(1) / (high - low)
@@ -133,7 +189,7 @@ def _whole_cells(low: Real, high: Real, limit: int, taps: Taps) -> int:
 
 
 @inlined
-def _aligned_samples(start: Real, size: Real, fixed: int, length: int, taps: Taps) -> int:
+def _aligned_samples(start: Real, size: Real, fixed: int, length: int, taps: Band) -> int:
     zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
     samples = np.float32(fixed) if fixed else np.ceil(size)
     number, step, steps = zero * size, one, fixed
@@ -154,7 +210,7 @@ def _aligned_samples(start: Real, size: Real, fixed: int, length: int, taps: Tap
 
 
 @inlined
-def _deformed_samples(start: Real, size: Real, samples: int, length: int, taps: Taps) -> int:
+def _deformed_samples(start: Real, size: Real, samples: int, length: int, taps: Band) -> int:
     step, half = size / np.float32(samples), np.float32(0.5)
     count = accepted = 0
     for number in range(samples):
@@ -168,7 +224,7 @@ def _deformed_samples(start: Real, size: Real, samples: int, length: int, taps: 
 
 
 @inlined
-def _add_sample(position: Real, share: Real, length: int, taps: Taps, count: int) -> int:
+def _add_sample(position: Real, share: Real, length: int, taps: Band, count: int) -> int:
     """Merge a sample, which lies no lower than the one before, into `count` taps. Returns their new number."""
     position = min(max(position, np.float32(0)), np.float32(length - 1))
     below = np.floor(position)

@@ -1,12 +1,14 @@
 """RoI align and precise RoI pooling on the CPU, one vector of channels at a time."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN, PADDING
-from regionops.ops.regions.cpu import Groups, Regions, channels_first, job_of, rows_of, run_jobs
-from regionops.ops.roi_average.cpu.taps import Taps, find_taps
+from regionops.ops.regions.cpu import Groups, Regions, channels_first, in_place, job_of, rows_of, run_jobs
+from regionops.ops.regions.cpu.in_place import Reading, Taps
+from regionops.ops.roi_average.cpu.taps import find_taps
 from regionops.ops.roi_average.options import Averaging, SingleMap
 from regionops.runtime.cpu import simd, slabs
 from regionops.runtime.cpu.interrupts import checkpoint
@@ -21,46 +23,67 @@ from regionops.runtime.spec import ceil_divide
 _LONG_ROW = 16
 
 
+class _Level(NamedTuple):
+    maps: HostArray
+    regions: Regions
+    reading: Reading
+    order: HostArray
+    """Of the boxes that belong to this level."""
+
+
 def forward(options: Averaging, threads: int, *arrays: HostArray) -> None:
     *inputs, boxes, pooled = arrays
-    pooled = channels_first(pooled, options.layout)
-    for maps, regions, taps, only in _levels(options, inputs, boxes):
-        run_jobs(average_bins, threads, regions, maps, pooled, taps, only=only)
+    for level in _levels(options, inputs, boxes):
+        _average(threads, channels_first(pooled, options.layout), *level)
+
+
+def _average(
+    threads: int, pooled: HostArray, maps: HostArray, regions: Regions, reading: Reading, order: HostArray
+) -> None:
+    def through_slabs(part: slice) -> None:
+        run_jobs(average_bins, threads, regions, order[part], maps, pooled, reading.taps)
+
+    in_place.average(threads, maps, pooled, reading, order, _LONG_ROW, through_slabs)
 
 
 def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, *results: HostArray) -> None:
-    gradient = channels_first(gradient, options.layout)
-    for maps, regions, taps, only in _levels(options, results, boxes):
-        run_jobs(spread_bins, threads, regions, maps, gradient, taps, writes_maps=True, only=only)
+    for level in _levels(options, results, boxes):
+        _spread(threads, channels_first(gradient, options.layout), *level)
 
 
-def _levels(
-    options: Averaging, pyramid: Sequence[HostArray], boxes: HostArray
-) -> Iterator[tuple[HostArray, Regions, Taps, HostArray | None]]:
-    """Each level's maps, with the taps of its boxes, and flags for those unless it has them all."""
+def _spread(
+    threads: int, gradient: HostArray, maps: HostArray, regions: Regions, reading: Reading, order: HostArray
+) -> None:
+    def through_slabs(part: slice) -> None:
+        run_jobs(spread_bins, threads, regions, order[part], maps, gradient, reading.taps, writes_maps=True)
+
+    in_place.spread(threads, maps, gradient, reading, order, through_slabs)
+
+
+def _levels(options: Averaging, pyramid: Sequence[HostArray], boxes: HostArray) -> Iterator[_Level]:
     levels = options.levels()
     if len(levels) > 1:
         with np.errstate(all="ignore"):
             areas = (boxes[:, 3] - boxes[:, 1]) * (boxes[:, 4] - boxes[:, 2])
         chosen = np.sum([areas >= boxes.dtype.type(level.least_area) for level in levels[1:]], 0)
     for number, level in enumerate(levels):
-        maps, own, only = channels_first(pyramid[number], options.layout), boxes, None
-        if len(levels) > 1:
-            only = chosen == number
-            own = np.where(only[:, None], boxes, boxes.dtype.type(PADDING))
-        yield maps, *find_taps(options, level.scale, own, maps.shape), only
+        maps = channels_first(pyramid[number], options.layout)
+        own = boxes if len(levels) == 1 else np.where(chosen[:, None] == number, boxes, boxes.dtype.type(PADDING))
+        regions, reading = find_taps(options, level.scale, own, maps.shape)
+        order = regions.order()
+        yield _Level(maps, regions, reading, order if len(levels) == 1 else order[chosen[order] == number])
 
 
 def box_gradient(
     options: SingleMap, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
-    regions, taps = find_taps(options, options.spatial_scale, boxes, maps.shape, with_slopes=True)
+    regions, reading = find_taps(options, options.spatial_scale, boxes, maps.shape, with_slopes=True)
     lanes = slabs.lanes_for(maps.shape[1], boxes.itemsize)
     shares = np.zeros((ceil_divide(maps.shape[1], lanes), len(boxes), 5), boxes.dtype)
     # One register's worth of lanes, so that the seven running sums stay in registers.
     folded = Constant(min(lanes, 32 // boxes.itemsize))
-    run_jobs(weigh_slopes, threads, regions, maps, gradient, taps, folded, shares)
+    run_jobs(weigh_slopes, threads, regions, regions.order(), maps, gradient, reading.taps, folded, shares)
     with np.errstate(all="ignore"):
         shares.sum(axis=0, out=result)
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.cpu import Regions, image_of, scaled_ends
+from regionops.ops.regions.cpu import ROW_OVERHEAD, Regions, image_of, scaled_ends
+from regionops.ops.regions.cpu.in_place import Reading, Taps
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, inlined, kernel
@@ -12,15 +13,6 @@ from regionops.runtime.cpu.memory import HostArray
 
 Real = Any
 """A float32 or float64. Geometry stays in the boxes' type, so literals are converted before they meet it."""
-
-
-class Taps(NamedTuple):
-    starts: HostArray
-    """Where each bin's taps start, and lastly their total. Each box has its row bins, then its column bins."""
-    cells: HostArray
-    weights: HostArray
-    slopes: HostArray
-    """If asked for, `(taps, 2)`: each weight's derivative by the box's two coordinates on its axis."""
 
 
 class Axis(NamedTuple):
@@ -34,7 +26,7 @@ class Axis(NamedTuple):
 
 def find_taps(
     options: Averaging, scale: float, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
-) -> tuple[Regions, Taps]:
+) -> tuple[Regions, Reading]:
     rule, bins = options.rule(), (options.pooled_height, options.pooled_width)
     geometry = boxes, boxes.dtype.type(scale), rule, bins, map_shape
     regions = Regions.empty(len(boxes))
@@ -45,8 +37,10 @@ def find_taps(
         np.empty(capacity, boxes.dtype),
         np.empty((capacity if with_slopes else 0, 2), boxes.dtype),
     )
-    _fill_taps(*geometry, regions, taps)
-    return regions, taps
+    reads, copies = _fill_taps(*geometry, regions, taps)
+    return regions, Reading(
+        regions.images, taps, (1, 1), reads, min(copies, map_shape[0] * map_shape[2] * map_shape[3])
+    )
 
 
 @kernel
@@ -74,12 +68,15 @@ def _fill_taps(
     shape: tuple[int, ...],
     regions: Regions,
     taps: Taps,
-) -> None:
+) -> tuple[float, float]:
+    """Returns the cells that all bins read, and the cost of copying each box's."""
     real = boxes.dtype.type
     with_slopes = len(taps.slopes) > 0
     tap = slot = 0
+    reads = copies = 0.0
     for box in range(len(boxes)):
         checkpoint()
+        read = copied = 1.0
         for axis in range(2):
             along = _axis(boxes, box, axis, scale, rule, bins[axis], shape[2 + axis])
             lowest, highest = shape[2 + axis], 0
@@ -89,12 +86,13 @@ def _fill_taps(
                 if regions.images[box] < 0:
                     continue
                 bin_start = along.start + real(bin) * along.bin_size
-                first, stop = _band(rule, along, bin_start)
-                for cell in range(first, stop):
+                following, stop = _band(rule, along, bin_start)
+                while following < stop:
+                    cell, following = following, following + 1
                     if rule.precise:
                         weight, by_shift, by_size = _integrated(along, bin_start, real(cell))
                     else:
-                        weight, by_shift, by_size = _sampled(rule, along, bin_start, real(cell))
+                        weight, by_shift, by_size, following = _sampled(rule, along, bin_start, real(cell))
                     if weight == 0 and not (with_slopes and (by_shift != 0 or by_size != 0)):
                         continue
                     taps.cells[tap], taps.weights[tap] = cell, weight
@@ -104,7 +102,11 @@ def _fill_taps(
                     tap += 1
                     lowest, highest = min(lowest, cell), max(highest, cell + 1)
             regions.reach[box, axis, 0], regions.reach[box, axis, 1] = min(lowest, highest), highest
+            read *= tap - taps.starts[slot - bins[axis]]
+            copied *= max(highest - lowest, 0) + axis * ROW_OVERHEAD
+        reads, copies = reads + read, copies + copied
     taps.starts[slot] = tap
+    return reads, copies
 
 
 @helper
@@ -140,10 +142,11 @@ def _band(rule: Rule, along: Axis, bin_start: Real) -> tuple[int, int]:
 
 
 @inlined
-def _sampled(rule: Rule, along: Axis, bin_start: Real, cell: Real) -> tuple[Real, Real, Real]:
-    """A cell's weight in a bin, and its derivatives by the bin's position and by the bin's size."""
+def _sampled(rule: Rule, along: Axis, bin_start: Real, cell: Real) -> tuple[Real, Real, Real, int]:
+    """A cell's weight in a bin, its derivatives by the bin's position and size, and the next cell that may have one."""
     zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
     number = weight = by_shift = by_size = cell * zero
+    following = along.length if rule.samples else cell + one
     if not rule.samples:
         before = (cell - one - bin_start) * (along.samples / along.bin_size) - half
         number = min(np.floor(before), along.samples - one) if before > 0 else zero
@@ -153,6 +156,8 @@ def _sampled(rule: Rule, along: Axis, bin_start: Real, cell: Real) -> tuple[Real
         position = _sample(along, bin_start, number)
         inside = min(max(position, zero), along.length - one)
         below = np.floor(inside)
+        if below >= cell:
+            following = min(following, max(below, cell + one))
         if -1 <= position <= along.length and below <= cell <= below + one:
             weight += one - (inside - below) if cell == below else inside - below
             if 0 <= position < along.length - one:
@@ -160,7 +165,7 @@ def _sampled(rule: Rule, along: Axis, bin_start: Real, cell: Real) -> tuple[Real
                 by_shift += slope
                 by_size += slope * (number + half) / along.samples
         number += one
-    return weight / along.samples, by_shift / along.samples, by_size / along.samples
+    return weight / along.samples, by_shift / along.samples, by_size / along.samples, int(following)
 
 
 @inlined

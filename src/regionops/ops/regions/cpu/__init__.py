@@ -19,7 +19,7 @@ from regionops.runtime.cpu.slabs import Slab, Window
 from regionops.runtime.spec import ceil_divide
 
 # Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
-_ROW_OVERHEAD = 16
+ROW_OVERHEAD = 16
 # In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
 _SMALLEST_SLAB = 2048
 # What all slabs together may take, however small the maps are.
@@ -36,10 +36,13 @@ class Regions(NamedTuple):
     def empty(cls, count: int) -> "Regions":
         return cls(np.empty(count, np.int32), np.zeros((count, 2, 2), np.int32))
 
+    def order(self) -> HostArray:
+        """The boxes' numbers, sorted by image and top row, so that a slab moves down the map only once."""
+        return np.lexsort((self.reach[:, 0, 0], self.images))
+
 
 class Groups(NamedTuple):
     order: HostArray
-    """The boxes' numbers, sorted by image and top row, so that a slab moves down the map only once."""
     reach: HostArray
     table: HostArray
     """One row a group: its image, where it starts and stops in `order`, its window, and its slab's capacity."""
@@ -53,17 +56,18 @@ def run_jobs(
     work: Callable[..., None],
     thread_count: int,
     regions: Regions,
+    order: HostArray,
     maps: HostArray,
     tiles: HostArray,
     *arguments: Any,
     writes_maps: bool = False,
     extra_tiles: tuple[type, ...] = (),
-    only: HostArray | None = None,
 ) -> None:
     """Call `work(first, last, groups, lanes, space, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
 
     `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `space` has room for any group's slab, and
-    starts as zeros if the jobs write the maps. Each tile has room for one box's bins. `only` flags the boxes to take.
+    starts as zeros if the jobs write the maps. Each tile has room for one box's bins.
+    `order` is `regions.order()`, or the part of it to take.
     """
     dtype: Any = np.float64 if maps.dtype == np.float64 else np.float32
     lanes = slabs.lanes_for(maps.shape[1], np.dtype(dtype).itemsize)
@@ -72,9 +76,6 @@ def run_jobs(
     if thread_count > 1:
         sides = regions.reach[:, :, 1] - regions.reach[:, :, 0]
         covered += int(sides[:, 0].astype(np.int64) @ sides[:, 1]) * maps.shape[1]
-    order = np.lexsort((regions.reach[:, 0, 0], regions.images))
-    if only is not None:
-        order = order[only[order]]
     thread_count = threads.worth_using(thread_count, len(order) * math.prod(tiles.shape[1:]) + covered)
     pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
@@ -201,7 +202,7 @@ def _window(groups: Groups, start: int, stop: int) -> Window:
 
 @helper
 def _copy_cost(window: Window) -> int:
-    return window.rows * (window.columns + _ROW_OVERHEAD)
+    return window.rows * (window.columns + ROW_OVERHEAD)
 
 
 @helper
