@@ -23,7 +23,7 @@ POOLINGS = [
     regionops.ps_roi_pool,
     regionops.ps_roi_align,
     lambda maps, boxes, size: regionops.deform_ps_roi_pool(maps, boxes, None, size),
-    lambda maps, boxes, size: regionops.multiscale_roi_align([maps, maps], boxes, size, (1, 0.5)),
+    lambda maps, boxes, size: regionops.multiscale_roi_align([maps, maps], boxes, size, (1, 0.5), -1),
 ]
 
 
