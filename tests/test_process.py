@@ -94,6 +94,47 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(fresh_
     assert fresh_process(script) == "7"
 
 
+def test_a_fork_waits_for_a_compilation_that_logs(fresh_process):
+    script = """
+        import os, signal, threading, time
+        from regionops.runtime.loading import undisturbed
+        import logging
+
+        def compile_slowly():
+            with undisturbed():
+                started.set()
+                time.sleep(0.3)
+                logging.getLogger("regionops.compile").info("compiling")
+
+        signal.alarm(20)
+        started = threading.Event()
+        threading.Thread(target=compile_slowly).start()
+        started.wait()
+        if not os.fork():
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert fresh_process(script) == "7"
+
+
+def test_a_child_that_is_forked_while_another_thread_waits_for_a_kernel_can_load_it(fresh_process):
+    script = """
+        import os, signal, threading, time
+        from regionops.ops.roi_pool.api import ROI_POOL
+        from regionops.runtime.loading import undisturbed
+
+        with undisturbed():
+            threading.Thread(target=lambda: ROI_POOL.forward.portable).start()
+            time.sleep(0.3)
+            child = os.fork()
+        if not child:
+            signal.alarm(20)
+            os._exit(7 * callable(ROI_POOL.forward.portable))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert fresh_process(script) == "7"
+
+
 def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     cache = {"REGIONOPS_CACHE_DIR": str(tmp_path)}
     cold = at_once(lambda _: fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines(), 2)

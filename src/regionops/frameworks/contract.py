@@ -3,11 +3,10 @@
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 from regionops.frameworks.demands import Demand
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import loaded_once
 from regionops.runtime.spec import Spec, Specs
 
 Array = Any
@@ -59,19 +58,19 @@ class Kernel:
             return (*self.per_level, *self.arrays)
         return (*(f"{name}[{level}]" for level in range(levels) for name in self.per_level), *self.arrays)
 
-    @cached_property
+    @loaded_once
     def cpu(self) -> Callable[..., None]:
         return self._load("cpu")
 
-    @cached_property
+    @loaded_once
     def cuda(self) -> Callable[..., None]:
         return self._load("cuda")
 
-    @cached_property
+    @loaded_once
     def portable(self) -> Callable[..., tuple[Array, ...]]:
         return self._load("portable")
 
-    @cached_property
+    @loaded_once
     def onnx(self) -> Callable[..., tuple[Array, ...]] | None:
         """`onnx.function(options, graph, *arrays) -> results`, if ONNX's standard operators can express the kernel."""
         module = f"{self.package}.onnx"
@@ -79,15 +78,14 @@ class Kernel:
             return None
         return getattr(importlib.import_module(module), self.function, None)
 
-    @cached_property
+    @loaded_once
     def sizes(self) -> Callable[..., Iterable[Demand]]:
         """Only forward kernels have this. See `demands.py`."""
         return self._load("sizes")
 
     def _load(self, module: str) -> Callable[..., Any]:
         # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.
-        with undisturbed():
-            function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
+        function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
         return function
 
 

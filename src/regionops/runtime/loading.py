@@ -1,10 +1,14 @@
 """Imports and compilations, which Ctrl-C, a fork or another thread can leave broken for the rest of the process."""
 
 import contextlib
+import logging  # noqa: F401  (for the order of the fork handlers, below)
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar, cast
+
+Value = TypeVar("Value")
 
 _lock = threading.RLock()
 
@@ -14,6 +18,20 @@ def undisturbed() -> Iterator[None]:
     """One thread at a time: two that import a package by way of different submodules can deadlock."""
     with _ctrl_c_deferred(), _lock:
         yield
+
+
+class loaded_once(Generic[Value]):
+    """A cached property that imports. Python 3.11's holds a lock of its own, which a forked child could inherit."""
+
+    def __init__(self, load: Callable[[Any], Value]) -> None:
+        self._load, self.__doc__ = load, load.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        if instance is None:
+            return cast(Value, self)
+        with undisturbed():
+            value = vars(instance)[self._load.__name__] = self._load(instance)
+        return value
 
 
 @contextlib.contextmanager
@@ -40,5 +58,6 @@ def _ctrl_c_deferred() -> Iterator[None]:
 
 
 if hasattr(os, "register_at_fork"):
-    # A child forked in the meantime would inherit locks that nobody will ever release.
+    # A child forked in the meantime would inherit locks that nobody will ever release. The handler that is
+    # registered last runs first, so a fork waits for this lock before it takes logging's, which a compilation needs.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
