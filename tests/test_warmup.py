@@ -1,6 +1,8 @@
 """`regionops warmup` compiles what real calls then look for."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -129,6 +131,27 @@ def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
     assert main(["warmup", *arguments.split()]) == 1
     out, error = capsys.readouterr()
     assert not out and error.startswith(f"regionops warmup: {message}") and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+def test_the_workers_end_with_the_command(tmp_path, number, status):
+    command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "deform_conv2d", "--device", "cpu"]
+    environment = os.environ | {"REGIONOPS_CACHE_DIR": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            next(line for line in process.stdout if line.startswith(b"[1/2]"))
+            process.send_signal(number)
+            process.communicate(timeout=10)  # the workers hold the pipe too
+            assert process.returncode == status
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_the_usage_names_the_operators_before_the_options_that_would_swallow_them(capsys):
+    with pytest.raises(SystemExit):
+        main(["warmup", "--help"])
+    assert "regionops warmup [OPERATOR ...] [options]" in capsys.readouterr().out
 
 
 def test_the_drivers_gpus_are_those_of_pytorch():

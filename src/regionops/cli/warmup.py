@@ -1,14 +1,19 @@
 """Compile the kernels of the usual calls into the cache, as for a container image. This needs no GPU."""
 
 import argparse
+import contextlib
 import itertools
 import multiprocessing
+import os
 import re
 import signal
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
 
 from regionops.cli.errors import CommandError, one_line
 from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
@@ -26,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help = f"{help} (default: {' '.join(map(str, default))})"
         parser.add_argument(flag, nargs="+", type=kind, default=default, metavar=metavar, help=help)
 
+    # By itself argparse would show the operators last, where an option takes them for more of its own values.
+    parser.usage = "%(prog)s [OPERATOR ...] [options]"
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help=f"of {', '.join(OPERATORS)} (default: all)")
     parser.add_argument("--device", nargs="+", help="cpu, or a kind of GPU such as sm_90 (default: this machine's)")
     add("--dtype", ["float32"], "TYPE", f"of {', '.join(FLOAT_TYPES)}")
@@ -41,22 +48,39 @@ def run(arguments: argparse.Namespace) -> int:
     jobs = list(itertools.product(capabilities, operators))
     processes, start = min(threads.default_count(), _MOST_PROCESSES, len(jobs)), time.monotonic()
     print(f"Compiling for {', '.join(capabilities)} into {cache.folder()}", flush=True)
-    # Ctrl-C reaches the workers too, and ends them without a word.
-    pool = ProcessPoolExecutor(
-        processes, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
-    )
-    try:
+    with _workers(processes) as pool:
         labels = {
             pool.submit(_rehearse_all, operator, settings, capabilities[device]): f"{operator} for {device}"
             for device, operator in jobs
         }
         for number, job in enumerate(as_completed(labels), 1):
-            if error := job.exception():
+            error = job.exception()
+            if isinstance(error, BrokenProcessPool):  # all unfinished jobs get it, so it says nothing of this one
+                raise CommandError(
+                    "a compiler crashed; check that --device names a real GPU, or save memory with OMP_NUM_THREADS=1"
+                )
+            if error:
                 raise CommandError(f"cannot compile {labels[job]}: {one_line(error)}")
             print(f"[{number}/{len(jobs)}] {labels[job]}, after {time.monotonic() - start:.0f} s", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
     return 0
+
+
+@contextlib.contextmanager
+def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    """They end with the block, or with this process if it is killed. A plain pool's would then wait for ever."""
+    context = multiprocessing.get_context("spawn")
+    lifeline, own_end = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(count, context, _start_worker, (lifeline,)) as pool, lifeline, own_end:
+        yield pool
+
+
+def _start_worker(lifeline: Connection) -> None:
+    def exit_when_cut() -> None:
+        lifeline.poll(None)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and each would print a traceback
+    threading.Thread(target=exit_when_cut, daemon=True).start()
 
 
 def _rehearse_all(operator: str, settings: Sequence[Setting], capability: int | None) -> None:
