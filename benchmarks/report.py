@@ -67,12 +67,18 @@ def chart(results: Sequence[Result], title: str, path: Path) -> None:
     figure = Figure((9, 1.3 + 0.32 * len(compared)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{result.operator}, {result.workload}, {result.passes} ({result.variant})" for result in compared]
-    bars = axes.barh(labels, [*map(speed_up, compared)], color="#2a7ab0")
-    rivals = [min(result.peer_seconds, key=result.peer_seconds.__getitem__) for result in compared]
-    axes.bar_label(bars, [f"{speed_up(r):.1f}× {rival}" for r, rival in zip(compared, rivals, strict=True)], padding=3)
+    # Bars start at the peer's speed, so that a loss points the other way.
+    axes.barh(labels, [speed_up(result) - 1 for result in compared], left=1, color="#2a7ab0")
+    for row, result in enumerate(compared):
+        rival = min(result.peer_seconds, key=result.peer_seconds.__getitem__)
+        axes.text(1.08 * max(speed_up(result), 1), row, f"{speed_up(result):.1f}× {rival}", va="center")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.tick_params(which="minor", labelbottom=False)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.42, y=0.02)
+    axes.use_sticky_edges = False
+    axes.margins(y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Speed, as a multiple of the fastest peer's")
     figure.suptitle(title)
