@@ -52,6 +52,7 @@ def row_of(slab: Slab, row: int) -> Pointer:
     return advance(slab.data, (line * slab.window.columns - slab.window.left) * slab.lanes)
 
 
+@unspecialised
 @helper
 def load_rows(maps: HostArray, slab: Slab, loaded: int, top: int, bottom: int) -> int:
     """Make a slab hold rows `top` to `bottom`. `top` may never fall. Returns the new `loaded`, which starts at 0."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
 from regionops.runtime.cpu import slabs, threads
-from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel
+from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.simd import address
 from regionops.runtime.cpu.slabs import Slab, Window
@@ -185,6 +185,7 @@ def _group_by_rows(images: HostArray, groups: Groups, shape: tuple[int, ...], pi
     return count, cells
 
 
+@unspecialised
 @helper
 def _window(groups: Groups, start: int, stop: int) -> Window:
     """The smallest window that holds every cell that these boxes read."""
@@ -205,6 +206,7 @@ def _copy_cost(window: Window) -> int:
     return window.rows * (window.columns + ROW_OVERHEAD)
 
 
+@unspecialised
 @helper
 def _set_group(groups: Groups, group: int, image: int, start: int, stop: int, window: Window) -> int:
     """Returns the cells in the group's slab, which holds the tallest box."""
