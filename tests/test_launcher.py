@@ -1,16 +1,22 @@
 """What the launcher hands to the CUDA driver, seen by a driver that only takes notes."""
 
 import ctypes
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
+import torch
 
+import regionops
+from regionops.frameworks.torch import execution
 from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
 
 KERNEL = SimpleNamespace(__module__=__name__, __name__="noted", arg_names=["pair", "factors", "size", "BLOCK"])
+DEVICE = SimpleNamespace(capability=90, context=ctypes.c_void_p(), load=lambda binary: "function")
 
 
 class Pair(NamedTuple):
@@ -35,8 +41,7 @@ def plan(size, block=8):
         recipe.launch(KERNEL, 5, Pair(given.part(2, 1), result), factors, size, warps=warps, BLOCK=block)
 
     spec = Spec((9, 4), "float32")
-    device = SimpleNamespace(capability=90, context=ctypes.c_void_p(), load=lambda binary: "function")
-    return launcher.Plan(Recipe(write, [(spec, (4, 1), True)], [spec]), device)
+    return launcher.Plan(Recipe(write, [(spec, (4, 1), True)], [spec]), DEVICE)
 
 
 def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch):
@@ -51,6 +56,40 @@ def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch)
     table = (ctypes.c_void_p * len(kinds)).from_address(places.value)
     values = [kind.from_address(place).value for kind, place in zip(kinds, table, strict=True)]
     assert values == [1024 + 32, 4096, 0.5, 2**40, 7, 0, 0]
+
+
+def test_a_device_has_the_capability_and_context_of_its_own_gpu(monkeypatch):
+    def answer(place, value):
+        place._obj.value = value
+
+    major, minor = 75, 76  # the attributes' numbers in cuda.h
+    attributes = {10: {major: 8, minor: 6}, 11: {major: 9, minor: 0}}
+    driver = SimpleNamespace(
+        cuInit=lambda _: 0,
+        cuDeviceGetCount=lambda place: answer(place, 2),
+        cuDeviceGet=lambda place, ordinal: answer(place, 10 + ordinal),
+        cuDeviceGetAttribute=lambda place, attribute, handle: answer(place, attributes[handle.value][attribute]),
+        cuDevicePrimaryCtxRetain=lambda place, handle: answer(place, 100 * handle.value),
+    )
+    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    assert launcher.capabilities() == [86, 90]
+    assert [(each.capability, each.context.value) for each in map(launcher.Device, (0, 1))] == [(86, 1000), (90, 1100)]
+
+
+def test_pytorch_plans_a_call_once_and_launches_it_each_time(compiled, monkeypatch):
+    launches = []
+    driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernel=lambda *arguments: launches.append(arguments))
+    device = Mock(return_value=DEVICE)
+    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    monkeypatch.setattr(launcher, "device", device)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 99, raising=False)
+    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "_compute_on_host", partial(execution._launch, index=0))
+    counts = []
+    for _ in range(2):
+        assert regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2).shape == (3, 4, 2, 2)
+        counts.append(len(launches))
+    assert 0 < 2 * counts[0] == counts[1] and device.call_count == 1
 
 
 def test_only_a_new_constant_compiles_again(compiled):
