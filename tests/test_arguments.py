@@ -185,3 +185,11 @@ def test_the_environment_sets_the_default_backend(operator, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", "fast")
     with pytest.raises(ValueError, match="REGIONOPS_BACKEND must be 'kernel' or 'portable', got 'fast'"):
         operator(MAPS, BOXES, 2)
+
+
+@pytest.mark.parametrize("images", [2, 300])
+def test_each_image_can_be_named_and_no_other(images):
+    maps = np.ones((images, 1, 2, 2), np.float32)
+    assert regionops.roi_align(maps, np.array([[-1, 0, 0, 1, 1], [images - 1, 0, 0, 1, 1]]), 1).sum() == 1
+    with pytest.raises(ValueError, match=f"one of the {images} images"):
+        regionops.roi_align(maps, np.array([[images, 0, 0, 1, 1]]), 1)

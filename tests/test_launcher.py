@@ -4,13 +4,14 @@ import ctypes
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import regionops
 from regionops.frameworks.torch import execution
+from regionops.ops.nms.kernels import NMS, NmsOptions
 from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
@@ -76,7 +77,9 @@ def test_a_device_has_the_capability_and_context_of_its_own_gpu(monkeypatch):
     assert [(each.capability, each.context.value) for each in map(launcher.Device, (0, 1))] == [(86, 1000), (90, 1100)]
 
 
-def test_pytorch_plans_a_call_once_and_launches_it_each_time(compiled, monkeypatch):
+@pytest.fixture
+def gpu(compiled, monkeypatch):
+    """Makes PyTorch's calls go to a driver that notes their launches."""
     launches = []
     driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernel=lambda *arguments: launches.append(arguments))
     device = Mock(return_value=DEVICE)
@@ -84,12 +87,40 @@ def test_pytorch_plans_a_call_once_and_launches_it_each_time(compiled, monkeypat
     monkeypatch.setattr(launcher, "device", device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 99, raising=False)
     monkeypatch.setattr(execution, "_plans", {})
-    monkeypatch.setattr(execution, "_compute_on_host", partial(execution._launch, index=0))
+    in_use = partial(patch.object, execution, "_compute_on_host", partial(execution._launch, index=0))
+    return SimpleNamespace(in_use=in_use, launches=launches, device=device)
+
+
+def test_pytorch_plans_a_call_once_and_launches_it_each_time(gpu):
     counts = []
     for _ in range(2):
-        assert regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2).shape == (3, 4, 2, 2)
-        counts.append(len(launches))
-    assert 0 < 2 * counts[0] == counts[1] and device.call_count == 1
+        with gpu.in_use():
+            assert regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2).shape == (3, 4, 2, 2)
+        counts.append(len(gpu.launches))
+    assert 0 < 2 * counts[0] == counts[1] and gpu.device.call_count == 1
+
+
+def test_calls_on_the_cpu_push_out_no_plan_of_a_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(execution, "_MAX_PLANS", 2)
+    for _ in range(2):
+        with gpu.in_use():
+            regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2)
+        for count in range(4, 8):
+            regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(count, 5), 2)
+    assert gpu.device.call_count == 1
+
+
+def test_one_plan_of_nms_serves_many_box_counts_but_no_wrong_shape(gpu):
+    options = NmsOptions(0.5, None, None, 0)
+
+    def launch(boxes, scores):
+        return execution._launch(NMS, options, (torch.ones(boxes), torch.ones(scores)), (), 0)
+
+    assert [len(launch((count, 4), (count,))[0]) for count in (3, 500)] == [3, 500]
+    assert gpu.device.call_count == 1
+    for shapes in ((3, 4), (4,)), ((3, 5), (3,)), ((3, 4), ()), ((), (3,)), ((0, 4), (3,)):
+        with pytest.raises(ValueError, match="must have shape"):
+            launch(*shapes)
 
 
 def test_only_a_new_constant_compiles_again(compiled):

@@ -7,17 +7,19 @@ from regionops.frameworks.base import Framework
 
 def framework_of(operator: str, argument: str, array: object) -> Framework:
     """The adapter for an array. A framework that nobody has imported cannot have made it, and stays unloaded."""
-    if "torch" in sys.modules and isinstance(array, _array_types("torch", "Tensor")):
+    if "torch" in sys.modules and isinstance(array, _array_type("torch", "Tensor")):
         # The one import that points upwards. torch.compile carries out an import while it traces, so the
         # operators get registered even when a compiled call is the first in the process.
         import regionops.torch
 
         return regionops.torch._FRAMEWORK
-    if "jax" in sys.modules and isinstance(array, _array_types("jax", "Array")):
+    if "jax" in sys.modules and isinstance(array, _array_type("jax", "Array")):
         from regionops.frameworks.jax import JAX
 
         return JAX
-    if "tensorflow" in sys.modules and isinstance(array, _array_types("tensorflow", "Tensor", "Variable")):
+    if "tensorflow" in sys.modules and isinstance(
+        array, (_array_type("tensorflow", "Tensor"), _array_type("tensorflow", "Variable"))
+    ):
         from regionops.frameworks.tensorflow import TENSORFLOW
 
         return TENSORFLOW
@@ -30,6 +32,6 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
     raise TypeError(f"{operator}: {argument} must be a NumPy, PyTorch, JAX or TensorFlow array, got {kind}")
 
 
-def _array_types(module: str, *names: str) -> tuple[type, ...]:
-    # A module that is blocked, or still being imported by another thread, lacks them.
-    return tuple([getattr(sys.modules[module], name, ()) for name in names])
+def _array_type(module: str, name: str) -> type | tuple[()]:
+    # A module that is blocked, or still being imported by another thread, lacks it.
+    return getattr(sys.modules[module], name, ())

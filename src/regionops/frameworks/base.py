@@ -185,10 +185,12 @@ def run_on_host(
     kernel: Kernel, options: Options, threads: int, arrays: Sequence[HostArray], results: Sequence[HostArray]
 ) -> None:
     """Fill freshly allocated results with the Numba kernels."""
+    has_work = False
     for result in results:
         memory.fault_in(result, threads)
-    if any(result.size for result in results):
-        kernel.cpu(options, threads, *map(memory.as_stored, arrays), *map(memory.as_stored, results))
+        has_work |= result.size > 0
+    if has_work:
+        kernel.cpu(options, threads, *map(memory.as_stored, (*arrays, *results)))
 
 
 def varying_length(operator: str, tools: str) -> TypeError:

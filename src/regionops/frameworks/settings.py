@@ -3,14 +3,18 @@
 import os
 import warnings
 
+# `os.environ.get` takes 0.8 µs to find that a variable is not set, and the dict behind it a twentieth of that.
+_VARIABLES = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _CHECK = map(os.environ.encodekey, ("REGIONOPS_BACKEND", "REGIONOPS_CHECK"))
+
 
 def resolve_backend(operator: str, backend: object) -> str:
     """`"kernel"`, `"portable"`, or `"auto"` for the kernels wherever they can run."""
     source = "backend"
     if backend is None:
-        source, backend = "REGIONOPS_BACKEND", os.environ.get("REGIONOPS_BACKEND")
-        if not backend:
+        if not _VARIABLES.get(_BACKEND):
             return "auto"
+        source, backend = "REGIONOPS_BACKEND", os.environ["REGIONOPS_BACKEND"]
     if not isinstance(backend, str) or backend not in ("kernel", "portable"):
         raise ValueError(f"{operator}: {source} must be 'kernel' or 'portable', got {backend!r}")
     return backend
@@ -18,7 +22,7 @@ def resolve_backend(operator: str, backend: object) -> str:
 
 def checks_on_device() -> bool:
     """Whether eager calls wait for a GPU in order to check values."""
-    return os.environ.get("REGIONOPS_CHECK") == "1"
+    return _CHECK in _VARIABLES and os.environ["REGIONOPS_CHECK"] == "1"
 
 
 def fall_back(operator: str, backend: str, reason: str, *, mendable: bool = False) -> None:

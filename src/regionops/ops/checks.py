@@ -30,6 +30,8 @@ def integer(operator: str, argument: str, value: Any) -> int:
 
 
 def number(operator: str, argument: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     if isinstance(value, int) and abs(value) >= 2**1023:
         raise ValueError(f"{operator}: {argument} must fit in a float, got an integer of {value.bit_length()} bits")
     if isinstance(value, (float, int)):
@@ -50,13 +52,19 @@ def positive_numbers(operator: str, argument: str, value: Any) -> tuple[float, .
 
 
 def flag(operator: str, argument: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
         raise TypeError(f"{operator}: {argument} must be True or False, got {value!r}")
     return bool(value)
 
 
 def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int]:
-    if isinstance(value, (int, str)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+    if type(value) is int:
+        return value, value
+    if type(value) is tuple and len(value) == 2:
+        height, width = value
+    elif isinstance(value, (int, str)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
         height = width = value
     elif len(value) == 2 and not isinstance(value, (set, frozenset, dict)):
         height, width = value

@@ -55,9 +55,10 @@ class TorchFramework(Framework):
         return [array[:length] for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:
-        if not (array.is_cpu or checks_on_device()) or not execution.is_plain_eager((array,)) or array.is_meta:
+        is_on_host = array.is_cpu
+        if not (is_on_host or checks_on_device()) or not execution.is_plain_eager((array,)):
             return None
-        if array.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not is_on_host and (array.is_meta or (array.is_cuda and torch.cuda.is_current_stream_capturing())):
             return None
         values: HostArray = array.numpy(force=True)
         return values

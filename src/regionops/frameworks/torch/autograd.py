@@ -91,7 +91,7 @@ def _run_stock(
 
 
 def _records_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def _detach_constants(operator: Operator, options: Options, tensors: Sequence[Tensor]) -> list[Tensor]:

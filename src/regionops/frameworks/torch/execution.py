@@ -1,11 +1,15 @@
 """Running a kernel on real tensors, on whatever device they are."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from regionops.frameworks.base import run_on_host
 from regionops.frameworks.contract import Kernel, Options
@@ -20,27 +24,31 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
 
+# In elements. NumPy makes a result and its view in 0.9 µs. PyTorch takes 2.1, but starts it on a cache line.
+_SMALL_RESULT = 8192
+
+# Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once. The CPU has
+# a table of its own, so that its plans never push out a GPU's, which take far longer to make.
+_plans: dict[object, Any] = {}
+_host_plans: dict[object, Any] = {}
+_MAX_PLANS = 2048
+
 
 def is_plain_eager(tensors: Sequence[Tensor]) -> bool:
     """Whether these are ordinary tensors and nothing is tracing, transforming or intercepting the call."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor) or tensor.is_neg():
+        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg():
             return False
     return True
 
 
 def spec_of(tensor: Tensor) -> Spec:
     """It names the memory format, for results that follow it. A gradient that does saves autograd a copy."""
-    strided = tensor.ndim == 4 and tensor.layout == torch.strided
-    channels_last = strided and bool(tensor.stride(1) == 1) and not tensor.is_contiguous()
-    return Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], channels_last)
+    shape = tuple(tensor.shape)
+    is_permuted = len(shape) == 4 and tensor.layout is torch.strided and not tensor.is_contiguous()
+    return Spec(shape, DTYPE_NAMES[tensor.dtype], is_permuted and bool(tensor.stride(1) == 1))
 
 
 def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Spec]:
@@ -100,84 +108,104 @@ def gpu_obstacle(index: int) -> str | None:
 
 
 def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
-    forms = [
-        (each.shape, each.stride(), each.dtype) if each.is_cpu and each.layout == torch.strided else None
-        for each in tensors
-    ]
-    key = (kernel, options, like, *forms)
-    allocations = _plans.get(key) or _remember(
-        key, [(spec.shape, spec.strides(), DTYPES[spec.dtype]) for spec in result_specs(kernel, options, tensors, like)]
+    form = [kernel, options, like]
+    for tensor in tensors:
+        is_ordinary = tensor.is_cpu and tensor.layout is torch.strided
+        form += (tensor.shape, tensor.stride(), tensor.dtype) if is_ordinary else (None,)
+    key = tuple(form)
+    allocators = _host_plans.get(key) or _remember(
+        _host_plans, key, [*map(_host_allocator, result_specs(kernel, options, tensors, like))]
     )
-    results = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in allocations]
-    run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], [*map(_view, results)])
+    results, views = [], []
+    for allocator in allocators:
+        result, view = allocator()
+        results.append(result)
+        views.append(view)
+    run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], views)
     return results
 
 
+def _host_allocator(spec: Spec) -> Callable[[], tuple[Tensor, HostArray]]:
+    """What makes a result and its view."""
+    shape, strides, dtype = spec.shape, spec.strides(), DTYPES[spec.dtype]
+
+    def by_pytorch() -> tuple[Tensor, HostArray]:
+        result = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        return result, _view(result)
+
+    def by_numpy() -> tuple[Tensor, HostArray]:
+        view = np.empty(shape, spec.dtype)
+        return torch.from_numpy(view), view
+
+    is_plain = dtype is not torch.bfloat16 and not spec.channels_last
+    return by_numpy if is_plain and 0 < math.prod(shape) <= _SMALL_RESULT else by_pytorch
+
+
 def _view(tensor: Tensor) -> HostArray:
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         tensor = tensor.detach().view(_BFLOAT16_STORAGE)
     return tensor.numpy(force=True)
 
 
 def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Sequence[Tensor]:
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    rows, shapes = _planned_shapes(kernel, tensors)
-    forms = [
-        (shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0)
-        for tensor, shape, address in zip(tensors, shapes, addresses, strict=True)
-    ]
-    key = (kernel, options, like, *forms)
-    plan, device, allocations, result_count = _plans.get(key) or _make_plan(key, kernel, options, tensors, like, index)
+    rows = _row_count(kernel, tensors)
+    form, addresses = [kernel, options, like], []
+    for tensor in tensors:
+        address = tensor.data_ptr()
+        shape = _with_spare_rows(kernel, rows, tensor) if rows else tensor.shape
+        form += shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0
+        addresses.append(address)
+    key = tuple(form)
+    plan, device, allocations, result_count = _plans.get(key) or _remember(
+        _plans, key, _make_plan(kernel, options, tensors, like, index)
+    )
     # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
-    made = [
-        torch.empty_strided((rows,) if shape is None else shape, strides, dtype=dtype, device=device)
-        for shape, strides, dtype in allocations
-    ]
-    addresses += [tensor.data_ptr() for tensor in made]
+    made = []
+    for size, strides, dtype in allocations:
+        tensor = torch.empty_strided((rows,) if size is None else size, strides, dtype=dtype, device=device)
+        made.append(tensor)
+        addresses.append(tensor.data_ptr())
     addresses.append(rows)
     plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
     return made[:result_count]
 
 
-def _planned_shapes(kernel: Kernel, tensors: Sequence[Tensor]) -> tuple[int, Sequence[tuple[int, ...]]]:
-    """For a kernel with a `row_step`, the number of rows and the shapes rounded up. Others get 0 and their own."""
-    shapes = [tensor.shape for tensor in tensors]
-    if not kernel.row_step or not all(shapes):
-        return 0, shapes
-    rows = shapes[0][0]
-    # Lengths that differ still do, and so find no plan that would let them past the checks.
-    spare = -rows % kernel.row_step
-    return rows, [(shape[0] + spare, *shape[1:]) for shape in shapes]
+def _row_count(kernel: Kernel, tensors: Sequence[Tensor]) -> int:
+    """The number of rows if the kernel is planned for a multiple of its `row_step`, and otherwise 0."""
+    if not kernel.row_step:
+        return 0
+    for tensor in tensors:
+        if tensor.ndim == 0:
+            return 0
+    return tensors[0].shape[0]
 
 
-# Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once.
-_plans: dict[object, Any] = {}
-_MAX_PLANS = 2048
+def _with_spare_rows(kernel: Kernel, rows: int, tensor: Tensor) -> tuple[int, ...]:
+    """Lengths that differ still do, and so find no plan that would let them past the checks."""
+    length, *others = tensor.shape
+    return length + -rows % kernel.row_step, *others
 
 
-def _make_plan(
-    key: object, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int
-) -> Any:
+def _make_plan(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Any:
     recipe = record(kernel, options, tensors, like)
     allocations = [
         (None if recipe.has_row_count(place) else spec.shape, spec.strides(), DTYPES[spec.dtype])
         for place, spec in enumerate(recipe.allocations)
     ]
-    plan = launcher.Plan(recipe, launcher.device(index))
-    return _remember(key, (plan, tensors[0].device, allocations, recipe.result_count))
+    return launcher.Plan(recipe, launcher.device(index)), tensors[0].device, allocations, recipe.result_count
 
 
-def _remember(key: object, entry: Any) -> Any:
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
-    _plans[key] = entry
-    return entry
+def _remember(plans: dict[object, Any], key: object, plan: Any) -> Any:
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
 
 
 def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Recipe:
     results, specs = result_specs(kernel, options, tensors, like), [*map(spec_of, tensors)]
-    rows, shapes = _planned_shapes(kernel, tensors)
-    if rows:
+    if rows := _row_count(kernel, tensors):
+        shapes = [_with_spare_rows(kernel, rows, tensor) for tensor in tensors]
         specs = [spec._replace(shape=shape) for spec, shape in zip(specs, shapes, strict=True)]
         results = kernel.results(options, *specs)
     arrays = [

@@ -1,5 +1,6 @@
 """The arguments that every pooling operator takes, checked and brought into one form."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -40,6 +41,7 @@ MAX_OUTPUT_SIDE = 4096
 MAX_IMAGES = 2**24  # float32 holds no larger image index
 
 _FEW_BOXES = 128  # are checked sooner by Python than by NumPy
+_FEW_IMAGES = 128
 
 
 class Pooling(Protocol):
@@ -81,8 +83,8 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
         return framework, _join(operator, framework, input, boxes, dtype)
     boxes = convert_boxes(operator, framework, boxes, dtype)
     values = framework.peek(boxes)
-    if values is not None and values.shape[1:] == (5,) and len(input.shape) == 4 and input.shape[0] is not None:
-        _check_image_indices(operator, values[:, 0], input.shape[0])
+    if values is not None and values.shape[1:] == (5,) and len(shape := input.shape) == 4 and shape[0] is not None:
+        _check_image_indices(operator, values[:, 0], shape[0])
     return framework, boxes
 
 
@@ -117,7 +119,7 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
 
 
 def _check_image_indices(operator: str, indices: Any, images: int) -> None:
-    if len(indices) <= _FEW_BOXES and all(PADDING <= each < images and each % 1 == 0 for each in {*indices.tolist()}):
+    if len(indices) <= _FEW_BOXES and _usual_indices(min(images, _FEW_IMAGES)).issuperset(indices.tolist()):
         return
     named = (indices >= PADDING) & (indices < images) & (indices == np.floor(indices))
     if not named.all():
@@ -126,6 +128,11 @@ def _check_image_indices(operator: str, indices: Any, images: int) -> None:
             f"{operator}: boxes[{row}, 0] must be the index of one of the {images} images, or -1 for padding, "
             f"got {indices[row]:g}"
         )
+
+
+@functools.cache
+def _usual_indices(images: int) -> frozenset[int]:
+    return frozenset(range(PADDING, images))
 
 
 def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec, argument: str = "input") -> Spec:

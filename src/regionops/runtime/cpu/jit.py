@@ -65,17 +65,16 @@ class kernel(Generic[Arguments, Result]):
 
     def __call__(self, *arguments: Arguments.args, **_: Arguments.kwargs) -> Result:
         variant = _variant(arguments)
-        if variant not in self._entry_points:
-            self._compile(variant, arguments)
-        return self._entry_points[variant](*arguments)
+        return (self._entry_points.get(variant) or self._compile(variant, arguments))(*arguments)
 
-    def _compile(self, variant: object, arguments: tuple[Any, ...]) -> None:
+    def _compile(self, variant: object, arguments: tuple[Any, ...]) -> Callable[..., Result]:
         # The threads of a first call all arrive here at once.
         with undisturbed():
             if variant not in self._entry_points:
                 dispatcher = numba.njit(**_OPTIONS)(self._function)
                 dispatcher._cache = _DiskCache(self._function)
                 self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
+        return self._entry_points[variant]
 
 
 def _variant(values: tuple[Any, ...]) -> object:
