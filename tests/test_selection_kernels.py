@@ -41,6 +41,22 @@ def test_the_grid_misses_no_overlap(threshold, monkeypatch):
         assert np.array_equal(*found), seed
 
 
+def test_the_grid_takes_classes_that_differ_only_in_their_upper_bits():
+    boxes, scores = clustered(0, 3000)
+    classes = np.arange(3000) % 3
+    wide = np.array([2**63 - 1, -(2**63), 2**63 - 2**32 - 1])[classes]
+    assert np.array_equal(*(regionops.batched_nms(boxes, scores, each, 0.5) for each in (classes, wide)))
+
+
+def test_fetching_ahead_changes_nothing():
+    """It starts at more boxes than the plain loop can take, so these are scenes side by side."""
+    boxes, scores = clustered(0, 2000, np.float64)
+    boxes, scenes = boxes.round(), np.arange(20)
+    tiled = (boxes + 10_000.0 * scenes[:, None, None]).reshape(-1, 4)
+    kept = regionops.nms(tiled, np.tile(scores, len(scenes)), 0.5)
+    assert sorted(kept) == sorted((reference.nms(boxes, scores, 0.5) + 2000 * scenes[:, None]).ravel())
+
+
 @pytest.mark.parametrize("threshold", [0.1, 0.5, 0.7, 0.9])
 def test_the_grid_reaches_the_farthest_and_the_most_unequal_pairs(threshold):
     """A box inside another and flush with its end, of just over the threshold's share of its length."""

@@ -65,18 +65,20 @@ def _select(
         passes = scores > rounded(options.score_threshold, scores.dtype)
         entrants = int(np.count_nonzero(passes, 1).max())
 
-    def visit(best: int) -> None:
-        order = rank(scores, best)
-        if passes is not None:
-            order[~np.take_along_axis(passes, order, 1)] = -1
-        if given is not None:
-            order[order >= given[:, None]] = -1
-        suppress(options, boxes, classes, order, indices, counts)
-
     # A small `max_output` is usually reached among the best few, and then the others need no sorting.
     limit = most_kept(options, entrants)
     if 4 * _VISITED_PER_KEPT * limit < entrants:
-        visit(_VISITED_PER_KEPT * limit)
+        suppress(options, boxes, classes, _order(scores, _VISITED_PER_KEPT * limit, passes, given), indices, counts)
         if counts.min() == limit:
             return
-    visit(entrants)
+    suppress(options, boxes, classes, _order(scores, entrants, passes, given), indices, counts)
+
+
+def _order(scores: HostArray, best: int, passes: HostArray | None, given: HostArray | None) -> HostArray:
+    """Each image's best boxes, with -1 for those that take no part."""
+    order = rank(scores, best)
+    if passes is not None:
+        order[~np.take_along_axis(passes, order, 1)] = -1
+    if given is not None:
+        order[order >= given[:, None]] = -1
+    return order

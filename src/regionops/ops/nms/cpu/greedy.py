@@ -10,27 +10,34 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from regionops.ops.nms.cpu import grid as grids
-from regionops.ops.nms.cpu.grid import Grid, Span
+from regionops.ops.nms.cpu import shelves as shelving
+from regionops.ops.nms.cpu.grid import Extents, Grid
 from regionops.ops.nms.cpu.overlap import Box, iou
-from regionops.ops.nms.cpu.shelves import LANES, Shelves, allocate, box_at, boxes_in, labels_in, lay_out, shelve
+from regionops.ops.nms.cpu.shelves import LANES, Shelves, boxes_in, is_standing, labels_in
 from regionops.ops.nms.kernels import NmsOptions, most_kept
 from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal
-from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 
-_FEWEST_FOR_GRID = 1000  # clustered boxes take as long either way
+_FEWEST_FOR_GRID = 200  # from 100 to 300 clustered boxes take as long either way
+_BOXES_PER_BUCKET = 2  # at the most. From 1 to 4 made no difference.
+_FEWEST_FOR_PREFETCH = 30_000  # whose shelves take about 2 MB
+_ROUND = 64  # places, each with a bit of one integer
 
 _NO_CLASSES = np.empty((0, 0), np.int64)
 
 
-class _Striker(NamedTuple):
-    box: Box
-    label: Any
-    has_label: bool
+class _Rule(NamedTuple):
     threshold: Any
     offset: Any
+    has_labels: bool
+
+
+class _Striker(NamedTuple):
+    box: Box
+    label: int
+    rule: _Rule
 
 
 def suppress(
@@ -44,16 +51,15 @@ def suppress(
     """NMS of the boxes that each row of `order` lists, in which -1 stands for none. `indices` is padded with -1."""
     total = order.shape[1]
     limit = most_kept(options, total)
-    threshold, offset = rounded(options.iou_threshold, boxes.dtype), boxes.dtype.type(options.pixel_offset)
+    rule = options.iou_threshold, options.pixel_offset
     classes = _NO_CLASSES if classes is None else classes.astype(np.int64, copy=False)
     # Boxes beyond the last one kept would be filed and struck in vain, so a start is made without them.
     length = 3 * limit
     while True:
         length = total if 3 * length > 2 * total else length
-        is_large = length >= _FEWEST_FOR_GRID
-        grid = grids.make_grid(float(threshold), options.pixel_offset, length) if is_large else grids.NO_GRID
-        scratch = allocate(length, grid, boxes.dtype)
-        fewest = _suppress(boxes, classes, order, length, limit, threshold, offset, grid, *scratch, indices, counts)
+        bucket_bits = (length // _BOXES_PER_BUCKET).bit_length() if length >= _FEWEST_FOR_GRID else 0
+        scratch = shelving.allocate(length, bucket_bits, boxes.dtype)
+        fewest = _suppress(boxes, classes, order, length, limit, *rule, bucket_bits, *scratch, indices, counts)
         if length == total or fewest == limit:
             return
         # Later boxes are kept at a falling rate.
@@ -67,9 +73,9 @@ def _suppress(
     order: HostArray,
     length: int,
     limit: int,
-    threshold: Any,
-    offset: Any,
-    grid: Grid,
+    iou_threshold: float,
+    pixel_offset: int,
+    bucket_bits: int,
     floats: HostArray,
     labels: HostArray,
     integers: HostArray,
@@ -77,30 +83,18 @@ def _suppress(
     counts: HostArray,
 ) -> int:
     """Visit the first `length` of each order, and return the least count."""
-    shelves = lay_out(length, floats, labels, integers)
-    loose, has_labels, fewest = 1 << grid.bucket_bits, len(classes) > 0, limit
+    shelves = shelving.lay_out(length, floats, labels, integers)
+    threshold, offset = boxes.dtype.type(iou_threshold), boxes.dtype.type(pixel_offset)
+    has_labels, fewest = len(classes) > 0, limit
     for image in range(len(order)):
-        levels = shelve(shelves, grid, boxes[image], classes, image, order[image, :length], threshold, offset)
         kept = 0
-        for place in range(length):
-            spot = shelves.spots[place]
-            if spot < 0 or shelves.struck[spot // LANES] >> spot % LANES & 1:
-                continue
-            if kept == limit:
-                break
-            indices[image, kept] = order[image, place]
-            kept += 1
-            if spot >= shelves.starts[loose + 1]:
-                continue
-            checkpoint()
-            box = box_at(shelves, spot)
-            across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
-            striker = _Striker(box, shelves.labels[spot] if has_labels else 0, has_labels, threshold, offset)
-            # With no box in the grid, those before this one have had their turn.
-            first = spot + 1 if shelves.starts[loose] == 0 else 0
-            if spot < shelves.starts[loose] and _strike_nearby(shelves, grid, levels, across, down, striker):
-                first = shelves.starts[loose]
-            _strike(shelves, first, shelves.starts[loose + 1], striker)
+        if length:
+            shelving.enqueue(shelves, boxes[image], classes, image, order[image])
+            grid = grids.make_grid(threshold, offset, *shelving.typical_size(shelves, offset), bucket_bits)
+            filed = shelving.choose_buckets(shelves, grid, threshold, offset)
+            shelving.shelve(shelves, 1 << bucket_bits, has_labels, offset)
+            rule = _Rule(threshold, offset, has_labels)
+            kept = _keep(shelves, grid, filed, rule, order[image], indices[image, :limit])
         counts[image], fewest = kept, min(fewest, kept)
         for slot in range(kept, indices.shape[1]):
             indices[image, slot] = -1
@@ -108,20 +102,61 @@ def _suppress(
 
 
 @inlined
-def _strike_nearby(
-    shelves: Shelves, grid: Grid, levels: tuple[int, int], across: Span, down: Span, striker: _Striker
-) -> bool:
+def _keep(
+    shelves: Shelves, grid: Grid, filed: tuple[Extents, Extents], rule: _Rule, order: HostArray, indices: HostArray
+) -> int:
+    """Fill `indices` for as long as there are boxes to keep, and return how many there were."""
+    first_loose, first_idle = shelves.starts[1 << grid.bucket_bits], shelves.starts[(1 << grid.bucket_bits) + 1]
+    kept = 0
+    for start in range(0, shelves.length, _ROUND):
+        standing = _standing(shelves, start, min(start + _ROUND, shelves.length))
+        while standing:
+            place, standing = start + np.int64(trailing_zeros(standing)), standing & standing - 1
+            spot = shelves.spots[place]
+            if not is_standing(shelves, spot):
+                continue
+            if kept == len(indices):
+                return kept
+            indices[np.uint64(kept)] = order[np.uint64(place)]
+            kept += 1
+            if spot >= first_idle:
+                continue
+            checkpoint()
+            striker = _Striker(shelving.queued_box(shelves, place, rule.offset), shelves.queued_labels[place], rule)
+            # With no box in the grid, those before this one have had their turn.
+            first = spot + 1 if first_loose == 0 else 0
+            if spot < first_loose and _strike_nearby(shelves, grid, filed, striker):
+                first = first_loose
+            if first < first_idle:
+                _strike(shelves, first, first_idle, striker)
+    return kept
+
+
+@inlined
+def _standing(shelves: Shelves, start: int, stop: int) -> int:
+    """A bit for each of these places that is not yet struck. A branch for each would often be mispredicted."""
+    standing = 0
+    for place in range(start, stop):
+        standing |= np.int64(is_standing(shelves, shelves.spots[place])) << place - start
+    coming = standing if shelves.length >= _FEWEST_FOR_PREFETCH else 0
+    while coming:
+        shelving.prefetch_block(shelves, shelves.spots[start + np.int64(trailing_zeros(coming))] // LANES)
+        coming &= coming - 1
+    return standing
+
+
+@inlined
+def _strike_nearby(shelves: Shelves, grid: Grid, filed: tuple[Extents, Extents], striker: _Striker) -> bool:
     """Strike in the grid's buckets. It gives up, and returns False, once reading them all would be quicker."""
     allowance = buckets = 1 << grid.bucket_bits
-    levels_across = levels[0] & grids.levels_near(grid, across)
-    while levels_across:
-        level_across, levels_across = trailing_zeros(levels_across), levels_across & levels_across - 1
-        column, columns = grids.cells_near(grid, across, level_across, False)
-        levels_down = levels[1] & grids.levels_near(grid, down)
-        while levels_down:
-            level_down, levels_down = trailing_zeros(levels_down), levels_down & levels_down - 1
-            top, rows = grids.cells_near(grid, down, level_down, True)
-            allowance -= rows * (columns + LANES)
+    box, offset = striker.box, striker.rule.offset
+    across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
+    widths, heights = grids.extents_near(grid, across, filed[0]), grids.extents_near(grid, down, filed[1])
+    for level_across in range(*grids.levels_of(grid.across, widths)):
+        column, columns = grids.cells_near(grid, grid.across, across, level_across, widths[1])
+        for level_down in range(*grids.levels_of(grid.down, heights)):
+            top, rows = grids.cells_near(grid, grid.down, down, level_down, heights[1])
+            allowance -= rows * (columns + LANES // _BOXES_PER_BUCKET)
             if allowance < 0:
                 return False
             for row in range(top, top + rows):
@@ -135,8 +170,9 @@ def _strike_nearby(
 @inlined
 def _strike(shelves: Shelves, first: int, stop: int, striker: _Striker) -> None:
     """The spots from `first` to `stop`, and the rest of their blocks."""
+    box, label, rule = striker
     for block in range(first // LANES, (stop + LANES - 1) // LANES):
-        lanes = lanes_above(iou(striker.box, boxes_in(shelves, block), striker.offset), striker.threshold)
-        if striker.has_label:
-            lanes &= lanes_equal(labels_in(shelves, block), striker.label)
+        lanes = lanes_above(iou(box, boxes_in(shelves, block), rule.offset), rule.threshold)
+        if rule.has_labels:
+            lanes &= lanes_equal(labels_in(shelves, block), label)
         shelves.struck[block] |= lanes

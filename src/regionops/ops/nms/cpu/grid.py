@@ -2,42 +2,37 @@
 
 An IoU above `t` means, on each axis, that the boxes' extents are within a factor `t` of each other, and that their
 centres are less than `(1 - t) / (2 + 2t)` times the sum of those extents apart. So each axis has *levels*, each for
-extents four times the last one's, and each level has *cells* in proportion. A class, two levels and a cell on the
-vertical axis make a *row*. It is hashed to a bucket, and its cells take the buckets from there on.
+extents 256 times the last one's, and each level has *cells* in proportion. One level is centred on the typical extent,
+and usually holds all boxes. A class, two levels and a cell on the vertical axis make a *row*. It is hashed to a bucket,
+and its cells take the buckets from there on.
 
 The bounds are widened beyond all rounding, and whatever else shares a bucket only costs time.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.runtime.cpu.arithmetic import to_bits
+from regionops.runtime.cpu.arithmetic import at_least, at_most, from_bits, to_bits
 from regionops.runtime.cpu.jit import inlined
 
-_LOWEST_OCTAVE = -40  # below it, areas may underflow
-_LEVELS = 50
-_LEVEL_STARTS = 2.0**_LOWEST_OCTAVE * 4.0 ** np.arange(_LEVELS + 1)
-_LEVEL_INVERSES = 1 / _LEVEL_STARTS
+_NARROWEST, _WIDEST = 2.0**-40, 2.0**60  # beyond them, areas may underflow or overflow
 _MARGIN = 2.0**-10
 _FARTHEST = 2.0**36  # in extents from the origin; beyond it, rounding moves a centre by more than the margin
 
-# A cell's size over the reach of its level's smallest box. Narrow cells are free, since neighbours are read as one.
-# From half to twice these, and with levels of one octave, 12,000 to 400,000 clustered boxes took no less time.
+_LEVEL_BITS = 55  # a float64's mantissa, and the three lowest bits of its exponent
+_HALF_A_LEVEL = 1 << _LEVEL_BITS - 1
+_ROUNDER = 1.5 * 2.0**52  # the bits of a sum with it count whole numbers
+
+# A cell's size over the reach of its level's middle box. Narrow cells are free, since neighbours are read as one.
+# From half to twice these, 1,000 to 100,000 clustered boxes took within a fifth of the same time.
 _CELL_WIDTH = 4
-_CELL_HEIGHT = 22
+_CELL_HEIGHT = 8
+_MOST_CELLS = 2**12  # in reach. With more, a box could lie too many cells from the origin for `_ROUNDER`.
 
 
-class Grid(NamedTuple):
-    narrowest: float
-    """The least extent that the bounds hold for. Infinite if there is no grid."""
-    least_ratio: float
-    most_ratio: float
-    reach: float
-    density: float
-    """One over the reach, within bounds."""
-    bucket_bits: int
+Extents = tuple[float, float]
+"""The least and the greatest on one axis."""
 
 
 class Span(NamedTuple):
@@ -47,17 +42,39 @@ class Span(NamedTuple):
     extent: float
 
 
-NO_GRID = Grid(math.inf, 0.0, 0.0, 0.0, 0.0, 0)
+class Axis(NamedTuple):
+    shift: int
+    """Added to an extent's bits, it makes the first of them the extent's level."""
+    fineness: float
+    """The cells in the extent of a level's middle box."""
 
 
-def make_grid(threshold: float, offset: int, boxes: int) -> Grid:
-    if threshold < 0:
-        return NO_GRID
-    ratio = min(threshold, 1.0) * (1 - _MARGIN)
+class Grid(NamedTuple):
+    narrowest: float
+    """The least extent that the bounds hold for. Infinite if there is no grid."""
+    least_ratio: float
+    most_ratio: float
+    reach: float
+    across: Axis
+    down: Axis
+    bucket_bits: int
+
+
+@inlined
+def make_grid(threshold: Any, offset: Any, typical_width: float, typical_height: float, bucket_bits: int) -> Grid:
+    """With no `bucket_bits` or a negative threshold, no box fits."""
+    ratio = at_least(at_most(np.float64(threshold), 1), 0) * (1 - _MARGIN)
     reach = (1 - ratio) / (2 + 2 * ratio) + _MARGIN
     # Adding the offset to a difference near -1 leaves few digits.
-    narrowest = _MARGIN if offset else 2.0**_LOWEST_OCTAVE
-    return Grid(narrowest, ratio, 1 / max(ratio, 2.0**-200), reach, 1 / max(reach, 0.02), (boxes | 1).bit_length())
+    narrowest = np.inf if threshold < 0 or bucket_bits == 0 else _MARGIN if offset else _NARROWEST
+    across, down = _axis(typical_width, reach, _CELL_WIDTH), _axis(typical_height, reach, _CELL_HEIGHT)
+    return Grid(narrowest, ratio, 1 / at_least(ratio, 2.0**-200), reach, across, down, bucket_bits)
+
+
+@inlined
+def _axis(typical: float, reach: float, cell_size: float) -> Axis:
+    shift = (_HALF_A_LEVEL - to_bits(typical)) & (2 * _HALF_A_LEVEL - 1)
+    return Axis(shift, 1 / (at_least(reach, 0.02) * cell_size))
 
 
 @inlined
@@ -66,53 +83,66 @@ def span_of(start: Any, end: Any, offset: Any) -> Span:
 
 
 @inlined
-def fits(grid: Grid, span: Span) -> bool:
-    in_range = (span.extent >= grid.narrowest) & (span.extent < _LEVEL_STARTS[_LEVELS])
-    return bool(in_range & (abs(span.centre) < _FARTHEST * span.extent))
-
-
-@inlined
-def level_of(extent: float) -> int:
-    """Out of range for an extent that does not fit."""
-    octave: int = (to_bits(extent) >> 52) - 1023
-    return (octave - _LOWEST_OCTAVE) >> 1
+def fits(grid: Grid, span: Span) -> Any:
+    return (span.extent >= grid.narrowest) & (span.extent < _WIDEST) & (abs(span.centre) < _FARTHEST * span.extent)
 
 
 @inlined
 def own_bucket(grid: Grid, label: int, across: Span, down: Span) -> int:
-    level_across, level_down = level_of(across.extent), level_of(down.extent)
-    column = math.floor(across.centre * _density(grid, level_across, False))
-    row = math.floor(down.centre * _density(grid, level_down, True))
+    """It has no branch and no 64-bit product, so that loops which call it become vectors."""
+    level_across, level_down = _level_of(grid.across, across.extent), _level_of(grid.down, down.extent)
+    column = _cell_of(across.centre, _density(grid.across, level_across))
+    row = _cell_of(down.centre, _density(grid.down, level_down))
     return (row_start(grid, label, level_across, level_down, row) + column) & ((1 << grid.bucket_bits) - 1)
 
 
 @inlined
-def levels_near(grid: Grid, span: Span) -> int:
-    """A bit for each."""
-    lowest = max(level_of(span.extent * grid.least_ratio), 0)
-    return (2 << min(level_of(span.extent * grid.most_ratio), _LEVELS - 1)) - (1 << lowest)
+def extents_near(grid: Grid, span: Span, filed: Extents) -> Extents:
+    """Those that a box could suppress, of those that are filed."""
+    return at_least(span.extent * grid.least_ratio, filed[0]), at_most(span.extent * grid.most_ratio, filed[1])
 
 
 @inlined
-def cells_near(grid: Grid, span: Span, level: int, is_down: bool) -> tuple[int, int]:
-    """The first, and how many. If those are far more than there are buckets, neither is exact."""
-    density = _density(grid, level, is_down)
-    reach = grid.reach * (span.extent + min(span.extent * grid.most_ratio, _LEVEL_STARTS[np.uint64(level + 1)]))
-    if reach * density > 2**30:
+def levels_of(axis: Axis, extents: Extents) -> tuple[int, int]:
+    """The first, and the one after the last."""
+    return _level_of(axis, extents[0]), _level_of(axis, extents[1]) + 1
+
+
+@inlined
+def cells_near(grid: Grid, axis: Axis, span: Span, level: int, greatest: float) -> tuple[int, int]:
+    """The first, and how many. If those are too many, it says far more than there are buckets."""
+    density, level_end = _density(axis, level), from_bits((level + 1 << _LEVEL_BITS) - axis.shift)
+    reach = grid.reach * (span.extent + at_most(greatest, level_end))
+    if reach * density > _MOST_CELLS:
         return 0, 2**30
-    first = math.floor((span.centre - reach) * density)
-    return first, math.floor((span.centre + reach) * density) - first + 1
+    first = _cell_of(span.centre - reach, density)
+    return first, _cell_of(span.centre + reach, density) - first + 1
 
 
 @inlined
 def row_start(grid: Grid, label: int, level_across: int, level_down: int, row: int) -> int:
     """Multiplicative hashing, with odd constants of no other significance."""
-    mixed = np.uint64(label * 0x2545F4914F6CDD1D + ((row * 64 + level_down) * 64 + level_across) * 0x3C79AC492BA7B653)
-    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x61C8864680B583EB)
-    return int(np.int64(mixed >> np.uint64(64 - grid.bucket_bits)))
+    levels = level_across * 256 + level_down
+    mixed = np.uint32(np.uint32(label ^ label >> 32) * 0x2545F491 + np.uint32(row) * 0x3C79AC49 + levels * 0x1B873593)
+    mixed = np.uint32(np.uint32(mixed ^ mixed >> 15) * 0x61C88647)
+    return int(np.int64(mixed) >> 32 - grid.bucket_bits)
 
 
 @inlined
-def _density(grid: Grid, level: int, is_down: bool) -> float:
-    inverse: float = _LEVEL_INVERSES[np.uint64(level)]
-    return grid.density * (1 / _CELL_HEIGHT if is_down else 1 / _CELL_WIDTH) * inverse
+def _level_of(axis: Axis, extent: float) -> int:
+    level: int = to_bits(extent) + axis.shift >> _LEVEL_BITS
+    return level
+
+
+@inlined
+def _density(axis: Axis, level: int) -> float:
+    """Cells to the unit. Negating a float's bits about those of 1 gives its inverse, to within an eighth."""
+    middle = (level << _LEVEL_BITS) + _HALF_A_LEVEL - axis.shift
+    density: float = axis.fineness * from_bits(2 * to_bits(1.0) - middle)
+    return density
+
+
+@inlined
+def _cell_of(position: float, density: float) -> int:
+    cell: int = to_bits(position * density + _ROUNDER)
+    return cell

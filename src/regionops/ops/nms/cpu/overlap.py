@@ -20,9 +20,14 @@ class Box(NamedTuple):
 @inlined
 def read_box(boxes: HostArray, index: int, offset: Any) -> Box:
     row = np.uint64(index)
-    x1, y1, x2, y2 = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
+    return make_box(boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3], offset)
+
+
+@inlined
+def make_box(x1: Any, y1: Any, x2: Any, y2: Any, offset: Any) -> Box:
+    """An area that is not finite becomes NaN."""
     area = (x2 - x1 + offset) * (y2 - y1 + offset)
-    return Box(x1, y1, x2, y2, area if abs(area) < np.inf else boxes.dtype.type(np.nan))
+    return Box(x1, y1, x2, y2, area + (area - area))
 
 
 @inlined
