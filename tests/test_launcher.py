@@ -30,8 +30,13 @@ def compiled(monkeypatch, tmp_path):
     launches = []
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(launcher, "_prepared", set())
     monkeypatch.setattr(compiler, "compile_with_triton", lambda launch, capability: launches.append(launch))
-    monkeypatch.setattr(compiler, "_binary", lambda launch, _: compiler.Binary("noted", b"", 32 * launch.warps, 48))
+    monkeypatch.setattr(
+        compiler,
+        "_binary",
+        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.warps, 48),
+    )
     return launches
 
 
@@ -129,6 +134,21 @@ def test_only_a_new_constant_compiles_again(compiled):
     assert len(compiled) == 2
     plan(7, block=16)
     assert len(compiled) == 4
+
+
+def test_every_way_through_the_choices_is_compiled_for_each_trait(compiled):
+    def prepare(trait):
+        def write(recipe, result):
+            block = 1 if recipe.either(True, trait) else 10 * trait + recipe.either(False)
+            recipe.launch(KERNEL, 1, result, 0, 0, warps=1 + recipe.either(False), BLOCK=block)
+
+        compiled.clear()
+        launcher.prepare(Recipe(write, [], [Spec((1,), "float32")]), 90)
+        return sorted((launch.forms[-1], launch.warps) for launch in compiled)
+
+    assert prepare(2) == [(block, warps) for block in (1, 20, 21) for warps in (1, 2)]
+    assert prepare(3) == [(block, warps) for block in (30, 31) for warps in (1, 2)]
+    assert prepare(2) == []
 
 
 def test_a_size_that_does_not_fit_is_refused(compiled):

@@ -285,7 +285,8 @@ def test_new_sizes_need_no_new_triton_kernel(monkeypatch):
 
     def record(kernel, options, backend, tensors, like):
         recipe = execution.record(kernel, options, tensors, like)
-        variants[-1].update(compiler._variant(each, 90) for each in recipe.launches + recipe.contrary().launches)
+        for each in recipe, *recipe.alternatives():
+            variants[-1].update(compiler._variant(launch, 90) for launch in each.launches)
         return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
     monkeypatch.setattr(execution, "execute", record)

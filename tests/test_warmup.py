@@ -80,8 +80,12 @@ def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, me
         results = recipe.allocations[: recipe.result_count]
         return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
 
-    monkeypatch.setattr(compiler, "built", lambda *_: None)
-    monkeypatch.setattr(compiler, "build", lambda *arguments: met.append(compiler._variant(*arguments)))
+    def build(*arguments):
+        met.append(compiler._variant(*arguments))
+        return met[-1]
+
+    monkeypatch.setattr(launcher, "_prepared", set())
+    monkeypatch.setattr(compiler, "build", build)
     monkeypatch.setattr(execution, "execute", record)
     setting = Setting(dtype, memory, 256, 7)
     rehearse(name, setting, 90)

@@ -32,24 +32,21 @@ class Binary(NamedTuple):
 _binaries: dict[object, Binary] = {}
 
 
-def built(launch: Launch, capability: int) -> Binary | None:
-    return _binaries.get(_variant(launch, capability))
-
-
 def build(launch: Launch, capability: int) -> Binary:
     """The launch's kernel for a GPU of this compute capability, such as 90."""
     variant = _variant(launch, capability)
-    if variant not in _binaries:
-        with undisturbed():
-            import triton
+    if binary := _binaries.get(variant):
+        return binary
+    with undisturbed():
+        import triton
 
-            name, key = launch.kernel.__name__, repr((variant, triton.__version__))
-            if payload := cache.load(name, key):
-                _binaries[variant] = pickle.loads(payload)
-            else:
-                cache.compilations.info("compiling %s for the GPU", name)
-                _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
-                cache.save(name, key, pickle.dumps(_binaries[variant]))
+        name, key = launch.kernel.__name__, repr((variant, triton.__version__))
+        if payload := cache.load(name, key):
+            _binaries[variant] = pickle.loads(payload)
+        else:
+            cache.compilations.info("compiling %s for the GPU", name)
+            _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
+            cache.save(name, key, pickle.dumps(_binaries[variant]))
     return _binaries[variant]
 
 

@@ -85,16 +85,19 @@ class Device:
 
 
 device = functools.cache(Device)
+_prepared: set[object] = set()
 
 
 def prepare(recipe: Recipe, capability: int) -> list[compiler.Binary]:
     """Compile the recipe's kernels, and with them those that other sizes would choose."""
-    binaries = [binary for launch in recipe.launches if (binary := compiler.built(launch, capability))]
-    if len(binaries) == len(recipe.launches):
-        return binaries
-    for launch in recipe.contrary().launches:
-        compiler.build(launch, capability)
-    return [compiler.build(launch, capability) for launch in recipe.launches]
+    binaries = [compiler.build(launch, capability) for launch in recipe.launches]
+    kind = frozenset(binaries), recipe.traits
+    if kind not in _prepared:
+        for other in recipe.alternatives():
+            for launch in other.launches:
+                compiler.build(launch, capability)
+        _prepared.add(kind)
+    return binaries
 
 
 class Plan:

@@ -6,7 +6,7 @@ the classes here are not frozen, which would double the cost of making them, but
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -113,13 +113,15 @@ class Recipe:
         results: Sequence[Spec],
         has_spare_rows: bool = False,
         *,
-        contrary: bool = False,
+        forced: tuple[bool, ...] = (),
     ) -> None:
         self.launches: list[Launch] = []
         self.result_count = len(results)
         self._has_spare_rows = has_spare_rows
         self._given = write, arrays, results, has_spare_rows
-        self._contrary = contrary
+        self.traits: tuple[int, ...] = ()
+        self._forced = forced
+        self._choices: list[bool] = []
         given = [*arrays, *[(spec, spec.strides(), True) for spec in results]]
         self._scratch_slot, self._scratch_bytes = len(given), 0
         buffers = [
@@ -163,13 +165,22 @@ class Recipe:
         """Whether this is a vector of results whose length is each call's own number of rows."""
         return self._has_spare_rows and allocation < self.result_count and bool(self.allocations[allocation].shape)
 
-    def either(self, choice: bool) -> bool:
-        """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call."""
-        return choice != self._contrary
+    def either(self, choice: bool, *traits: int) -> bool:
+        """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call.
 
-    def contrary(self) -> "Recipe":
-        """This recipe with its choices made the other way."""
-        return Recipe(*self._given, contrary=True)
+        `traits` are whatever one side may be compiled for and the other not.
+        """
+        self.traits += traits
+        place = len(self._choices)
+        self._choices.append(self._forced[place] if place < len(self._forced) else choice)
+        return self._choices[place]
+
+    def alternatives(self) -> Iterator["Recipe"]:
+        """This recipe with its choices made in every other way."""
+        for place in range(len(self._forced), len(self._choices)):
+            other = Recipe(*self._given, forced=(*self._choices[:place], not self._choices[place]))
+            yield other
+            yield from other.alternatives()
 
 
 def _flatten(arguments: tuple[Any, ...], forms: list[Any], parameters: list[Any]) -> None:

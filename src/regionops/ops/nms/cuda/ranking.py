@@ -57,7 +57,7 @@ def rank(recipe: Recipe, scores: Buffer, limit: int) -> Buffer:
     blocks = ceil_divide(total, _COUNTING_BLOCK)
     arguments: tuple[Any, ...] = as_grid(scores), merged, recipe.actual(total), blocks
     recipe.launch(rank_in_runs, images * blocks, *arguments, RUN=_FIRST_RUN, BLOCK=_COUNTING_BLOCK)
-    # Merging a single run only copies it, which is how the contrary recipe gets that kernel compiled.
+    # Merging a single run only copies it, which is how an alternative recipe gets that kernel compiled.
     goes_on = recipe.either(merged.runs > 1)
     while goes_on:
         source, merged = merged, allocate(min(merged.span * _RUNS_PER_MERGE, total))
