@@ -18,12 +18,23 @@ from regionops.frameworks.torch.namespace import DTYPES
 from regionops.runtime.cuda.recipe import Buffer, Constant, RowCount, Scalar, rebuilt
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
-# It multiplies exactly whatever precision is named, but does not know all the names.
-interpreter.interpreter_builder.options = replace(
-    interpreter.interpreter_builder.options,
-    sanitize_overflow=False,
-    allowed_dot_input_precisions=("tf32", "tf32x3", "bf16x6", "ieee"),
-)
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+
+
+def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpreter_builder.create_dot):
+    """The interpreter would read all bits of a float32, and those of a bfloat16 as an integer."""
+
+    def read(operand):
+        if operand.dtype.scalar == tl.bfloat16:
+            return interpreter.TensorHandle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if operand.dtype.scalar == tl.float32:
+            return interpreter.TensorHandle((operand.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
+        return operand
+
+    return multiply(read(left), read(right), *rest)
+
+
+interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
 
 NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 

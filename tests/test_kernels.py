@@ -28,8 +28,9 @@ def test_odd_shapes(engine, pooling, map_shape, output_size):
 
 @each_kernel
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
-def test_a_tile_finds_its_boxes_among_many(engine, pooling):
+def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
+    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 10**6)
     maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=530)
     if "interpreter" in engine.name:
         if pooling is not MAXIMUM:
@@ -183,7 +184,7 @@ def test_the_triton_kernels_compile(fresh_process, capability):
         print(*sorted(names))
     """)
     assert printed.split() == [
-        *("add_shares", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
+        *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
         *("fill_weights", "index_tiles", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
     ]
 

@@ -8,6 +8,7 @@ from regionops.ops.regions.cuda.arrays import (
     Maps,
     as_boxes,
     as_maps,
+    as_pooled,
     channels_first,
     element,
     for_gathering,
@@ -32,9 +33,10 @@ from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import next_power_of_two
 
-_SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4), Share(32, 2, 32, 4))
+_SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
 # Every bin is compared with every cell of its tile, so tiles are small.
-_TILING = Tiling(height=4, width=4, channels=32, bins=16, warps=4)
+_TILING = Tiling(height=4, width=4, channels=32, bins=8, warps=4, enough=3072)
+_STEPS = tl.constexpr(4)  # loaded together, since one step's loads would leave the memory idle
 
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
@@ -48,7 +50,8 @@ def forward_with_winners(
     (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], pooled)
     results = as_maps(pooled), as_maps(channels_first(winners, "NHWC") if winners else pooled)
     arguments = as_maps(maps), as_boxes(boxes, options.spatial_scale), *results
-    _SHARES.pick(maps, pooled).launch(recipe, take_maxima, pooled, *arguments, WITH_WINNERS=winners is not None)
+    share = _SHARES.pick_for_any_bins(recipe, maps, pooled)
+    share.launch(recipe, take_maxima, pooled, *arguments, WITH_WINNERS=winners is not None)
 
 
 def map_gradient(
@@ -61,9 +64,12 @@ def map_gradient(
     recipe.launch(
         fill_bands, count, bands, regions, images, height, width, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
     )
-    tiling = _TILING._replace(channels=min(next_power_of_two(channels), _TILING.channels))
-    arguments = as_maps(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(maps)
-    tiling.launch(recipe, reward_winners, [maps], gradient, bands, *arguments)
+    lanes = min(next_power_of_two(channels), _TILING.channels)
+    tiling = _TILING._replace(channels=lanes, bins=min(_TILING.bins * _TILING.channels // lanes, 32))
+    pyramid = [maps]
+    sums = tiling.sums_for(recipe, pyramid, gradient)
+    arguments = as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(sums[0])
+    tiling.launch(recipe, reward_winners, pyramid, sums, gradient, bands, *arguments)
 
 
 @jit
@@ -98,14 +104,16 @@ def take_maxima(
     best = tl.full((share.bins, share.groups, share.lanes), -INFINITY, box_top.dtype)
     winner = tl.broadcast_to(tl.where(filled, top * maps.width + left, -1), best.shape)
     row, column = top, left
-    for _ in range(tl.max(tl.where(filled, (bottom - top) * (right - left), 0))):
-        mask = filled & (row < bottom) & (channel < maps.channels)
-        values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
-        stays = (values <= best) | (best != best)  # so the first NaN wins
-        best, winner = tl.where(stays, best, values), tl.where(stays, winner, row * maps.width + column)
-        wraps = column + 1 == right
-        row, column = tl.where(wraps, row + 1, row), tl.where(wraps, left, column + 1)
-    store_bins(pooled, box, bin, channel, mark_broken(tl.where(filled, best, 0), image), bins)
+    for _ in range(0, tl.max(tl.where(filled, (bottom - top) * (right - left), 0)), share.unrolled):
+        for _step in tl.static_range(share.unrolled):
+            mask = filled & (row < bottom) & (channel < maps.channels)
+            values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
+            stays = (values <= best) | (best != best)  # so the first NaN wins
+            best, winner = tl.where(stays, best, values), tl.where(stays, winner, row * maps.width + column)
+            wraps = column + 1 == right
+            row, column = tl.where(wraps, row + 1, row), tl.where(wraps, left, column + 1)
+    empty = mark_broken(tl.zeros((), best.dtype), image)
+    store_bins(pooled, box, bin, channel, tl.where(filled, best, empty), bins)
     if WITH_WINNERS:
         store_bins(winners, box, bin, channel, winner, bins)
 
@@ -148,30 +156,45 @@ def reward_winners(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
-    image, tile_row, tile_column, channel = own_tile(
+    copy, tile_row, tile_column, channel = own_tile(
         tl.program_id(0), maps.images, index.tile_rows, index.tile_columns, BLOCK_CHANNELS
     )
     cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
     row = tile_row * TILE_HEIGHT + tl.arange(0, cells) // TILE_WIDTH
     column = tile_column * TILE_WIDTH + tl.arange(0, cells) % TILE_WIDTH
     cell = (row * maps.width + column)[None, :, None]
-    lane = channel[None, None, :]
 
     # Each place in a block of bins keeps sums of its own, so that threads exchange nothing until the end.
     dtype: tl.constexpr = tl.float64 if maps.data.dtype.element_ty == tl.float64 else tl.float32
     totals = tl.zeros((BLOCK_BINS, cells, BLOCK_CHANNELS), dtype)
-    span_start, span_stop = box_span(index, image)
+    image, span_start, span_stop = box_span(index, maps.images, 0, copy)
+    found = 0
     for first_box in range(span_start, span_stop, BLOCK_BOXES):
-        running_count, count = count_bins(index, image, tile_row, tile_column, first_box)
+        running_count, count = count_bins(index, image, tile_row, tile_column, first_box, span_stop)
+        found |= count
         for done in range(0, count, QUEUE):
             queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
-            for start in range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS):
-                exists, box, bin_row, bin_column = take_bins(queue, start, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
-                box, bin_row, bin_column = box[:, None, None], bin_row[:, None, None], bin_column[:, None, None]
-                mask = exists[:, None, None] & (lane < maps.channels)
-                winner = tl.load(element(winners, box, lane, bin_row, bin_column), mask, -1)
-                upstream = tl.load(element(gradient, box, lane, bin_row, bin_column), mask, 0).to(dtype)
-                totals = tl.where(winner == cell, totals + upstream, totals)
+            for start in range(0, tl.minimum(count - done, QUEUE), _STEPS * BLOCK_BINS):
+                loaded: tl.tuple = ()
+                for step in tl.static_range(_STEPS):
+                    taken = take_bins(queue, start + step * BLOCK_BINS, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
+                    loaded += (_load_bins(winners, gradient, taken, channel),)
+                for step in tl.static_range(_STEPS):
+                    winner, upstream = loaded[step]
+                    totals = tl.where(winner == cell, totals + upstream.to(dtype), totals)
 
+    total = tl.zeros((cells, BLOCK_CHANNELS), dtype)
+    if found:
+        total = tl.sum(totals, 0)
     mask = ((row < maps.height) & (column < maps.width))[:, None] & (channel < maps.channels)[None, :]
-    tl.store(element(maps, image, channel[None, :], row[:, None], column[:, None]), tl.sum(totals, 0), mask)
+    tl.store(element(maps, copy, channel[None, :], row[:, None], column[:, None]), total, mask)
+
+
+@jit
+def _load_bins(winners: Maps, gradient: Maps, taken: tl.tuple, channel: tl.tensor) -> tl.tuple:
+    """Their winners and upstream gradients, as `(bins, 1, channels)`."""
+    exists, box, row, column = [field[:, None, None] for field in taken]
+    lane = channel[None, None, :]
+    mask = exists & (lane < gradient.channels)
+    winner = tl.load(element(winners, box, lane, row, column), mask, -1)
+    return winner, tl.load(element(gradient, box, lane, row, column), mask, 0)

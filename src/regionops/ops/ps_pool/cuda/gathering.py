@@ -17,7 +17,9 @@ from regionops.ops.ps_pool.cuda.items import (
     as_items,
     as_offsets,
     count_classes,
+    count_patches,
     count_steps,
+    next_patch,
     offset_element,
     part_of,
     place_items,
@@ -207,16 +209,20 @@ def _gather(
     distances: tl.tuple = ()
     for distance in tl.static_range(share.patch):
         distances += (tl.full((), distance, tl.int32),)
-    rows, columns = tl.max(down.stop - down.first), tl.max(across.stop - across.first)
+    rows, columns = count_patches(rule, down, share.patch), count_patches(rule, across, share.patch)
     row_steps, column_steps = count_steps(rule, down, share.patch), count_steps(rule, across, share.patch)
 
     zeros = tl.zeros(corner.shape, down.share.dtype)
     total, by_y, by_x = zeros, zeros, zeros
-    for left in range(0, columns, share.patch):
+    left = tl.zeros_like(across.first) - share.patch
+    for patch_column in range(columns):
+        left = next_patch(rule, across, patch_column, left, share.patch)
         column_weights, column_slopes = weigh(rule, across, across.first + left, distances, column_steps)
         # Each strip of columns has sums of its own: one running sum of a million cells would lose two digits.
         strip, strip_by_y, strip_by_x = zeros, zeros, zeros
-        for top in range(0, rows, share.patch):
+        top = tl.zeros_like(down.first) - share.patch
+        for patch_row in range(rows):
+            top = next_patch(rule, down, patch_row, top, share.patch)
             row_weights, row_slopes = weigh(rule, down, down.first + top, distances, row_steps)
             for row in tl.static_range(share.patch):
                 places = corner + ((top + row) * maps.row_stride + left * maps.column_stride)

@@ -231,6 +231,27 @@ def _accepts(rule: Rule, position: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @jit
+def count_patches(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
+    """How many runs of `SPAN` cells it takes to cover all that an item reads."""
+    patches = tl.cdiv(tl.max(axis.stop - axis.first), SPAN)
+    if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
+        patches = tl.minimum(patches, rule.samples)
+    return patches
+
+
+@jit
+def next_patch(rule: Rule, axis: Axis, number: tl.tensor, previous: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """Where a run starts, counted from the band's first cell. It skips the gaps between samples that lie far apart."""
+    start = previous + SPAN
+    if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
+        rank = tl.where(axis.size < 0, rule.samples - 1 - number, number)
+        position = _sample(rule, axis.start, axis.size, axis.samples, rank)
+        cell = tl.where(position > 0, tl.minimum(position, axis.length - 1), 0).to(tl.int32)
+        start = tl.maximum(start, cell - axis.first)
+    return start
+
+
+@jit
 def count_steps(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
     """How many of an item's samples can weigh on `SPAN` adjacent cells.
 

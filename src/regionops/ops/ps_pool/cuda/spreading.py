@@ -1,11 +1,8 @@
 """The maps' gradient: each tile multiplies its items' weights by their upstream gradients, on tensor cores.
 
 A small map has too few tiles to fill the GPU, and offsets may send all items to one of them. So a long list of items
-is cut into slices, whose sums are added afterwards. The cuts depend on shapes alone.
+is cut into slices.
 """
-
-import math
-from dataclasses import replace
 
 import triton.language as tl
 
@@ -16,7 +13,9 @@ from regionops.ops.ps_pool.cuda.marks import WORD, Marks, count_bits, find_bits,
 from regionops.ops.ps_pool.options import PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
+from regionops.runtime.cuda.products import multiply_parts, split, transposed
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
+from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ceil_divide
 
 
@@ -29,7 +28,7 @@ def deformed_map_gradient(
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     rule, items = options.rule(), as_items(options, boxes, offset, maps)
-    images, channels, height, width = maps.shape
+    images, channels, _, _ = maps.shape
     planes = count_classes(options, offset) * rule.group_rows * rule.group_columns
     tiling = _tiling(channels // planes, maps.dtype)
     marks = mark(recipe, rule, items, planes, tiling.height, tiling.width)
@@ -37,22 +36,19 @@ def deformed_map_gradient(
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
     most_slices = max(marks.words * WORD.value // blocks.SHORTEST_SLICE, 1)
     slices = min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), most_slices)
-    sums = maps
-    if recipe.either(slices > 1):
-        shape = slices * images, channels, height, width
-        sums = replace(recipe.allocate(shape, boxes.dtype), strides=maps.strides)
-    arguments = as_constants(tiling), marks, as_constants(rule), items, slices, as_maps(gradient)
+    sums = allocate_sums(recipe, maps, slices) if recipe.either(slices > 1) else maps
+    run = marks.tile_columns if recipe.either(programs > blocks.MOST_PROGRAMS) else None
+    arguments = as_constants(tiling), marks, as_constants(rule), items, slices, run or Constant(1), as_maps(gradient)
     recipe.launch(
         spread_items,
-        slices * programs,
+        slices * programs // (run or 1),
         *arguments,
         *split_positions(rule, sums),
         warps=tiling.warps,
         registers=tiling.registers,
     )
     if sums is not maps:
-        size, block = math.prod(maps.shape), blocks.SUM_BLOCK
-        recipe.launch(add_slices, ceil_divide(size, block), sums, slices, Scalar(size, "int64"), maps, BLOCK=block)
+        add_up(recipe, sums, maps)
 
 
 def _tiling(class_channels: int, dtype: str) -> Tiling:
@@ -68,16 +64,35 @@ def spread_items(
     rule: Rule,
     items: Items,
     slices: tl.tensor,
+    run: tl.tensor,
     gradient: Maps,
     sums: Maps,
     position_stride: tl.tensor,
 ) -> None:
-    """One program sums one slice of one plane's items, for one tile and some channels."""
-    positions: tl.constexpr = rule.group_rows * rule.group_columns
-    rest, tile_column = _divide(tl.program_id(0), marks.tile_columns)
+    """One program sums one slice of one plane's items, for some channels and one tile or a whole row of them."""
+    rest, first_column = _divide(tl.program_id(0), marks.tile_columns // run)
     rest, tile_row = _divide(rest, marks.tile_rows)
     rest, copy = _divide(rest, sums.images)
-    block, plane = _divide(rest, items.classes * positions)
+    block, plane = _divide(rest, items.classes * (rule.group_rows * rule.group_columns))
+    for step in range(run):
+        tile = copy, plane, block, tile_row, first_column + step
+        _spread_tile(tiling, marks, rule, items, slices, gradient, sums, position_stride, tile)
+
+
+@jit
+def _spread_tile(
+    tiling: Tiling,
+    marks: Marks,
+    rule: Rule,
+    items: Items,
+    slices: tl.tensor,
+    gradient: Maps,
+    sums: Maps,
+    position_stride: tl.tensor,
+    tile: tl.tuple,
+) -> None:
+    positions: tl.constexpr = rule.group_rows * rule.group_columns
+    copy, plane, block, tile_row, tile_column = tile
     slice, image = _divide(copy, items.images)  # `sums` has a copy of each image for each slice
     top, left = tile_row * tiling.height, tile_column * tiling.width
     first_channel = plane // positions * items.class_channels + block * tiling.channels
@@ -107,9 +122,9 @@ def spread_items(
             row_weights = _weights(rule, down, top, tiling.height)
             column_weights = _weights(rule, across, left, tiling.width)
             if tiling.rows_with_channels:
-                total = _multiply_add(_outer(row_weights, upstream), column_weights, total)
+                total = multiply_parts(split(_outer(row_weights, upstream)), transposed(split(column_weights)), total)
             else:
-                total = _multiply_add(_outer(row_weights, column_weights), upstream, total)
+                total = multiply_parts(split(_outer(row_weights, column_weights)), transposed(split(upstream)), total)
 
     first, second = tl.arange(0, total.shape[0])[:, None], tl.arange(0, total.shape[1])[None, :]
     if tiling.rows_with_channels:
@@ -119,16 +134,6 @@ def spread_items(
         cell_row, cell_column, own_lane = top + first // tiling.width, left + first % tiling.width, second
     places = element(sums, copy, first_channel + own_lane, cell_row, cell_column) + plane % positions * position_stride
     tl.store(places, total, (cell_row < items.height) & (cell_column < items.width) & (own_lane < channel_count))
-
-
-@jit
-def add_slices(sums: tl.tensor, slices: tl.tensor, size: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """The slices' sums are laid out as the result is, one after the other."""
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), sums.dtype.element_ty)
-    for slice in tl.range(slices, loop_unroll_factor=4):
-        total += tl.load(sums + slice * size + place, place < size)
-    tl.store(result + place, total, place < size)
 
 
 @jit
@@ -157,26 +162,3 @@ def _weights(rule: Rule, axis: Axis, origin: tl.tensor, SPAN: tl.constexpr) -> t
 def _outer(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """For each item, all products of one number from the left and one from the right."""
     return tl.reshape(left[:, None, :] * right[None, :, :], (left.shape[0] * right.shape[0], left.shape[1]))
-
-
-@jit
-def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Sum over the items. Three short products on tensor cores have the accuracy of one in float32.
-
-    Triton's own `tf32x3` tests every element for infinity, and doubles the instructions in a step.
-    """
-    if total.dtype == tl.float64:
-        total = tl.dot(left, tl.trans(right), total, input_precision="ieee", out_dtype=tl.float64)
-    else:
-        left_head, right_head = _head(left), _head(right)
-        product = tl.dot(left - left_head, tl.trans(right_head), input_precision="tf32")
-        product = tl.dot(left_head, tl.trans(right - right_head), product, input_precision="tf32")
-        # Tensor cores round their sums towards zero, so they never get the running total.
-        total += tl.dot(left_head, tl.trans(right_head), product, input_precision="tf32")
-    return total
-
-
-@jit
-def _head(value: tl.tensor) -> tl.tensor:
-    """A float32 rounded to the ten bits of fraction that tensor cores read."""
-    return (value.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)

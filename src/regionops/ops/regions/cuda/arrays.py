@@ -19,6 +19,7 @@ INFINITY = tl.constexpr(math.inf)
 # Elements in the widest load of the narrowest type.
 _WIDEST_VECTOR = 8
 _COPY_BLOCK = 64
+_THREADS = tl.constexpr(128)  # of most programs
 
 
 class Maps(NamedTuple):
@@ -80,6 +81,14 @@ def as_maps(buffer: Buffer) -> Maps:
     )
 
 
+def as_pooled(buffer: Buffer) -> Maps:
+    """Kernels are compiled for an output size. If its bins are dense, their strides become part of each instruction."""
+    maps, (_, channels, rows, columns) = as_maps(buffer), buffer.shape
+    if buffer.strides[1:] != (rows * columns, columns, 1) or channels * rows * columns >= 2**31:
+        return maps
+    return maps._replace(channel_stride=Constant(rows * columns), row_stride=Constant(columns))
+
+
 def as_boxes(buffer: Buffer, scale: float) -> Boxes:
     box_stride, column_stride = (Scalar(stride, "int64") for stride in buffer.strides)
     return Boxes(buffer, buffer.shape[0], box_stride, column_stride, Scalar(scale, buffer.dtype))
@@ -90,10 +99,11 @@ def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> 
 
     On an H100 a copy costs about as much for each cell as it saves for each bin, and in a half type half as much.
     """
-    count, _, bin_rows, bin_columns = pooled.shape
+    count, channels, bin_rows, bin_columns = pooled.shape
     cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
     worth = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
-    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(count * bin_rows * bin_columns * worth > cells):
+    pays = count * bin_rows * bin_columns * worth > cells
+    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(pays, channels):
         return list(pyramid)
     return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
 
@@ -135,8 +145,14 @@ def element_in(
     maps: tl.tuple, CHANNELS_LAST: tl.constexpr, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     """`element`, for anything with the data and strides of `Maps`. No constant survives being returned in a tuple."""
-    plane = maps.data + image * maps.image_stride + channel * maps.channel_stride
-    places = plane + (row * maps.row_stride + column * maps.column_stride)
+    cell = row * maps.row_stride + column * maps.column_stride
+    if CHANNELS_LAST or isinstance(maps.channel_stride, tl.tensor):
+        places = maps.data + image * maps.image_stride + channel * maps.channel_stride + cell
+    else:
+        # These bits tell one thread's channels apart. Added last, they become constant offsets from one pointer.
+        own: tl.constexpr = (channel.numel - 1) & -max(_THREADS // cell.numel, 1)
+        places = maps.data + image * maps.image_stride + (cell + (channel & ~own) * maps.channel_stride)
+        places += (channel & own) * maps.channel_stride
     # Triton deals out threads along the axis it believes densest, then the next, and its versions break ties
     # differently. Claiming pairs along the first axis settles that. No load gets wider, for lack of alignment.
     run: tl.constexpr = places.shape[len(places.shape) - 1] if CHANNELS_LAST else 1

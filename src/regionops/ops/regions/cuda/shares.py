@@ -4,6 +4,7 @@ Their tiles are `(bins, groups, lanes)`, and a block of channels is `groups * la
 bins, so each thread has all groups of one bin, and works out that bin's geometry once for all of them.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -13,6 +14,9 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
+# About the threads that an H100 holds. Ten boxes with bins of 700 cells then take `roi_pool` 80 µs rather than 600.
+_FEW_RESULTS = 2**18
+
 
 class Share(NamedTuple):
     """What one program takes of one box."""
@@ -21,6 +25,10 @@ class Share(NamedTuple):
     groups: int
     lanes: int
     warps: int
+    unrolled: int = 1
+    """Cells of a bin that are loaded together."""
+    registers: int = 0
+    """For a thread. Left to itself, the compiler saves a few by loading one cell after the other."""
 
     def launch(self, recipe: Recipe, kernel: Any, pooled: Buffer, *arguments: Any, **constants: Any) -> None:
         """Run `kernel(share, *arguments)` on all of `pooled`."""
@@ -31,9 +39,20 @@ class Share(NamedTuple):
             as_constants(self),
             *arguments,
             warps=self.warps,
+            registers=self.registers,
             BIN_ROWS=bin_rows,
             BIN_COLUMNS=bin_columns,
             **constants,
+        )
+
+    def fit(self, pooled: Buffer) -> "Share":
+        """This share, cut down if there are few bins or channels."""
+        _, channels, bin_rows, bin_columns = pooled.shape
+        bins = min(self.bins, next_power_of_two(bin_rows * bin_columns))
+        lanes = min(self.lanes, next_power_of_two(channels))
+        groups = min(self.groups, next_power_of_two(channels) // lanes)
+        return self._replace(
+            bins=bins, groups=groups, lanes=lanes, warps=min(self.warps, ceil_divide(bins * lanes, 32))
         )
 
     def programs_per_box(self, pooled: Buffer) -> int:
@@ -49,15 +68,18 @@ class Shares(NamedTuple):
     half_channels_last: Share
 
     def pick(self, maps: Buffer, pooled: Buffer) -> Share:
-        """The share for these maps, cut down if there are few bins or channels."""
+        """The share for these maps, cut down to the result."""
         share = self.planar
         if is_channels_last(maps):
             share = self.half_channels_last if ITEM_SIZES[maps.dtype] == 2 else self.channels_last
-        _, channels, bin_rows, bin_columns = pooled.shape
-        bins = min(share.bins, next_power_of_two(bin_rows * bin_columns))
-        lanes = min(share.lanes, next_power_of_two(channels))
-        groups = min(share.groups, next_power_of_two(channels) // lanes)
-        return Share(bins, groups, lanes, min(share.warps, ceil_divide(bins * lanes, 32)))
+        return share._replace(registers=0 if maps.dtype == "float64" else share.registers).fit(pooled)
+
+    def pick_for_any_bins(self, recipe: Recipe, maps: Buffer, pooled: Buffer) -> Share:
+        """For a kernel that reads all of a bin, however large. In a small call, each thread gets one result."""
+        if not recipe.either(math.prod(pooled.shape) < _FEW_RESULTS, pooled.shape[1]):
+            return self.pick(maps, pooled)
+        bins = min(4 if is_channels_last(maps) else 64, next_power_of_two(math.prod(pooled.shape[2:])))
+        return Share(bins, 1, 128 // bins, warps=4, unrolled=8).fit(pooled)
 
 
 @jit

@@ -3,6 +3,8 @@
 One program owns a tile and adds up its bins in a fixed order: by box, then by row, then by column. That needs no
 atomics and no zeroing, and gives the same bits every time. The bins are numbered through all boxes, so that a
 block of them is full however few each box has.
+
+A small map has too few tiles to fill the GPU, and all boxes may lie on one of them. Its boxes are cut into slices.
 """
 
 import math
@@ -12,7 +14,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ceil_divide
 
 # Boxes that a program looks through at a time.
@@ -21,6 +24,7 @@ BLOCK_BOXES = tl.constexpr(1 << _BOX_BITS.value)
 # Bins that one search finds.
 QUEUE = tl.constexpr(128)
 _RANGE_BLOCK = 128
+_SHORTEST_SLICE = 512  # bins. Even on one tile they take an H200 only 30 µs
 
 
 class Bands(NamedTuple):
@@ -49,6 +53,8 @@ class TileIndex(NamedTuple):
     tile_rows: Any
     tile_columns: Any
     """The most that a level has, like `tile_rows`."""
+    slices: Any
+    """Of each image's span."""
 
 
 class Tiling(NamedTuple):
@@ -60,12 +66,28 @@ class Tiling(NamedTuple):
     bins: int
     """Added up in one step."""
     warps: int
+    enough: int
+    """Programs. With half as many or fewer, the boxes are cut into slices."""
+
+    def sums_for(self, recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> Sequence[Buffer]:
+        """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
+        count, channels, bin_rows, bin_columns = pooled.shape
+        most = count * bin_rows * bin_columns // (pyramid[0].shape[0] * _SHORTEST_SLICE)
+        slices = max(min(self.enough // self._programs(pyramid, channels), most), 1)
+        return [allocate_sums(recipe, maps, slices) for maps in pyramid] if recipe.either(slices > 1) else pyramid
+
+    def _grids(self, pyramid: Sequence[Buffer]) -> list[tuple[int, int]]:
+        return [(ceil_divide(maps.shape[2], self.height), ceil_divide(maps.shape[3], self.width)) for maps in pyramid]
+
+    def _programs(self, pyramid: Sequence[Buffer], channels: int) -> int:
+        return pyramid[0].shape[0] * sum(map(math.prod, self._grids(pyramid))) * ceil_divide(channels, self.channels)
 
     def launch(
         self,
         recipe: Recipe,
         kernel: Any,
         pyramid: Sequence[Buffer],
+        sums: Sequence[Buffer],
         pooled: Buffer,
         bands: Bands,
         *arguments: Any,
@@ -73,11 +95,10 @@ class Tiling(NamedTuple):
     ) -> None:
         """Index the tiles of all levels, and run `kernel(index, *arguments)` on them."""
         batch, (count, channels, bin_rows, bin_columns) = pyramid[0].shape[0], pooled.shape
-        grids = [(ceil_divide(maps.shape[2], self.height), ceil_divide(maps.shape[3], self.width)) for maps in pyramid]
-        images, (tile_rows, tile_columns) = batch * len(pyramid), map(max, zip(*grids, strict=True))
+        images, (tile_rows, tile_columns) = batch * len(pyramid), map(max, zip(*self._grids(pyramid), strict=True))
         spans = recipe.allocate((images, 2), "int32")
         ranges = recipe.allocate((tile_rows + tile_columns, count), "int32")
-        index = TileIndex(bands.images, spans, ranges, Scalar(count, "int32"), tile_rows, tile_columns)
+        index = TileIndex(bands.images, spans, ranges, count, tile_rows, tile_columns, sums[0].shape[0] // batch)
         sizes: dict[str, Any] = {
             "BIN_ROWS": bin_rows,
             "BIN_COLUMNS": bin_columns,
@@ -88,7 +109,7 @@ class Tiling(NamedTuple):
         recipe.launch(index_tiles, images + range_programs, index, bands, images, BLOCK=_RANGE_BLOCK, **sizes)
         recipe.launch(
             kernel,
-            batch * sum(map(math.prod, grids)) * ceil_divide(channels, self.channels),
+            self._programs(sums, channels),
             index,
             *arguments,
             warps=self.warps,
@@ -97,6 +118,9 @@ class Tiling(NamedTuple):
             **sizes,
             **constants,
         )
+        if sums is not pyramid:
+            for level_sums, maps in zip(sums, pyramid, strict=True):
+                add_up(recipe, level_sums, maps)
 
 
 @jit
@@ -157,7 +181,7 @@ def _find_range(
 def own_tile(
     program: tl.tensor, images: tl.tensor, tile_rows: tl.tensor, tile_columns: tl.tensor, BLOCK_CHANNELS: tl.constexpr
 ) -> tl.tensor:
-    """A program's image, row and column of tiles, and channels. Channels change slowest, for L2's sake."""
+    """A program's copy of an image, row and column of tiles, and channels. Those change slowest, for L2's sake."""
     line = program // tile_columns
     plane = line // tile_rows
     channel = plane // images * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
@@ -165,17 +189,29 @@ def own_tile(
 
 
 @jit
-def box_span(index: TileIndex, image: tl.tensor) -> tl.tensor:
-    return tl.load(index.spans + 2 * image), tl.load(index.spans + 2 * image + 1)
+def box_span(index: TileIndex, copies: tl.tensor, level: tl.tensor, copy: tl.tensor) -> tl.tensor:
+    """For one copy of an image: the image's number among all levels, and the range of boxes in that copy's slice."""
+    batch = copies // index.slices
+    image = level * batch + copy % batch
+    stop = tl.load(index.spans + 2 * image + 1)
+    start = tl.minimum(tl.load(index.spans + 2 * image), stop)
+    length = tl.cdiv(stop - start, index.slices)
+    start += copy // batch * length
+    return image, start, tl.minimum(start + length, stop)
 
 
 @jit
 def count_bins(
-    index: TileIndex, image: tl.tensor, tile_row: tl.tensor, tile_column: tl.tensor, first_box: tl.tensor
+    index: TileIndex,
+    image: tl.tensor,
+    tile_row: tl.tensor,
+    tile_column: tl.tensor,
+    first_box: tl.tensor,
+    stop: tl.tensor,
 ) -> tl.tensor:
     """For a block of boxes, the running count of their bins that touch a tile, and the total."""
     box = first_box + tl.arange(0, BLOCK_BOXES)
-    exists = box < index.box_count
+    exists = box < stop
     rows, columns = _ranges(index, tile_row, tile_column, box, exists)
     counts = tl.where(tl.load(index.images + box, exists, -1) == image, (rows >> 16) * (columns >> 16), 0)
     return tl.cumsum(counts), tl.sum(counts)

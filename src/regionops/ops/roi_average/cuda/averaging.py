@@ -21,8 +21,8 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
 _MOST_INLINE_SAMPLES = 4
 
-_SAMPLE_SHARES = Shares(Share(64, 1, 16, 4), Share(32, 2, 32, 4), Share(8, 2, 128, 4))
-_BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 32, 4), Share(32, 2, 32, 4))
+_SAMPLE_SHARES = Shares(Share(64, 1, 8, 2), Share(32, 4, 16, 4), Share(8, 2, 128, 4, registers=64))
+_BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 16, 4, 2), Share(32, 4, 32, 4, 2, registers=128))
 
 # Masks and photographs: few channels, and bins of up to a thousand cells.
 _FEW_CHANNELS = 4
@@ -43,7 +43,7 @@ def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
     if pooled.shape[1] <= _FEW_CHANNELS:
         _PLANE_SHARE.launch(recipe, average_planes, pooled, *tabulated, COLUMNS=_PLANE_COLUMNS)
     else:
-        _BAND_SHARES.pick(pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
+        _BAND_SHARES.pick_for_any_bins(recipe, pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
 
 
 @jit
@@ -76,13 +76,14 @@ def average_samples(
         column = tl.full(bin.shape, -1, tl.int32)
         for column_tap in tl.static_range(2 * rule.samples):
             column, column_weight = next_tap(across, column_tap, column)
-            if column_tap < 3 or column_tap < count_taps(bin_width, rule.samples):
+            # A load behind a branch waits for those before it. Sparing the fourth so would cost an eighth of the time.
+            if column_tap < 4 or column_tap < count_taps(bin_width, rule.samples):
                 weight = row_weight * column_weight
                 values = tl.load(
                     element_in(layer, maps.channels_last, image, channel, row, column), live & (weight != 0), 0
                 )
                 total = tl.fma(weight, values.to(total.dtype), total)
-    mean = mark_broken(total * (1 / (rule.samples * rule.samples)), image)
+    mean = total * mark_broken(tl.full((), 1 / (rule.samples * rule.samples), total.dtype), image)
     store_bins(pooled, box, bin, channel, mean, bins)
 
 
@@ -111,7 +112,7 @@ def average_bands(
         row = top + row_step
         row_weight = tl.load(row_weights + row, row < bottom, 0)
         line = tl.zeros_like(total)  # one running sum of a million cells would lose two digits
-        for column_step in range(columns):
+        for column_step in tl.range(columns, loop_unroll_factor=share.unrolled):
             column = left + column_step
             weight = tl.load(column_weights + column, column < right, 0)
             mask = (row < bottom) & (column < right) & (channel < maps.channels)

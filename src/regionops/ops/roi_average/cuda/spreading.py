@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, element_in
+from regionops.ops.regions.cuda.arrays import Maps, as_pooled, channels_first, element, element_in
 from regionops.ops.regions.cuda.tiles import (
     BLOCK_BOXES,
     QUEUE,
@@ -18,8 +18,9 @@ from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_o
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import Averaging
 from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.products import multiply_add
 from regionops.runtime.cuda.recipe import Buffer, Recipe
-from regionops.runtime.spec import next_power_of_two
+from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
 
 _SMALLEST_PRODUCT = 16  # of the sides that `tl.dot` takes
 # Weights are at most 1. This lifts the small ones of large bins out of float16's subnormal range.
@@ -30,15 +31,19 @@ def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Bu
     pyramid = [channels_first(result, options.layout) for result in results]
     gradient = channels_first(gradient, options.layout)
     weights = tabulate(recipe, options, boxes, pyramid, gradient)
-    arguments = weights, as_maps(gradient), as_finest(pyramid), as_coarser(options, pyramid)
-    _tiling(pyramid[0]).launch(recipe, spread_bins, pyramid, gradient, weights.bands, *arguments)
+    tiling = _tiling(pyramid[0])
+    sums = tiling.sums_for(recipe, pyramid, gradient)
+    arguments = weights, as_pooled(gradient), as_finest(sums), as_coarser(options, sums)
+    tiling.launch(recipe, spread_bins, pyramid, sums, gradient, weights.bands, *arguments)
 
 
 def _tiling(maps: Buffer) -> Tiling:
     """On an H100, 4×16 tiles beat 8×8 by 5 to 20% on NCHW maps, whose rows they write in longer runs."""
-    most_channels, bins = (32, 16) if maps.dtype == "float64" else (128, 32)
+    most_channels, bins = 512 // ITEM_SIZES[maps.dtype], 32
+    if maps.dtype == "float64":
+        most_channels, bins = 32, 16
     channels = min(max(next_power_of_two(maps.shape[1]), _SMALLEST_PRODUCT), most_channels)
-    return Tiling(height=4, width=16, channels=channels, bins=bins, warps=4)
+    return Tiling(height=4, width=16, channels=channels, bins=bins, warps=4, enough=1100)
 
 
 @jit
@@ -58,16 +63,16 @@ def spread_bins(
     level, program = _own_level(maps, coarser, TILE_HEIGHT, TILE_WIDTH, BLOCK_CHANNELS)
     height, width = sides_of(level, maps.height, maps.width, coarser)
     tile_rows, tile_columns = tl.cdiv(height, TILE_HEIGHT), tl.cdiv(width, TILE_WIDTH)
-    image, tile_row, tile_column, channel = own_tile(program, maps.images, tile_rows, tile_columns, BLOCK_CHANNELS)
+    copy, tile_row, tile_column, channel = own_tile(program, maps.images, tile_rows, tile_columns, BLOCK_CHANNELS)
     rows = tile_row * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT)
     columns = tile_column * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
     cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
 
     total = tl.zeros((cells, BLOCK_CHANNELS), weights.table.dtype.element_ty)
-    span_start, span_stop = box_span(index, level * maps.images + image)
+    image, span_start, span_stop = box_span(index, maps.images, level, copy)
     for first_box in range(span_start, span_stop, BLOCK_BOXES):
-        running_count, count = count_bins(index, level * maps.images + image, tile_row, tile_column, first_box)
+        running_count, count = count_bins(index, image, tile_row, tile_column, first_box, span_stop)
         for done in range(0, count, QUEUE):
             queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
             for start in range(0, tl.minimum(count - done, QUEUE), BLOCK_BINS):
@@ -79,13 +84,13 @@ def spread_bins(
                 cell_weights = tl.reshape(row_weights[:, :, None] * column_weights[:, None, :], (BLOCK_BINS, cells))
                 total = _multiply_add(tl.trans(cell_weights), upstream, total)
 
-    if maps.data.dtype.element_ty == tl.float16:
+    if gradient.data.dtype.element_ty == tl.float16:
         total *= 1 / _HALF_SCALE
     cell = tl.arange(0, cells)[:, None]
     row, column = tile_row * TILE_HEIGHT + cell // TILE_WIDTH, tile_column * TILE_WIDTH + cell % TILE_WIDTH
     layer = layer_of(level, maps, coarser)
     mask = (row < layer.height) & (column < layer.width) & (channel < maps.channels)[None, :]
-    tl.store(element_in(layer, maps.channels_last, image, channel[None, :], row, column), total, mask)
+    tl.store(element_in(layer, maps.channels_last, copy, channel[None, :], row, column), total, mask)
 
 
 @jit
@@ -106,10 +111,8 @@ def _own_level(
 @jit
 def _multiply_add(weights: tl.tensor, upstream: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Tensor cores take short operands, so the weights go in as a leading part and a rest."""
-    if upstream.dtype == tl.float64:
-        total = tl.dot(weights, upstream, total, input_precision="ieee", out_dtype=tl.float64)
-    elif upstream.dtype == tl.float32:
-        total = tl.dot(weights, upstream, total, input_precision="tf32x3")
+    if upstream.dtype == total.dtype:
+        total = multiply_add(weights, upstream, total)
     else:
         if upstream.dtype == tl.float16:
             weights *= _HALF_SCALE

@@ -1,0 +1,54 @@
+"""Matrix products on tensor cores that keep float32's accuracy.
+
+Tensor cores take short numbers, so a float32 operand is split into *parts* that add up to it, and the products of
+the parts that matter are summed. Triton's own `tf32x3` and `bf16x6` do that too, but test every element for infinity
+and convert one number at a time, which doubles the instructions in a step. Here an infinite operand gives NaN.
+"""
+
+import triton.language as tl
+
+from regionops.runtime.cuda.language import jit
+
+
+@jit
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tensor:
+    return multiply_parts(split(left, THIRDS), split(right, THIRDS), total)
+
+
+@jit
+def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
+    """A float32 as two tf32 parts or three bfloat16 ones. Any other type is its own single part.
+
+    Tensor cores take bfloat16 with either axis dense, but tf32 only with the summed one.
+    """
+    parts: tl.tuple = ()
+    if value.dtype != tl.float32:
+        parts = (value,)
+    elif THIRDS:
+        for _ in tl.static_range(3):
+            bits = value.to(tl.int32, bitcast=True)
+            parts += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)
+            value -= (bits & -(1 << 16)).to(tl.float32, bitcast=True)
+    else:
+        head = (value.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)
+        parts = head, value - head
+    return parts
+
+
+@jit
+def transposed(parts: tl.tuple) -> tl.tuple:
+    return [tl.trans(part) for part in parts]
+
+
+@jit
+def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """The smallest products come first. Tensor cores round their sums towards zero, so they never get `total`."""
+    if len(left) == 1:
+        total = tl.dot(left[0], right[0], total, input_precision="ieee", out_dtype=total.dtype)
+    else:
+        product = tl.zeros_like(total)
+        for order in tl.static_range(len(left) - 1, -1, -1):
+            for rank in tl.static_range(order + 1):
+                product = tl.dot(left[rank], right[order - rank], product, input_precision="tf32")
+        total += product
+    return total
