@@ -95,7 +95,8 @@ def test_the_sort_within_a_program(length):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "channels"), [(90, "float16", 256), (80, "bfloat16", 128), (90, "float32", 8)]
+    ("capability", "dtype", "channels"),
+    [(90, "float16", 256), (80, "bfloat16", 128), (90, "float32", 8), (80, "float32", 256)],
 )
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
@@ -121,9 +122,9 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     shared_bytes, *names = printed.split()
     assert int(shared_bytes) <= 99 * 1024  # all that a program may have on compute capability 8.6 and 8.9
     assert names == [
-        *("add_far_samples", "add_parts", "clear_counts", "convolve_samples", "copy_maps", "pack_filters"),
-        *("search_windows", "sort_scattered", "spread_samples", "sum_outputs", "weigh_corners", "weigh_samples"),
-        "widen_windows",
+        *("add_far_samples", "add_parts", *["add_slices"][: channels > 8], "clear_counts", "convolve_samples"),
+        *("copy_maps", "pack_filters", "search_windows", "sort_scattered", "spread_samples", "sum_outputs"),
+        *("weigh_corners", "weigh_samples", "widen_windows"),
     ]
 
 
@@ -133,6 +134,9 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     [
         (Layer("128", 128, 128), "bfloat16"),
         (Layer("256", 256, 256), "float16"),
+        (Layer("256", 256, 256), "float32"),
+        (Layer("128", 128, 128), "float32"),
+        (Layer("64", 64, 64), "float32"),
         (Layer("uneven", 328, 264), "float16"),
         (Layer("uneven", 328, 264), "float32"),
         (Layer("resnext", 256, 256, groups=32), "float16"),

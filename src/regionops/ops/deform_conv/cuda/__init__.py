@@ -1,16 +1,16 @@
-"""Deformable convolution on the GPU. Every product is fused with its gather, so no column matrix is ever stored."""
+"""Deformable convolution on the GPU. Every product is fused with its gather, so no matrix of samples is stored."""
 
 from collections.abc import Sequence
 
 from regionops.ops.checks import ABSENT
 from regionops.ops.deform_conv.cuda.batches import Staging, image_runs
 from regionops.ops.deform_conv.cuda.blocks import Grouping
-from regionops.ops.deform_conv.cuda.convolving import convolve
+from regionops.ops.deform_conv.cuda.convolving import Convolution
 from regionops.ops.deform_conv.cuda.filters import pack
 from regionops.ops.deform_conv.cuda.listing import Listing
-from regionops.ops.deform_conv.cuda.samples import as_samples
+from regionops.ops.deform_conv.cuda.samples import Samples, as_samples
 from regionops.ops.deform_conv.cuda.slopes import sample_gradients
-from regionops.ops.deform_conv.cuda.spreading import InputGradient
+from regionops.ops.deform_conv.cuda.spreading import InputGradient, stored_bytes
 from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
 from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
 from regionops.ops.regions.cuda.arrays import channels_first
@@ -31,11 +31,11 @@ def forward(
     grouping = Grouping.of(input, offset, weight)
     filters = pack(recipe, grouping, weight, outputs_last=False)
     run, firsts = image_runs(input.shape[0], Staging.bytes_per_image(input))
-    inputs = Staging(recipe, input, run)
+    inputs, convolution = Staging(recipe, input, run), Convolution(recipe, grouping, output, run)
     for first in firsts:
         maps = inputs.load(first)
         samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
-        convolve(recipe, grouping, maps, samples, filters, bias, output.part(first, run))
+        convolution.fill(maps, samples, filters, bias, output.part(first, run))
 
 
 def backward(
@@ -57,28 +57,37 @@ def backward(
     grouping = Grouping.of(input, offset, weight)
     to_samples = options.to_offset or options.to_mask
     reads_input = to_samples or options.to_weight
-    scratch = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
-    run, firsts = image_runs(
-        input.shape[0], scratch + options.to_input * Listing.bytes_per_image(grouping, input, offset)
-    )
+    stored = stored_bytes(recipe, grouping, gradient) if to_samples and options.to_input else 0
+    staged = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
+    listed = options.to_input * Listing.bytes_per_image(grouping, input, offset)
+    run, firsts = image_runs(input.shape[0], stored + staged + listed)
+    # Each run adds to the sums of weight and bias once more, so these go by runs only for the sake of the copies.
+    summed_run = run if staged else max(input.shape[0], 1)
 
     filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
     gradients, inputs = Staging(recipe, gradient, run), Staging(recipe, input, run) if reads_input else None
-    spreading = InputGradient(recipe, grouping, input, offset, run) if options.to_input else None
-    weighing = WeightGradient(recipe, grouping, gradient, run) if options.to_weight else None
-    summing = BiasGradient(recipe, gradient, run) if options.to_bias else None
-    for first in firsts:
-        upstream, maps = gradients.load(first), inputs.load(first) if inputs else input
-        samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
-        if filters and spreading:
-            spreading.fill(upstream, samples, filters, to_input.part(first, run))
-        if filters and to_samples:
-            results = _part(to_offset, first, run), _part(to_mask, first, run)
-            sample_gradients(recipe, grouping, upstream, maps, samples, filters, *results, options.slope_at_border)
+    spreading = InputGradient(recipe, grouping, input, offset, run, stored > 0) if options.to_input else None
+    weighing = WeightGradient(recipe, grouping, gradient, summed_run) if options.to_weight else None
+    summing = BiasGradient(recipe, gradient, summed_run) if options.to_bias else None
+
+    def add_to_sums(upstream: Buffer, maps: Buffer, samples: Samples) -> None:
         if weighing:
             weighing.add(upstream, maps, samples)
         if summing:
             summing.add(upstream)
+
+    for first in firsts:
+        upstream, maps = gradients.load(first), inputs.load(first) if inputs else input
+        samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
+        if filters and to_samples:
+            results = _part(to_offset, first, run), _part(to_mask, first, run), spreading.stored if spreading else None
+            sample_gradients(recipe, grouping, upstream, maps, samples, filters, *results, options.slope_at_border)
+        if filters and spreading:
+            spreading.fill(upstream, samples, filters, to_input.part(first, run))
+        if staged:
+            add_to_sums(upstream, maps, samples)
+    if firsts and not staged:
+        add_to_sums(gradient, input, as_samples(options, input, offset, _part(mask, 0, summed_run)))
     if weighing:
         weighing.finish(to_weight)
     if summing:

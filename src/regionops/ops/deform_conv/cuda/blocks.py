@@ -2,6 +2,7 @@
 
 A *span* is the longest range of channels that always lies in one weight group and one offset group, and a *slice* is
 a block's worth of a span. Gathered tiles are `(positions, taps, lanes)`, where the lanes are one slice's channels.
+A tile of one tap may have its lanes folded instead, as `(positions, folds, lanes / folds)`.
 """
 
 import math
@@ -66,6 +67,8 @@ class Blocks(NamedTuple):
     """With two, the operand that is not gathered is copied to shared memory a step ahead."""
     looks_ahead: bool = False
     """Whether to spend registers on loading early."""
+    folds: int = 1
+    """A thread has a vector of lanes in each fold. More folds leave it fewer positions to locate."""
 
     # These are for `fit` to set.
     taps: int = 1
@@ -81,6 +84,7 @@ class Blocks(NamedTuple):
         outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), SMALLEST_PRODUCT)
         return self._replace(
             lanes=lanes,
+            folds=max(self.folds * lanes // self.lanes, 1) if taps == 1 else 1,
             outputs=outputs,
             taps=taps,
             span_slices=ceil_divide(grouping.span, lanes),
@@ -90,6 +94,10 @@ class Blocks(NamedTuple):
 
     def slices(self, grouping: Grouping, channels: int) -> int:
         return channels // grouping.span * self.span_slices
+
+    def steps(self, grouping: Grouping) -> int:
+        """Through one weight group's channels and taps."""
+        return self.slices(grouping, grouping.group_channels) * self.tap_blocks
 
     def per_image(self, output: Buffer) -> int:
         """The blocks of positions in one image."""
@@ -118,6 +126,13 @@ def block_positions(blocks: Blocks, block: tl.tensor, rows: tl.tensor, columns: 
 
 
 @jit
+def folded_lanes(blocks: Blocks) -> tl.tensor:
+    """As `(1, folds, lanes / folds)`."""
+    width: tl.constexpr = blocks.lanes // blocks.folds
+    return tl.arange(0, blocks.folds)[None, :, None] * width + tl.arange(0, width)[None, None, :]
+
+
+@jit
 def slice_channels(blocks: Blocks, grouping: Grouping, slice: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """A slice's weight group and offset group, and for some lanes their channels and whether they have one."""
     span_start, within = slice // blocks.span_slices * grouping.span, slice % blocks.span_slices * blocks.lanes + lane
@@ -135,19 +150,6 @@ def product_depth(
     if grouping.taps % blocks.taps:
         exists &= tap < grouping.taps
     return channel, tap, exists
-
-
-@jit
-def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr = False) -> tl.tensor:
-    """On tensor cores. Several products of split operands give float32 its full accuracy."""
-    if total.dtype == tl.float64:
-        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=tl.float64)
-    elif TRANSPOSED:
-        # Operands whose summed axis is not the dense one: tensor cores take bfloat16 so, and tf32 only after a shuffle.
-        total = tl.dot(left, right, total, input_precision="bf16x6")
-    else:
-        total = tl.dot(left, right, total, input_precision="tf32x3")
-    return total
 
 
 @jit

@@ -5,41 +5,61 @@ import triton.language as tl
 from regionops.ops.checks import ABSENT
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
+    PROCESSORS,
     Blocks,
     Grouping,
     block_positions,
-    multiply_add,
+    folded_lanes,
     product_depth,
     slice_channels,
     zeros_for,
 )
-from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
+from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+from regionops.runtime.cuda.products import multiply_parts, split
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
+from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ITEM_SIZES
+
+# In a part. On an H200, parts take 512 channels on two maps of 25×38 from 105 µs to 49.
+_FEWEST_STEPS = 8
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    wide = grouping.group_outputs > 128
     if item_size == 8:
         return Blocks(32, 16, 64, 4)
     if item_size == 4:
-        return Blocks(128, 32, 128, 8, looks_ahead=True) if wide else Blocks(64, 32, 128, 4, looks_ahead=True)
-    if wide:
+        return Blocks(64, 32, 128, 4, 128 if grouping.group_outputs <= 64 else 0, stages=2, looks_ahead=True, folds=2)
+    if grouping.group_outputs > 128:
         return Blocks(64, 64, 256, 4, stages=2, looks_ahead=True)
     return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.span <= 16)
 
 
-def convolve(
-    recipe: Recipe, grouping: Grouping, input: Buffer, samples: Samples, filters: Filters, bias: Buffer, output: Buffer
-) -> None:
-    blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
-    per_image = blocks.per_image(output)
-    programs = output.shape[0] * per_image * grouping.outputs // grouping.group_outputs * blocks.output_blocks
-    arrays = run_as_maps(input), samples, filters, bias, Scalar(bias.strides[0], "int64"), run_as_maps(output)
-    blocks.launch(recipe, convolve_samples, programs, grouping, *arrays, per_image, WITH_BIAS=bias.shape != ABSENT)
+class Convolution:
+    """A deep layer on a small map has too few blocks to fill the GPU, so its steps are shared out in parts."""
+
+    def __init__(self, recipe: Recipe, grouping: Grouping, output: Buffer, run: int) -> None:
+        self._recipe, self._grouping = recipe, grouping
+        self._blocks = blocks = _blocks(grouping, ITEM_SIZES[output.dtype]).fit(grouping)
+        self._per_image = blocks.per_image(output)
+        self._programs = self._per_image * grouping.outputs // grouping.group_outputs * blocks.output_blocks
+        most = blocks.steps(grouping) // _FEWEST_STEPS
+        self._parts = max(min(2 * PROCESSORS // (run * self._programs), most), 1)
+        is_shared = most > 1 and recipe.either(self._parts > 1)
+        self._sums = allocate_sums(recipe, output.part(0, run), self._parts) if is_shared else None
+
+    def fill(self, input: Buffer, samples: Samples, filters: Filters, bias: Buffer, output: Buffer) -> None:
+        copies = self._parts * output.shape[0]
+        sums = self._sums.part(0, copies) if self._sums else output
+        arrays = run_as_maps(input), samples, filters, bias, Scalar(bias.strides[0], "int64"), run_as_maps(sums)
+        arguments = self._grouping, *arrays, self._per_image, self._parts if self._sums else Constant(1)
+        self._blocks.launch(
+            self._recipe, convolve_samples, copies * self._programs, *arguments, WITH_BIAS=bias.shape != ABSENT
+        )
+        if self._sums:
+            add_up(self._recipe, sums, output)
 
 
 @jit
@@ -53,29 +73,39 @@ def convolve_samples(
     bias_stride: tl.tensor,
     result: Maps,
     per_image: tl.tensor,
+    parts: tl.tensor,
     WITH_BIAS: tl.constexpr,
 ) -> None:
-    """One program has a block of positions and a block of one group's outputs."""
+    """One program has a block of positions, a block of one group's outputs and a part of the steps."""
     groups: tl.constexpr = grouping.outputs // grouping.group_outputs
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
     group, block = program // blocks.output_blocks % groups, program // (blocks.output_blocks * groups)
-    image = block // per_image
+    copy = block // per_image
+    part, image = copy % parts, copy // parts
+    steps: tl.constexpr = grouping.group_channels // grouping.span * blocks.span_slices * blocks.tap_blocks
+    share = (steps + parts - 1) // parts
+    first_step, own_steps = group * steps + part * share, tl.minimum((part + 1) * share, steps) - part * share
     row, column, exists = block_positions(blocks, block % per_image, result.height, result.width)
     at = image, row[:, None, None], column[:, None, None], exists[:, None, None]
+    task = at, output, first_step, own_steps
 
-    total = _sum_products(blocks, grouping, input, samples, filters, at, group, output, None)
+    total = _sum_products(blocks, grouping, input, samples, filters, task, None)
     if grouping.merged > 1 and tl.max((total != total).to(tl.int32)):
         # The zeros between merged groups would hand one group's NaN to the others, so take them one at a time.
         for member in range(grouping.merged):
-            alone = _sum_products(blocks, grouping, input, samples, filters, at, group, output, member)
+            alone = _sum_products(blocks, grouping, input, samples, filters, task, member)
             total = tl.where(output // (grouping.group_outputs // grouping.merged) == member, alone, total)
 
     has_output = output < grouping.group_outputs
     output += group * grouping.group_outputs
     if WITH_BIAS:
-        total += tl.load(bias + output * bias_stride, has_output, 0).to(total.dtype)
-    tl.store(element(result, image, output, row[:, None], column[:, None]), total, exists[:, None] & has_output)
+        total += tl.load(bias + output * bias_stride, has_output & (part == 0), 0).to(total.dtype)
+    tl.store(
+        element(result, part * input.images + image, output, row[:, None], column[:, None]),
+        total,
+        exists[:, None] & has_output,
+    )
 
 
 @jit
@@ -85,22 +115,20 @@ def _sum_products(
     input: Maps,
     samples: Samples,
     filters: Filters,
-    at: tl.tensor,
-    group: tl.tensor,
-    output: tl.tensor,
+    task: tl.tuple,
     member: tl.tensor | None,
 ) -> tl.tensor:
-    """Over a group's channels, or those of one member of it.
+    """Over some steps through a group's channels, or through those of one member of it.
 
     Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
     """
-    steps: tl.constexpr = grouping.group_channels // grouping.span * blocks.span_slices * blocks.tap_blocks
-    lane, depth = tl.arange(0, blocks.lanes)[None, None, :], tl.arange(0, blocks.taps * blocks.lanes)[:, None]
+    at, output, first_step, steps = task
+    lane, depth = folded_lanes(blocks), tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     total = zeros_for(input.data, blocks.positions, blocks.outputs)
     if blocks.looks_ahead:
-        next_sample = _locate_step(blocks, grouping, samples, at, group * steps, True)
+        next_sample = _locate_step(blocks, grouping, samples, at, first_step, steps > 0)
     for own_step in tl.range(steps, num_stages=blocks.stages):
-        step = group * steps + own_step
+        step = first_step + own_step
         if blocks.looks_ahead:
             sample = next_sample
             next_sample = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
@@ -108,12 +136,11 @@ def _sum_products(
             sample = _locate_step(blocks, grouping, samples, at, step, True)
         slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
         depth_channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
-        places = filter_element(filters, output, depth_channel, tap)
-        weights = tl.load(places, has_depth & (output < grouping.group_outputs), 0)
+        weights = load_filters(filters, output, depth_channel, tap, has_depth & (output < grouping.group_outputs))
         _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
         if member is not None:
             has_channel &= channel // (grouping.group_channels // grouping.merged) % grouping.merged == member
-        total = multiply_add(gather(blocks, input, at[0], channel, has_channel, sample), weights, total)
+        total = multiply_parts(split(gather(blocks, input, at[0], channel, has_channel, sample)), weights, total)
     return total
 
 

@@ -1,4 +1,7 @@
-"""The weights as `(a merged group's outputs, all channels, taps)`, in the memory order that a product wants."""
+"""The weights as `(a merged group's outputs, all channels, taps)`, in the memory order that a product wants.
+
+float32 weights are split beforehand, so that their parts can be copied straight to shared memory.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +10,7 @@ import triton.language as tl
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.regions.cuda.arrays import Maps, as_maps
 from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.products import split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.spec import Spec, ceil_divide
 
@@ -34,9 +38,10 @@ def as_filters(data: Buffer, grouping: Grouping, outputs_last: bool) -> Filters:
 
 def pack(recipe: Recipe, grouping: Grouping, weight: Buffer, *, outputs_last: bool) -> Filters:
     channels_last = weight.strides == Spec(weight.shape, weight.dtype, True).strides()
-    if channels_last and weight.aligned and weight.shape[1] == grouping.channels and not outputs_last:
+    parts = 2 if weight.dtype == "float32" else 1
+    if channels_last and weight.aligned and weight.shape[1] == grouping.channels and not outputs_last and parts == 1:
         return as_filters(weight, grouping, outputs_last)
-    filters = as_filters(recipe.allocate((size_of(grouping),), weight.dtype), grouping, outputs_last)
+    filters = as_filters(recipe.allocate((parts, size_of(grouping)), weight.dtype), grouping, outputs_last)
     programs = ceil_divide(size_of(grouping), _BLOCK)
     recipe.launch(pack_filters, programs, as_constants(grouping), as_maps(weight), filters, BLOCK=_BLOCK)
     return filters
@@ -46,7 +51,9 @@ def pack(recipe: Recipe, grouping: Grouping, weight: Buffer, *, outputs_last: bo
 def pack_filters(grouping: Grouping, weight: Maps, filters: Filters, BLOCK: tl.constexpr) -> None:
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     places, exists = weight_element(grouping, weight, filters, number)
-    tl.store(filters.data + number, tl.load(places, exists, 0), number < filters.size)
+    parts = split(tl.load(places, exists, 0))
+    for rank in tl.static_range(len(parts)):
+        tl.store(filters.data + rank * filters.size + number, parts[rank], number < filters.size)
 
 
 @jit
@@ -60,6 +67,16 @@ def weight_element(grouping: Grouping, weight: Maps, filters: Filters, number: t
     places = weight.data + output * weight.image_stride + channel % own_channels * weight.channel_stride
     places += tap // grouping.kernel_width * weight.row_stride + tap % grouping.kernel_width * weight.column_stride
     return places, (number < filters.size) & (output // own_outputs == channel // own_channels)
+
+
+@jit
+def load_filters(filters: Filters, output: tl.tensor, channel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """As the parts that `split` makes."""
+    places = filter_element(filters, output, channel, tap)
+    parts: tl.tuple = (tl.load(places, mask, 0),)
+    if filters.data.dtype.element_ty == tl.float32:
+        parts += (tl.load(places + filters.size, mask, 0),)
+    return parts
 
 
 @jit

@@ -8,15 +8,16 @@ from regionops.ops.deform_conv.cuda.blocks import (
     Blocks,
     Grouping,
     block_positions,
-    multiply_add,
+    folded_lanes,
     product_depth,
     slice_channels,
     zeros_for,
 )
-from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
+from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners, sample_element
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.products import multiply_parts, split
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
@@ -25,9 +26,11 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
     if item_size == 8:
         return Blocks(64, 32, 32, 4)
     if item_size == 4:
-        return Blocks(128, 128, 32, 8) if grouping.span > 64 else Blocks(64, 64, 64 if grouping.span <= 32 else 32, 4)
+        return Blocks(64, 128, 32, 4, stages=2, folds=4) if grouping.span > 64 else Blocks(64, 64, 64, 4, folds=2)
     if grouping.group_outputs <= 128:
         return Blocks(64, 64, 128, 4, registers=128)
+    if grouping.span > 128:
+        return Blocks(64, 256, 64, 4, stages=2, folds=4)
     return Blocks(128, 64, 256 if grouping.outputs <= 256 else 64, 8, registers=128)
 
 
@@ -40,8 +43,10 @@ def sample_gradients(
     filters: Filters,
     to_offset: Buffer | None,
     to_mask: Buffer | None,
+    to_values: Buffer | None,
     slope_at_border: bool,
 ) -> None:
+    """`to_values` takes the samples' own gradients, as `(images * taps, channels, rows, columns)`."""
     blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
     per_image = blocks.per_image(gradient)
     programs = gradient.shape[0] * per_image * grouping.channels // grouping.offset_channels
@@ -56,13 +61,14 @@ def sample_gradients(
         run_as_maps(input),
         samples,
         filters,
-        *(run_as_maps(result or gradient) for result in (to_offset, to_mask)),
+        *(run_as_maps(result or gradient) for result in (to_offset, to_mask, to_values)),
         per_image,
         own_tap_blocks * blocks.taps,
         TO_OFFSET=to_offset is not None,
         TO_MASK=to_mask is not None,
+        TO_VALUES=to_values is not None,
         SLOPE_AT_BORDER=slope_at_border,
-        VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[input.dtype], blocks.lanes),
+        VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[input.dtype], blocks.lanes // blocks.folds),
     )
 
 
@@ -76,10 +82,12 @@ def weigh_corners(
     filters: Filters,
     to_offset: Maps,
     to_mask: Maps,
+    to_values: Maps,
     per_image: tl.tensor,
     own_taps: tl.tensor,
     TO_OFFSET: tl.constexpr,
     TO_MASK: tl.constexpr,
+    TO_VALUES: tl.constexpr,
     SLOPE_AT_BORDER: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
@@ -92,7 +100,7 @@ def weigh_corners(
     image = block // per_image
     row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
     at = image, row[:, None], column[:, None], exists[:, None]
-    lane = tl.arange(0, blocks.lanes)[None, None, :]
+    lane = folded_lanes(blocks)
     row, column, exists = row[:, None, None], column[:, None, None], exists[:, None, None]
 
     kept = None
@@ -103,16 +111,22 @@ def weigh_corners(
         has_sample = exists & (tap < grouping.taps)
         y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
         # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
-        zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // VECTOR), y.dtype)
+        zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // blocks.folds // VECTOR), y.dtype)
         by_y, by_x, by_factor = zeros, zeros, zeros
         for own_slice in range(slices):
             slice = offset_group * slices + own_slice
             # The corners come second. Triton keeps the later operand's layout, and would otherwise convert all four.
             own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
             _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
+            if TO_VALUES:
+                places = element(to_values, image * grouping.taps + tap, channel, row, column)
+                tl.store(places, own, has_sample & has_channel)
             corners, down, across = read_corners(input, image, channel, has_channel, y, x)
-            top_left, top_right = _fold(own * corners[0], VECTOR), _fold(own * corners[1], VECTOR)
-            bottom_left, bottom_right = _fold(own * corners[2], VECTOR), _fold(own * corners[3], VECTOR)
+            top_left, top_right = _add_own(blocks, own * corners[0], VECTOR), _add_own(blocks, own * corners[1], VECTOR)
+            bottom_left, bottom_right = (
+                _add_own(blocks, own * corners[2], VECTOR),
+                _add_own(blocks, own * corners[3], VECTOR),
+            )
             top = top_left + across * (top_right - top_left)
             bottom = bottom_left + across * (bottom_right - bottom_left)
             by_y += bottom - top
@@ -142,18 +156,19 @@ def _own_gradients(
     first_tap: tl.tensor,
     kept: tl.tensor | None,
 ) -> tl.tensor:
-    """Of the samples' values, as `(positions, taps, lanes)`. `kept` is the upstream gradient, if that is one block."""
+    """Of the samples' values, as a gathered tile. `kept` is the upstream gradient, if that is one block."""
     depth = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
     group, _, _, _ = slice_channels(blocks, grouping, slice, 0)
     channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
     total = zeros_for(gradient.data, blocks.positions, blocks.taps * blocks.lanes)
-    for first_output in range(0, grouping.group_outputs, blocks.outputs):
+    for first_output in tl.range(0, grouping.group_outputs, blocks.outputs, num_stages=blocks.stages):
         output = first_output + tl.arange(0, blocks.outputs)
         upstream = _load_upstream(grouping, gradient, at, group, output) if kept is None else kept
-        places = filter_element(filters, output[:, None], channel, tap)
-        weights = tl.load(places, (output < grouping.group_outputs)[:, None] & has_depth, 0)
-        total = multiply_add(upstream, weights, total)
-    return tl.reshape(total, (blocks.positions, blocks.taps, blocks.lanes))
+        weights = load_filters(
+            filters, output[:, None], channel, tap, (output < grouping.group_outputs)[:, None] & has_depth
+        )
+        total = multiply_parts(split(upstream), weights, total)
+    return tl.reshape(total, (blocks.positions, blocks.taps * blocks.folds, blocks.lanes // blocks.folds))
 
 
 @jit
@@ -164,6 +179,8 @@ def _load_upstream(grouping: Grouping, gradient: Maps, at: tl.tensor, group: tl.
 
 
 @jit
-def _fold(products: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    positions: tl.constexpr = products.shape[0]
-    return tl.sum(tl.reshape(products, (positions, products.shape[1], products.shape[2] // VECTOR, VECTOR)), 3)
+def _add_own(blocks: Blocks, products: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Add up the lanes that one thread has."""
+    if blocks.folds > 1:
+        products = tl.sum(products, 1, keep_dims=True)
+    return tl.sum(tl.reshape(products, (blocks.positions, blocks.taps, products.shape[2] // VECTOR, VECTOR)), 3)

@@ -1,31 +1,32 @@
 """The input's gradient, gathered by the tiles of the input.
 
 For each tap, a tile first spreads the upstream gradients of its listed samples over its cells, and only then
-multiplies by that tap's weights. Both are products on tensor cores, and no sample's own gradient is ever stored.
+multiplies by that tap's weights. Both are products on tensor cores, and no sample's own gradient is stored.
+
+In wide float32 layers that second product costs more than memory does. There the gradients of offsets and masks leave
+the samples' own gradients *stored*, and a tile only spreads them.
 """
+
+import math
 
 import triton.language as tl
 
+from regionops.ops.deform_conv.cuda import batches
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
-from regionops.ops.deform_conv.cuda.blocks import (
-    SMALLEST_PRODUCT,
-    Blocks,
-    Grouping,
-    multiply_add,
-    slice_channels,
-    zeros_for,
-)
-from regionops.ops.deform_conv.cuda.filters import Filters, filter_element
+from regionops.ops.deform_conv.cuda.blocks import SMALLEST_PRODUCT, Blocks, Grouping, slice_channels, zeros_for
+from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import clip, jit
+from regionops.runtime.cuda.products import multiply_add, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type
 
 _CELLS = tl.constexpr(TILE.value**2)
 _QUEUE = tl.constexpr(128)
 _NARROW = tl.constexpr(SMALLEST_PRODUCT)
+_STORED_BLOCKS = Blocks(32, 128, 64, 4)
 
 
 def _blocks(grouping: Grouping, item_size: int) -> Blocks:
@@ -33,16 +34,30 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
     if item_size == 8:
         return Blocks(32, 16, 32, 4) if narrow else Blocks(16, 64, 64, 4)
     if item_size == 4:
-        return Blocks(32, 16, 64, 4) if narrow else Blocks(32, 128, 32, 4)
+        return Blocks(32, 16, 32, 1) if narrow else Blocks(32, 128, 64, 4, registers=168 if grouping.span <= 64 else 0)
     if grouping.span <= 64:
         return Blocks(128, 64, 64, 4, registers=128)
     return Blocks(128, 128, 128, 4) if grouping.span <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
 
 
+def stored_bytes(recipe: Recipe, grouping: Grouping, gradient: Buffer) -> int:
+    """What one image's stored gradients take, or 0 if storing does not pay or they would not fit.
+
+    On an H200, 256 channels are spread in 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
+    """
+    size = grouping.taps * grouping.channels * math.prod(gradient.shape[2:]) * ITEM_SIZES[gradient.dtype]
+    pays = gradient.dtype == "float32" and grouping.group_outputs > 128
+    return size if pays and recipe.either(size <= batches.SCRATCH_BYTES) else 0
+
+
 class InputGradient:
-    def __init__(self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int) -> None:
+    def __init__(
+        self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int, stored: bool
+    ) -> None:
         self._recipe, self._grouping = recipe, grouping
-        blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+        blocks = (_STORED_BLOCKS if stored else _blocks(grouping, ITEM_SIZES[input.dtype])).fit(grouping)
+        shape = run * grouping.taps, grouping.channels, *offset.shape[2:]
+        self.stored = recipe.allocate(shape, input.dtype, channels_last=True) if stored else None
         self._blocks = blocks._replace(lanes=max(blocks.lanes, SMALLEST_PRODUCT))
         self._listing = Listing(recipe, grouping, input, offset, run)
         shape = max(self._listing.jobs, 1), _CELLS.value, grouping.offset_channels
@@ -55,9 +70,17 @@ class InputGradient:
         for first_plane in range(0, all_planes, listing.planes):
             planes = min(listing.planes, all_planes - first_plane)
             lists = listing.fill(samples, first_plane, planes)
-            arrays = run_as_maps(gradient), samples, lists, filters, self._job_sums, run_as_maps(result)
+            arrays = run_as_maps(self.stored or gradient), samples, lists, filters, self._job_sums, run_as_maps(result)
             for count, does_jobs in (listing.jobs, 1), (planes * listing.tiles, 0):
-                self._blocks.launch(self._recipe, spread_samples, count * slices, grouping, *arrays, does_jobs)
+                self._blocks.launch(
+                    self._recipe,
+                    spread_samples,
+                    count * slices,
+                    grouping,
+                    *arrays,
+                    does_jobs,
+                    STORED=self.stored is not None,
+                )
 
 
 @jit
@@ -71,6 +94,7 @@ def spread_samples(
     job_sums: tl.tensor,
     result: Maps,
     does_jobs: tl.tensor,
+    STORED: tl.constexpr,
 ) -> None:
     """One program has a slice, and either a job or a tile. A tile's program runs later, and adds its jobs' sums."""
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
@@ -102,7 +126,9 @@ def spread_samples(
             y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
             queue, count = (entry, y - top, x - left, factor), tl.minimum(stop - first, _QUEUE)
             task = image, group, channel, has_channel, tap
-            if blocks.lanes == _NARROW:
+            if STORED:
+                total = _spread_stored(blocks, grouping, gradient, lists, task, queue, count, total)
+            elif blocks.lanes == _NARROW:
                 total = _multiply_then_spread(blocks, grouping, gradient, lists, filters, task, queue, count, total)
             else:
                 total = _spread_then_multiply(blocks, grouping, gradient, lists, filters, task, queue, count, total)
@@ -140,10 +166,10 @@ def _spread_then_multiply(
         for done in range(0, count if blocks.positions < _QUEUE else 1, blocks.positions):
             some = _take(blocks, queue, done)
             upstream = _load_upstream(grouping, gradient, lists, task, output, some)
-            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread)
+            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread, THIRDS=True)
         if not blocks.looks_ahead:
             weights = _load_weights(grouping, filters, task, output)
-        total = multiply_add(spread.to(weights.dtype), weights, total)
+        total = multiply_parts(split(spread.to(gradient.data.dtype.element_ty)), weights, total)
     return total
 
 
@@ -167,8 +193,29 @@ def _multiply_then_spread(
         for first_output in range(0, grouping.group_outputs, blocks.outputs):
             output = first_output + tl.arange(0, blocks.outputs)
             weights = _load_weights(grouping, filters, task, output)
-            own = multiply_add(_load_upstream(grouping, gradient, lists, task, output, some), weights, own)
+            own = multiply_parts(split(_load_upstream(grouping, gradient, lists, task, output, some)), weights, own)
         total = multiply_add(_cell_weights(some).to(dtype), own.to(dtype), total)
+    return total
+
+
+@jit
+def _spread_stored(
+    blocks: Blocks,
+    grouping: Grouping,
+    stored: Maps,
+    lists: Lists,
+    task: tl.tensor,
+    queue: tl.tensor,
+    count: tl.tensor,
+    total: tl.tensor,
+) -> tl.tensor:
+    image, _, channel, has_channel, tap = task
+    for done in range(0, count, blocks.positions):
+        some = _take(blocks, queue, done)
+        entry = some[0][:, None]
+        row, column = unpack_entry(lists, entry)
+        own = tl.load(element(stored, image * grouping.taps + tap, channel, row, column), (entry >= 0) & has_channel, 0)
+        total = multiply_add(_cell_weights(some), own, total, THIRDS=True)
     return total
 
 
@@ -188,8 +235,9 @@ def _take(blocks: Blocks, queue: tl.tensor, first: tl.tensor) -> tl.tensor:
 def _load_weights(grouping: Grouping, filters: Filters, task: tl.tensor, output: tl.tensor) -> tl.tensor:
     """`(outputs, lanes)`."""
     _, _, channel, has_channel, tap = task
-    places = filter_element(filters, output[:, None], channel, tap)
-    return tl.load(places, (output < grouping.group_outputs)[:, None] & has_channel, 0)
+    return load_filters(
+        filters, output[:, None], channel, tap, (output < grouping.group_outputs)[:, None] & has_channel
+    )
 
 
 @jit

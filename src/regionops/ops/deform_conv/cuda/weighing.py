@@ -10,7 +10,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
     Blocks,
     Grouping,
     block_positions,
-    multiply_add,
+    folded_lanes,
     product_depth,
     slice_channels,
     zeros_for,
@@ -19,6 +19,7 @@ from regionops.ops.deform_conv.cuda.filters import Filters, as_filters, filter_e
 from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, element
 from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.products import multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
 
@@ -27,15 +28,17 @@ _ADDED_TILE = 2048
 
 
 def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
-    """The blocks, and how many programs fit on a multiprocessor."""
+    """The blocks, and how many programs each multiprocessor should get."""
+    wide = grouping.span > 64 and grouping.group_outputs > 64
     if item_size == 8:
         return Blocks(16, 32, 64, 4), 4
     if item_size == 4:
-        wide = grouping.span > 64 and grouping.group_outputs > 64
-        return (Blocks(64, 128, 128, 8), 1) if wide else (Blocks(32, 64, 64, 4), 3)
+        return (Blocks(64, 128, 128, 8, folds=4), 2) if wide else (Blocks(32, 64, 64, 4, registers=168, folds=2), 3)
     if grouping.group_outputs > 128:
-        return Blocks(64, 64, 256, 4, stages=2), 2
-    return Blocks(64, 64, 128, 4, registers=128, stages=2), 4
+        return Blocks(64, 64, 256, 4, stages=2, folds=2), 2
+    if wide:
+        return Blocks(64, 128, 128, 8, registers=128, stages=2, folds=4), 2
+    return Blocks(64, 64, 128, 4, registers=128, stages=2, folds=2), 4
 
 
 class _Sum:
@@ -113,7 +116,7 @@ def weigh_samples(
     program //= blocks.output_blocks
     first_tap = program % blocks.tap_blocks * blocks.taps
     slice, part = program // blocks.tap_blocks % slices, program // blocks.tap_blocks // slices
-    lane, tap = tl.arange(0, blocks.lanes)[None, None, :], first_tap + tl.arange(0, blocks.taps)[None, :, None]
+    lane, tap = folded_lanes(blocks), first_tap + tl.arange(0, blocks.taps)[None, :, None]
     group, offset_group, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
     has_output = output < grouping.group_outputs
 
@@ -126,7 +129,7 @@ def weigh_samples(
         places = element(gradient, image, group * grouping.group_outputs + output, row[:, None], column[:, None])
         upstream = tl.load(places, exists[:, None] & has_output, 0)
         values = gather(blocks, input, image, channel, has_channel, sample)
-        total = multiply_add(tl.trans(values), upstream, total, TRANSPOSED=True)
+        total = multiply_parts(transposed(split(values, THIRDS=True)), split(upstream, THIRDS=True), total)
 
     depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     depth_channel, depth_tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)

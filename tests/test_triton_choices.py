@@ -1,0 +1,102 @@
+"""Recipes choose their kernels by the size of a call. Here small calls take the ways that are meant for other sizes."""
+
+import convolution_cases
+import numpy as np
+import pytest
+import test_pyramid
+from cases import MAXIMUM, POOLINGS, assert_close, problem
+from convolution_cases import Layer
+from engines import TRITON, name_of
+from position_cases import DEFORM, FIXED, Case
+
+import regionops
+from regionops.frameworks.torch import execution
+from regionops.runtime.cuda.recipe import Recipe
+
+
+@pytest.fixture(autouse=True)
+def no_plans(monkeypatch):
+    monkeypatch.setattr(execution, "_plans", {})
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Makes each recipe's first choices as given."""
+
+    def force(*choices):
+        def record(*arguments, record=execution.record):
+            return Recipe(*record(*arguments)._given, forced=choices)
+
+        monkeypatch.setattr(execution, "record", record)
+
+    return force
+
+
+@pytest.mark.parametrize("pooling", [POOLINGS[1], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize("copies", [False, True])
+@pytest.mark.parametrize("is_small", [False, True])
+def test_each_way_of_gathering(pooling, copies, is_small, choose):
+    choose(copies, is_small)
+    maps, boxes, gradient = problem(0, (2, 72, 9, 11), (3, 5), 1.0, count=3)
+    assert_close(TRITON(pooling, maps, boxes, (3, 5)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 8)
+
+
+@pytest.mark.usefixtures("short_slices")
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize(("dtype", "layout"), [("float32", "NCHW"), ("float16", "NHWC")])
+def test_boxes_in_slices(pooling, dtype, layout):
+    """Three slices of uneven length, in two images that share their boxes and one that has none."""
+    maps, boxes, gradient = problem(1, (3, 8, 5, 4), (2, 3), 1.0, count=13)
+    maps, gradient, boxes[:, 0] = maps.astype(dtype), gradient.astype(dtype), np.arange(13) % 2 * 2
+    there, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if layout == "NHWC" else (range(4), range(4))
+    arrays = maps.transpose(there), boxes
+    results = TRITON(pooling, *arrays, (2, 3), gradient=gradient.transpose(there), layout=layout)
+    assert_close([result.transpose(back) for result in results[:2]], pooling.expected(maps, boxes, gradient, 1.0))
+
+
+@pytest.mark.usefixtures("short_slices")
+def test_a_pyramid_in_slices():
+    arrays = test_pyramid.problem(2, count=7)
+    assert_close(test_pyramid.run(TRITON, *arrays), test_pyramid.expected(*arrays, sampling_ratio=2))
+
+
+def test_whole_rows_of_position_sensitive_tiles(monkeypatch):
+    monkeypatch.setattr("regionops.ops.ps_pool.cuda.blocks.MOST_PROGRAMS", 0)
+    arrays, gradient = FIXED.problem(3, images=1, sides=(5, 70), count=4)
+    assert_close(FIXED.run(TRITON, arrays, gradient), FIXED.expected(arrays, gradient))
+
+
+@pytest.mark.parametrize(
+    "case", [Case("align", regionops.ps_roi_align, (1, 2), {"sampling_ratio": 3}), DEFORM], ids=name_of
+)
+def test_position_sensitive_samples_that_lie_far_apart(case):
+    """The gaps are skipped, in boxes that hang off the map or are inverted too."""
+    arrays, gradient = case.problem(4, images=1, sides=(40, 60), count=4)
+    arrays[1][:, 1:] = (3, 5, 117, 77), (117, 77, 3, 5), (-90, -50, 100, 70), (30, 20, 260, 150)
+    assert_close(case.run(TRITON, arrays, None), case.expected(arrays, gradient)[:1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [(Layer("deep", 80, 6, (1, 2)), "float32"), (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_convolution_in_parts(layer, dtype, monkeypatch):
+    """Six steps in five parts, of which the last two are empty."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving._FEWEST_STEPS", 1)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
+    case = convolution_cases.problem(layer, (2, 3, 4), dtype)
+    convolution_cases.assert_close(convolution_cases.run(TRITON, case, []), case.expected(), TRITON)
+
+
+@pytest.mark.parametrize("budget", [100, 5000, 2**20])
+def test_stored_gradients_of_samples(budget, monkeypatch):
+    """There is room for no image's, for one at a time, and for all."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
+    case = convolution_cases.problem(Layer("many-outputs", 12, 136, (1, 2), offset_groups=2), (2, 3, 4))
+    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input", "offset"]), case.expected())
