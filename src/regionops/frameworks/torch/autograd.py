@@ -42,9 +42,10 @@ def apply(
     if needs_stock_operations(tensors):
         return apply_stock(operator, options, backend, tensors)
     if _records_gradient(tensors):
-        tensors = _detach_constants(operator, options, tensors)
-        if _records_gradient(tensors):
-            results: Sequence[Tensor] = _Operation.apply((operator, options, backend, execute), *tensors)
+        pairs = zip(tensors, operator.differentiable(options), strict=True)
+        tensors = [tensor.detach() if tensor.requires_grad and not varies else tensor for tensor, varies in pairs]
+        if torch._C._any_requires_grad(*tensors):
+            results: Sequence[Tensor] = _record_operation((operator, options, backend, execute), *tensors)
             return results
     return execute(operator.forward, options, backend, tensors, ())
 
@@ -79,7 +80,10 @@ def needs_stock_operations(tensors: Sequence[Tensor]) -> bool:
 
 
 def apply_stock(operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _run_stock(operator.forward, options, backend, _detach_constants(operator, options, tensors), ())
+    pairs = zip(tensors, operator.differentiable(options), strict=True)
+    return _run_stock(
+        operator.forward, options, backend, [each if varies else each.detach() for each, varies in pairs], ()
+    )
 
 
 def _run_stock(
@@ -92,11 +96,6 @@ def _run_stock(
 
 def _records_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-
-
-def _detach_constants(operator: Operator, options: Options, tensors: Sequence[Tensor]) -> list[Tensor]:
-    varies = operator.differentiable(options)
-    return [tensor if variable else tensor.detach() for tensor, variable in zip(tensors, varies, strict=True)]
 
 
 class _Operation(torch.autograd.Function):
@@ -125,6 +124,10 @@ class _Operation(torch.autograd.Function):
 
         kept = dict(zip(context.names, context.saved_tensors, strict=True))
         return None, *operator.backward(run, options, context.needs_input_grad[1:], context.specs, gradient, **kept)
+
+
+# In PyTorch 2.11, `_Operation.apply` first spends 5 µs on `torch.func`, which never gets this far.
+_record_operation = super(torch.autograd.Function, _Operation).apply
 
 
 class _Gradient(torch.autograd.Function):
