@@ -19,7 +19,8 @@ from benchmarks.selection import THRESHOLD, boxes_and_scores
 from benchmarks.workloads import Workload
 
 FORMS: list[dict[str, Any]] = [{"channels_last": True}, {"dtype": torch.float16}, {"dtype": torch.float64}]
-SECONDS_EACH = 0.15
+SECONDS_EACH = {"cpu": 0.15, "cuda": 0.025}
+TURNS = 5
 
 
 class Pooling(NamedTuple):
@@ -179,17 +180,21 @@ def compare(case: Case, device: str) -> dict[str, list[float]]:
 
 
 def _times(calls: Sequence[Call], device: str) -> list[float]:
-    """Medians. On a GPU, calls are queued ten at a time, so the slower of host and device counts."""
+    """Medians of alternating runs. On a GPU ten calls are queued at a time, so the slower of host and device counts."""
     wait, repeats = torch.get_device_module(device).synchronize, 10 if device == "cuda" else 1
-    medians = []
+
+    def once(call: Call) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        wait()
+        return (time.perf_counter() - start) / repeats
+
     for call in calls:
-        times: list[float] = []
-        # The first run may compile.
-        while len(times) < 2 or sum(times[1:]) < SECONDS_EACH / repeats:
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            wait()
-            times.append((time.perf_counter() - start) / repeats)
-        medians.append(statistics.median(times[1:]))
-    return medians
+        once(call)  # it may compile
+    times: list[list[float]] = [[] for _ in calls]
+    for turn in range(1, TURNS + 1):
+        for call, own in zip(calls, times, strict=True):
+            while sum(own) * repeats < SECONDS_EACH[device] * turn / TURNS:
+                own.append(once(call))
+    return [*map(statistics.median, times)]
