@@ -1,4 +1,4 @@
-"""Time every workload beside its peers and its floor, and write a table and a chart."""
+"""Time every workload beside its peers and its floor, and write tables and charts."""
 
 import argparse
 import contextlib
@@ -82,7 +82,8 @@ def main() -> None:
 
     if results:
         publish(report.table(results, device))
-        report.chart(results, f"regionops on {hardware}", arguments.out / f"{device}.png")
+        for name, charted in (device, results), (f"{device}-headline", [*filter(report.is_headline, results)]):
+            report.chart(charted, f"regionops on {hardware}", arguments.out / f"{name}.png")
     if operators := [name for name in chosen if name in FIRST_CALLS]:
         publish(_first_calls(operators, device))
     for name in filter(SECTIONS.__contains__, chosen):

@@ -9,6 +9,8 @@ from benchmarks.measure import Result
 
 UNITS = {"cpu": ("ms", 1e3), "cuda": ("µs", 1e6)}
 CHARTED = {"box", "c4", "pyramid", "vgg", "rfcn", "res3", "res4", "centernet", "small", "clusters", "fpn", "rpn"}
+HEADLINE_WORKLOADS = {"box", "pyramid", "vgg", "res3", "small", "clusters", "fpn"}
+HEADLINE_INPUTS = {"float32", "float16, channels-last", "12,000 boxes", "2 images"}
 
 
 def table(results: Sequence[Result], device: str) -> str:
@@ -58,6 +60,10 @@ def markdown(header: list[str], rows: list[list[str]], labels: int) -> str:
 
 def speed_up(result: Result) -> float:
     return min(result.peer_seconds.values()) / result.seconds
+
+
+def is_headline(result: Result) -> bool:
+    return result.workload in HEADLINE_WORKLOADS and result.variant in HEADLINE_INPUTS
 
 
 def chart(results: Sequence[Result], title: str, path: Path) -> None:

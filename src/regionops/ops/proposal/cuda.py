@@ -50,7 +50,8 @@ def propose(options: ProposalOptions, recipe: Recipe, *buffers: Buffer) -> None:
     candidates = _allocate(recipe, images, sum(lengths), boxes.dtype, scores.dtype)
     # A usable candidate's level counts from 1, and a dropped one's is 0.
     labels = recipe.allocate(candidates.scores.shape, "int32")
-    places = recipe.allocate(candidates.scores.shape, "int32")
+    # Its rank within its level is all the order that a single level needs.
+    ranks = recipe.allocate(candidates.scores.shape, "int32")
     limits = Limits(
         Scalar(options.max_log_scale, boxes.dtype),
         Scalar(options.min_size, boxes.dtype),
@@ -65,15 +66,14 @@ def propose(options: ProposalOptions, recipe: Recipe, *buffers: Buffer) -> None:
             images * blocks,
             *(rank(recipe, level_scores, length), length, as_grid(level_scores), as_grid(level_deltas)),
             *(as_grid(level.anchors.permute(3, 0, 1, 2)), as_rows(sizes), limits),
-            *(candidates, labels, places, first, label, blocks),
+            *(candidates, labels, ranks, first, label, blocks),
             OFFSET=options.pixel_offset,
             WITH_MIN_SCORE=options.score_threshold is not None,
             BLOCK=_BLOCK,
         )
         first += length
 
-    # One level is in order already.
-    order = places if len(levels) == 1 else rank(recipe, candidates.scores, sum(lengths))
+    order = ranks if len(levels) == 1 else rank(recipe, candidates.scores, sum(lengths))
     classes = None if len(levels) == 1 else labels
     indices = recipe.allocate(scores.shape, "int32")
     suppress(recipe, nms_options(options), candidates.boxes, classes, order, Admission(marks=labels), indices, counts)
@@ -142,7 +142,7 @@ def decode_best(
     limits: Limits,
     candidates: Candidates,
     labels: tl.tensor,
-    own_places: tl.tensor,
+    ranks: tl.tensor,
     first: tl.tensor,
     label: tl.tensor,
     blocks: tl.tensor,
@@ -173,7 +173,7 @@ def decode_best(
     _store_box(candidates.boxes + 4 * rows, box, exists)
     tl.store(candidates.scores + rows, score, exists)
     tl.store(labels + rows, tl.where(usable, label, 0), exists)
-    tl.store(own_places + rows, places, exists)
+    tl.store(ranks + rows, places, exists)
 
 
 @jit
