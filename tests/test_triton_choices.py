@@ -4,6 +4,7 @@ import convolution_cases
 import numpy as np
 import pytest
 import test_pyramid
+import torch
 from cases import MAXIMUM, POOLINGS, assert_close, problem
 from convolution_cases import Layer
 from engines import TRITON, name_of
@@ -11,6 +12,7 @@ from position_cases import DEFORM, FIXED, Case
 
 import regionops
 from regionops.frameworks.torch import execution
+from regionops.runtime.cuda import compiler
 from regionops.runtime.cuda.recipe import Recipe
 
 
@@ -86,8 +88,8 @@ def test_position_sensitive_samples_that_lie_far_apart(case):
     [(Layer("deep", 80, 6, (1, 2)), "float32"), (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16")],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_a_convolution_in_parts(layer, dtype, monkeypatch):
-    """Six steps in five parts, of which the last two are empty."""
+def test_a_convolution_in_shares(layer, dtype, monkeypatch):
+    """Six steps in five shares, of which the last two are empty."""
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving._FEWEST_STEPS", 1)
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
     case = convolution_cases.problem(layer, (2, 3, 4), dtype)
@@ -100,3 +102,30 @@ def test_stored_gradients_of_samples(budget, monkeypatch):
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
     case = convolution_cases.problem(Layer("many-outputs", 12, 136, (1, 2), offset_groups=2), (2, 3, 4))
     convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input", "offset"]), case.expected())
+
+
+@pytest.mark.parametrize("outputs", [27, 256])
+def test_a_deep_convolution_has_the_same_kernels_at_every_size(outputs, monkeypatch):
+    def record(kernel, options, backend, tensors, like):
+        recipe = execution.record(kernel, options, tensors, like)
+        for each in recipe, *recipe.alternatives():
+            variants[-1].update(compiler._variant(launch, 90) for launch in each.launches)
+        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
+
+    monkeypatch.setattr(execution, "execute", record)
+    variants = []
+    for images, *sides in (2, 24, 38), (2, 25, 37), (7, 201, 303):
+        variants.append(set())
+        shapes = (images, 256, *sides), (images, 18, *sides), (outputs, 256, 3, 3)
+        arrays = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+        output = regionops.deform_conv2d(*arrays, padding=1)
+        output.backward(torch.empty_like(output))
+    assert variants[0] == variants[1] == variants[2]
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.finfo(np.float32).max])
+def test_splitting_an_operand_keeps_the_largest_values(value):
+    case = convolution_cases.problem(Layer("one-tap", 2, 2, (1, 1)), (1, 2, 2), padding=(0, 0))
+    case.input[0, 0, 0, 0], case.offset[...], case.mask[...], case.weight[:, 0, 0, 0] = value, 0, 1, (1e-3, -0.5)
+    output = convolution_cases.run(TRITON, case, [])["output"]
+    np.testing.assert_allclose(output[0, :, 0, 0], value * case.weight[:, 0, 0, 0], rtol=1e-6)

@@ -104,7 +104,8 @@ def take_maxima(
     best = tl.full((share.bins, share.groups, share.lanes), -INFINITY, box_top.dtype)
     winner = tl.broadcast_to(tl.where(filled, top * maps.width + left, -1), best.shape)
     row, column = top, left
-    for _ in range(0, tl.max(tl.where(filled, (bottom - top) * (right - left), 0)), share.unrolled):
+    cells = tl.max(tl.where(filled, (bottom - top) * (right - left), 1))
+    for _ in range((cells - 1) // share.unrolled + 1):  # `tl.cdiv` would overflow near the limit
         for _step in tl.static_range(share.unrolled):
             mask = filled & (row < bottom) & (channel < maps.channels)
             values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)

@@ -2,12 +2,14 @@
 
 Tensor cores take short numbers, so a float32 operand is split into *parts* that add up to it, and the products of
 the parts that matter are summed. Triton's own `tf32x3` and `bf16x6` do that too, but test every element for infinity
-and convert one number at a time, which doubles the instructions in a step. Here an infinite operand gives NaN.
+and convert one number at a time, which doubles the instructions in a step.
 """
 
 import triton.language as tl
 
 from regionops.runtime.cuda.language import jit
+
+_LARGEST_HEAD = tl.constexpr((2 - 2**-10) * 2.0**127)
 
 
 @jit
@@ -19,7 +21,8 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, THIRDS: tl
 def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
     """A float32 as two tf32 parts or three bfloat16 ones. Any other type is its own single part.
 
-    Tensor cores take bfloat16 with either axis dense, but tf32 only with the summed one.
+    Tensor cores take bfloat16 with either axis dense, but tf32 only with the summed one. In thirds, an
+    infinity becomes NaN.
     """
     parts: tl.tuple = ()
     if value.dtype != tl.float32:
@@ -30,7 +33,9 @@ def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
             parts += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)
             value -= (bits & -(1 << 16)).to(tl.float32, bitcast=True)
     else:
-        head = (value.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)
+        # The head stays finite, so that an infinity goes to the rest and meets only the other operand's head.
+        head = tl.clamp(value, -_LARGEST_HEAD, _LARGEST_HEAD)
+        head = (head.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)
         parts = head, value - head
     return parts
 

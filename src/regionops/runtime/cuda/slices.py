@@ -23,8 +23,9 @@ def allocate_sums(recipe: Recipe, result: Buffer, slices: int) -> Buffer:
 
 
 def add_up(recipe: Recipe, sums: Buffer, result: Buffer) -> None:
-    size = math.prod(result.shape)
-    arguments = sums, sums.shape[0] // result.shape[0], Scalar(size, "int64"), replace(result, aligned=False)
+    size, slices = math.prod(result.shape), sums.shape[0] // result.shape[0]
+    # Alignment would depend on the size, and so decide which kernel is compiled.
+    arguments = replace(sums, aligned=False), slices, Scalar(size, "int64"), replace(result, aligned=False)
     recipe.launch(add_slices, ceil_divide(size, _BLOCK), *arguments, BLOCK=_BLOCK)
 
 

@@ -10,7 +10,7 @@ from regionops.ops.deform_conv.cuda.filters import pack
 from regionops.ops.deform_conv.cuda.listing import Listing
 from regionops.ops.deform_conv.cuda.samples import Samples, as_samples
 from regionops.ops.deform_conv.cuda.slopes import sample_gradients
-from regionops.ops.deform_conv.cuda.spreading import InputGradient, stored_bytes
+from regionops.ops.deform_conv.cuda.spreading import InputGradient, bytes_to_store
 from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
 from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
 from regionops.ops.regions.cuda.arrays import channels_first
@@ -57,16 +57,16 @@ def backward(
     grouping = Grouping.of(input, offset, weight)
     to_samples = options.to_offset or options.to_mask
     reads_input = to_samples or options.to_weight
-    stored = stored_bytes(recipe, grouping, gradient) if to_samples and options.to_input else 0
-    staged = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
-    listed = options.to_input * Listing.bytes_per_image(grouping, input, offset)
-    run, firsts = image_runs(input.shape[0], stored + staged + listed)
+    stored_bytes = bytes_to_store(recipe, grouping, gradient) if to_samples and options.to_input else 0
+    staged_bytes = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
+    listed_bytes = options.to_input * Listing.bytes_per_image(grouping, input, offset)
+    run, firsts = image_runs(input.shape[0], stored_bytes + staged_bytes + listed_bytes)
     # Each run adds to the sums of weight and bias once more, so these go by runs only for the sake of the copies.
-    summed_run = run if staged else max(input.shape[0], 1)
+    summed_run = run if staged_bytes else max(input.shape[0], 1)
 
     filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
     gradients, inputs = Staging(recipe, gradient, run), Staging(recipe, input, run) if reads_input else None
-    spreading = InputGradient(recipe, grouping, input, offset, run, stored > 0) if options.to_input else None
+    spreading = InputGradient(recipe, grouping, input, offset, run, stored_bytes > 0) if options.to_input else None
     weighing = WeightGradient(recipe, grouping, gradient, summed_run) if options.to_weight else None
     summing = BiasGradient(recipe, gradient, summed_run) if options.to_bias else None
 
@@ -82,11 +82,11 @@ def backward(
         if filters and to_samples:
             results = _part(to_offset, first, run), _part(to_mask, first, run), spreading.stored if spreading else None
             sample_gradients(recipe, grouping, upstream, maps, samples, filters, *results, options.slope_at_border)
-        if filters and spreading:
+        if filters and spreading:  # second, since it reads what may just have been stored
             spreading.fill(upstream, samples, filters, to_input.part(first, run))
-        if staged:
+        if staged_bytes:
             add_to_sums(upstream, maps, samples)
-    if firsts and not staged:
+    if firsts and not staged_bytes:
         add_to_sums(gradient, input, as_samples(options, input, offset, _part(mask, 0, summed_run)))
     if weighing:
         weighing.finish(to_weight)

@@ -23,7 +23,7 @@ from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ITEM_SIZES
 
-# In a part. On an H200, parts take 512 channels on two maps of 25×38 from 105 µs to 49.
+# In a share. On an H200, shares take 512 channels on two maps of 25×38 from 105 µs to 49.
 _FEWEST_STEPS = 8
 
 
@@ -38,7 +38,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
 
 
 class Convolution:
-    """A deep layer on a small map has too few blocks to fill the GPU, so its steps are shared out in parts."""
+    """A deep layer on a small map has too few blocks to fill the GPU, so the sum over its steps is cut into shares."""
 
     def __init__(self, recipe: Recipe, grouping: Grouping, output: Buffer, run: int) -> None:
         self._recipe, self._grouping = recipe, grouping
@@ -46,15 +46,15 @@ class Convolution:
         self._per_image = blocks.per_image(output)
         self._programs = self._per_image * grouping.outputs // grouping.group_outputs * blocks.output_blocks
         most = blocks.steps(grouping) // _FEWEST_STEPS
-        self._parts = max(min(2 * PROCESSORS // (run * self._programs), most), 1)
-        is_shared = most > 1 and recipe.either(self._parts > 1)
-        self._sums = allocate_sums(recipe, output.part(0, run), self._parts) if is_shared else None
+        self._shares = max(min(2 * PROCESSORS // (run * self._programs), most), 1)
+        is_shared = most > 1 and recipe.either(self._shares > 1)
+        self._sums = allocate_sums(recipe, output.part(0, run), self._shares) if is_shared else None
 
     def fill(self, input: Buffer, samples: Samples, filters: Filters, bias: Buffer, output: Buffer) -> None:
-        copies = self._parts * output.shape[0]
+        copies = self._shares * output.shape[0]
         sums = self._sums.part(0, copies) if self._sums else output
         arrays = run_as_maps(input), samples, filters, bias, Scalar(bias.strides[0], "int64"), run_as_maps(sums)
-        arguments = self._grouping, *arrays, self._per_image, self._parts if self._sums else Constant(1)
+        arguments = self._grouping, *arrays, self._per_image, self._shares if self._sums else Constant(1)
         self._blocks.launch(
             self._recipe, convolve_samples, copies * self._programs, *arguments, WITH_BIAS=bias.shape != ABSENT
         )
@@ -73,19 +73,19 @@ def convolve_samples(
     bias_stride: tl.tensor,
     result: Maps,
     per_image: tl.tensor,
-    parts: tl.tensor,
+    shares: tl.tensor,
     WITH_BIAS: tl.constexpr,
 ) -> None:
-    """One program has a block of positions, a block of one group's outputs and a part of the steps."""
+    """One program has a block of positions, a block of one group's outputs and a share of the steps."""
     groups: tl.constexpr = grouping.outputs // grouping.group_outputs
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
     group, block = program // blocks.output_blocks % groups, program // (blocks.output_blocks * groups)
     copy = block // per_image
-    part, image = copy % parts, copy // parts
+    share, image = copy % shares, copy // shares
     steps: tl.constexpr = grouping.group_channels // grouping.span * blocks.span_slices * blocks.tap_blocks
-    share = (steps + parts - 1) // parts
-    first_step, own_steps = group * steps + part * share, tl.minimum((part + 1) * share, steps) - part * share
+    length = (steps + shares - 1) // shares
+    first_step, own_steps = group * steps + share * length, tl.minimum((share + 1) * length, steps) - share * length
     row, column, exists = block_positions(blocks, block % per_image, result.height, result.width)
     at = image, row[:, None, None], column[:, None, None], exists[:, None, None]
     task = at, output, first_step, own_steps
@@ -100,9 +100,9 @@ def convolve_samples(
     has_output = output < grouping.group_outputs
     output += group * grouping.group_outputs
     if WITH_BIAS:
-        total += tl.load(bias + output * bias_stride, has_output & (part == 0), 0).to(total.dtype)
+        total += tl.load(bias + output * bias_stride, has_output & (share == 0), 0).to(total.dtype)
     tl.store(
-        element(result, part * input.images + image, output, row[:, None], column[:, None]),
+        element(result, share * input.images + image, output, row[:, None], column[:, None]),
         total,
         exists[:, None] & has_output,
     )

@@ -40,7 +40,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
     return Blocks(128, 128, 128, 4) if grouping.span <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
 
 
-def stored_bytes(recipe: Recipe, grouping: Grouping, gradient: Buffer) -> int:
+def bytes_to_store(recipe: Recipe, grouping: Grouping, gradient: Buffer) -> int:
     """What one image's stored gradients take, or 0 if storing does not pay or they would not fit.
 
     On an H200, 256 channels are spread in 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
@@ -52,12 +52,12 @@ def stored_bytes(recipe: Recipe, grouping: Grouping, gradient: Buffer) -> int:
 
 class InputGradient:
     def __init__(
-        self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int, stored: bool
+        self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int, stores: bool
     ) -> None:
         self._recipe, self._grouping = recipe, grouping
-        blocks = (_STORED_BLOCKS if stored else _blocks(grouping, ITEM_SIZES[input.dtype])).fit(grouping)
+        blocks = (_STORED_BLOCKS if stores else _blocks(grouping, ITEM_SIZES[input.dtype])).fit(grouping)
         shape = run * grouping.taps, grouping.channels, *offset.shape[2:]
-        self.stored = recipe.allocate(shape, input.dtype, channels_last=True) if stored else None
+        self.stored = recipe.allocate(shape, input.dtype, channels_last=True) if stores else None
         self._blocks = blocks._replace(lanes=max(blocks.lanes, SMALLEST_PRODUCT))
         self._listing = Listing(recipe, grouping, input, offset, run)
         shape = max(self._listing.jobs, 1), _CELLS.value, grouping.offset_channels
@@ -96,7 +96,10 @@ def spread_samples(
     does_jobs: tl.tensor,
     STORED: tl.constexpr,
 ) -> None:
-    """One program has a slice, and either a job or a tile. A tile's program runs later, and adds its jobs' sums."""
+    """One program has a slice, and either a job or a tile. A tile's program runs later, and adds its jobs' sums.
+
+    With `STORED`, `gradient` is that of the samples rather than the upstream one.
+    """
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     own, own_slice = tl.program_id(0) // slices, tl.program_id(0) % slices
     plane_tile, part = own, 0

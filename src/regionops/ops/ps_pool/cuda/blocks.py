@@ -14,7 +14,7 @@ class Share(NamedTuple):
     groups: int
     lanes: int
     patch: int
-    """The side of the square of cells that is loaded in one step. Any size will do."""
+    """The side of the square of cells that is loaded in one step. Any size from 2 on will do."""
     warps: int
     registers: int = 0
     """The most that a thread may have, or 0 to leave that to the compiler."""

@@ -232,7 +232,7 @@ def _accepts(rule: Rule, position: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 @jit
 def count_patches(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
-    """How many runs of `SPAN` cells it takes to cover all that an item reads."""
+    """How many runs of `SPAN` cells it takes to cover all that an item reads. One holds both cells of a sample."""
     patches = tl.cdiv(tl.max(axis.stop - axis.first), SPAN)
     if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
         patches = tl.minimum(patches, rule.samples)
@@ -241,7 +241,7 @@ def count_patches(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
 
 @jit
 def next_patch(rule: Rule, axis: Axis, number: tl.tensor, previous: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """Where a run starts, counted from the band's first cell. It skips the gaps between samples that lie far apart."""
+    """Where a run starts, counted from the band's first cell: after the run before, but no earlier than its sample."""
     start = previous + SPAN
     if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
         rank = tl.where(axis.size < 0, rule.samples - 1 - number, number)

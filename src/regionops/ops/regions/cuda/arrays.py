@@ -149,7 +149,8 @@ def element_in(
     if CHANNELS_LAST or isinstance(maps.channel_stride, tl.tensor):
         places = maps.data + image * maps.image_stride + channel * maps.channel_stride + cell
     else:
-        # These bits tell one thread's channels apart. Added last, they become constant offsets from one pointer.
+        # From `as_pooled`. Threads are dealt out over cells and then channels, so the high bits of a block's channels
+        # are known when a thread is compiled. Added last, they cost no register. Any `own` gives the same addresses.
         own: tl.constexpr = (channel.numel - 1) & -max(_THREADS // cell.numel, 1)
         places = maps.data + image * maps.image_stride + (cell + (channel & ~own) * maps.channel_stride)
         places += (channel & own) * maps.channel_stride
