@@ -139,13 +139,13 @@ def wall_times(calls: Sequence[Call]) -> list[float]:
     return [*map(statistics.median, times)]
 
 
-def device_times(calls: Sequence[Call]) -> list[float]:
+def device_times(calls: Sequence[Call], rounds: int = 40) -> list[float]:
     """Medians of interleaved runs between CUDA events, each after flushing L2.
 
     A pause of about two milliseconds lets Python stay ahead of the GPU, as it does inside a model.
     """
     flush = torch.empty(2**28, dtype=torch.int8, device="cuda")
-    events = [[(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in calls] for _ in range(40)]
+    events = [[(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in calls] for _ in range(rounds)]
     for pairs in events:
         for call, (start, stop) in zip(calls, pairs, strict=True):
             torch.cuda._sleep(4_000_000)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import regionops
 from benchmarks import report
-from benchmarks.measure import Call, relative_difference
+from benchmarks.measure import Call, device_times, relative_difference
 from benchmarks.selection import THRESHOLD, boxes_and_scores
 from benchmarks.workloads import Workload
 
@@ -90,29 +90,34 @@ class Case(NamedTuple):
     options: tuple[Any, ...]
 
 
+class Times(NamedTuple):
+    ours: float
+    theirs: float
+    ours_on_gpu: float | None
+    """Of a call that is slower. The rest of its time is Python's."""
+
+
 def table(device: str) -> str:
     unit, scale = report.UNITS[device]
-    found: dict[tuple[str, str], list[tuple[str, float, float]]] = defaultdict(list)
+    found: dict[tuple[str, str], dict[str, Times]] = defaultdict(dict)
     for case in cases(device):
-        for passes, (ours, theirs) in compare(case, device).items():
-            found[case.operator, passes].append((case.label, ours, theirs))
-            print(
-                f"{case.operator}, {passes}, {case.label}: {ours * scale:.3g} and {theirs * scale:.3g} {unit}",
-                file=sys.stderr,
-            )
+        for passes, times in compare(case, device).items():
+            found[case.operator, passes][case.label] = times
+            figures = f"{times.ours * scale:.3g} and {times.theirs * scale:.3g} {unit}"
+            print(f"{case.operator}, {passes}, {case.label}: {figures}", file=sys.stderr)
     summary, losses = [], []
     for (operator, passes), results in found.items():
-        ratios = [theirs / ours for _, ours, theirs in results]
-        figures = (f"{pick(ratios):.1f}×" for pick in (min, statistics.median, max))
-        summary.append([f"`{operator}`", passes, str(len(results)), *figures])
-        for label, ours, theirs in results:
-            if ours > theirs:
-                losses.append([f"`{operator}`", passes, label, f"{ours * scale:.3g}", f"{theirs * scale:.3g}"])
-    tables = (
-        report.markdown(["Operator", "Pass", "Cases", "Least speed-up", "Median", "Most"], summary, labels=2),
-        report.markdown(["Slower case", "Pass", "Change", f"regionops ({unit})", "torchvision"], losses, labels=3),
-    )
-    return "\n\n".join(tables)
+        ratios = [times.theirs / times.ours for times in results.values()]
+        counts = len(ratios), sum(ratio < 1 for ratio in ratios), sum(ratio < 1 / 1.3 for ratio in ratios)
+        spread = (f"{pick(ratios):.1f}×" for pick in (min, statistics.median, max))
+        summary.append([f"`{operator}`", passes, *map(str, counts), *spread])
+        for label, times in results.items():
+            if times.ours > times.theirs:
+                losses.append([f"`{operator}`", passes, label, *(f"{each * scale:.4g}" for each in times if each)])
+    summary_header = ["Operator", "Pass", "Cases", "Slower", "By over 1.3×", "Least speed-up", "Median", "Most"]
+    loss_header = ["Slower case", "Pass", "Change", f"regionops ({unit})", "torchvision"]
+    loss_header += ["regionops on the GPU alone"] if device == "cuda" else []
+    return f"{report.markdown(summary_header, summary, labels=2)}\n\n{report.markdown(loss_header, losses, labels=3)}"
 
 
 def cases(device: str) -> Iterator[Case]:
@@ -158,7 +163,7 @@ def _convolution(case: Convolution, device: str) -> list[Tensor]:
     return [tensor.requires_grad_() for tensor in (*tensors, tensors[2][:, 0, 0, 0].clone())]
 
 
-def compare(case: Case, device: str) -> dict[str, list[float]]:
+def compare(case: Case, device: str) -> dict[str, Times]:
     """Our time and torchvision's, for each pass."""
     functions = [getattr(library, case.operator) for library in (regionops, torchvision.ops)]
     constants = [tensor.detach() for tensor in case.tensors]
@@ -179,7 +184,7 @@ def compare(case: Case, device: str) -> dict[str, list[float]]:
     return times
 
 
-def _times(calls: Sequence[Call], device: str) -> list[float]:
+def _times(calls: Sequence[Call], device: str) -> Times:
     """Medians of alternating runs. On a GPU ten calls are queued at a time, so the slower of host and device counts."""
     wait, repeats = torch.get_device_module(device).synchronize, 10 if device == "cuda" else 1
 
@@ -197,4 +202,5 @@ def _times(calls: Sequence[Call], device: str) -> list[float]:
         for call, own in zip(calls, times, strict=True):
             while sum(own) * repeats < SECONDS_EACH[device] * turn / TURNS:
                 own.append(once(call))
-    return [*map(statistics.median, times)]
+    ours, theirs = map(statistics.median, times)
+    return Times(ours, theirs, device_times(calls[:1], rounds=5)[0] if device == "cuda" and ours > theirs else None)
