@@ -193,3 +193,29 @@ def test_offsets_that_reach_far_join_the_cpu_jobs(monkeypatch):
     case.offset[:, 0, :, 0], case.offset[:, 0, :, 1] = -200, 200
     assert_agrees_with_torchvision(NUMBA, case)
     assert len(made[0].rows) == 4
+
+
+@pytest.mark.parametrize("features", [None, ""], ids=["this processor", "no extensions"])
+def test_the_products_take_any_rows_and_panels_with_either_size_of_step(fresh_process, features):
+    script = """
+        import numpy as np
+        from regionops.runtime.cpu.jit import kernel
+        from regionops.runtime.cpu.products import PITCH, add_dot_products, multiply
+        from regionops.runtime.cpu.simd import address
+
+        @kernel
+        def there_and_back(left, right, product, dots, columns):
+            rows, depth = left.shape
+            multiply(address(left), depth, address(right), address(product), rows, depth, columns, True)
+            add_dot_products(address(product), address(right), address(dots), depth, rows, depth, columns)
+
+        random = np.random.default_rng(0)
+        for rows, columns in np.ndindex(20, 6):
+            columns *= 16
+            left, right = (random.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, 7), (7, PITCH)))
+            product, dots = np.ones((rows, PITCH), np.float32), np.ones_like(left)
+            there_and_back(left, right, product, dots, columns)
+            right[:, columns:] = 0
+            assert (product == 1 + left @ right).all() and (dots == 1 + product @ right.T).all()
+    """
+    fresh_process(script, **({} if features is None else {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}))
