@@ -41,8 +41,7 @@ def share(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
     if threads <= 1:
         worker(iter([(0, jobs)]))
         return
-    count = min(jobs, threads * _TURNS_PER_THREAD)
-    task = _Task(worker, iter(list(pairwise(jobs * turn // count for turn in range(count + 1)))))
+    task = _Task(worker, _turns(jobs, min(jobs, threads * _TURNS_PER_THREAD)))
     try:
         for _ in range(threads - 1):
             _pool.offer(task)
@@ -60,6 +59,12 @@ def share(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
         raise
     if task.errors:
         raise task.errors.pop()  # left in the task, it would form a cycle that keeps the arrays alive
+
+
+def _turns(jobs: int, count: int) -> Turns:
+    """They get shorter and shorter, so that no thread waits long for the last."""
+    starts = [jobs - left - (jobs - count) * left**2 // count**2 for left in range(count, -1, -1)]
+    return iter(list(pairwise(starts)))
 
 
 def check_in() -> None:
