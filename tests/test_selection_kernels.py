@@ -48,6 +48,20 @@ def test_the_grid_takes_classes_that_differ_only_in_their_upper_bits():
     assert np.array_equal(*(regionops.batched_nms(boxes, scores, each, 0.5) for each in (classes, wide)))
 
 
+@pytest.mark.parametrize("make", [clustered, spoilt])
+@pytest.mark.parametrize("bar", [None, 0.4, np.inf])
+def test_sharing_out_by_class_changes_nothing(make, bar, thread_count, monkeypatch):
+    monkeypatch.setattr("regionops.ops.nms.cpu.classes._BOXES_PER_SHARE", 300)
+    boxes, scores = make(0, 3000)
+    thread_count(3)
+    for classes in np.arange(3000) % 7 - 3, np.arange(3000, dtype=np.int32) % 2 * 256:
+        found = []
+        for fewest in 0, 10**9:
+            monkeypatch.setattr("regionops.ops.nms.cpu.FEWEST_TO_SHARE", fewest)
+            found.append(select(NUMBA, regionops.batched_nms, boxes, scores, classes, 0.5, score_threshold=bar))
+        assert np.array_equal(*found)
+
+
 def test_fetching_ahead_changes_nothing():
     """It starts at more boxes than the plain loop can take, so these are scenes side by side."""
     boxes, scores = clustered(0, 2000, np.float64)

@@ -4,6 +4,7 @@ import numpy as np
 
 from regionops.ops.checks import is_absent
 from regionops.ops.nms.cpu.batches import share_images
+from regionops.ops.nms.cpu.classes import FEWEST_TO_SHARE, suppress_by_class
 from regionops.ops.nms.cpu.greedy import suppress
 from regionops.ops.nms.cpu.ranking import rank
 from regionops.ops.nms.cpu.soft import soft_nms
@@ -31,7 +32,11 @@ def batched_nms(
     indices: HostArray,
     count: HostArray,
 ) -> None:
-    _select(options, boxes[None], scores[None], classes[None], None, indices[None], count[None])
+    if len(boxes) < FEWEST_TO_SHARE or most_kept(options, len(boxes)) < len(boxes):
+        _select(options, boxes[None], scores[None], classes[None], None, indices[None], count[None])
+        return
+    _, entrants = _entrants(options, scores[None])
+    suppress_by_class(options, thread_count, boxes, classes, rank(scores[None], entrants)[0], indices, count)
 
 
 def padded_nms(
@@ -60,11 +65,7 @@ def _select(
     indices: HostArray,
     counts: HostArray,
 ) -> None:
-    passes, entrants = None, scores.shape[1]
-    if options.score_threshold is not None:
-        passes = scores > rounded(options.score_threshold, scores.dtype)
-        entrants = int(np.count_nonzero(passes, 1).max())
-
+    passes, entrants = _entrants(options, scores)
     # A small `max_output` is usually reached among the best few, and then the others need no sorting.
     limit = most_kept(options, entrants)
     if 4 * _VISITED_PER_KEPT * limit < entrants:
@@ -72,6 +73,14 @@ def _select(
         if counts.min() == limit:
             return
     suppress(options, boxes, classes, _order(scores, entrants, passes, given), indices, counts)
+
+
+def _entrants(options: NmsOptions, scores: HostArray) -> tuple[HostArray | None, int]:
+    """Which boxes pass the `score_threshold` if there is one, and the most that do in an image."""
+    if options.score_threshold is None:
+        return None, scores.shape[1]
+    passes = scores > rounded(options.score_threshold, scores.dtype)
+    return passes, int(np.count_nonzero(passes, 1).max())
 
 
 def _order(scores: HostArray, best: int, passes: HostArray | None, given: HostArray | None) -> HostArray:

@@ -111,7 +111,7 @@ def _keep(
     for start in range(0, shelves.length, _ROUND):
         standing = _standing(shelves, start, min(start + _ROUND, shelves.length))
         while standing:
-            place, standing = start + np.int64(trailing_zeros(standing)), standing & standing - 1
+            place, standing = start + _lowest_bit(standing), standing & standing - 1
             spot = shelves.spots[place]
             if not is_standing(shelves, spot):
                 continue
@@ -137,12 +137,18 @@ def _standing(shelves: Shelves, start: int, stop: int) -> int:
     """A bit for each of these places that is not yet struck. A branch for each would often be mispredicted."""
     standing = 0
     for place in range(start, stop):
-        standing |= np.int64(is_standing(shelves, shelves.spots[place])) << place - start
+        standing |= int(is_standing(shelves, shelves.spots[place])) << place - start
     coming = standing if shelves.length >= _FEWEST_FOR_PREFETCH else 0
     while coming:
-        shelving.prefetch_block(shelves, shelves.spots[start + np.int64(trailing_zeros(coming))] // LANES)
+        shelving.prefetch_block(shelves, shelves.spots[start + _lowest_bit(coming)] // LANES)
         coming &= coming - 1
     return standing
+
+
+@inlined
+def _lowest_bit(bits: int) -> int:
+    position: int = trailing_zeros(bits)
+    return position
 
 
 @inlined
