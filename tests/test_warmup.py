@@ -123,6 +123,8 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
         ("--output-size 7 9999", "--output-size must be between 1 and 64, got 9999"),
         ("--device cuda", "--device must be cpu or a compute capability such as sm_90, got 'cuda'"),
         ("--device sm_75", "cannot compile for sm_75: Triton needs compute capability 8.0"),
+        ("--device sm_99", "cannot compile for sm_99: the installed Triton knows no such GPU"),
+        ("--device sm_89 sm_90 sm_120", "cannot write to "),
         ("nms", "cannot write to /dev/null/cache: Not a directory; set REGIONOPS_CACHE_DIR"),
     ],
 )
@@ -146,6 +148,16 @@ def test_the_workers_end_with_the_command(tmp_path, number, status):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_ctrl_c_while_the_workers_start_prints_no_traceback(tmp_path):
+    """A worker presses it for the whole group, before it has imported anything of ours."""
+    press = "import os, signal, sys\nif '--multiprocessing-fork' in sys.orig_argv: os.killpg(0, signal.SIGINT)"
+    (tmp_path / "sitecustomize.py").write_text(press)
+    command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "--device", "cpu"]
+    variables = {"REGIONOPS_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, start_new_session=True, timeout=60)
+    assert (done.returncode, done.stderr) == (130, b"")
 
 
 def test_the_usage_names_the_operators_before_the_options_that_would_swallow_them(capsys):

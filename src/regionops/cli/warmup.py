@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import tempfile
 import threading
 import time
@@ -20,6 +21,7 @@ from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
 from regionops.runtime import cache
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda import launcher
+from regionops.runtime.loading import undisturbed
 from regionops.runtime.spec import FLOAT_TYPES
 
 _MOST_PROCESSES = 8  # each holds a compiler, of half a gigabyte
@@ -49,16 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
     processes, start = min(threads.default_count(), _MOST_PROCESSES, len(jobs)), time.monotonic()
     print(f"Compiling for {', '.join(capabilities)} into {cache.folder()}", flush=True)
     with _workers(processes) as pool:
-        labels = {
-            pool.submit(_rehearse_all, operator, settings, capabilities[device]): f"{operator} for {device}"
-            for device, operator in jobs
-        }
+        with _ctrl_c_held_back():
+            labels = {
+                pool.submit(_rehearse_all, operator, settings, capabilities[device]): f"{operator} for {device}"
+                for device, operator in jobs
+            }
         for number, job in enumerate(as_completed(labels), 1):
             error = job.exception()
             if isinstance(error, BrokenProcessPool):  # all unfinished jobs get it, so it says nothing of this one
-                raise CommandError(
-                    "a compiler crashed; check that --device names a real GPU, or save memory with OMP_NUM_THREADS=1"
-                )
+                raise CommandError("a compiler crashed; if memory ran out, save some with OMP_NUM_THREADS=1")
             if error:
                 raise CommandError(f"cannot compile {labels[job]}: {one_line(error)}")
             print(f"[{number}/{len(jobs)}] {labels[job]}, after {time.monotonic() - start:.0f} s", flush=True)
@@ -72,6 +73,20 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
     lifeline, own_end = context.Pipe(duplex=False)
     with ProcessPoolExecutor(count, context, _start_worker, (lifeline,)) as pool, lifeline, own_end:
         yield pool
+
+
+@contextlib.contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """Workers that start in the block inherit its signal mask, which covers their imports, before `_start_worker`."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    with undisturbed():  # or another thread could take the signal, and this one stop with a worker half started
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker(lifeline: Connection) -> None:
@@ -125,7 +140,20 @@ def _capability(device: str) -> int | None:
         raise CommandError(f"--device must be cpu or a compute capability such as sm_90, got {device!r}")
     if obstacle := launcher.obstacle(int(match[1])):
         raise CommandError(f"cannot compile for {device}: {obstacle}")
+    if not _is_known(int(match[1])):
+        raise CommandError(f"cannot compile for {device}: the installed Triton knows no such GPU")
     return int(match[1])
+
+
+def _is_known(capability: int) -> bool:
+    """Triton's assembler lists its targets. For any other, LLVM prints a page of errors and aborts."""
+    try:
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        usage = subprocess.run([get_ptxas(capability).path, "--help"], capture_output=True, text=True).stdout
+    except (ImportError, OSError, RuntimeError):  # the compilation will say what is wrong
+        return True
+    return f"'sm_{capability}'" in usage or "'sm_" not in usage
 
 
 def _check_cache() -> None:
