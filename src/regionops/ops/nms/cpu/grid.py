@@ -2,9 +2,9 @@
 
 An IoU above `t` means, on each axis, that the boxes' extents are within a factor `t` of each other, and that their
 centres are less than `(1 - t) / (2 + 2t)` times the sum of those extents apart. So each axis has *levels*, each for
-extents 256 times the last one's, and each level has *cells* in proportion. One level is centred on the typical extent,
-and usually holds all boxes. A class, two levels and a cell on the vertical axis make a *row*. It is hashed to a bucket,
-and its cells take the buckets from there on.
+extents 16 times the last one's, and each level has *cells* in proportion. One level is centred on the typical extent,
+and usually holds most boxes. A class, two levels and a cell on the vertical axis make a *row*. It is hashed to a
+bucket, and its cells take the buckets from there on.
 
 The bounds are widened beyond all rounding, and whatever else shares a bucket only costs time.
 """
@@ -20,14 +20,16 @@ _NARROWEST, _WIDEST = 2.0**-40, 2.0**60  # beyond them, areas may underflow or o
 _MARGIN = 2.0**-10
 _FARTHEST = 2.0**36  # in extents from the origin; beyond it, rounding moves a centre by more than the margin
 
-_LEVEL_BITS = 55  # a float64's mantissa, and the three lowest bits of its exponent
+# A float64's mantissa, and the two lowest bits of its exponent. With three, 12,000 clustered boxes took a tenth less
+# time, but boxes of widely different sizes two to four times as long.
+_LEVEL_BITS = 54
 _HALF_A_LEVEL = 1 << _LEVEL_BITS - 1
 _ROUNDER = 1.5 * 2.0**52  # the bits of a sum with it count whole numbers
 
 # A cell's size over the reach of its level's middle box. Narrow cells are free, since neighbours are read as one.
-# From half to twice these, 1,000 to 100,000 clustered boxes took within a fifth of the same time.
-_CELL_WIDTH = 4
-_CELL_HEIGHT = 8
+# With twice this width or two thirds of this height, 1,000 to 100,000 clustered boxes took the same time within 6%.
+_CELL_WIDTH = 2
+_CELL_HEIGHT = 12
 _MOST_CELLS = 2**12  # in reach. With more, a box could lie too many cells from the origin for `_ROUNDER`.
 
 
@@ -122,7 +124,7 @@ def cells_near(grid: Grid, axis: Axis, span: Span, level: int, greatest: float) 
 @inlined
 def row_start(grid: Grid, label: int, level_across: int, level_down: int, row: int) -> int:
     """Multiplicative hashing, with odd constants of no other significance."""
-    levels = level_across * 256 + level_down
+    levels = level_across * 512 + level_down
     mixed = np.uint32(np.uint32(label ^ label >> 32) * 0x2545F491 + np.uint32(row) * 0x3C79AC49 + levels * 0x1B873593)
     mixed = np.uint32(np.uint32(mixed ^ mixed >> 15) * 0x61C88647)
     return int(np.int64(mixed) >> 32 - grid.bucket_bits)
