@@ -231,6 +231,14 @@ def test_torch_func_says_why_the_kernels_cannot_run(call, monkeypatch):
         torch.func.grad(lambda given: call(given)[0].float().sum())(tensors("cpu"))
 
 
+def test_setting_an_unrelated_variable_compiles_nothing_again(device, monkeypatch):
+    compiled, given = torch.compile(CALLS["roi_align"], fullgraph=True, backend="eager"), tensors(device)
+    compiled(given)
+    monkeypatch.setenv("UNRELATED_TO_REGIONOPS", "1")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(given)
+
+
 def test_a_compiled_vmap_calls_the_kernels(device):
     def function(given):
         return [CALLS[name](given) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]

@@ -3,18 +3,25 @@
 import os
 import warnings
 
-# `os.environ.get` takes 0.8 µs to find that a variable is not set, and the dict behind it a twentieth of that.
-_VARIABLES = os.environ._data  # type: ignore[attr-defined]
-_BACKEND, _CHECK = map(os.environ.encodekey, ("REGIONOPS_BACKEND", "REGIONOPS_CHECK"))
+_KEYS = {name: os.environ.encodekey(name) for name in ("REGIONOPS_BACKEND", "REGIONOPS_CHECK")}
+
+
+def _variable(name: str) -> str | None:
+    """`os.environ.get` takes 0.8 µs to find that a variable is not set, and the dict behind it a tenth of that."""
+    return os.environ.get(name) if _KEYS[name] in os.environ._data else None  # type: ignore[attr-defined]
+
+
+# As `torch.compiler.assume_constant_result` does. Any other variable that is set would otherwise cause a recompilation.
+_variable._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def resolve_backend(operator: str, backend: object) -> str:
     """`"kernel"`, `"portable"`, or `"auto"` for the kernels wherever they can run."""
     source = "backend"
     if backend is None:
-        if not _VARIABLES.get(_BACKEND):
+        source, backend = "REGIONOPS_BACKEND", _variable("REGIONOPS_BACKEND")
+        if not backend:
             return "auto"
-        source, backend = "REGIONOPS_BACKEND", os.environ["REGIONOPS_BACKEND"]
     if not isinstance(backend, str) or backend not in ("kernel", "portable"):
         raise ValueError(f"{operator}: {source} must be 'kernel' or 'portable', got {backend!r}")
     return backend
@@ -22,7 +29,7 @@ def resolve_backend(operator: str, backend: object) -> str:
 
 def checks_on_device() -> bool:
     """Whether eager calls wait for a GPU in order to check values."""
-    return _CHECK in _VARIABLES and os.environ["REGIONOPS_CHECK"] == "1"
+    return _variable("REGIONOPS_CHECK") == "1"
 
 
 def fall_back(operator: str, backend: str, reason: str, *, mendable: bool = False) -> None:
