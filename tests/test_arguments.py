@@ -193,3 +193,9 @@ def test_each_image_can_be_named_and_no_other(images):
     assert regionops.roi_align(maps, np.array([[-1, 0, 0, 1, 1], [images - 1, 0, 0, 1, 1]]), 1).sum() == 1
     with pytest.raises(ValueError, match=f"one of the {images} images"):
         regionops.roi_align(maps, np.array([[images, 0, 0, 1, 1]]), 1)
+
+
+def test_the_environment_may_be_a_plain_dict(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="REGIONOPS_BACKEND must be"):
+        patch.setattr("os.environ", {"REGIONOPS_BACKEND": "other"})
+        regionops.nms(np.zeros((1, 4)), np.zeros(1), 0.5)

@@ -3,12 +3,13 @@
 import os
 import warnings
 
-_KEYS = {name: os.environ.encodekey(name) for name in ("REGIONOPS_BACKEND", "REGIONOPS_CHECK")}
+_KEYS = {name: name if os.name == "nt" else name.encode() for name in ("REGIONOPS_BACKEND", "REGIONOPS_CHECK")}
 
 
 def _variable(name: str) -> str | None:
     """`os.environ.get` takes 0.8 µs to find that a variable is not set, and the dict behind it a tenth of that."""
-    return os.environ.get(name) if _KEYS[name] in os.environ._data else None  # type: ignore[attr-defined]
+    behind = getattr(os.environ, "_data", None)  # a program may have put a plain dict in its place
+    return os.environ.get(name) if behind is None or _KEYS[name] in behind else None
 
 
 # As `torch.compiler.assume_constant_result` does. Any other variable that is set would otherwise cause a recompilation.
