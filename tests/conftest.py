@@ -1,5 +1,4 @@
 import gc
-import math
 import os
 import subprocess
 import sys
@@ -95,34 +94,40 @@ def poisoned_host_memory(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def both_ways_of_averaging(monkeypatch):
-    """On the CPU small calls read the maps in place and large ones use slabs. Here they do both, and must agree."""
-    from regionops.ops.regions.cpu import in_place
+def both_ways(monkeypatch):
+    """On the CPU small calls work on the maps in place and large ones use slabs. Here they do both, and must agree."""
+    from regionops.ops.regions.cpu import in_place, ways
+    from regionops.ops.roi_pool import cpu as roi_pool
 
-    def twice(function, written):
+    def twice(function, written, size_of):
         def run(*arguments):
-            _, maps, pooled, reading, *_ = arguments
-            if max(maps.size, reading.reads * pooled.shape[1]) > 10**8:
+            if size_of(*arguments) > 10**8:
                 function(*arguments)
                 return
             before, results = arguments[written].copy(), []
-            for cost in math.inf, -math.inf:
+            for choice.is_sparse in True, False:
                 arguments[written][...] = before
-                choice.cost = cost
                 function(*arguments)
                 results.append(arguments[written].copy())
-            del choice.cost
+            del choice.is_sparse
             assert np.array_equal(*results, equal_nan=True)
 
         return run
 
-    def take_the_chosen(direct, through_slabs, cost, *others):
-        take(direct, through_slabs, getattr(choice, "cost", cost), *others)
+    def size_of_averaging(threads, maps, pooled, reading, *_):
+        return max(maps.size, reading.reads * pooled.shape[1])
 
-    take, choice = in_place._take_the_quicker, threading.local()
-    monkeypatch.setattr(in_place, "_take_the_quicker", take_the_chosen)
-    monkeypatch.setattr(in_place, "average", twice(in_place.average, 2))
-    monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1))
+    def size_of_rewarding(threads, maps, gradient, *_):
+        return max(maps.size, gradient.size)
+
+    def take_the_chosen(direct, through_slabs, is_sparse, tiles):
+        take(direct, through_slabs, getattr(choice, "is_sparse", is_sparse), tiles)
+
+    take, choice = ways.take_the_quicker, threading.local()
+    monkeypatch.setattr(ways, "take_the_quicker", take_the_chosen)
+    monkeypatch.setattr(in_place, "average", twice(in_place.average, 2, size_of_averaging))
+    monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1, size_of_averaging))
+    monkeypatch.setattr(roi_pool, "_reward", twice(roi_pool._reward, 1, size_of_rewarding))
 
 
 @pytest.fixture

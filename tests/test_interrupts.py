@@ -29,7 +29,7 @@ def long_calls():
     maps, near = ones(1, 8, 1000, 1000), torch.rand(400_000, 4) + torch.tensor([0, 0, 30, 30])
     shifts = torch.zeros(200_000, 2, 2, 2, requires_grad=True)
     return {
-        ("_fill_taps",): lambda: regionops.roi_align(maps, whole(4000), 1, sampling_ratio=1024),
+        ("_fill_taps",): lambda: regionops.roi_align(maps, whole(500_000), 2, sampling_ratio=1024),
         ("average_bins", "spread_bins", "weigh_slopes"): lambda: regionops.prroi_pool(
             maps, whole(4000).requires_grad_(), 2
         ),

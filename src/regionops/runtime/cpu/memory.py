@@ -33,7 +33,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
     """An array that starts on a cache line, so that no vector straddles two. TensorFlow insists on it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than `memory.ctypes`
+    return np.ndarray(shape, dtype, memory, -start % CACHE_LINE)
 
 
 def fault_in(result: HostArray, thread_count: int) -> None:
@@ -47,6 +48,8 @@ def fault_in(result: HostArray, thread_count: int) -> None:
     start = result.ctypes.data + -result.ctypes.data % mmap.PAGESIZE
     stop = result.ctypes.data + result.nbytes
     base = start - start % _HUGE_PAGE
+    if _is_resident(start, stop):
+        return
 
     def advise(low: int, high: int, advice: int) -> None:
         low, high = max(low, start), min(high, stop - stop % mmap.PAGESIZE)
@@ -60,15 +63,11 @@ def fault_in(result: HostArray, thread_count: int) -> None:
     threads.share(worker, ceil_divide(stop - base, _HUGE_PAGE), thread_count)
 
 
-def clear(result: HostArray, thread_count: int) -> None:
-    """Zero a dense array, whose axes may lie in any order."""
-    values = result.ravel("K").view(np.uint8)
-
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
-            values[first * _HUGE_PAGE : last * _HUGE_PAGE] = 0
-
-    threads.share(worker, ceil_divide(len(values), _HUGE_PAGE), thread_count)
+def _is_resident(start: int, stop: int) -> bool:
+    """Memory that the allocator has used before needs no help, and populating it would still walk every page."""
+    pages = ctypes.create_string_buffer(ceil_divide(stop - start, mmap.PAGESIZE))
+    _c_library().mincore(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), pages)
+    return 0 not in pages.raw
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import models, register_model
 
 from regionops.runtime.cpu import halves
+from regionops.runtime.cpu.memory import CACHE_LINE
 
 Pointer = Any
 Vector = Any
@@ -21,6 +22,8 @@ Lowering = tuple[Any, Callable[..., Any]]
 """What defines an intrinsic: its signature, and the function that emits its instructions."""
 
 TRANSPOSE_SIDE = 8
+WIDE_SIDE = 16
+"""Of a square whose float32 rows and columns are whole cache lines."""
 
 _INT32 = ir.IntType(32)
 
@@ -58,6 +61,64 @@ def address(_: Any, array: Any) -> Lowering:
 @intrinsic
 def advance(_: Any, pointer: Any, offset: Any) -> Lowering:
     return pointer(pointer, types.intp), lambda context, builder, _, values: builder.gep(values[0], values[1:])
+
+
+@intrinsic
+def steps_of(_: Any, array: Any) -> Lowering:
+    """The array's strides in elements. Dividing by `array.itemsize` would be a real division, at run time."""
+    steps, shift = types.UniTuple(types.intp, array.ndim), (array.dtype.bitwidth // 8).bit_length() - 1
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        strides = cgutils.unpack_tuple(builder, context.make_array(array)(context, builder, values[0]).strides)
+        return context.make_tuple(builder, steps, [builder.ashr(stride, stride.type(shift)) for stride in strides])
+
+    return steps(array), emit
+
+
+@intrinsic
+def line_length(_: Any, pointer: Any) -> Lowering:
+    """The elements in a cache line."""
+    return types.intp(pointer), lambda *_: cgutils.intp_t(_line_length(pointer))
+
+
+@intrinsic
+def rest_of_line(_: Any, pointer: Any) -> Lowering:
+    """The elements from here to the first start of a cache line. The pointer must be aligned for its type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rest = builder.and_(builder.neg(builder.ptrtoint(values[0], cgutils.intp_t)), cgutils.intp_t(CACHE_LINE - 1))
+        return builder.udiv(rest, cgutils.intp_t(pointer.dtype.bitwidth // 8))
+
+    return types.intp(pointer), emit
+
+
+@intrinsic
+def on_stack(_: Any, like: Any, count: Any) -> Lowering | None:
+    """Room for `count` elements, until the calling function returns. `count` must be known at compile time."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(context.get_data_type(like.dtype), count.literal_value)
+            room.align = CACHE_LINE
+        return room
+
+    return like(like, count), emit
+
+
+@intrinsic
+def keep_rolled(_: Any) -> Lowering:
+    """Stop LLVM from unrolling the loop that calls this. It emits no instruction.
+
+    An unrolled loop takes several branches to deal with a few turns, and each can be mispredicted.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+    return types.void(), emit
 
 
 @intrinsic
@@ -200,6 +261,15 @@ def where_greater(_: Any, left: VectorType, right: VectorType, chosen: Any, othe
 
 
 @intrinsic
+def where_equal(_: Any, integers: VectorType, value: Any, chosen: VectorType, otherwise: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wanted = emit_broadcast(builder, values[1], integers.lanes)
+        return builder.select(builder.icmp_signed("==", values[0], wanted), *values[2:])
+
+    return chosen(integers, integers.element, chosen, otherwise), emit
+
+
+@intrinsic
 def where_nan(_: Any, tested: VectorType, chosen: VectorType, otherwise: VectorType) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(builder.fcmp_unordered("uno", values[0], values[0]), *values[1:])
@@ -223,24 +293,75 @@ def move(_: Any, source: Any, target: Any, lanes: Any) -> Lowering | None:
 @intrinsic
 def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Lowering:
     """Copy an 8×8 square whose rows are `source_step` apart to one whose columns are `target_step` apart."""
+    return _transposition(source, target, TRANSPOSE_SIDE)
+
+
+@intrinsic
+def move_wide_transposed(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Lowering:
+    return _transposition(source, target, WIDE_SIDE)
+
+
+def _transposition(source: Any, target: Any, lanes: int) -> Lowering:
+    """Loads put each four elements into their place in a vector. That leaves only shuffles within groups of four
+    lanes, which are cheap for registers of any width.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def offsets(step: Any) -> list[Any]:
-            return [builder.mul(step, cgutils.intp_t(row)) for row in range(TRANSPOSE_SIDE)]
+        def lines(pointer: Any, step: Any) -> list[Any]:
+            """LLVM would keep an offset for each line, and run out of registers. Four lines can share a base."""
+            offsets = [builder.mul(step, step.type(line)) for line in range(5)]
+            bases = [_opaque(builder, pointer)]
+            while len(bases) < lanes // 4:
+                bases.append(_opaque(builder, builder.gep(bases[-1], offsets[4:])))
+            return [builder.gep(base, [offset]) for base in bases for offset in offsets[:4]]
 
-        rows = [emit_load(builder, source.dtype, values[0], at, TRANSPOSE_SIDE) for at in offsets(values[1])]
-        # Each round exchanges the off-diagonal corners of squares twice the size of the last round's.
-        for size in (1, 2, 4):
-            upper = [lane + TRANSPOSE_SIDE - size if lane & size else lane for lane in range(TRANSPOSE_SIDE)]
-            lower = [lane + size for lane in upper]
-            for row in range(TRANSPOSE_SIDE):
-                if not row & size:
-                    pair = rows[row], rows[row + size]
-                    rows[row], rows[row + size] = (_shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower))
-        for column, at in zip(rows, offsets(values[3]), strict=True):
-            emit_store(builder, target.dtype, values[2], at, column)
+        def joined(rows: list[Any], column: int) -> Any:
+            """Four elements of each row."""
+            if len(rows) == 1:
+                return builder.load(_vector_at(builder, source.dtype, rows[0], _INT32(column), 4), align=1)
+            half = len(rows) // 2
+            return _shuffle(builder, joined(rows[:half], column), joined(rows[half:], column), range(4 * len(rows)))
+
+        def mixed(left: Any, right: Any, pattern: tuple[int, ...]) -> list[Any]:
+            """Two vectors with lanes from both by `pattern`: of the groups' lower halves, and of their upper ones."""
+            starts = [group + start for group in range(0, lanes, 4) for start in pattern]
+            return [_shuffle(builder, left, right, [start + half for start in starts]) for half in (0, 2)]
+
+        rows, places = lines(*values[:2]), iter(lines(*values[2:]))
+        for first in range(0, lanes, 4):
+            parts = [joined(rows[row::4], first) for row in range(4)]
+            upper, lower = (mixed(parts[row], parts[row + 1], (0, lanes, 1, lanes + 1)) for row in (0, 2))
+            for pair in zip(upper, lower, strict=True):
+                for column in mixed(*pair, (0, 1, lanes, lanes + 1)):
+                    converted = halves.widen(builder, column, source.dtype)
+                    emit_store(builder, target.dtype, next(places), _INT32(0), converted)
 
     return types.void(source, types.intp, target, types.intp), emit
+
+
+@intrinsic
+def stream_line(_: Any, source: Any, target: Any) -> Lowering:
+    """Fill the cache line that starts at `target`, without reading it first and without keeping it in a cache.
+
+    Other threads see it after this one's next locked instruction, as when it takes the GIL.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = emit_load(builder, source.dtype, values[0], _INT32(0), _line_length(target))
+        stored = emit_store(builder, target.dtype, values[1], _INT32(0), vector)
+        stored.align = CACHE_LINE
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(source, target), emit
+
+
+def _line_length(pointer: Any) -> int:
+    return int(8 * CACHE_LINE // pointer.dtype.bitwidth)
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """The same value, about which LLVM knows nothing."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
 
 
 def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> Any:
@@ -285,14 +406,17 @@ def emit_lane_sums(builder: Any, vectors: list[Any]) -> Any:
 
 
 def emit_load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+    return halves.widen(builder, builder.load(_vector_at(builder, stored, pointer, offset, lanes), align=1), stored)
+
+
+def _vector_at(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
     element = ir.IntType(stored.bitwidth) if stored in types.integer_domain else _FLOATS[stored]
-    place = builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(element, lanes).as_pointer())
-    return halves.widen(builder, builder.load(place, align=1), stored)
+    return builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(element, lanes).as_pointer())
 
 
-def emit_store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> None:
+def emit_store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> Any:
     vector = halves.narrow(builder, vector, stored)
-    builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
+    return builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
 
 
 _FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}

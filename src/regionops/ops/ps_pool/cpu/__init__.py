@@ -14,7 +14,7 @@ from regionops.ops.ps_pool.cpu.jobs import (
     window_of,
 )
 from regionops.ops.ps_pool.cpu.stage import empty_stage, from_stage, item_in, to_stage
-from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_items, find_taps
+from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_taps, items_of, read_boxes
 from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive
 from regionops.ops.regions.arguments import BROKEN, PADDING
 from regionops.ops.regions.cpu import channels_first, in_place
@@ -28,18 +28,18 @@ from regionops.runtime.cpu.slabs import Window
 
 def forward(options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
     def through_slabs(part: slice) -> None:
-        _average(threads, items._replace(images=items.images[part]), maps, pooled[part])
+        _average(threads, items_of(options, reading._replace(images=reading.images[part]), spans), maps, pooled[part])
 
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
-    items, reading = find_items(options, boxes, None, maps.shape)
-    in_place.average(threads, maps, pooled, reading, np.arange(len(boxes)), 0, through_slabs)
+    reading, spans = read_boxes(options, boxes, maps.shape)
+    in_place.average(threads, maps, pooled, reading, np.arange(len(boxes)), through_slabs)
 
 
 def deformed_forward(
     options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, offset: HostArray, pooled: HostArray
 ) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
-    _average(threads, find_items(options, boxes, offset, maps.shape)[0], maps, pooled)
+    _average(threads, items_of(options, *read_boxes(options, boxes, maps.shape), offset), maps, pooled)
 
 
 def _average(threads: int, items: Items, maps: HostArray, pooled: HostArray) -> None:
@@ -54,10 +54,10 @@ def map_gradient(
     options: PositionSensitive, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
     def through_slabs(part: slice) -> None:
-        _spread(threads, items._replace(images=items.images[part]), maps, gradient[part])
+        _spread(threads, items_of(options, reading._replace(images=reading.images[part]), spans), maps, gradient[part])
 
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    items, reading = find_items(options, boxes, None, maps.shape)
+    reading, spans = read_boxes(options, boxes, maps.shape)
     in_place.spread(threads, maps, gradient, reading, np.arange(len(boxes)), through_slabs)
 
 
@@ -70,7 +70,7 @@ def deformed_map_gradient(
     result: HostArray,
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    _spread(threads, find_items(options, boxes, offset, maps.shape)[0], maps, gradient)
+    _spread(threads, items_of(options, *read_boxes(options, boxes, maps.shape), offset), maps, gradient)
 
 
 def _spread(threads: int, items: Items, maps: HostArray, gradient: HostArray) -> None:
@@ -87,7 +87,7 @@ def offset_gradient(
     result: HostArray,
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
-    items, _ = find_items(options, boxes, offset, maps.shape)
+    items = items_of(options, *read_boxes(options, boxes, maps.shape), offset)
     stage = to_stage(items, gradient, threads)
     classes, blocks, count, bin_rows, bin_columns, lanes = stage.shape
     shares = np.zeros((classes, blocks, bin_rows, bin_columns, count, 2), stage.dtype)
@@ -131,6 +131,7 @@ def average_items(
                         line = row_in(slab, window, down.cells[y], lanes)
                         line_total = zero  # one running sum of a million cells would lose two digits
                         for x in range(columns):
+                            simd.keep_rolled()
                             values = load(line, across.cells[x] * lanes, zero)
                             line_total = multiply_add(across.weights[x], values, line_total)
                         total = multiply_add(down.weights[y], line_total, total)
@@ -167,6 +168,7 @@ def spread_items(
                             continue
                         line = row_in(slab, window, down.cells[y], lanes)
                         for x in range(columns):
+                            simd.keep_rolled()
                             weight, cell = down.weights[y] * across.weights[x], across.cells[x] * lanes
                             store(line, cell, multiply_add(weight, upstream, load(line, cell, zero)))
         slabs.unpack(slab, lanes, planes[job.position, :, job.channels], job.image, 0, window)
@@ -209,6 +211,7 @@ def weigh_item_slopes(
                     for y in range(rows):
                         line = row_in(slab, window, down.cells[y], lanes)
                         for x in range(columns):
+                            simd.keep_rolled()
                             product = simd.folded_product(upstream, load(line, across.cells[x] * lanes, wide), zero)
                             by_x = multiply_add(down.weights[y] * across.slopes[x], product, by_x)
                             by_y = multiply_add(down.slopes[y] * across.weights[x], product, by_y)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Band, Items, room_for_taps
+from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Band, Items
 from regionops.ops.ps_pool.options import Rule
 from regionops.ops.regions.cpu import SCRATCH_BYTES
+from regionops.ops.regions.cpu.taps import room_for_a_bin
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import Constant, helper, inlined
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
@@ -85,7 +86,7 @@ def run_jobs(
 
     cells = (ceil_divide(height, pieces) if writes_maps else height) * width
     affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * dtype.itemsize, 1)
-    taps = room_for_taps(maps.shape)
+    taps = room_for_a_bin(maps.shape)
 
     def worker(turns: threads.Turns) -> None:
         scratch = Scratch(

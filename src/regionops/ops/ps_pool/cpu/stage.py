@@ -5,6 +5,7 @@ line with the jobs of 15 other positions. Copying a whole box at a time is cheap
 """
 
 from regionops.ops.ps_pool.cpu.taps import Items
+from regionops.ops.regions.cpu import share_jobs
 from regionops.runtime.cpu import memory, slabs, threads
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -44,11 +45,7 @@ def item_in(stage: HostArray, class_: int, block: int, box: int, row: int, colum
 
 
 def _copy(stage: HostArray, pooled: HostArray, inwards: bool, thread_count: int) -> None:
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
-            copy_boxes(first, last, stage, pooled, inwards)
-
-    threads.share(worker, len(pooled), threads.worth_using(thread_count, 2 * pooled.size))
+    share_jobs(copy_boxes, len(pooled), threads.worth_using(thread_count, 2 * pooled.size), stage, pooled, inwards)
 
 
 @kernel

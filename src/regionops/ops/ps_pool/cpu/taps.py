@@ -1,7 +1,6 @@
 """Turning an item into *taps*: along each axis, the cells that have a weight, with that weight."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,19 +17,14 @@ from regionops.ops.ps_pool.options import (
 )
 from regionops.ops.regions.arguments import BROKEN, FARTHEST
 from regionops.ops.regions.cpu import channels_first, image_of, round_half_away, scaled_ends
-from regionops.ops.regions.cpu.in_place import Reading, Taps
+from regionops.ops.regions.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import Pointer, address, advance
-
-Real = Any
-"""A float32 or float64. Geometry stays in the boxes' type, so literals are converted before they meet it."""
+from regionops.runtime.cpu.simd import Pointer, address, advance, keep_rolled
 
 # What `Items.spans` holds, in cells.
 START, EXTENT, BIN_SIZE = 0, 1, 2
-
-_USUAL_TAPS = 6  # for a bin and axis. If there are more, the table is made twice.
 
 
 class Items(NamedTuple):
@@ -59,31 +53,27 @@ class Band(NamedTuple):
     """The weights' derivatives by a shift in cells."""
 
 
-def find_items(
-    options: PositionSensitive, boxes: HostArray, offset: HostArray | None, map_shape: tuple[int, ...]
-) -> tuple[Items, Reading]:
-    """The `Reading` of deformed items is empty."""
+def read_boxes(options: PositionSensitive, boxes: HostArray, map_shape: tuple[int, ...]) -> tuple[Reading, HostArray]:
+    """Also returns `Items.spans`. The `Reading` of deformed items has no taps."""
     rule, real, count = options.rule(), boxes.dtype.type, len(boxes)
-    offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
-    parts = _parts((rule.bin_rows, rule.bin_columns), offset.shape[2:], boxes.dtype)
-    trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
     images, spans = np.empty(count, np.int32), np.empty((count, 2, 3), real)
     slots = 0 if rule.kind == DEFORMED else count * (rule.bin_rows + rule.bin_columns)
-    starts, room, capacity = np.empty(slots + 1, np.int64), room_for_taps(map_shape), _USUAL_TAPS * slots
+    starts, room, capacity = np.empty(slots + 1, np.int64), room_for_a_bin(map_shape), USUAL_TAPS * slots
     while True:
-        cells, weights = np.empty(capacity + room, np.int32), np.empty(capacity + room, real)
-        table = Taps(starts, cells, weights, np.empty((room, 2), real))  # slopes get written, but never read
-        items = Items(rule, images, spans, offset, parts, trans_std, table)
-        needed, reads = _read_boxes(boxes, real(options.spatial_scale), map_shape, items, capacity)
+        table = Taps(starts, np.empty(capacity + room, np.int32), np.empty(capacity + room, real))
+        needed, reads = _read_boxes(boxes, real(options.spatial_scale), rule, map_shape, images, spans, table, capacity)
         if needed <= capacity:
-            grid = rule.group_rows, rule.group_columns
-            return items, Reading(images, table, grid, reads, math.prod((*grid, map_shape[0], *map_shape[2:])))
+            copies = rule.group_rows * rule.group_columns * map_shape[0] * map_shape[2] * map_shape[3]
+            return Reading(images, table, (rule.group_rows, rule.group_columns), reads, copies), spans
         capacity = needed
 
 
-def room_for_taps(map_shape: tuple[int, ...]) -> int:
-    """What a `Band` must hold."""
-    return max(map_shape[2:]) + 2
+def items_of(options: PositionSensitive, reading: Reading, spans: HostArray, offset: HostArray | None = None) -> Items:
+    rule, real = options.rule(), spans.dtype.type
+    offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
+    parts = _parts((rule.bin_rows, rule.bin_columns), offset.shape[2:], spans.dtype)
+    trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
+    return Items(rule, reading.images, spans, offset, parts, trans_std, reading.taps)
 
 
 @functools.lru_cache(maxsize=64)
@@ -96,26 +86,32 @@ def _parts(bins: tuple[int, int], parts: tuple[int, int], dtype: np.dtype[Any]) 
 
 @kernel
 def _read_boxes(
-    boxes: HostArray, scale: Real, shape: tuple[int, ...], items: Items, capacity: int
+    boxes: HostArray,
+    scale: Real,
+    rule: Rule,
+    shape: tuple[int, ...],
+    images: HostArray,
+    spans: HostArray,
+    table: Taps,
+    capacity: int,
 ) -> tuple[int, float]:
     """Returns the number of taps, of which those beyond `capacity` are only counted, and the cells that are read."""
-    real, rule, table = boxes.dtype.type, items.rule, items.table
+    real = boxes.dtype.type
     tap = slot = 0
     reads = 0.0
     for box in range(len(boxes)):
         checkpoint()
-        items.images[box] = image_of(boxes, box, shape[0])
+        images[box] = image_of(boxes, box, shape[0])
         read = 1.0
         for axis in range(2):
             start, extent = _span(rule.kind, boxes, box, axis, scale)
             bins, before = rule.bin_columns if axis else rule.bin_rows, tap
             size = extent / real(bins)
-            items.spans[box, axis, START], items.spans[box, axis, EXTENT] = start, extent
-            items.spans[box, axis, BIN_SIZE] = size
+            spans[box, axis, START], spans[box, axis, EXTENT], spans[box, axis, BIN_SIZE] = start, extent, size
             for bin in range(0 if rule.kind == DEFORMED else bins):
                 table.starts[slot] = tap
                 slot += 1
-                if items.images[box] >= 0:
+                if images[box] >= 0:
                     tap += _rigid_taps(rule, start, size, bin, shape[2 + axis], _band_at(table, min(tap, capacity)))
             read *= tap - before
         reads += read
@@ -165,7 +161,9 @@ def find_taps(
 
 @inlined
 def _band_at(table: Taps, tap: int) -> Band:
-    return Band(advance(address(table.cells), tap), advance(address(table.weights), tap), address(table.slopes))
+    """Nothing asks for the slopes of rigid taps."""
+    weights = advance(address(table.weights), tap)
+    return Band(advance(address(table.cells), tap), weights, weights)
 
 
 @inlined
@@ -184,27 +182,21 @@ def _whole_cells(low: Real, high: Real, limit: int, taps: Band) -> int:
     low, high = min(max(low, zero), highest), min(max(high, zero), highest)
     weight = np.float32(1) / (high - low)
     for tap in range(int(high - low)):
+        keep_rolled()
         taps.cells[tap], taps.weights[tap] = int(low) + tap, weight
     return max(int(high - low), 0)
 
 
 @inlined
 def _aligned_samples(start: Real, size: Real, fixed: int, length: int, taps: Band) -> int:
-    zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
-    samples = np.float32(fixed) if fixed else np.ceil(size)
-    number, step, steps = zero * size, one, fixed
-    if not fixed:
-        # Adaptive samples lie over half a cell apart, so few are on the map however many the box has.
-        steps = int(min(max(samples, zero), np.float32(2 * length + 5)))
-        if start < -1:
-            number = max(np.floor((-one - start) * (samples / size) - half), zero)
-    elif size < 0:
-        number, step = samples - one, -one
-    count, share = 0, one / samples
+    samples, number, step, steps = rising_samples(start, size, fixed, length)
+    count, share = 0, np.float32(1) / samples
     for _ in range(steps):
-        position = start + (number + half) * size / samples
+        keep_rolled()
+        position = start + (number + np.float32(0.5)) * size / samples
         if -1 <= position <= length and number < samples:
-            count = _add_sample(position, share, length, taps, count)
+            tap, fraction = merge_sample(position, share, length, taps.cells, taps.weights, count)
+            count = max(count, tap + 1 + (fraction > 0))
         number += step
     return count
 
@@ -225,18 +217,10 @@ def _deformed_samples(start: Real, size: Real, samples: int, length: int, taps: 
 
 @inlined
 def _add_sample(position: Real, share: Real, length: int, taps: Band, count: int) -> int:
-    """Merge a sample, which lies no lower than the one before, into `count` taps. Returns their new number."""
-    position = min(max(position, np.float32(0)), np.float32(length - 1))
-    below = np.floor(position)
-    cell, fraction = int(below), position - below
-    tap = count - min(max(taps.cells[count - 1] + 1 - cell, 0), 2) if count else 0
-    # Zeroing the two places after the last costs less than a branch on whether they are needed.
-    for spare in count, count + 1:
-        taps.weights[spare] = taps.slopes[spare] = 0
+    """Merge a sample and its slopes into `count` taps. Returns their new number."""
+    tap, fraction = merge_sample(position, share, length, taps.cells, taps.weights, count)
     slope = share if fraction > 0 else np.float32(0)
-    taps.cells[tap], taps.cells[tap + 1] = cell, cell + 1
-    taps.weights[tap] += (np.float32(1) - fraction) * share
-    taps.weights[tap + 1] += fraction * share
+    taps.slopes[count] = taps.slopes[count + 1] = 0
     taps.slopes[tap] -= slope
     taps.slopes[tap + 1] += slope
     return max(count, tap + 1 + (fraction > 0))

@@ -5,21 +5,23 @@ the reverse, and no two jobs write to the same place. No sum depends on how the 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
-from regionops.runtime.cpu import slabs, threads
-from regionops.runtime.cpu.jit import Constant, helper, inlined, kernel, unspecialised
+from regionops.runtime.cpu import threads
+from regionops.runtime.cpu.jit import helper, inlined, kernel, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
-from regionops.runtime.cpu.simd import address
+from regionops.runtime.cpu.simd import WIDE_SIDE, address
 from regionops.runtime.cpu.slabs import Slab, Window
 from regionops.runtime.spec import ceil_divide
 
 # Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
 ROW_OVERHEAD = 16
+# Reading a cache line of a slab takes about as long as copying this many elements.
+_READ_COST = 2
 # In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
 _SMALLEST_SLAB = 2048
 # What all slabs together may take, however small the maps are.
@@ -52,6 +54,23 @@ def channels_first(array: HostArray, layout: str) -> HostArray:
     return array if layout == "NCHW" else array.transpose(0, 3, 1, 2)
 
 
+def sum_type(maps: HostArray) -> np.dtype[Any]:
+    return np.dtype(np.float64 if maps.itemsize == 8 else np.float32)
+
+
+def share_jobs(work: Callable[..., None], jobs: int, thread_count: int, *arguments: Any) -> None:
+    """Call `work(first, last, *arguments)` for all jobs, which need no scratch."""
+    if thread_count == 1:
+        work(0, jobs, *arguments)
+        return
+
+    def worker(turns: threads.Turns) -> None:
+        for first, last in turns:
+            work(first, last, *arguments)
+
+    threads.share(worker, jobs, thread_count)
+
+
 def run_jobs(
     work: Callable[..., None],
     thread_count: int,
@@ -60,23 +79,27 @@ def run_jobs(
     maps: HostArray,
     tiles: HostArray,
     *arguments: Any,
+    reads: float,
+    lanes: int,
+    scratch: Sequence[tuple[int, type]],
     writes_maps: bool = False,
-    extra_tiles: tuple[type, ...] = (),
 ) -> None:
-    """Call `work(first, last, groups, lanes, space, tile, *extra tiles, maps, tiles, *arguments)` for all jobs.
+    """Call `work(first, last, groups, space, *scratch arrays, maps, tiles, *arguments)` for all jobs.
 
-    `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `space` has room for any group's slab, and
-    starts as zeros if the jobs write the maps. Each tile has room for one box's bins.
-    `order` is `regions.order()`, or the part of it to take.
+    `maps` is `(N, C, H, W)` and `tiles` `(K, C, height, width)`. `space` is `(cells, lanes)`, has room for any
+    group's slab, and starts as zeros if the jobs write the maps. `scratch` gives the size and type of each thread's
+    other arrays. `order` is `regions.order()`, or the part of it to take. `reads` is the number of cells that the bins
+    of one channel read.
     """
-    dtype: Any = np.float64 if maps.dtype == np.float64 else np.float32
-    lanes = slabs.lanes_for(maps.shape[1], np.dtype(dtype).itemsize)
+    dtype = sum_type(maps)
     blocks = ceil_divide(maps.shape[1], lanes)
-    covered = maps.size if writes_maps else 0
     if thread_count > 1:
-        sides = regions.reach[:, :, 1] - regions.reach[:, :, 0]
-        covered += int(sides[:, 0].astype(np.int64) @ sides[:, 1]) * maps.shape[1]
-    thread_count = threads.worth_using(thread_count, len(order) * math.prod(tiles.shape[1:]) + covered)
+        copied = maps.size if writes_maps else min(maps.size, reads * maps.shape[1])
+        thread_count = threads.worth_using(
+            thread_count,
+            len(order) * math.prod(tiles.shape[1:])
+            + int(copied + _READ_COST * reads * ceil_divide(maps.shape[1], WIDE_SIDE)),
+        )
     pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
     table = np.empty((len(maps) * pieces if writes_maps else len(order), 8), np.int64)
@@ -87,16 +110,16 @@ def run_jobs(
         group_count, cells = _group_by_boxes(regions.images, groups, pieces)
 
     # Boxes as tall as the map need slabs as large, and every thread has one.
-    affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * np.dtype(dtype).itemsize, 1)
+    affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * dtype.itemsize, 1)
     thread_count = max(min(thread_count, affordable), 1)
 
     def worker(turns: threads.Turns) -> None:
         space = aligned_empty((cells, lanes), dtype)
         if writes_maps:
             space.fill(0)
-        scratch = [aligned_empty((*tiles.shape[2:], lanes), each) for each in (dtype, *extra_tiles)]
+        arrays = [aligned_empty((size,), kind) for size, kind in scratch]
         for first, last in turns:
-            work(first, last, groups, Constant(lanes), space, *scratch, maps, tiles, *arguments)
+            work(first, last, groups, space, *arrays, maps, tiles, *arguments)
 
     threads.share(worker, group_count * blocks, thread_count)
 

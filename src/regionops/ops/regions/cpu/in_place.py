@@ -4,13 +4,16 @@ The sums run in the order of the slab kernels', so the choice between the two ch
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN
-from regionops.runtime.cpu import memory, simd, threads
+from regionops.ops.regions.cpu import share_jobs, ways
+from regionops.ops.regions.cpu.taps import Reading, Taps
+from regionops.ops.regions.cpu.ways import Way
+from regionops.runtime.cpu import simd, threads
+from regionops.runtime.cpu.clearing import clear
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -18,64 +21,23 @@ from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, address, advance, gather,
 from regionops.runtime.spec import ceil_divide
 
 _ONE_LANE, _FOUR_LANES = Constant(1), Constant(4)
-_ALL, _NONE = slice(None), slice(0)
 
 # In cells copied to a slab: the cost in place of reading one, of adding to one and of a bin; the Python around slabs.
-# Of 100 cases with 1 to 256 boxes and 3 to 1029 channels, these chose the quicker way in 88, and lost at most 2×.
+# Of 252 cases with 1 to 1024 boxes and 3 to 256 channels, seven lost over a fifth by these, and at most 1.9×.
 _READ_COST, _ADD_COST, _BIN_COST = 2, 4, 8
 _SLAB_OVERHEAD = 100_000
 _SCALAR_COPY_COST = 4  # with too few channels to transpose
 
-_compiled: set[object] = set()
-
-
-class Taps(NamedTuple):
-    """For each bin and axis, the cells that have a weight, with that weight."""
-
-    starts: HostArray
-    """Where each bin's taps start, and lastly their total. Each box has its row bins, then its column bins."""
-    cells: HostArray
-    weights: HostArray
-    slopes: HostArray
-    """If asked for, `(taps, 2)`: each weight's derivative by the box's two coordinates on its axis."""
-
-
-class Reading(NamedTuple):
-    """What a call reads of one map."""
-
-    images: HostArray
-    """`(K,)`: each box's image, or `PADDING` or `BROKEN`."""
-    taps: Taps
-    grid: tuple[int, int]
-    """The rows and columns of positions, each of which has channels of its own."""
-    reads: float
-    """The cells that the bins of one channel of the result read."""
-    copies: float
-    """The cells that the slabs of its forward pass would hold."""
-
-
-Way = Callable[[slice], None]
-"""Does the work for a slice of the boxes: all of them, or none so that its kernels compile."""
-
 
 def average(
-    thread_count: int,
-    maps: HostArray,
-    pooled: HostArray,
-    reading: Reading,
-    order: HostArray,
-    long_row: int,
-    through_slabs: Way,
+    thread_count: int, maps: HostArray, pooled: HostArray, reading: Reading, order: HostArray, through_slabs: Way
 ) -> None:
-    """Fill the rows `order` of `pooled`. A bin's rows of more than `long_row` taps are summed apart."""
+    """Fill the rows `order` of `pooled`."""
 
     def in_place(part: slice) -> None:
-        def worker(turns: threads.Turns) -> None:
-            for first, last in turns:
-                average_in_place(order[first:last], lanes, maps, pooled, reading.images, reading.taps, planes, long_row)
-
-        lanes, planes = _lanes(pooled), _planes(pooled.shape[2:], reading.grid)
-        threads.share(worker, len(order[part]), _threads_for(thread_count, reading, pooled))
+        boxes, planes = order[part], _planes(pooled.shape[2:], reading.grid)
+        arguments = boxes, _lanes(pooled), maps, pooled, reading.images, reading.taps, planes
+        share_jobs(average_in_place, len(boxes), _threads_for(thread_count, reading, pooled), *arguments)
 
     _take_the_quicker(in_place, through_slabs, _READ_COST * reading.reads, reading.copies, pooled)
 
@@ -86,17 +48,14 @@ def spread(
     """Fill the maps' gradient, taking the boxes in the `order` of `through_slabs`."""
 
     def in_place(part: slice) -> None:
-        def worker(turns: threads.Turns) -> None:
-            for first, last in turns:
-                spread_in_place(first, last, order[part], lanes, maps, gradient, reading.images, reading.taps, planes)
-
-        memory.clear(maps, thread_count)
+        clear(maps, thread_count)
         lanes, planes = _lanes(gradient), _planes(gradient.shape[2:], reading.grid)
+        arguments = order[part], lanes, maps, gradient, reading.images, reading.taps, planes
         blocks = ceil_divide(gradient.shape[1], lanes.value)
-        threads.share(worker, blocks, _threads_for(thread_count, reading, gradient))
+        share_jobs(spread_in_place, blocks, _threads_for(thread_count, reading, gradient), *arguments)
 
     if maps.itemsize == 2:  # too short to hold running sums
-        through_slabs(_ALL)
+        through_slabs(ways.ALL)
     else:
         _take_the_quicker(in_place, through_slabs, _ADD_COST * reading.reads, maps.size / gradient.shape[1], gradient)
 
@@ -104,16 +63,11 @@ def spread(
 def _take_the_quicker(in_place: Way, through_slabs: Way, cost: float, copies: float, pooled: HostArray) -> None:
     """The `cost` of the first and the `copies` of the second are for one channel."""
     if _lanes(pooled) is _ONE_LANE:  # a slab would have no vectors to gain from
-        in_place(_ALL)
+        in_place(ways.ALL)
         return
     channels = pooled.shape[1]
     is_sparse = cost < copies * (_SCALAR_COPY_COST if channels < TRANSPOSE_SIDE else 1) + _SLAB_OVERHEAD / channels
-    chosen, other = (in_place, through_slabs) if is_sparse else (through_slabs, in_place)
-    # Other boxes must not have to wait for a compiler.
-    if (variant := (through_slabs.__code__, pooled.dtype, channels)) not in _compiled:
-        other(_NONE)
-        _compiled.add(variant)
-    chosen(_ALL)
+    ways.take_the_quicker(in_place, through_slabs, is_sparse, pooled)
 
 
 def _lanes(pooled: HostArray) -> Constant:
@@ -135,6 +89,8 @@ def _planes(bins: tuple[int, int], grid: tuple[int, int]) -> HostArray:
 
 @kernel
 def average_in_place(
+    first: int,
+    last: int,
     order: HostArray,
     block: Constant,
     maps: HostArray,
@@ -142,14 +98,13 @@ def average_in_place(
     images: HostArray,
     taps: Taps,
     planes: HostArray,
-    long_row: int,
 ) -> None:
     lanes, (_, channels, bin_rows, bin_columns) = block.value, pooled.shape
     source, target = _steps(maps, maps.shape[1] // channels), _steps(pooled, 1)
     cells, weights = address(taps.cells), address(taps.weights)
     row_planes, column_planes = address(planes), advance(address(planes), bin_rows)
     zero = simd.zeros(weights, lanes)
-    for box in order:
+    for box in order[first:last]:
         initial = simd.full(zero, np.nan) if images[box] == BROKEN else zero
         row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
         column_taps = advance(row_taps, bin_rows)
@@ -165,16 +120,12 @@ def average_in_place(
                     total = initial
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
                         row = advance(plane, cells[down] * source.row)
-                        if right - left > long_row:
-                            row_total = zero
-                            for across in range(left, right):
-                                values = gather(row, cells[across] * source.column, source.channel, present, zero)
-                                row_total = multiply_add(weights[across], values, row_total)
-                            total = multiply_add(weights[down], row_total, total)
-                            continue
+                        row_total = zero
                         for across in range(left, right):
+                            simd.keep_rolled()
                             values = gather(row, cells[across] * source.column, source.channel, present, zero)
-                            total = multiply_add(weights[down] * weights[across], values, total)
+                            row_total = multiply_add(weights[across], values, row_total)
+                        total = multiply_add(weights[down], row_total, total)
                     scatter(bins, bin_row * target.row + bin_column * target.column, target.channel, present, total)
 
 
@@ -212,6 +163,7 @@ def spread_in_place(
                     )
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                            simd.keep_rolled()
                             cell = cells[down] * target.row + cells[across] * target.column
                             total = gather(plane, cell, target.channel, present, zero)
                             total = multiply_add(weights[down] * weights[across], upstream, total)
@@ -230,5 +182,5 @@ class _Steps(NamedTuple):
 
 @inlined
 def _steps(array: HostArray, positions: int) -> _Steps:
-    (image, plane, row, column), size = array.strides, array.itemsize
-    return _Steps(image // size, positions * (plane // size), plane // size, row // size, column // size)
+    image, plane, row, column = simd.steps_of(array)
+    return _Steps(image, positions * plane, plane, row, column)

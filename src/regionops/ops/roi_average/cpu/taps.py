@@ -1,62 +1,51 @@
 """Turning boxes into *taps*: for each bin and axis, the cells that have a weight, with that weight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from regionops.ops.regions.cpu import ROW_OVERHEAD, Regions, image_of, scaled_ends
-from regionops.ops.regions.cpu.in_place import Reading, Taps
-from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
+from regionops.ops.regions.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
+from regionops.ops.roi_average.options import Averaging, Rule
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-
-Real = Any
-"""A float32 or float64. Geometry stays in the boxes' type, so literals are converted before they meet it."""
+from regionops.runtime.cpu.simd import Pointer, address, advance, keep_rolled
 
 
 class Axis(NamedTuple):
     start: Real
     bin_size: Real
-    samples: Real
-    length: Real
+    length: int
     stretches: bool
     """False if the box was raised to its smallest extent, which then does not follow its ends."""
 
 
+class Band(NamedTuple):
+    """Room for one bin's taps along one axis."""
+
+    cells: Pointer
+    weights: Pointer
+    slopes: Pointer
+    """Each weight's derivatives by the bin's position and by its size."""
+    with_slopes: bool
+
+
 def find_taps(
     options: Averaging, scale: float, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
-) -> tuple[Regions, Reading]:
-    rule, bins = options.rule(), (options.pooled_height, options.pooled_width)
-    geometry = boxes, boxes.dtype.type(scale), rule, bins, map_shape
-    regions = Regions.empty(len(boxes))
-    capacity = _count_taps(*geometry, regions.images)
-    taps = Taps(
-        np.empty(len(boxes) * sum(bins) + 1, np.int64),
-        np.empty(capacity, np.int32),
-        np.empty(capacity, boxes.dtype),
-        np.empty((capacity if with_slopes else 0, 2), boxes.dtype),
-    )
-    reads, copies = _fill_taps(*geometry, regions, taps)
-    return regions, Reading(
-        regions.images, taps, (1, 1), reads, min(copies, map_shape[0] * map_shape[2] * map_shape[3])
-    )
-
-
-@kernel
-def _count_taps(
-    boxes: HostArray, scale: Real, rule: Rule, bins: tuple[int, int], shape: tuple[int, ...], images: HostArray
-) -> int:
-    """Find each box's image, and a bound on the number of taps."""
-    total = 0
-    for box in range(len(boxes)):
-        images[box] = image_of(boxes, box, shape[0])
-        for axis in range(2 if images[box] >= 0 else 0):
-            along = _axis(boxes, box, axis, scale, rule, bins[axis], shape[2 + axis])
-            for bin in range(bins[axis]):
-                first, stop = _band(rule, along, along.start + boxes.dtype.type(bin) * along.bin_size)
-                total += min(stop - first, 2 * rule.samples) if rule.samples else stop - first
-    return total
+) -> tuple[Regions, Reading, HostArray]:
+    """The last result is, if asked for, `(taps, 2)`: each weight's derivative by the box's two ends on its axis."""
+    rule, bins, real = options.rule(), (options.pooled_height, options.pooled_width), boxes.dtype.type
+    regions, slots, room = Regions.empty(len(boxes)), len(boxes) * sum(bins), room_for_a_bin(map_shape)
+    starts, capacity = np.empty(slots + 1, np.int64), USUAL_TAPS * slots
+    while True:
+        taps = Taps(starts, np.empty(capacity + room, np.int32), np.empty(capacity + room, real))
+        slopes = np.empty((capacity + room if with_slopes else 0, 2), real)
+        needed, reads, copies = _fill_taps(boxes, real(scale), rule, bins, map_shape, regions, taps, slopes, capacity)
+        if needed <= capacity:
+            copies = min(copies, map_shape[0] * map_shape[2] * map_shape[3])
+            return regions, Reading(regions.images, taps, (1, 1), reads, copies), slopes
+        capacity = needed
 
 
 @kernel
@@ -68,45 +57,41 @@ def _fill_taps(
     shape: tuple[int, ...],
     regions: Regions,
     taps: Taps,
-) -> tuple[float, float]:
-    """Returns the cells that all bins read, and the cost of copying each box's."""
-    real = boxes.dtype.type
-    with_slopes = len(taps.slopes) > 0
+    slopes: HostArray,
+    capacity: int,
+) -> tuple[int, float, float]:
+    """Returns the number of taps, of which those beyond `capacity` are only counted, the cells that all bins read,
+    and the cost of copying each box's.
+    """
     tap = slot = 0
     reads = copies = 0.0
     for box in range(len(boxes)):
         checkpoint()
+        regions.images[box] = image_of(boxes, box, shape[0])
         read = copied = 1.0
         for axis in range(2):
             along = _axis(boxes, box, axis, scale, rule, bins[axis], shape[2 + axis])
-            lowest, highest = shape[2 + axis], 0
+            lowest, highest, before = along.length, 0, tap
             for bin in range(bins[axis]):
                 taps.starts[slot] = tap
                 slot += 1
                 if regions.images[box] < 0:
                     continue
-                bin_start = along.start + real(bin) * along.bin_size
-                following, stop = _band(rule, along, bin_start)
-                while following < stop:
-                    cell, following = following, following + 1
-                    if rule.precise:
-                        weight, by_shift, by_size = _integrated(along, bin_start, real(cell))
-                    else:
-                        weight, by_shift, by_size, following = _sampled(rule, along, bin_start, real(cell))
-                    if weight == 0 and not (with_slopes and (by_shift != 0 or by_size != 0)):
-                        continue
-                    taps.cells[tap], taps.weights[tap] = cell, weight
-                    if with_slopes:
-                        by_end = (bin * by_shift + by_size) / bins[axis] if along.stretches else 0.0
-                        taps.slopes[tap, 0], taps.slopes[tap, 1] = scale * (by_shift - by_end), scale * by_end
-                    tap += 1
-                    lowest, highest = min(lowest, cell), max(highest, cell + 1)
+                band, start = _band_at(taps, slopes, min(tap, capacity)), along.start + np.float32(bin) * along.bin_size
+                count = _integrate(along, start, band) if rule.precise else _sample(along, start, rule.samples, band)
+                if band.with_slopes:
+                    _refer_to_ends(band.slopes, count, bin, bins[axis], along.stretches, scale)
+                if count:
+                    lowest, highest = min(lowest, band.cells[0]), max(highest, band.cells[count - 1] + 1)
+                tap += count
             regions.reach[box, axis, 0], regions.reach[box, axis, 1] = min(lowest, highest), highest
-            read *= tap - taps.starts[slot - bins[axis]]
+            read *= tap - before
             copied *= max(highest - lowest, 0) + axis * ROW_OVERHEAD
+        if read == 0:
+            tap = _drop_taps(taps, slot - bins[0] - bins[1], slot)
         reads, copies = reads + read, copies + copied
     taps.starts[slot] = tap
-    return reads, copies
+    return tap, reads, copies
 
 
 @helper
@@ -115,57 +100,77 @@ def _axis(boxes: HostArray, box: int, axis: int, scale: Real, rule: Rule, bins: 
     start, end = scaled_ends(boxes, box, axis, scale)
     start, end = start - real(rule.offset), end - real(rule.offset)
     smallest = real(rule.smallest_extent)
-    bin_size = max(end - start, smallest) / real(bins)
-    samples = real(rule.samples) if rule.samples else np.ceil(bin_size)
-    return Axis(start, bin_size, samples, real(length), end - start >= smallest)
+    return Axis(start, max(end - start, smallest) / real(bins), length, end - start >= smallest)
 
 
 @inlined
-def _sample(along: Axis, bin_start: Real, number: Real) -> Real:
-    return bin_start + (number + np.float32(0.5)) * along.bin_size / along.samples
-
-
-@helper
-def _band(rule: Rule, along: Axis, bin_start: Real) -> tuple[int, int]:
-    """The first cell that may have weight in a bin, and the one after the last."""
-    if rule.precise:
-        low, high = bin_start, bin_start + along.bin_size
-    else:
-        first = _sample(along, bin_start, np.float32(0))
-        last = _sample(along, bin_start, along.samples - np.float32(1))
-        # In a bin of over 2^64 cells the last position overflows, and the band would take in all later bins.
-        low, high = min(first, last), min(max(first, last), bin_start + abs(along.bin_size))
-    if along.samples <= 0 or high < -1 or low > along.length:
-        return 0, 0
-    last_cell = along.length - 1
-    return int(min(max(low, 0), last_cell)), int(min(max(high, 0) + 1, last_cell)) + 1
+def _band_at(taps: Taps, slopes: HostArray, tap: int) -> Band:
+    cells, weights = advance(address(taps.cells), tap), advance(address(taps.weights), tap)
+    return Band(cells, weights, advance(address(slopes), 2 * tap), len(slopes) > 0)
 
 
 @inlined
-def _sampled(rule: Rule, along: Axis, bin_start: Real, cell: Real) -> tuple[Real, Real, Real, int]:
-    """A cell's weight in a bin, its derivatives by the bin's position and size, and the next cell that may have one."""
-    zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
-    number = weight = by_shift = by_size = cell * zero
-    following = along.length if rule.samples else cell + one
-    if not rule.samples:
-        before = (cell - one - bin_start) * (along.samples / along.bin_size) - half
-        number = min(np.floor(before), along.samples - one) if before > 0 else zero
-    for _ in range(rule.samples or NEARBY_SAMPLES):
-        if number >= along.samples:
-            break
-        position = _sample(along, bin_start, number)
-        inside = min(max(position, zero), along.length - one)
-        below = np.floor(inside)
-        if below >= cell:
-            following = min(following, max(below, cell + one))
-        if -1 <= position <= along.length and below <= cell <= below + one:
-            weight += one - (inside - below) if cell == below else inside - below
-            if 0 <= position < along.length - one:
-                slope = -one if cell == below else one
-                by_shift += slope
-                by_size += slope * (number + half) / along.samples
-        number += one
-    return weight / along.samples, by_shift / along.samples, by_size / along.samples, int(following)
+def _drop_taps(taps: Taps, first_slot: int, slot: int) -> int:
+    """A box that misses the map on one axis keeps no taps on the other, since no slab will hold their cells."""
+    for later in range(first_slot, slot):
+        keep_rolled()
+        taps.starts[later] = taps.starts[first_slot]
+    return int(taps.starts[first_slot])
+
+
+@inlined
+def _refer_to_ends(slopes: Pointer, count: int, bin: int, bins: int, stretches: bool, scale: Real) -> None:
+    """Turn derivatives by a bin's position and size into those by the box's two ends."""
+    for tap in range(count):
+        keep_rolled()
+        by_shift, by_size = slopes[2 * tap], slopes[2 * tap + 1]
+        by_end = (bin * by_shift + by_size) / bins if stretches else 0.0
+        slopes[2 * tap], slopes[2 * tap + 1] = scale * (by_shift - by_end), scale * by_end
+
+
+@inlined
+def _sample(along: Axis, start: Real, fixed: int, band: Band) -> int:
+    """Fill in the taps of a bin's bilinear samples, and return their number."""
+    samples, number, step, steps = rising_samples(start, along.bin_size, fixed, along.length)
+    count, share = 0, np.float32(1) / samples
+    for _ in range(steps):
+        keep_rolled()
+        centre = number + np.float32(0.5)
+        position = start + centre * along.bin_size / samples
+        if -1 <= position <= along.length and number < samples:
+            tap, fraction = merge_sample(position, share, along.length, band.cells, band.weights, count)
+            is_sloped = band.with_slopes and 0 <= position < along.length - 1
+            if band.with_slopes:
+                _merge_slope(band.slopes, tap, count, share if is_sloped else np.float32(0), centre / samples)
+            count = max(count, tap + 1 + (fraction > 0 or is_sloped))
+        number += step
+    return count
+
+
+@inlined
+def _merge_slope(slopes: Pointer, tap: int, count: int, by_shift: Real, lever: Real) -> None:
+    spare, own = advance(slopes, 2 * count), advance(slopes, 2 * tap)
+    spare[0] = spare[1] = spare[2] = spare[3] = 0
+    own[0], own[1] = own[0] - by_shift, own[1] - by_shift * lever
+    own[2], own[3] = own[2] + by_shift, own[3] + by_shift * lever
+
+
+@inlined
+def _integrate(along: Axis, start: Real, band: Band) -> int:
+    """Fill in the taps of a bin's integral, and return their number."""
+    end, last = start + along.bin_size, along.length - 1
+    if along.bin_size <= 0 or end < -1 or start > along.length:
+        return 0
+    count = 0
+    for cell in range(int(min(max(start, 0), last)), int(min(max(end, np.float32(0)) + 1, last)) + 1):
+        keep_rolled()
+        weight, by_shift, by_size = _integrated(along, start, np.float32(cell))
+        if weight != 0 or (band.with_slopes and (by_shift != 0 or by_size != 0)):
+            band.cells[count], band.weights[count] = cell, weight
+            if band.with_slopes:
+                band.slopes[2 * count], band.slopes[2 * count + 1] = by_shift, by_size
+            count += 1
+    return count
 
 
 @inlined
