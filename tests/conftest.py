@@ -97,6 +97,7 @@ def poisoned_host_memory(monkeypatch):
 def both_ways(monkeypatch):
     """On the CPU small calls work on the maps in place and large ones use slabs. Here they do both, and must agree."""
     from regionops.ops.regions.cpu import in_place, ways
+    from regionops.ops.roi_average.cpu import whole_cells
     from regionops.ops.roi_pool import cpu as roi_pool
 
     def twice(function, written, size_of):
@@ -126,6 +127,7 @@ def both_ways(monkeypatch):
     take, choice = ways.take_the_quicker, threading.local()
     monkeypatch.setattr(ways, "take_the_quicker", take_the_chosen)
     monkeypatch.setattr(in_place, "average", twice(in_place.average, 2, size_of_averaging))
+    monkeypatch.setattr(whole_cells, "average", twice(whole_cells.average, 2, size_of_averaging))
     monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1, size_of_averaging))
     monkeypatch.setattr(roi_pool, "_reward", twice(roi_pool._reward, 1, size_of_rewarding))
 

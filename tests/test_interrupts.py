@@ -34,6 +34,9 @@ def long_calls():
             maps, whole(4000).requires_grad_(), 2
         ),
         ("average_in_place", "spread_in_place"): lambda: regionops.prroi_pool(maps[:, :1], whole(40_000), 2),
+        ("average_whole_cells",): lambda: regionops.prroi_pool(
+            torch.ones(2**16).expand(1, 1000, 1000, -1), whole(4), (1, 1), layout="NHWC"
+        ),
         ("_read_boxes",): lambda: regionops.ps_roi_align(maps, whole(500_000), 2, sampling_ratio=1024),
         ("take_maxima",): lambda: regionops.roi_pool(maps, whole(20_000), 2),
         ("average_items", "spread_items", "weigh_item_slopes"): lambda: regionops.deform_ps_roi_pool(

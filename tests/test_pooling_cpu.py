@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import ALIGN, MAXIMUM, POOLINGS, assert_close, problem
+from cases import ALIGN, MAXIMUM, POOLINGS, PRECISE, assert_close, problem
 from engines import NUMBA, name_of
 from numpy.lib.stride_tricks import as_strided
 
@@ -77,6 +77,17 @@ def test_bins_of_every_size_beside_boxes_that_miss_one_axis(pooling, output_size
     for chosen in slice(4), slice(None):
         results = NUMBA(pooling, maps, boxes[chosen], output_size, gradient=gradient[chosen])
         assert_close(results, pooling.expected(maps, boxes[chosen], gradient[chosen], 1.0))
+
+
+@pytest.mark.parametrize("pooling", [ALIGN, PRECISE], ids=name_of)
+@pytest.mark.parametrize(("channels", "dtype"), [(64, "float32"), (301, "float32"), (45, "float64")])
+def test_channels_last_maps_with_whole_vectors_in_a_cell(pooling, channels, dtype):
+    maps, boxes, gradient = problem(2, (2, channels, 9, 11), (3, 5), 1.0, dtype, awkward=True)
+    expected = pooling.expected(maps, boxes, gradient, 1.0)[0]
+    boxes[0, 0], boxes[1, 2], expected[0], expected[1] = -1, np.nan, 0, np.nan
+    output = pooling(np.moveaxis(np.moveaxis(maps, 1, -1).copy(), -1, 1), boxes, (3, 5))
+    assert_close([output], [expected])
+    np.testing.assert_array_equal(output, pooling(maps, boxes, (3, 5)))
 
 
 @pytest.mark.parametrize("channels", [1, 5, 37])

@@ -16,7 +16,7 @@ def take_the_quicker(in_place: Way, through_slabs: Way, is_sparse: bool, tiles: 
     """`tiles` is the pooled result or its gradient, for whose type and channels the kernels are compiled."""
     chosen, other = (in_place, through_slabs) if is_sparse else (through_slabs, in_place)
     # Other boxes must not have to wait for a compiler.
-    if (variant := (through_slabs.__code__, tiles.dtype, tiles.shape[1])) not in _compiled:
+    if (variant := (in_place.__code__, through_slabs.__code__, tiles.dtype, tiles.shape[1])) not in _compiled:
         other(NONE)
         _compiled.add(variant)
     chosen(ALL)

@@ -8,7 +8,7 @@ import numpy as np
 from regionops.ops.regions.arguments import PADDING
 from regionops.ops.regions.cpu import Regions, channels_first, in_place
 from regionops.ops.regions.cpu.taps import Reading
-from regionops.ops.roi_average.cpu import averaging, gradients
+from regionops.ops.roi_average.cpu import averaging, gradients, whole_cells
 from regionops.ops.roi_average.cpu.taps import find_taps
 from regionops.ops.roi_average.options import Averaging, SingleMap
 from regionops.runtime.cpu.memory import HostArray
@@ -34,7 +34,10 @@ def _average(
     def through_slabs(part: slice) -> None:
         averaging.average(threads, regions, order[part], maps, pooled, reading)
 
-    in_place.average(threads, maps, pooled, reading, order, through_slabs)
+    if whole_cells.suits(maps):
+        whole_cells.average(threads, maps, pooled, reading, regions, order, through_slabs)
+    else:
+        in_place.average(threads, maps, pooled, reading, order, through_slabs)
 
 
 def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, *results: HostArray) -> None:
