@@ -43,6 +43,16 @@ def test_each_way_of_gathering(pooling, copies, is_small, choose):
     assert_close(TRITON(pooling, maps, boxes, (3, 5)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
 
 
+@pytest.mark.parametrize("channels", [1, 3, 8, 40])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, choose):
+    choose(is_sparse)
+    maps, boxes, gradient = problem(5, (1, channels, 10, 18), (3, 5), 1.0, count=4)
+    assert_close(
+        TRITON(MAXIMUM, maps, boxes, (3, 5), gradient=gradient)[:2], MAXIMUM.expected(maps, boxes, gradient, 1.0)
+    )
+
+
 @pytest.fixture
 def short_slices(monkeypatch):
     monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 8)

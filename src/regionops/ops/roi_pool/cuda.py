@@ -34,8 +34,6 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import next_power_of_two
 
 _SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
-# Every bin is compared with every cell of its tile, so tiles are small.
-_TILING = Tiling(height=4, width=4, channels=32, bins=8, warps=4, enough=3072)
 _STEPS = tl.constexpr(4)  # loaded together, since one step's loads would leave the memory idle
 
 
@@ -64,12 +62,21 @@ def map_gradient(
     recipe.launch(
         fill_bands, count, bands, regions, images, height, width, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
     )
-    lanes = min(next_power_of_two(channels), _TILING.channels)
-    tiling = _TILING._replace(channels=lanes, bins=min(_TILING.bins * _TILING.channels // lanes, 32))
+    tiling = _tiling(channels, recipe.either(2 * count * bin_rows * bin_columns < images * height * width))
     pyramid = [maps]
     sums = tiling.sums_for(recipe, pyramid, gradient)
     arguments = as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(sums[0])
     tiling.launch(recipe, reward_winners, pyramid, sums, gradient, bands, *arguments)
+
+
+def _tiling(channels: int, is_sparse: bool) -> Tiling:
+    """Every bin is compared with every cell of its tile, so tiles are small, unless most of them are empty.
+
+    On an H100, larger ones take 30 boxes on a photograph from 148 µs to 51, and a crowded map from 78 to 135.
+    """
+    lanes = min(max(next_power_of_two(channels), 4 if is_sparse else 1), 32)
+    height, width, loaded = (4, 4, 256) if not is_sparse else (4, 8, 128) if lanes > 4 else (8, 16, 32)
+    return Tiling(height, width, channels=lanes, bins=min(loaded // lanes, 32), warps=4, enough=3072)
 
 
 @jit

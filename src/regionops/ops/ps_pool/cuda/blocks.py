@@ -33,30 +33,28 @@ class Tiling(NamedTuple):
     rows_with_channels: bool
     """Whether the product is `columns × (rows · channels)` rather than `(rows · columns) × channels`."""
     warps: int
-    registers: int = 0
-    """The most that a thread may have, or 0 to leave that to the compiler."""
+    enough: int = 512
+    """Items are cut into slices until there are this many programs. Narrow tiles gain a quarter from more."""
 
 
 SHARES = {
     ("forward", "planar"): Share(64, 4, 1, 4, 2),
     ("forward", "channels last"): Share(32, 4, 32, 2, 8),
     ("slopes", "planar"): Share(64, 4, 1, 4, 2),
-    ("slopes", "channels last"): Share(8, 2, 32, 2, 2),
+    ("slopes", "channels last"): Share(8, 2, 32, 2, 2, registers=128),
 }
 
 # By the most channels that a class may have. The last serves all wider classes.
 TILINGS = {
-    1: Tiling(32, 32, 1, 32, 32, True, 4),
-    4: Tiling(8, 64, 4, 32, 32, True, 4),
+    1: Tiling(32, 32, 1, 32, 32, True, 4, enough=2048),
+    4: Tiling(8, 64, 4, 32, 32, True, 4, enough=2048),
     32: Tiling(4, 64, 32, 32, 32, True, 4),
     64: Tiling(4, 16, 64, 32, 32, False, 4),
     128: Tiling(4, 16, 128, 32, 32, False, 4),
 }
 FLOAT64_TILING = Tiling(4, 8, 16, 16, 32, False, 4)
 
-# Items are cut into slices until the maps' gradient has this many programs, or slices would be shorter than this.
-ENOUGH_PROGRAMS = 512
-SHORTEST_SLICE = 1024
+SHORTEST_SLICE = 1024  # items
 
 # Beyond this many programs, each takes a row of tiles. Most are empty then, and on an H200 that saves 40%.
 MOST_PROGRAMS = 65536

@@ -75,7 +75,7 @@ class _Gathering:
             as_maps(self.pooled),
             *arguments,
             warps=self.share.warps,
-            registers=self.share.registers,
+            registers=0 if self.maps.dtype == "float64" else self.share.registers,
         )
 
 

@@ -234,20 +234,23 @@ def _accepts(rule: Rule, position: tl.tensor, length: tl.tensor) -> tl.tensor:
 def count_patches(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
     """How many runs of `SPAN` cells it takes to cover all that an item reads. One holds both cells of a sample."""
     patches = tl.cdiv(tl.max(axis.stop - axis.first), SPAN)
-    if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
+    if rule.kind == ALIGNED and rule.samples > 0:
         patches = tl.minimum(patches, rule.samples)
     return patches
 
 
 @jit
 def next_patch(rule: Rule, axis: Axis, number: tl.tensor, previous: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """Where a run starts, counted from the band's first cell: after the run before, but no earlier than its sample."""
-    start = previous + SPAN
-    if (rule.kind == ALIGNED or rule.kind == DEFORMED) and rule.samples > 0:
+    """Where a run starts, counted from the band's first cell: after the run before, but no earlier than its sample.
+
+    Deformed samples are denser. Looking for gaps between them costs registers, and a fifth of the time.
+    """
+    start = tl.zeros_like(previous) + number * SPAN
+    if rule.kind == ALIGNED and rule.samples > 0:
         rank = tl.where(axis.size < 0, rule.samples - 1 - number, number)
         position = _sample(rule, axis.start, axis.size, axis.samples, rank)
         cell = tl.where(position > 0, tl.minimum(position, axis.length - 1), 0).to(tl.int32)
-        start = tl.maximum(start, cell - axis.first)
+        start = tl.maximum(previous + SPAN, cell - axis.first)
     return start
 
 

@@ -35,17 +35,12 @@ def deformed_map_gradient(
 
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
     most_slices = max(marks.words * WORD.value // blocks.SHORTEST_SLICE, 1)
-    slices = min(ceil_divide(blocks.ENOUGH_PROGRAMS, programs), most_slices)
+    slices = min(ceil_divide(tiling.enough, programs), most_slices)
     sums = allocate_sums(recipe, maps, slices) if recipe.either(slices > 1) else maps
     run = marks.tile_columns if recipe.either(programs > blocks.MOST_PROGRAMS) else None
     arguments = as_constants(tiling), marks, as_constants(rule), items, slices, run or Constant(1), as_maps(gradient)
     recipe.launch(
-        spread_items,
-        slices * programs // (run or 1),
-        *arguments,
-        *split_positions(rule, sums),
-        warps=tiling.warps,
-        registers=tiling.registers,
+        spread_items, slices * programs // (run or 1), *arguments, *split_positions(rule, sums), warps=tiling.warps
     )
     if sums is not maps:
         add_up(recipe, sums, maps)

@@ -21,7 +21,7 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
 _MOST_INLINE_SAMPLES = 4
 
-_SAMPLE_SHARES = Shares(Share(64, 1, 8, 2), Share(32, 4, 16, 4), Share(8, 2, 128, 4, registers=64))
+_SAMPLE_SHARES = Shares(Share(64, 1, 8, 2), Share(32, 4, 16, 4), Share(32, 4, 32, 4, registers=128))
 _BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 16, 4, 2), Share(32, 4, 32, 4, 2, registers=128))
 
 # Masks and photographs: few channels, and bins of up to a thousand cells.
