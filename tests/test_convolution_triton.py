@@ -102,13 +102,13 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     printed = fresh_process(f"""
         import torch, regionops
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import launcher
+        from regionops.runtime.cuda import compiler, launcher
 
-        binaries = set()
+        binaries = compiler._binaries.values()
 
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
-            binaries.update(launcher.prepare(recipe, {capability}))
+            launcher.prepare(recipe, {capability})
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
         execution.execute = compile_only

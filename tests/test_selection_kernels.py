@@ -342,3 +342,11 @@ def test_the_selection_kernels_compile(fresh_process):
         *("decode_all", "decode_best", "emit_proposals", "fill_queue", "find_rivals", "merge_runs"),
         *("pick_and_decay", "rank_in_runs", "settle_chunk"),
     ]
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.001, 0.02, 0.24, 0.26])
+def test_the_grid_finds_boxes_far_smaller_than_the_typical_one(threshold):
+    boxes, scores = clustered(0, 600)
+    shrinkage = np.geomspace(0.003, 0.6, 200, dtype=boxes.dtype)[:, None]
+    boxes[::3, 2:] = boxes[::3, :2] + shrinkage * (boxes[::3, 2:] - boxes[::3, :2])
+    assert regionops.nms(boxes, scores, threshold).tolist() == list(reference.nms(boxes, scores, threshold))

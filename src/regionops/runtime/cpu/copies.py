@@ -11,7 +11,7 @@ STREAMED_BYTES = 16 << 20
 _RUN = 512
 # In cells. The processor does not foresee a walk through channels-last maps that takes a part of each cell.
 _AHEAD = 16
-# A streamed run waits on the stack, in 16 KB of the first-level cache.
+# A streamed run waits on the stack, in the first-level cache: 16 KB in float32.
 _STREAMED_RUN = 256
 _STAGE = WIDE_SIDE * _STREAMED_RUN
 

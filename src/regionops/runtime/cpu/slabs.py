@@ -1,4 +1,4 @@
-"""Copies between arrays of any strides and *slabs*, the only layout that the CPU kernels compute on.
+"""Copies between arrays of any strides and *slabs*, the layout that most CPU kernels compute on.
 
 A slab holds a window of one image for one block of channels, as `(rows, columns, lanes)` in the type of the
 arithmetic. One cell is then one vector, and the window is small enough to stay in cache while it is used.

@@ -24,7 +24,7 @@ def suppress_by_class(
     indices: HostArray,
     count: HostArray,
 ) -> None:
-    """`suppress` for one image, with no `max_output` and no -1 in the `order`."""
+    """`suppress` for one image, with no limit on what is kept and no -1 in the `order`."""
     share_count = min(next_power_of_two(len(order) // _BOXES_PER_SHARE + 1), _MOST_SHARES)
     classes = classes.astype(np.int64, copy=False)
     shares = (classes.astype(np.uint8) & share_count - 1).take(order)

@@ -30,6 +30,9 @@ _ROUNDER = 1.5 * 2.0**52  # the bits of a sum with it count whole numbers
 # With twice this width or two thirds of this height, 1,000 to 100,000 clustered boxes took the same time within 6%.
 _CELL_WIDTH = 2
 _CELL_HEIGHT = 12
+# Below this threshold a typical box could suppress boxes of finer levels, and would search all their cells. For the
+# sake of one tiny box among 60,000, that took 50 times as long at 0.01. So the typical level is the finest then.
+_FAR_REACHING = 0.25
 _MOST_CELLS = 2**12  # in reach. With more, a box could lie too many cells from the origin for `_ROUNDER`.
 
 
@@ -49,6 +52,8 @@ class Axis(NamedTuple):
     """Added to an extent's bits, it makes the first of them the extent's level."""
     fineness: float
     """The cells in the extent of a level's middle box."""
+    lowest_level: int
+    """It takes all narrower boxes too."""
 
 
 class Grid(NamedTuple):
@@ -69,14 +74,15 @@ def make_grid(threshold: Any, offset: Any, typical_width: float, typical_height:
     reach = (1 - ratio) / (2 + 2 * ratio) + _MARGIN
     # Adding the offset to a difference near -1 leaves few digits.
     narrowest = np.inf if threshold < 0 or bucket_bits == 0 else _MARGIN if offset else _NARROWEST
-    across, down = _axis(typical_width, reach, _CELL_WIDTH), _axis(typical_height, reach, _CELL_HEIGHT)
+    across, down = _axis(typical_width, ratio, reach, _CELL_WIDTH), _axis(typical_height, ratio, reach, _CELL_HEIGHT)
     return Grid(narrowest, ratio, 1 / at_least(ratio, 2.0**-200), reach, across, down, bucket_bits)
 
 
 @inlined
-def _axis(typical: float, reach: float, cell_size: float) -> Axis:
+def _axis(typical: float, ratio: float, reach: float, cell_size: float) -> Axis:
     shift = (_HALF_A_LEVEL - to_bits(typical)) & (2 * _HALF_A_LEVEL - 1)
-    return Axis(shift, 1 / (at_least(reach, 0.02) * cell_size))
+    lowest_level = to_bits(typical) + shift >> _LEVEL_BITS if ratio < _FAR_REACHING else 0
+    return Axis(shift, 1 / (at_least(reach, 0.02) * cell_size), lowest_level)
 
 
 @inlined
@@ -132,7 +138,7 @@ def row_start(grid: Grid, label: int, level_across: int, level_down: int, row: i
 
 @inlined
 def _level_of(axis: Axis, extent: float) -> int:
-    level: int = to_bits(extent) + axis.shift >> _LEVEL_BITS
+    level: int = max(to_bits(extent) + axis.shift >> _LEVEL_BITS, axis.lowest_level)
     return level
 
 

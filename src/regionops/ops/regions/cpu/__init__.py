@@ -110,7 +110,8 @@ def run_jobs(
         group_count, cells = _group_by_boxes(regions.images, groups, pieces)
 
     # Boxes as tall as the map need slabs as large, and every thread has one.
-    affordable = max(maps.nbytes, SCRATCH_BYTES) // max(cells * lanes * dtype.itemsize, 1)
+    each = cells * lanes * dtype.itemsize + sum([size * np.dtype(kind).itemsize for size, kind in scratch])
+    affordable = max(maps.nbytes, SCRATCH_BYTES) // max(each, 1)
     thread_count = max(min(thread_count, affordable), 1)
 
     def worker(turns: threads.Turns) -> None:

@@ -44,7 +44,7 @@ def average(
     lanes = _FEWEST_LANES if channels <= _FEWEST_LANES else CACHE_LINE // dtype.itemsize
     # Memory hands over cache lines in pairs, and in channels-last maps both belong to one cell.
     slab_lanes = 2 * lanes if channels > lanes and maps.strides[1] == maps.itemsize else lanes
-    lines = int((regions.reach[:, 0, 1] - regions.reach[:, 0, 0]).max(initial=0)) + _TOGETHER
+    lines = _most_lines(regions.reach, reading.taps, bin_rows, bin_columns) + _TOGETHER
     scratch: list[tuple[int, type]] = [
         ((bin_rows * bin_columns + _TOGETHER) * lanes, dtype.type),
         (lines * _TOGETHER * lanes, dtype.type),
@@ -52,6 +52,14 @@ def average(
     ]
     arguments = maps, pooled, reading.taps, Constant(lanes), Constant(_TOGETHER * lanes)
     run_jobs(average_bins, threads, regions, order, *arguments, reads=reading.reads, lanes=slab_lanes, scratch=scratch)
+
+
+@kernel
+def _most_lines(reach: HostArray, taps: Taps, bin_rows: int, bin_columns: int) -> int:
+    most = 0
+    for index in range(len(reach)):
+        most = max(most, _box_of(taps, index, bin_rows, bin_columns, reach[index, 0, 0], reach[index, 0, 1]).lines)
+    return most
 
 
 @kernel

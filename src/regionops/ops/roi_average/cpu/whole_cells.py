@@ -4,10 +4,12 @@ A slab would take a sliver of each cell, which memory delivers far more slowly t
 order of the slab kernel's, so the choice between the two changes no bit.
 """
 
+import math
+
 import numpy as np
 
 from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import Regions, ways
+from regionops.ops.regions.cpu import SCRATCH_BYTES, Regions, ways
 from regionops.ops.regions.cpu.taps import Reading, Taps
 from regionops.ops.regions.cpu.ways import Way
 from regionops.runtime.cpu import simd, slabs, threads
@@ -16,6 +18,7 @@ from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, multiply_add, store
 from regionops.runtime.cpu.slabs import Window
+from regionops.runtime.spec import ceil_divide
 
 _VECTOR_BYTES = 256  # eight AVX2 registers
 _VECTORS = 4  # of each cell at a time, which is a long enough run for the processor's prefetching
@@ -45,7 +48,7 @@ def average(
 
     def in_place(part: slice) -> None:
         def worker(turns: threads.Turns) -> None:
-            tiles = aligned_empty((_VECTORS, *pooled.shape[2:], lanes), maps.dtype)
+            tiles = aligned_empty((vectors, *pooled.shape[2:], lanes), maps.dtype)
             for first, last in turns:
                 average_whole_cells(
                     boxes[first:last], Constant(lanes), tiles, maps, pooled, regions.images, reading.taps
@@ -55,8 +58,10 @@ def average(
         boxes = boxes[
             np.lexsort((regions.reach[boxes, 1, 0], regions.reach[boxes, 0, 0] // _BAND, regions.images[boxes]))
         ]
+        vectors = min(ceil_divide(maps.shape[1], lanes), _VECTORS)
+        affordable = max(maps.nbytes, SCRATCH_BYTES) // (vectors * math.prod(pooled.shape[2:]) * _VECTOR_BYTES)
         elements = pooled.size + int(reading.reads) * maps.shape[1] // _VECTORS
-        threads.share(worker, len(boxes), threads.worth_using(thread_count, elements))
+        threads.share(worker, len(boxes), threads.worth_using(max(min(thread_count, affordable), 1), elements))
 
     ways.take_the_quicker(in_place, through_slabs, reading.reads < _READS_PER_COPY * reading.copies, pooled)
 
