@@ -20,8 +20,10 @@ from regionops.runtime.spec import ceil_divide
 
 # Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
 ROW_OVERHEAD = 16
-# Reading a cache line of a slab takes about as long as copying this many elements.
+# Reading a cache line of a slab takes about as long as writing this many results.
 _READ_COST = 2
+# At full price, ten boxes on 256×36×36 cells would get two threads, and take 0.48 ms instead of 0.20.
+_COPY_COST = 0.5
 # In cells. Anything smaller would be copied in runs too short for the processor's prefetching.
 _SMALLEST_SLAB = 2048
 # What all slabs together may take, however small the maps are.
@@ -98,7 +100,7 @@ def run_jobs(
         thread_count = threads.worth_using(
             thread_count,
             len(order) * math.prod(tiles.shape[1:])
-            + int(copied + _READ_COST * reads * ceil_divide(maps.shape[1], WIDE_SIDE)),
+            + int(_COPY_COST * copied + _READ_COST * reads * ceil_divide(maps.shape[1], WIDE_SIDE)),
         )
     pieces = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
