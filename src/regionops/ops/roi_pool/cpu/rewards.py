@@ -74,15 +74,14 @@ def _within(cells: Window, top: int, bottom: int) -> Window:
 
 @inlined
 def _reward_by_cell(slab: Slab, cells: Window, upstream: Vector, chosen: Vector) -> None:
+    """Other lanes get zero added. Sparing them would take a masked store, which in AVX2 is very slow on AMD's cores."""
+    zero = simd.full(upstream, 0)
     for row in range(cells.top, cells.top + cells.rows):
         line = slabs.row_of(slab, row)
         for column in range(cells.left, cells.left + cells.columns):
             keep_rolled()
-            total = load(line, column * slab.lanes, upstream)
-            rewarded = simd.multiply_add(1, upstream, total)
-            store(
-                line, column * slab.lanes, simd.where_equal(chosen, row * slab.window.columns + column, rewarded, total)
-            )
+            reward = simd.where_equal(chosen, row * slab.window.columns + column, upstream, zero)
+            store(line, column * slab.lanes, simd.multiply_add(1, reward, load(line, column * slab.lanes, zero)))
 
 
 @inlined
