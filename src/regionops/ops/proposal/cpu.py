@@ -23,7 +23,8 @@ from regionops.runtime.cpu.arithmetic import at_least, at_most, exp
 from regionops.runtime.cpu.casts import dense_as, rounded
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import address, advance, move
+from regionops.runtime.cpu.moves import move
+from regionops.runtime.cpu.simd import address, advance
 
 
 def propose(options: ProposalOptions, thread_count: int, *arrays: HostArray) -> None:

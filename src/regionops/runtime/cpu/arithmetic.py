@@ -13,7 +13,8 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from regionops.runtime import exponential
-from regionops.runtime.cpu.simd import Lowering, VectorType, emit_broadcast, intrinsic
+from regionops.runtime.cpu.instructions import emit_broadcast
+from regionops.runtime.cpu.simd import Lowering, VectorType, intrinsic
 
 
 def _result_type(left: Any, right: Any) -> Any:

@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import address, advance, move
+from regionops.runtime.cpu.moves import move
+from regionops.runtime.cpu.simd import address, advance
 
 _LANES = 8
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103

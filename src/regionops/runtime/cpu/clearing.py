@@ -6,6 +6,7 @@ from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.copies import STREAMED_BYTES
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
+from regionops.runtime.cpu.moves import stream_line
 from regionops.runtime.cpu.simd import address, advance
 from regionops.runtime.spec import ceil_divide
 
@@ -33,4 +34,4 @@ def _zero(values: HostArray, is_streamed: bool) -> None:
         for offset in range(length):
             piece[offset] = 0
     for offset in range(head, tail, line):
-        simd.stream_line(zeros, advance(start, offset))
+        stream_line(zeros, advance(start, offset))

@@ -2,7 +2,15 @@
 
 from regionops.runtime.cpu import simd
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, WIDE_SIDE, Pointer, advance, keep_rolled, move
+from regionops.runtime.cpu.moves import (
+    TRANSPOSE_SIDE,
+    WIDE_SIDE,
+    move,
+    move_transposed,
+    move_wide_transposed,
+    stream_line,
+)
+from regionops.runtime.cpu.simd import Pointer, advance, keep_rolled
 
 STREAMED_BYTES = 16 << 20
 """Results this large are written past the caches. Two cores fill 240 MB that way in 5.5 ms, and otherwise in 12.5."""
@@ -60,7 +68,7 @@ def stream(source: Pointer, lanes: int, target: Pointer, target_steps: Pair, sha
         for cell in range(cells):
             for channel in range(0, channels, line):
                 keep_rolled()
-                simd.stream_line(advance(source, cell * lanes + channel), advance(target, cell * cell_step + channel))
+                stream_line(advance(source, cell * lanes + channel), advance(target, cell * cell_step + channel))
         return True
     if cell_step != 1 or min(channels, cells) < WIDE_SIDE:
         return False
@@ -91,9 +99,9 @@ def _transpose_strip(source: Pointer, source_steps: Pair, target: Pointer, targe
         cell = min(first, cells - side)
         origin, place = advance(source, cell * source_steps[1]), advance(target, cell * target_steps[1])
         if side == WIDE_SIDE:
-            simd.move_wide_transposed(origin, source_step, place, target_step)
+            move_wide_transposed(origin, source_step, place, target_step)
         else:
-            simd.move_transposed(origin, source_step, place, target_step)
+            move_transposed(origin, source_step, place, target_step)
 
 
 @inlined
@@ -103,7 +111,7 @@ def _stream_run(source: Pointer, target: Pointer, count: int) -> None:
     tail = count - (count - head) % line
     for offset in range(head, tail, line):
         keep_rolled()
-        simd.stream_line(advance(source, offset), advance(target, offset))
+        stream_line(advance(source, offset), advance(target, offset))
     for start, stop in (0, head), (tail, count):
         for offset in range(start, stop):
             keep_rolled()

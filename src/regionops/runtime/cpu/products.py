@@ -12,19 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
+from regionops.runtime.cpu.instructions import emit_broadcast, emit_lane_sums, emit_load, emit_multiply_add, emit_store
 from regionops.runtime.cpu.jit import helper, unspecialised
 from regionops.runtime.cpu.memory import CACHE_LINE
-from regionops.runtime.cpu.simd import (
-    Lowering,
-    Pointer,
-    advance,
-    emit_broadcast,
-    emit_lane_sums,
-    emit_load,
-    emit_multiply_add,
-    emit_store,
-    intrinsic,
-)
+from regionops.runtime.cpu.simd import Lowering, Pointer, advance, intrinsic
 
 PANEL = 16
 # An odd number of cache lines, so that a column of a tile spreads over all of a cache's sets.

@@ -14,18 +14,22 @@ from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import models, register_model
 
 from regionops.runtime.cpu import halves
+from regionops.runtime.cpu.instructions import (
+    INT32,
+    elements_in_line,
+    emit_broadcast,
+    emit_lane_sums,
+    emit_load,
+    emit_multiply_add,
+    emit_shuffle,
+    emit_store,
+)
 from regionops.runtime.cpu.memory import CACHE_LINE
 
 Pointer = Any
 Vector = Any
 Lowering = tuple[Any, Callable[..., Any]]
 """What defines an intrinsic: its signature, and the function that emits its instructions."""
-
-TRANSPOSE_SIDE = 8
-WIDE_SIDE = 16
-"""Of a square whose float32 rows and columns are whole cache lines."""
-
-_INT32 = ir.IntType(32)
 
 
 def intrinsic(definition: Callable[..., Lowering | None]) -> Callable[..., Any]:
@@ -78,7 +82,7 @@ def steps_of(_: Any, array: Any) -> Lowering:
 @intrinsic
 def line_length(_: Any, pointer: Any) -> Lowering:
     """The elements in a cache line."""
-    return types.intp(pointer), lambda *_: cgutils.intp_t(_line_length(pointer))
+    return types.intp(pointer), lambda *_: cgutils.intp_t(elements_in_line(pointer))
 
 
 @intrinsic
@@ -126,9 +130,9 @@ def prefetch(_: Any, pointer: Any) -> Lowering:
     """Start loading a cache line. Any address is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading, keep_close, as_data = _INT32(0), _INT32(3), _INT32(1)
+        for_reading, keep_close, as_data = INT32(0), INT32(3), INT32(1)
         builder.call(function, [builder.bitcast(values[0], cgutils.voidptr_t), for_reading, keep_close, as_data])
 
     return types.void(pointer), emit
@@ -174,7 +178,7 @@ def gather(_: Any, pointer: Any, offset: Any, step: Any, count: Any, like: Vecto
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_constant_null(VectorType(pointer.dtype, like.lanes))
         for lane, place in enumerate(_places(builder, values[:4], like.lanes)):
-            vector = builder.insert_element(vector, builder.load(place), _INT32(lane))
+            vector = builder.insert_element(vector, builder.load(place), INT32(lane))
         return halves.widen(builder, vector, pointer.dtype)
 
     return like(pointer, types.intp, types.intp, types.intp, like), emit
@@ -187,7 +191,7 @@ def scatter(_: Any, pointer: Any, offset: Any, step: Any, count: Any, vector: Ve
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         stored = halves.narrow(builder, values[4], pointer.dtype)
         for lane, place in reversed(list(enumerate(_places(builder, values[:4], vector.lanes)))):
-            builder.store(builder.extract_element(stored, _INT32(lane)), place)
+            builder.store(builder.extract_element(stored, INT32(lane)), place)
 
     return types.void(pointer, types.intp, types.intp, types.intp, vector), emit
 
@@ -219,7 +223,7 @@ def folded_product(_: Any, left: VectorType, right: VectorType, like: VectorType
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         total = None
         for first in range(0, left.lanes, like.lanes):
-            parts = [_shuffle(builder, side, side, range(first, first + like.lanes)) for side in values[:2]]
+            parts = [emit_shuffle(builder, side, side, range(first, first + like.lanes)) for side in values[:2]]
             product = builder.fmul(*parts, flags=["contract"])
             total = product if total is None else builder.fadd(total, product, flags=["contract"])
         return total
@@ -242,9 +246,9 @@ def add_dots(_: Any, vector: VectorType, others: Any, totals: VectorType) -> Low
 @intrinsic
 def lane_sum(_: Any, vector: VectorType) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        total = builder.extract_element(values[0], _INT32(0))
+        total = builder.extract_element(values[0], INT32(0))
         for lane in range(1, vector.lanes):
-            total = builder.fadd(total, builder.extract_element(values[0], _INT32(lane)))
+            total = builder.fadd(total, builder.extract_element(values[0], INT32(lane)))
         return total
 
     return vector.element(vector), emit
@@ -275,148 +279,3 @@ def where_nan(_: Any, tested: VectorType, chosen: VectorType, otherwise: VectorT
         return builder.select(builder.fcmp_unordered("uno", values[0], values[0]), *values[1:])
 
     return chosen(tested, chosen, otherwise), emit
-
-
-@intrinsic
-def move(_: Any, source: Any, target: Any, lanes: Any) -> Lowering | None:
-    """Copy `lanes` adjacent elements. `lanes` must be known at compile time."""
-    if not isinstance(lanes, types.IntegerLiteral):
-        return None
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector = emit_load(builder, source.dtype, values[0], _INT32(0), lanes.literal_value)
-        emit_store(builder, target.dtype, values[1], _INT32(0), vector)
-
-    return types.void(source, target, lanes), emit
-
-
-@intrinsic
-def move_transposed(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Lowering:
-    """Copy an 8×8 square whose rows are `source_step` apart to one whose columns are `target_step` apart."""
-    return _transposition(source, target, TRANSPOSE_SIDE)
-
-
-@intrinsic
-def move_wide_transposed(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Lowering:
-    return _transposition(source, target, WIDE_SIDE)
-
-
-def _transposition(source: Any, target: Any, lanes: int) -> Lowering:
-    """Loads put each four elements into their place in a vector. That leaves only shuffles within groups of four
-    lanes, which are cheap for registers of any width.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def lines(pointer: Any, step: Any) -> list[Any]:
-            """LLVM would keep an offset for each line, and run out of registers. Four lines can share a base."""
-            offsets = [builder.mul(step, step.type(line)) for line in range(5)]
-            bases = [_opaque(builder, pointer)]
-            while len(bases) < lanes // 4:
-                bases.append(_opaque(builder, builder.gep(bases[-1], offsets[4:])))
-            return [builder.gep(base, [offset]) for base in bases for offset in offsets[:4]]
-
-        def joined(rows: list[Any], column: int) -> Any:
-            """Four elements of each row."""
-            if len(rows) == 1:
-                return builder.load(_vector_at(builder, source.dtype, rows[0], _INT32(column), 4), align=1)
-            half = len(rows) // 2
-            return _shuffle(builder, joined(rows[:half], column), joined(rows[half:], column), range(4 * len(rows)))
-
-        def mixed(left: Any, right: Any, pattern: tuple[int, ...]) -> list[Any]:
-            """Two vectors with lanes from both by `pattern`: of the groups' lower halves, and of their upper ones."""
-            starts = [group + start for group in range(0, lanes, 4) for start in pattern]
-            return [_shuffle(builder, left, right, [start + half for start in starts]) for half in (0, 2)]
-
-        rows, places = lines(*values[:2]), iter(lines(*values[2:]))
-        for first in range(0, lanes, 4):
-            parts = [joined(rows[row::4], first) for row in range(4)]
-            upper, lower = (mixed(parts[row], parts[row + 1], (0, lanes, 1, lanes + 1)) for row in (0, 2))
-            for pair in zip(upper, lower, strict=True):
-                for column in mixed(*pair, (0, 1, lanes, lanes + 1)):
-                    converted = halves.widen(builder, column, source.dtype)
-                    emit_store(builder, target.dtype, next(places), _INT32(0), converted)
-
-    return types.void(source, types.intp, target, types.intp), emit
-
-
-@intrinsic
-def stream_line(_: Any, source: Any, target: Any) -> Lowering:
-    """Fill the cache line that starts at `target`, without reading it first and without keeping it in a cache.
-
-    Other threads see it after this one's next locked instruction, as when it takes the GIL.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector = emit_load(builder, source.dtype, values[0], _INT32(0), _line_length(target))
-        stored = emit_store(builder, target.dtype, values[1], _INT32(0), vector)
-        stored.align = CACHE_LINE
-        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
-
-    return types.void(source, target), emit
-
-
-def _line_length(pointer: Any) -> int:
-    return int(8 * CACHE_LINE // pointer.dtype.bitwidth)
-
-
-def _opaque(builder: Any, value: Any) -> Any:
-    """The same value, about which LLVM knows nothing."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
-
-
-def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
-
-
-def emit_broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
-    vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _INT32(0))
-    return _shuffle(builder, vector, vector, [0] * lanes)
-
-
-def emit_multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    return builder.fadd(builder.fmul(left, right, flags=["contract"]), total, flags=["contract"])
-
-
-def emit_lane_sums(builder: Any, vectors: list[Any]) -> Any:
-    """A vector with the sum of each of one or four vectors, whose lanes are a power of two.
-
-    Four are merged by shuffles that stay within groups of four lanes, which are the cheapest.
-    """
-
-    def folded(vector: Any, lanes: int) -> Any:
-        while (half := vector.type.count // 2) >= lanes:
-            low, high = (_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half))
-            vector = builder.fadd(low, high, flags=["contract"])
-        return vector
-
-    def merged(left: Any, right: Any, run: int) -> Any:
-        """Runs of lanes that come from `left` and `right` by turns, each the sum of two runs."""
-        lanes = left.type.count
-        if lanes == run:
-            return _shuffle(builder, left, right, range(2 * lanes))
-        starts = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)
-        low = [group + start for group in range(0, lanes, 4) for start in starts]
-        high = [lane + 2 for lane in low]
-        return builder.fadd(_shuffle(builder, left, right, low), _shuffle(builder, left, right, high))
-
-    if len(vectors) == 1:
-        return folded(vectors[0], 1)
-    first, second, third, fourth = (folded(vector, 8) for vector in vectors)
-    return folded(merged(merged(first, second, 1), merged(third, fourth, 1), 2), 4)
-
-
-def emit_load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
-    return halves.widen(builder, builder.load(_vector_at(builder, stored, pointer, offset, lanes), align=1), stored)
-
-
-def _vector_at(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
-    element = ir.IntType(stored.bitwidth) if stored in types.integer_domain else _FLOATS[stored]
-    return builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(element, lanes).as_pointer())
-
-
-def emit_store(builder: Any, stored: Any, pointer: Any, offset: Any, vector: Any) -> Any:
-    vector = halves.narrow(builder, vector, stored)
-    return builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
-
-
-_FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}

@@ -15,8 +15,9 @@ from regionops.ops.deform_conv.cpu.tiles import Span, clear, load_tile
 from regionops.runtime.cpu import simd
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.moves import TRANSPOSE_SIDE, move_transposed
 from regionops.runtime.cpu.products import PANEL, PITCH
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance, load, multiply_add, store
+from regionops.runtime.cpu.simd import Pointer, address, advance, load, multiply_add, store
 from regionops.runtime.cpu.slabs import copy_matrix
 
 CORNERS = 4
@@ -238,7 +239,7 @@ def _transpose(source: Pointer, source_step: int, target: Pointer, target_step: 
         for row in range(0, rows, TRANSPOSE_SIDE):
             for column in range(0, columns, TRANSPOSE_SIDE):
                 origin, place = advance(source, row * source_step + column), advance(target, column * target_step + row)
-                simd.move_transposed(origin, source_step, place, target_step)
+                move_transposed(origin, source_step, place, target_step)
     else:
         for row in range(rows):
             for column in range(columns):

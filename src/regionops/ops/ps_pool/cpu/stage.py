@@ -9,7 +9,8 @@ from regionops.ops.regions.cpu import share_jobs
 from regionops.runtime.cpu import memory, slabs, threads
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, Pointer, address, advance
+from regionops.runtime.cpu.moves import TRANSPOSE_SIDE
+from regionops.runtime.cpu.simd import Pointer, address, advance
 from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 

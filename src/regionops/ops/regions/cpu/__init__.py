@@ -14,7 +14,8 @@ from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import helper, inlined, kernel, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
-from regionops.runtime.cpu.simd import WIDE_SIDE, address
+from regionops.runtime.cpu.moves import WIDE_SIDE
+from regionops.runtime.cpu.simd import address
 from regionops.runtime.cpu.slabs import Slab, Window
 from regionops.runtime.spec import ceil_divide
 

@@ -17,7 +17,8 @@ from regionops.runtime.cpu.clearing import clear
 from regionops.runtime.cpu.interrupts import checkpoint
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import TRANSPOSE_SIDE, address, advance, gather, multiply_add, scatter
+from regionops.runtime.cpu.moves import TRANSPOSE_SIDE
+from regionops.runtime.cpu.simd import address, advance, gather, multiply_add, scatter
 from regionops.runtime.spec import ceil_divide
 
 _ONE_LANE, _FOUR_LANES = Constant(1), Constant(4)
