@@ -185,7 +185,7 @@ def test_the_triton_kernels_compile(fresh_process, capability):
     """)
     assert printed.split() == [
         *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
-        *("fill_weights", "index_tiles", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
+        *("fill_weights", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
     ]
 
 

@@ -21,9 +21,12 @@ from regionops.ops.regions.cuda.tiles import (
     QUEUE,
     Bands,
     TileIndex,
+    Tiles,
     Tiling,
     box_span,
     count_bins,
+    index_axis,
+    index_image,
     own_tile,
     queue_bins,
     take_bins,
@@ -58,15 +61,11 @@ def map_gradient(
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     images, channels, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
-    bands, regions = Bands.allocate(recipe, gradient), as_boxes(boxes, options.spatial_scale)
-    recipe.launch(
-        fill_bands, count, bands, regions, images, height, width, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
-    )
     tiling = _tiling(channels, recipe.either(2 * count * bin_rows * bin_columns < images * height * width))
-    pyramid = [maps]
-    sums = tiling.sums_for(recipe, pyramid, gradient)
-    arguments = as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(sums[0])
-    tiling.launch(recipe, reward_winners, pyramid, sums, gradient, bands, *arguments)
+    tiles = Tiles(recipe, tiling, [maps], gradient)
+    arguments = tiles.bands, tiles.index, as_boxes(boxes, options.spatial_scale), images, height, width
+    recipe.launch(fill_bands, images + 2 * count, *arguments, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
+    tiles.launch(reward_winners, as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(tiles.sums[0]))
 
 
 def _tiling(channels: int, is_sparse: bool) -> Tiling:
@@ -80,10 +79,10 @@ def _tiling(channels: int, is_sparse: bool) -> Tiling:
 
 
 @jit
-def _edges(start: tl.tensor, end: tl.tensor, bin: tl.tensor, length: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+def _edges(start: tl.tensor, end: tl.tensor, bin: tl.tensor, length: tl.tensor, bins: tl.tensor) -> tl.tensor:
     """A bin's first cell along one axis, and the one after its last."""
     start, end = round_half_away(start), round_half_away(end)
-    size = divide(tl.maximum(end - start + 1, 1), BINS)
+    size = divide(tl.maximum(end - start + 1, 1), bins)
     first, stop = tl.floor(bin * size) + start, tl.ceil((bin + 1) * size) + start
     return clip(first, 0, length).to(tl.int32), clip(stop, 0, length).to(tl.int32)
 
@@ -129,6 +128,7 @@ def take_maxima(
 @jit
 def fill_bands(
     bands: Bands,
+    index: TileIndex,
     boxes: Boxes,
     images: tl.tensor,
     height: tl.tensor,
@@ -136,18 +136,22 @@ def fill_bands(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
-    """One program fills in one box."""
-    box = tl.program_id(0)
-    image, box_top, box_left, box_bottom, box_right = load_box(boxes, box, images)
-    tl.store(bands.images + box, image)
-    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
-    for first_entry in range(0, entries, 32):
-        entry = first_entry + tl.arange(0, 32)
-        top, bottom = _edges(box_top, box_bottom, entry, height, BIN_ROWS)
-        left, right = _edges(box_left, box_right, entry - BIN_ROWS, width, BIN_COLUMNS)
-        place = box.to(tl.int64) * entries + entry
-        tl.store(bands.first + place, tl.where(entry < BIN_ROWS, top, left), entry < entries)
-        tl.store(bands.stop + place, tl.where(entry < BIN_ROWS, bottom, right), entry < entries)
+    """The first programs have an image each, and the others one axis of one box."""
+    if tl.program_id(0) < images:
+        index_image(index, boxes, tl.program_id(0))
+        return
+    box, is_rows = (tl.program_id(0) - images) // 2, (tl.program_id(0) - images) % 2 == 0
+    image, top, left, bottom, right = load_box(boxes, box, images)
+    tl.store(bands.images + box, image, is_rows)
+    start, end = tl.where(is_rows, top, left), tl.where(is_rows, bottom, right)
+    bins, length = tl.where(is_rows, BIN_ROWS, BIN_COLUMNS), tl.where(is_rows, height, width)
+    entries = box.to(tl.int64) * (BIN_ROWS + BIN_COLUMNS) + tl.where(is_rows, 0, BIN_ROWS)
+    for first_bin in range(0, bins, 32):
+        bin = first_bin + tl.arange(0, 32)
+        first, stop = _edges(start, end, bin, length, bins)
+        tl.store(bands.first + entries + bin, first, bin < bins)
+        tl.store(bands.stop + entries + bin, stop, bin < bins)
+    index_axis(index, bands, box, is_rows, entries, bins)
 
 
 @jit

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from regionops.ops.regions.cuda.arrays import Boxes
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.cuda.slices import add_up, allocate_sums
@@ -23,7 +24,7 @@ _BOX_BITS = tl.constexpr(9)
 BLOCK_BOXES = tl.constexpr(1 << _BOX_BITS.value)
 # Bins that one search finds.
 QUEUE = tl.constexpr(128)
-_RANGE_BLOCK = 128
+_BLOCK_LINES = tl.constexpr(32)
 _SHORTEST_SLICE = 512  # bins. Even on one tile they take an H200 only 30 µs
 
 
@@ -44,6 +45,8 @@ class Bands(NamedTuple):
 
 
 class TileIndex(NamedTuple):
+    """Filled by the kernel that fills the bands, since a launch of its own would cost a small call a tenth."""
+
     images: Any
     spans: Any
     """`(N, 2)`: each image's first box, and the one after its last."""
@@ -53,6 +56,8 @@ class TileIndex(NamedTuple):
     tile_rows: Any
     tile_columns: Any
     """The most that a level has, like `tile_rows`."""
+    tile_height: Any
+    tile_width: Any
     slices: Any
     """Of each image's span."""
 
@@ -69,112 +74,78 @@ class Tiling(NamedTuple):
     enough: int
     """Programs. With half as many or fewer, the boxes are cut into slices."""
 
-    def sums_for(self, recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> Sequence[Buffer]:
-        """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
-        count, channels, bin_rows, bin_columns = pooled.shape
-        most = count * bin_rows * bin_columns // (pyramid[0].shape[0] * _SHORTEST_SLICE)
-        slices = max(min(self.enough // self._programs(pyramid, channels), most), 1)
-        return [allocate_sums(recipe, maps, slices) for maps in pyramid] if recipe.either(slices > 1) else pyramid
 
-    def _grids(self, pyramid: Sequence[Buffer]) -> list[tuple[int, int]]:
-        return [(ceil_divide(maps.shape[2], self.height), ceil_divide(maps.shape[3], self.width)) for maps in pyramid]
+class Tiles:
+    """A pyramid's gradient, cut up by a tiling."""
 
-    def _programs(self, pyramid: Sequence[Buffer], channels: int) -> int:
-        return pyramid[0].shape[0] * sum(map(math.prod, self._grids(pyramid))) * ceil_divide(channels, self.channels)
-
-    def launch(
-        self,
-        recipe: Recipe,
-        kernel: Any,
-        pyramid: Sequence[Buffer],
-        sums: Sequence[Buffer],
-        pooled: Buffer,
-        bands: Bands,
-        *arguments: Any,
-        **constants: Any,
-    ) -> None:
-        """Index the tiles of all levels, and run `kernel(index, *arguments)` on them."""
+    def __init__(self, recipe: Recipe, tiling: Tiling, pyramid: Sequence[Buffer], pooled: Buffer) -> None:
+        self._recipe, self._tiling, self._pyramid, self._pooled = recipe, tiling, pyramid, pooled
         batch, (count, channels, bin_rows, bin_columns) = pyramid[0].shape[0], pooled.shape
-        images, (tile_rows, tile_columns) = batch * len(pyramid), map(max, zip(*self._grids(pyramid), strict=True))
-        spans = recipe.allocate((images, 2), "int32")
-        ranges = recipe.allocate((tile_rows + tile_columns, count), "int32")
-        index = TileIndex(bands.images, spans, ranges, count, tile_rows, tile_columns, sums[0].shape[0] // batch)
-        sizes: dict[str, Any] = {
-            "BIN_ROWS": bin_rows,
-            "BIN_COLUMNS": bin_columns,
-            "TILE_HEIGHT": self.height,
-            "TILE_WIDTH": self.width,
-        }
-        range_programs = (tile_rows + tile_columns) * ceil_divide(count, _RANGE_BLOCK)
-        recipe.launch(index_tiles, images + range_programs, index, bands, images, BLOCK=_RANGE_BLOCK, **sizes)
-        recipe.launch(
+        sides = tiling.height, tiling.width
+        grids = [[*map(ceil_divide, maps.shape[2:], sides)] for maps in pyramid]
+        programs = batch * sum(map(math.prod, grids)) * ceil_divide(channels, tiling.channels)
+        most = count * bin_rows * bin_columns // (batch * _SHORTEST_SLICE)
+        slices = max(min(tiling.enough // programs, most), 1)
+        self.sums = [allocate_sums(recipe, maps, slices) for maps in pyramid] if recipe.either(slices > 1) else pyramid
+        """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
+        slices = self.sums[0].shape[0] // batch
+        self._programs = slices * programs
+        self.bands = Bands.allocate(recipe, pooled)
+        lines = [*map(max, zip(*grids, strict=True))]
+        spans, ranges = recipe.allocate((batch, 2), "int32"), recipe.allocate((sum(lines), count), "int32")
+        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, slices])
+
+    def launch(self, kernel: Any, *arguments: Any) -> None:
+        """Run `kernel(index, *arguments)` on the tiles of all levels, once the index is filled."""
+        tiling, (_, _, bin_rows, bin_columns) = self._tiling, self._pooled.shape
+        self._recipe.launch(
             kernel,
-            self._programs(sums, channels),
-            index,
+            self._programs,
+            self.index,
             *arguments,
-            warps=self.warps,
-            BLOCK_BINS=self.bins,
-            BLOCK_CHANNELS=self.channels,
-            **sizes,
-            **constants,
+            warps=tiling.warps,
+            BIN_ROWS=bin_rows,
+            BIN_COLUMNS=bin_columns,
+            TILE_HEIGHT=tiling.height,
+            TILE_WIDTH=tiling.width,
+            BLOCK_BINS=tiling.bins,
+            BLOCK_CHANNELS=tiling.channels,
         )
-        if sums is not pyramid:
-            for level_sums, maps in zip(sums, pyramid, strict=True):
-                add_up(recipe, level_sums, maps)
+        if self.sums is not self._pyramid:
+            for sums, maps in zip(self.sums, self._pyramid, strict=True):
+                add_up(self._recipe, sums, maps)
 
 
 @jit
-def index_tiles(
-    index: TileIndex,
-    bands: Bands,
-    images: tl.tensor,
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
-    TILE_HEIGHT: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+def index_image(index: TileIndex, boxes: Boxes, image: tl.tensor) -> None:
+    """Fill in an image's span."""
+    first, stop = index.box_count, 0
+    for start in range(0, index.box_count, BLOCK_BOXES):
+        box = start + tl.arange(0, BLOCK_BOXES)
+        mine = tl.load(boxes.data + box * boxes.box_stride, box < index.box_count, -1) == image
+        first = tl.minimum(first, tl.min(tl.where(mine, box, first)))
+        stop = tl.maximum(stop, tl.max(tl.where(mine, box + 1, 0)))
+    tl.store(index.spans + 2 * image, first)
+    tl.store(index.spans + 2 * image + 1, stop)
+
+
+@jit
+def index_axis(
+    index: TileIndex, bands: Bands, box: tl.tensor, is_rows: tl.tensor, entries: tl.tensor, bins: tl.tensor
 ) -> None:
-    """The first programs find one image's span each. The others find one line of tiles' ranges for some boxes."""
-    program = tl.program_id(0)
-    if program < images:
-        _find_span(index, program)
-    else:
-        lines = index.tile_rows + index.tile_columns
-        line, box = (program - images) % lines, (program - images) // lines * BLOCK + tl.arange(0, BLOCK)
-        exists = box < index.box_count
-        entries = box.to(tl.int64) * (BIN_ROWS + BIN_COLUMNS)
-        if line < index.tile_rows:
-            found = _find_range(bands, entries, exists, line * TILE_HEIGHT, TILE_HEIGHT, BIN_ROWS)
-        else:
-            left = (line - index.tile_rows) * TILE_WIDTH
-            found = _find_range(bands, entries + BIN_ROWS, exists, left, TILE_WIDTH, BIN_COLUMNS)
-        tl.store(index.ranges + line.to(tl.int64) * index.box_count + box, found, exists)
-
-
-@jit
-def _find_span(index: TileIndex, image: tl.tensor) -> None:
-    first, stop = tl.full((2 * BLOCK_BOXES,), 2**31 - 1, tl.int32), tl.zeros((2 * BLOCK_BOXES,), tl.int32)
-    for start in range(0, index.box_count, 2 * BLOCK_BOXES):
-        box = start + tl.arange(0, 2 * BLOCK_BOXES)
-        mine = tl.load(index.images + box, box < index.box_count, -1) == image
-        first, stop = tl.where(mine, tl.minimum(first, box), first), tl.where(mine, box + 1, stop)
-    tl.store(index.spans + 2 * image, tl.min(first))
-    tl.store(index.spans + 2 * image + 1, tl.max(stop))
-
-
-@jit
-def _find_range(
-    bands: Bands, entries: tl.tensor, exists: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, BINS: tl.constexpr
-) -> tl.tensor:
-    first, stop = tl.full(entries.shape, BINS, tl.int32), tl.zeros(entries.shape, tl.int32)
-    for bin in tl.range(BINS, loop_unroll_factor=7):
-        first_cell, stop_cell = (
-            tl.load(bands.first + entries + bin, exists),
-            tl.load(bands.stop + entries + bin, exists),
-        )
-        touches = tl.maximum(first_cell, start) < tl.minimum(stop_cell, start + SIZE)
-        first, stop = tl.where(touches, tl.minimum(first, bin), first), tl.where(touches, bin + 1, stop)
-    return first + (tl.maximum(stop - first, 0) << 16)
+    """Fill in a box's ranges along one axis, from the bands that this program has stored from `entries` on."""
+    tl.debug_barrier()
+    lines = tl.where(is_rows, index.tile_rows, index.tile_columns)
+    size = tl.where(is_rows, index.tile_height, index.tile_width)
+    for first_line in range(0, lines, _BLOCK_LINES):
+        line = first_line + tl.arange(0, _BLOCK_LINES)
+        first, stop = tl.zeros_like(line) + bins, tl.zeros_like(line)
+        for bin in tl.range(bins, loop_unroll_factor=7):
+            first_cell, stop_cell = tl.load(bands.first + entries + bin), tl.load(bands.stop + entries + bin)
+            touches = tl.maximum(first_cell, line * size) < tl.minimum(stop_cell, (line + 1) * size)
+            first, stop = tl.where(touches, tl.minimum(first, bin), first), tl.where(touches, bin + 1, stop)
+        places = index.ranges + (tl.where(is_rows, 0, index.tile_rows) + line).to(tl.int64) * index.box_count + box
+        tl.store(places, first + (tl.maximum(stop - first, 0) << 16), line < lines)
 
 
 @jit
@@ -192,12 +163,11 @@ def own_tile(
 def box_span(index: TileIndex, copies: tl.tensor, level: tl.tensor, copy: tl.tensor) -> tl.tensor:
     """For one copy of an image: the image's number among all levels, and the range of boxes in that copy's slice."""
     batch = copies // index.slices
-    image = level * batch + copy % batch
-    stop = tl.load(index.spans + 2 * image + 1)
-    start = tl.minimum(tl.load(index.spans + 2 * image), stop)
+    stop = tl.load(index.spans + 2 * (copy % batch) + 1)
+    start = tl.minimum(tl.load(index.spans + 2 * (copy % batch)), stop)
     length = tl.cdiv(stop - start, index.slices)
     start += copy // batch * length
-    return image, start, tl.minimum(start + length, stop)
+    return level * batch + copy % batch, start, tl.minimum(start + length, stop)
 
 
 @jit

@@ -7,6 +7,7 @@ from regionops.ops.regions.cuda.tiles import (
     BLOCK_BOXES,
     QUEUE,
     TileIndex,
+    Tiles,
     Tiling,
     box_span,
     count_bins,
@@ -30,11 +31,9 @@ _HALF_SCALE = tl.constexpr(2.0**15)
 def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, *results: Buffer) -> None:
     pyramid = [channels_first(result, options.layout) for result in results]
     gradient = channels_first(gradient, options.layout)
-    weights = tabulate(recipe, options, boxes, pyramid, gradient)
-    tiling = _tiling(pyramid[0])
-    sums = tiling.sums_for(recipe, pyramid, gradient)
-    arguments = weights, as_pooled(gradient), as_finest(sums), as_coarser(options, sums)
-    tiling.launch(recipe, spread_bins, pyramid, sums, gradient, weights.bands, *arguments)
+    tiles = Tiles(recipe, _tiling(pyramid[0]), pyramid, gradient)
+    weights = tabulate(recipe, options, boxes, pyramid, gradient, tiles=tiles)
+    tiles.launch(spread_bins, weights, as_pooled(gradient), as_finest(tiles.sums), as_coarser(options, tiles.sums))
 
 
 def _tiling(maps: Buffer) -> Tiling:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import Boxes, as_boxes
-from regionops.ops.regions.cuda.tiles import Bands
+from regionops.ops.regions.cuda.tiles import Bands, TileIndex, Tiles, index_axis, index_image
 from regionops.ops.roi_average.cuda.levels import as_coarser, load_box_and_level, sides_of
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar, as_constants
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 _BLOCK_CELLS = 4
@@ -37,19 +37,22 @@ def tabulate(
     pyramid: Sequence[Buffer],
     pooled: Buffer,
     with_slopes: bool = False,
+    tiles: Tiles | None = None,
 ) -> Weights:
+    """With `tiles`, their bands and their index are filled too."""
     images, _, height, width = pyramid[0].shape
     count, _, bin_rows, bin_columns = pooled.shape
     plane = 2 * max(sum(maps.shape[2:]) for maps in pyramid) + 4 * (bin_rows + bin_columns)
     table = recipe.allocate((count, 3 if with_slopes else 1, plane), boxes.dtype)
-    bands = Bands.allocate(recipe, pooled)
+    bands = tiles.bands if tiles else Bands.allocate(recipe, pooled)
     origins = recipe.allocate(bands.first.shape, "int32")
     weights = Weights(bands, origins, table, Scalar(table.strides[0], "int64"), plane)
     block_bins = min(next_power_of_two(max(bin_rows, bin_columns)), 32)
     recipe.launch(
         fill_weights,
-        2 * count,
+        2 * count + (images if tiles else 0),
         weights,
+        tiles.index if tiles else Constant(0),
         as_boxes(boxes, options.levels()[0].scale),
         as_constants(options.rule()),
         images,
@@ -60,6 +63,7 @@ def tabulate(
         BIN_ROWS=bin_rows,
         BIN_COLUMNS=bin_columns,
         WITH_SLOPES=with_slopes,
+        WITH_INDEX=tiles is not None,
         BLOCK_BINS=block_bins,
         BLOCK_CELLS=_BLOCK_CELLS,
     )
@@ -69,6 +73,7 @@ def tabulate(
 @jit
 def fill_weights(
     weights: Weights,
+    index: TileIndex,
     boxes: Boxes,
     rule: Rule,
     images: tl.tensor,
@@ -78,11 +83,18 @@ def fill_weights(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
     WITH_SLOPES: tl.constexpr,
+    WITH_INDEX: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
     BLOCK_CELLS: tl.constexpr,
 ) -> None:
-    """One program fills in one axis of one box."""
-    box, is_rows = tl.program_id(0) // 2, tl.program_id(0) % 2 == 0
+    """One program fills in one axis of one box. With an index, the first ones have an image each."""
+    program = tl.program_id(0)
+    if WITH_INDEX:
+        if program < images:
+            index_image(index, boxes, program)
+            return
+        program -= images
+    box, is_rows = program // 2, program % 2 == 0
     level, image, top, left, bottom, right = load_box_and_level(boxes, box, images, coarser)
     height, width = sides_of(level, height, width, coarser)
     tl.store(weights.bands.images + box, tl.where(image < 0, image, level * images + image), is_rows)
@@ -115,6 +127,8 @@ def fill_weights(
                 by_end = tl.where(stretches, (bin * by_shift + by_size) / bins, 0)
                 tl.store(place + weights.plane_stride, (by_shift - by_end) * boxes.scale, cell < stop)
                 tl.store(place + 2 * weights.plane_stride, by_end * boxes.scale, cell < stop)
+    if WITH_INDEX:
+        index_axis(index, weights.bands, box, is_rows, entries, bins)
 
 
 @jit
