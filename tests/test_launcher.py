@@ -91,6 +91,7 @@ def gpu(compiled, monkeypatch):
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     monkeypatch.setattr(launcher, "device", device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 99, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     monkeypatch.setattr(execution, "_plans", {})
     in_use = partial(patch.object, execution, "_compute_on_host", partial(execution._launch, index=0))
     return SimpleNamespace(in_use=in_use, launches=launches, device=device)
@@ -103,6 +104,16 @@ def test_pytorch_plans_a_call_once_and_launches_it_each_time(gpu):
             assert regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2).shape == (3, 4, 2, 2)
         counts.append(len(gpu.launches))
     assert 0 < 2 * counts[0] == counts[1] and gpu.device.call_count == 1
+
+
+@pytest.mark.parametrize(("current", "is_taken"), [(0, True), (1, False)])
+def test_the_shortcut_to_memory_is_for_the_current_gpu_alone(gpu, current, is_taken, monkeypatch):
+    shortcut = Mock(wraps=torch._C._dynamo.guards._empty_strided_cpu)
+    monkeypatch.setattr(execution, "_empty_on_current_gpu", shortcut)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current)
+    with gpu.in_use():
+        assert regionops.roi_align(torch.ones(1, 4, 8, 8), torch.zeros(3, 5), 2).shape == (3, 4, 2, 2)
+    assert shortcut.called == is_taken
 
 
 def test_calls_on_the_cpu_push_out_no_plan_of_a_gpu(gpu, monkeypatch):

@@ -5,6 +5,7 @@ own derivatives of the portable path.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -114,16 +115,18 @@ class _Operation(torch.autograd.Function):
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         operator, options, backend, _execute = context.call
-
-        def run(kernel: Kernel, options: Options, *tensors: Tensor, like: Specs = ()) -> Sequence[Tensor]:
-            if execution.is_plain_eager(tensors):
-                return apply_backward(kernel, options, backend, tensors, like, execution.execute)
-            if needs_stock_operations(tensors):
-                return _run_stock(kernel, options, backend, tensors, like)
-            return dispatch(kernel, options, backend, tensors, like)
-
-        kept = dict(zip(context.names, context.saved_tensors, strict=True))
+        run, kept = partial(_run_backward, backend), dict(zip(context.names, context.saved_tensors, strict=True))
         return None, *operator.backward(run, options, context.needs_input_grad[1:], context.specs, gradient, **kept)
+
+
+def _run_backward(
+    backend: str, kernel: Kernel, options: Options, *tensors: Tensor, like: Specs = ()
+) -> Sequence[Tensor]:
+    if execution.is_plain_eager(tensors):
+        return apply_backward(kernel, options, backend, tensors, like, execution.execute)
+    if needs_stock_operations(tensors):
+        return _run_stock(kernel, options, backend, tensors, like)
+    return dispatch(kernel, options, backend, tensors, like)
 
 
 # In PyTorch 2.11, `_Operation.apply` first spends 5 µs on `torch.func`, which never gets this far.

@@ -24,6 +24,9 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
 
+# What compiled models allocate with. It skips the dispatcher and takes half the time, but knows only the current GPU.
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 # In elements. NumPy makes a result and its view in 0.9 µs. PyTorch takes 2.1, but starts it on a cache line.
 _SMALL_RESULT = 8192
 
@@ -148,7 +151,7 @@ def _view(tensor: Tensor) -> HostArray:
 
 
 def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Sequence[Tensor]:
-    rows = _row_count(kernel, tensors)
+    rows = kernel.row_step and _row_count(kernel, tensors)
     form, addresses = [kernel, options, like], []
     for tensor in tensors:
         address = tensor.data_ptr()
@@ -156,18 +159,25 @@ def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: S
         form += shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0
         addresses.append(address)
     key = tuple(form)
-    plan, device, allocations, result_count = _plans.get(key) or _remember(
+    plan, allocations, result_count = _plans.get(key) or _remember(
         _plans, key, _make_plan(kernel, options, tensors, like, index)
     )
+    empty: Any = _empty_on_current_gpu
+    if empty is None or index != torch._C._cuda_getDevice():
+        empty = functools.partial(_empty_on, tensors[0].device)
     # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
     made = []
     for size, strides, dtype in allocations:
-        tensor = torch.empty_strided((rows,) if size is None else size, strides, dtype=dtype, device=device)
+        tensor = empty((rows,) if size is None else size, strides, dtype)
         made.append(tensor)
         addresses.append(tensor.data_ptr())
     addresses.append(rows)
     plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
     return made[:result_count]
+
+
+def _empty_on(device: torch.device, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(size, strides, dtype=dtype, device=device)
 
 
 def _row_count(kernel: Kernel, tensors: Sequence[Tensor]) -> int:
@@ -189,10 +199,10 @@ def _with_spare_rows(kernel: Kernel, rows: int, tensor: Tensor) -> tuple[int, ..
 def _make_plan(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Any:
     recipe = record(kernel, options, tensors, like)
     allocations = [
-        (None if recipe.has_row_count(place) else spec.shape, spec.strides(), DTYPES[spec.dtype])
+        (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
         for place, spec in enumerate(recipe.allocations)
     ]
-    return launcher.Plan(recipe, launcher.device(index)), tensors[0].device, allocations, recipe.result_count
+    return launcher.Plan(recipe, launcher.device(index)), allocations, recipe.result_count
 
 
 def _remember(plans: dict[object, Any], key: object, plan: Any) -> Any:
