@@ -96,7 +96,7 @@ def test_the_sort_within_a_program(length):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "channels"),
-    [(90, "float16", 256), (80, "bfloat16", 128), (90, "float32", 8), (80, "float32", 256)],
+    [(90, "float16", 256), (80, "bfloat16", 256), (90, "float32", 8), (80, "float32", 256)],
 )
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
@@ -120,12 +120,37 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
         print(max(binary.shared_bytes for binary in binaries), *sorted({{binary.name for binary in binaries}}))
     """)
     shared_bytes, *names = printed.split()
-    assert int(shared_bytes) <= 99 * 1024  # all that a program may have on compute capability 8.6 and 8.9
+    assert int(shared_bytes) <= {80: 99, 90: 227}[capability] * 1024  # 8.6 and 8.9 run the same code, and have 99 KB
     assert names == [
         *("add_far_samples", "add_parts", *["add_slices"][: channels > 8], "clear_counts", "convolve_samples"),
         *("copy_maps", "pack_filters", "search_windows", "sort_scattered", "spread_samples", "sum_outputs"),
         *("weigh_corners", "weigh_samples", "widen_windows"),
     ]
+
+
+def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
+    """With Triton 3.6, that gives wrong sums on Hopper now and then."""
+    printed = fresh_process("""
+        import re, torch, regionops
+        from regionops.frameworks.torch import execution
+        from regionops.runtime.cuda import compiler
+
+        def inspect(kernel, options, backend, tensors, like):
+            recipe = execution.record(kernel, options, tensors, like)
+            for launch in recipe.launches:
+                code = compiler.compile_with_triton(launch, 90).asm["ttgir"]
+                if re.search("warp_group_dot .*dot_op", code):
+                    print(launch.kernel.__name__, max(map(int, re.findall("pendings = ([0-9]+)", code))))
+            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
+
+        execution.execute = inspect
+        for outputs in 128, 256:
+            shapes = (8, 128, 64, 64), (8, 18, 64, 64), (outputs, 128, 3, 3)
+            input, offset, weight = (torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes)
+            output = regionops.deform_conv2d(input, offset, weight.requires_grad_(), padding=1)
+            output.backward(torch.empty_like(output))
+    """)
+    assert set(printed.splitlines()) == {"convolve_samples 0", "weigh_samples 0"}
 
 
 @on_a_gpu

@@ -57,3 +57,13 @@ def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tens
                 product = tl.dot(left[rank], right[order - rank], product, input_precision="tf32")
         total += product
     return total
+
+
+@jit
+def awaited(total: tl.tensor) -> tl.tensor:
+    """The same sums, once their product has finished. For loops with stages whose operands are computed, not loaded.
+
+    On Hopper, Triton 3.6 lets such a product run on into the next step, which may overwrite the registers that it is
+    still reading. Any use of the sums makes it wait, and this one compiles to nothing.
+    """
+    return tl.split(tl.join(total, total))[0]

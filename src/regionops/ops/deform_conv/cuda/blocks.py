@@ -64,11 +64,13 @@ class Blocks(NamedTuple):
     registers: int = 0
     """The most for a thread. With 128, an H100 runs 16 warps on each multiprocessor; 0 sets no limit."""
     stages: int = 1
-    """With two, the operand that is not gathered is copied to shared memory a step ahead."""
+    """Each after the first copies the operand that is not gathered to shared memory a step further ahead."""
     looks_ahead: bool = False
     """Whether to spend registers on loading early."""
     folds: int = 1
     """A thread has a vector of lanes in each fold. More folds leave it fewer positions to locate."""
+    fetches_ahead: bool = False
+    """Whether to spend many more on the next step's cells, which then arrive during this step's product."""
 
     # These are for `fit` to set.
     taps: int = 1

@@ -15,10 +15,10 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
-from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
+from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.products import multiply_parts, split
+from regionops.runtime.cuda.products import awaited, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ITEM_SIZES
@@ -33,7 +33,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
     if item_size == 4:
         return Blocks(64, 32, 128, 4, 128 if grouping.group_outputs <= 64 else 0, stages=2, looks_ahead=True, folds=2)
     if grouping.group_outputs > 128:
-        return Blocks(64, 64, 256, 4, stages=2, looks_ahead=True)
+        return Blocks(64, 64, 256, 4, stages=3, folds=2, fetches_ahead=True)
     return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.span <= 16)
 
 
@@ -123,25 +123,42 @@ def _sum_products(
     Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
     """
     at, output, first_step, steps = task
-    lane, depth = folded_lanes(blocks), tl.arange(0, blocks.taps * blocks.lanes)[:, None]
+    depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     total = zeros_for(input.data, blocks.positions, blocks.outputs)
-    if blocks.looks_ahead:
+    if blocks.looks_ahead or blocks.fetches_ahead:
         next_sample = _locate_step(blocks, grouping, samples, at, first_step, steps > 0)
+    if blocks.fetches_ahead:
+        fetched = fetch(input, at[0], *_step_channels(blocks, grouping, first_step, member), next_sample)
+        next_sample = _locate_step(blocks, grouping, samples, at, first_step + 1, steps > 1)
     for own_step in tl.range(steps, num_stages=blocks.stages):
         step = first_step + own_step
         if blocks.looks_ahead:
             sample = next_sample
             next_sample = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
-        else:
+        elif not blocks.fetches_ahead:
             sample = _locate_step(blocks, grouping, samples, at, step, True)
         slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
         depth_channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
         weights = load_filters(filters, output, depth_channel, tap, has_depth & (output < grouping.group_outputs))
-        _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
-        if member is not None:
-            has_channel &= channel // (grouping.group_channels // grouping.merged) % grouping.merged == member
-        total = multiply_parts(split(gather(blocks, input, at[0], channel, has_channel, sample)), weights, total)
+        if blocks.fetches_ahead:
+            values = blend(blocks, fetched)
+            fetched = fetch(input, at[0], *_step_channels(blocks, grouping, step + 1, member), next_sample)
+            next_sample = _locate_step(blocks, grouping, samples, at, step + 2, own_step + 2 < steps)
+        else:
+            values = gather(blocks, input, at[0], *_step_channels(blocks, grouping, step, member), sample)
+        total = awaited(multiply_parts(split(values), weights, total))
     return total
+
+
+@jit
+def _step_channels(
+    blocks: Blocks, grouping: Grouping, step: tl.tensor, member: tl.tensor | None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's channel, and whether it is to be read."""
+    _, _, channel, has_channel = slice_channels(blocks, grouping, step // blocks.tap_blocks, folded_lanes(blocks))
+    if member is not None:
+        has_channel &= channel // (grouping.group_channels // grouping.merged) % grouping.merged == member
+    return channel, has_channel
 
 
 @jit

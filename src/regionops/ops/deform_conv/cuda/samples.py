@@ -89,28 +89,40 @@ def read_corners(
     upper = element(maps, image, channel, top, left)
     lower = upper + maps.row_stride
     corners = (
-        tl.load(upper, has_top & has_left & has_channel, 0).to(y.dtype),
-        tl.load(upper + maps.column_stride, has_top & has_right & has_channel, 0).to(y.dtype),
-        tl.load(lower, has_bottom & has_left & has_channel, 0).to(y.dtype),
-        tl.load(lower + maps.column_stride, has_bottom & has_right & has_channel, 0).to(y.dtype),
+        tl.load(upper, has_top & has_left & has_channel, 0),
+        tl.load(upper + maps.column_stride, has_top & has_right & has_channel, 0),
+        tl.load(lower, has_bottom & has_left & has_channel, 0),
+        tl.load(lower + maps.column_stride, has_bottom & has_right & has_channel, 0),
     )
     return corners, down, across
+
+
+@jit
+def fetch(maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, sample: tl.tensor) -> tl.tuple:
+    """Start loading located samples' cells. Nothing waits for them until `blend`."""
+    y, x, factor = sample
+    corners, down, across = read_corners(maps, image, channel, has_channel, y, x)
+    return corners[0], corners[1], corners[2], corners[3], factor * (1 - down), factor * down, across
+
+
+@jit
+def blend(blocks: Blocks, fetched: tl.tuple) -> tl.tensor:
+    """The samples' values, as a `(positions, taps * lanes)` operand of the maps' type."""
+    top_left, top_right, bottom_left, bottom_right, upper, lower, across = fetched
+    total = upper * (1 - across) * top_left + upper * across * top_right
+    total = total + lower * (1 - across) * bottom_left + lower * across * bottom_right
+    return tl.reshape(total.to(top_left.dtype), (blocks.positions, blocks.taps * blocks.lanes))
 
 
 @jit
 def gather(
     blocks: Blocks, maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, sample: tl.tensor
 ) -> tl.tensor:
-    """Located samples' values, as a `(positions, taps * lanes)` operand of the maps' type."""
+    """`fetch` and `blend` in one step of a loop."""
     values = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), maps.data.dtype.element_ty)
     # Always true. A branch hides these loads from the pipeliner, whose copies would go round L1.
     if blocks.stages == 1 or image < maps.images:
-        y, x, factor = sample
-        corners, down, across = read_corners(maps, image, channel, has_channel, y, x)
-        upper, lower = factor * (1 - down), factor * down
-        total = upper * (1 - across) * corners[0] + upper * across * corners[1]
-        total = total + lower * (1 - across) * corners[2] + lower * across * corners[3]
-        values = tl.reshape(total.to(values.dtype), values.shape)
+        values = blend(blocks, fetch(maps, image, channel, has_channel, sample))
     return values
 
 

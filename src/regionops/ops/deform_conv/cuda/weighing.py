@@ -16,10 +16,10 @@ from regionops.ops.deform_conv.cuda.blocks import (
     zeros_for,
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, as_filters, filter_element, size_of, weight_element
-from regionops.ops.deform_conv.cuda.samples import Samples, gather, locate
+from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, element
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.products import multiply_parts, split, transposed
+from regionops.runtime.cuda.products import awaited, multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
 
@@ -35,9 +35,9 @@ def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
     if item_size == 4:
         return (Blocks(64, 128, 128, 8, folds=4), 3) if wide else (Blocks(32, 64, 64, 4, registers=168, folds=2), 3)
     if grouping.group_outputs > 128:
-        return Blocks(64, 64, 256, 4, stages=2, folds=2), 2
+        return Blocks(64, 64, 256, 4, stages=3, folds=2, fetches_ahead=True), 2
     if wide:
-        return Blocks(64, 128, 128, 8, registers=128, stages=2, folds=4), 2
+        return Blocks(32, 128, 128, 4, stages=3, folds=4, fetches_ahead=True), 2
     return Blocks(64, 64, 128, 4, registers=128, stages=2, folds=2), 4
 
 
@@ -120,23 +120,24 @@ def weigh_samples(
     group, offset_group, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
     has_output = output < grouping.group_outputs
 
-    # With the outputs as its rows, a wide product needs fewer registers: 170 µs against 189 on an H200.
-    by_output: tl.constexpr = blocks.outputs > 128
     total = zeros_for(input.data, blocks.taps * blocks.lanes, blocks.outputs)
-    if by_output:
-        total = tl.trans(total)
     next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, part, per_image)
+    if blocks.fetches_ahead:
+        fetched = fetch(input, part // per_image, channel, has_channel, next_sample)
+        next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, part + parts, per_image)
     for block in tl.range(part, gradient.images * per_image, parts, num_stages=blocks.stages):
         image, sample = block // per_image, next_sample
         row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
-        next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, block + parts, per_image)
+        located = block + (1 + blocks.fetches_ahead) * parts
+        next_sample = _locate_block(blocks, grouping, samples, offset_group, tap, located, per_image)
         places = element(gradient, image, group * grouping.group_outputs + output, row[:, None], column[:, None])
         upstream = tl.load(places, exists[:, None] & has_output, 0)
-        values = gather(blocks, input, image, channel, has_channel, sample)
-        left, right = (upstream, values) if by_output else (values, upstream)
-        total = multiply_parts(transposed(split(left, THIRDS=True)), split(right, THIRDS=True), total)
-    if by_output:
-        total = tl.trans(total)
+        if blocks.fetches_ahead:
+            values = blend(blocks, fetched)
+            fetched = fetch(input, (block + parts) // per_image, channel, has_channel, sample)
+        else:
+            values = gather(blocks, input, image, channel, has_channel, sample)
+        total = awaited(multiply_parts(transposed(split(values, THIRDS=True)), split(upstream, THIRDS=True), total))
 
     depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     depth_channel, depth_tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
