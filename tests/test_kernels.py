@@ -158,13 +158,11 @@ def test_the_triton_kernels_compile(fresh_process, capability):
         from unittest import mock
         from cases import OTHER_ALIGNS, POOLINGS
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import launcher
-
-        names = set()
+        from regionops.runtime.cuda import compiler, launcher
 
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
-            names.update(binary.name for binary in launcher.prepare(recipe, {capability}))
+            launcher.prepare(recipe, {capability})
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
 
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NHWC")
@@ -181,7 +179,7 @@ def test_the_triton_kernels_compile(fresh_process, capability):
                     ratio = 2 if layout == "NCHW" else 0
                     output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
                     output.backward(torch.empty_like(output))
-        print(*sorted(names))
+        print(*sorted({{binary.name for binary in compiler._binaries.values()}}))
     """)
     assert printed.split() == [
         *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),

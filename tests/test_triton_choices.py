@@ -43,6 +43,14 @@ def test_each_way_of_gathering(pooling, copies, is_small, choose):
     assert_close(TRITON(pooling, maps, boxes, (3, 5)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
 
 
+@pytest.mark.parametrize("pooling", [POOLINGS[1], POOLINGS[2]], ids=name_of)
+@pytest.mark.parametrize("has_large_bins", [False, True])
+def test_each_way_of_averaging_a_few_channels(pooling, has_large_bins, choose):
+    choose(False, has_large_bins)
+    maps, boxes, gradient = problem(6, (2, 3, 9, 21), (3, 2), 1.0, count=3)
+    assert_close(TRITON(pooling, maps, boxes, (3, 2)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
+
+
 @pytest.mark.parametrize("channels", [1, 3, 8, 40])
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, choose):
@@ -95,7 +103,11 @@ def test_position_sensitive_samples_that_lie_far_apart(case):
 
 @pytest.mark.parametrize(
     ("layer", "dtype"),
-    [(Layer("deep", 80, 6, (1, 2)), "float32"), (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16")],
+    [
+        (Layer("deep", 80, 6, (1, 2)), "float32"),
+        (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16"),
+        (Layer("deep-and-wide", 136, 136, (1, 2)), "float16"),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_a_convolution_in_shares(layer, dtype, monkeypatch):
@@ -104,6 +116,22 @@ def test_a_convolution_in_shares(layer, dtype, monkeypatch):
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
     case = convolution_cases.problem(layer, (2, 3, 4), dtype)
     convolution_cases.assert_close(convolution_cases.run(TRITON, case, []), case.expected(), TRITON)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("many-outputs", 12, 136, (1, 2), offset_groups=2),
+        Layer("merged", 4, 136, (1, 2), groups=2),
+        Layer("wide", 72, 72, (1, 1)),
+    ],
+    ids=name_of,
+)
+def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
+    """One program weighs all blocks of positions, so it fetches across the images and past the last."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.weighing.PROCESSORS", 0)
+    case = convolution_cases.problem(layer, (2, 9, 4), "float16")
+    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["weight"]), case.expected(), TRITON)
 
 
 @pytest.mark.parametrize("budget", [100, 5000, 2**20])

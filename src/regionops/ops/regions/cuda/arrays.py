@@ -94,15 +94,16 @@ def as_boxes(buffer: Buffer, scale: float) -> Boxes:
     return Boxes(buffer, buffer.shape[0], box_stride, column_stride, Scalar(scale, buffer.dtype))
 
 
-def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer) -> list[Buffer]:
+def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer, launch_cost: int = 0) -> list[Buffer]:
     """Each level's maps, or channels-last copies if that pays.
 
     On an H100 a copy costs about as much for each cell as it saves for each bin, and in a half type half as much.
+    `launch_cost` comes on top, as a number of elements that could be copied in that time.
     """
     count, channels, bin_rows, bin_columns = pooled.shape
     cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
     worth = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
-    pays = count * bin_rows * bin_columns * worth > cells
+    pays = channels * (count * bin_rows * bin_columns * worth - cells) > launch_cost
     if all(map(is_ready_to_gather, pyramid)) or not recipe.either(pays, channels):
         return list(pyramid)
     return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]

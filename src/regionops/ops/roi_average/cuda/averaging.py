@@ -1,5 +1,7 @@
 """The forward pass."""
 
+import math
+
 import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
@@ -20,12 +22,15 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
 _MOST_INLINE_SAMPLES = 4
+# So few samples gain little from a copy. On an H200, it takes 300 boxes on 80 channels from 14 µs to 18.
+_LAUNCH_COST = 2**20
 
 _SAMPLE_SHARES = Shares(Share(64, 1, 8, 2), Share(32, 4, 16, 4), Share(32, 4, 32, 4, registers=128))
 _BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 16, 4, 2), Share(32, 4, 32, 4, 2, registers=128))
 
 # Masks and photographs: few channels, and bins of up to a thousand cells.
 _FEW_CHANNELS = 4
+_LARGE_BIN = 256  # cells, in a box of the whole map. With 78, bands take an H200 33 µs for 10,000 boxes, and planes 58
 _PLANE_SHARE = Share(32, 1, 1, 2)
 _PLANE_COLUMNS = 8
 
@@ -33,14 +38,17 @@ _PLANE_COLUMNS = 8
 def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
     *inputs, boxes, pooled = buffers
     pooled, rule = channels_first(pooled, options.layout), options.rule()
-    pyramid = for_gathering(recipe, [channels_first(input, options.layout) for input in inputs], pooled)
+    is_inline = 0 < rule.samples <= _MOST_INLINE_SAMPLES
+    given = [channels_first(input, options.layout) for input in inputs]
+    pyramid = for_gathering(recipe, given, pooled, _LAUNCH_COST if is_inline else 0)
     maps = as_finest(pyramid), as_coarser(options, pyramid)
-    if 0 < rule.samples <= _MOST_INLINE_SAMPLES:
+    if is_inline:
         arguments = as_boxes(boxes, options.levels()[0].scale), as_constants(rule), as_maps(pooled)
         _SAMPLE_SHARES.pick(pyramid[0], pooled).launch(recipe, average_samples, pooled, *maps, *arguments)
         return
     tabulated = *maps, tabulate(recipe, options, boxes, pyramid, pooled), as_maps(pooled)
-    if pooled.shape[1] <= _FEW_CHANNELS:
+    has_large_bins = math.prod(pyramid[0].shape[2:]) > _LARGE_BIN * math.prod(pooled.shape[2:])
+    if pooled.shape[1] <= _FEW_CHANNELS and recipe.either(has_large_bins, pooled.shape[1]):
         _PLANE_SHARE.launch(recipe, average_planes, pooled, *tabulated, COLUMNS=_PLANE_COLUMNS)
     else:
         _BAND_SHARES.pick_for_any_bins(recipe, pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
