@@ -1,11 +1,13 @@
 """A search for cliffs: calls far from the tuned workloads, each beside torchvision."""
 
+import itertools
 import math
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,18 +95,25 @@ class Case(NamedTuple):
 class Times(NamedTuple):
     ours: float
     theirs: float
-    ours_on_gpu: float | None
-    """Of a call that is slower. The rest of its time is Python's."""
 
 
 def table(device: str) -> str:
+    """On a GPU, a slow host would hide slow kernels. So all is measured again with Python running ahead."""
+    timers = {"the whole call": partial(_times, device=device)}
+    if device == "cuda":
+        timers["the GPU alone"] = partial(device_times, rounds=TURNS)
     unit, scale = report.UNITS[device]
-    found: dict[tuple[str, str], dict[str, Times]] = defaultdict(dict)
+    found: dict[str, dict[tuple[str, str], dict[str, Times]]] = {name: defaultdict(dict) for name in timers}
     for case in cases(device):
-        for passes, times in compare(case, device).items():
-            found[case.operator, passes][case.label] = times
+        for (passes, calls), (name, timer) in itertools.product(checked_calls(case).items(), timers.items()):
+            times = found[name][case.operator, passes][case.label] = Times(*timer(calls))
             figures = f"{times.ours * scale:.3g} and {times.theirs * scale:.3g} {unit}"
-            print(f"{case.operator}, {passes}, {case.label}: {figures}", file=sys.stderr)
+            print(f"{case.operator}, {passes}, {case.label}, {name}: {figures}", file=sys.stderr)
+    return "\n\n".join(f"The sweep, timing {name}:\n\n{_tables(times, device)}" for name, times in found.items())
+
+
+def _tables(found: dict[tuple[str, str], dict[str, Times]], device: str) -> str:
+    unit, scale = report.UNITS[device]
     summary, losses = [], []
     for (operator, passes), results in found.items():
         ratios = [times.theirs / times.ours for times in results.values()]
@@ -113,10 +122,9 @@ def table(device: str) -> str:
         summary.append([f"`{operator}`", passes, *map(str, counts), *spread])
         for label, times in results.items():
             if times.ours > times.theirs:
-                losses.append([f"`{operator}`", passes, label, *(f"{each * scale:.4g}" for each in times if each)])
+                losses.append([f"`{operator}`", passes, label, *(f"{each * scale:.4g}" for each in times)])
     summary_header = ["Operator", "Pass", "Cases", "Slower", "By over 1.3×", "Least speed-up", "Median", "Most"]
     loss_header = ["Slower case", "Pass", "Change", f"regionops ({unit})", "torchvision"]
-    loss_header += ["regionops on the GPU alone"] if device == "cuda" else []
     return f"{report.markdown(summary_header, summary, labels=2)}\n\n{report.markdown(loss_header, losses, labels=3)}"
 
 
@@ -163,8 +171,8 @@ def _convolution(case: Convolution, device: str) -> list[Tensor]:
     return [tensor.requires_grad_() for tensor in (*tensors, tensors[2][:, 0, 0, 0].clone())]
 
 
-def compare(case: Case, device: str) -> dict[str, Times]:
-    """Our time and torchvision's, for each pass."""
+def checked_calls(case: Case) -> dict[str, Sequence[Call]]:
+    """Our call and torchvision's, for each pass."""
     functions = [getattr(library, case.operator) for library in (regionops, torchvision.ops)]
     constants = [tensor.detach() for tensor in case.tensors]
     ours, theirs = (function(*constants, *case.options) for function in functions)
@@ -173,18 +181,18 @@ def compare(case: Case, device: str) -> dict[str, Times]:
         ours.equal(theirs) or relative_difference(ours, theirs.nan_to_num()) < 1e-4
     ):
         raise AssertionError(f"{case.operator} with {case.label} differs from torchvision")
-    times = {"forward": _times([lambda f=function: f(*constants, *case.options) for function in functions], device)}
+    calls = {"forward": [partial(function, *constants, *case.options) for function in functions]}
     if variables := [tensor for tensor in case.tensors if tensor.requires_grad]:
         gradient = torch.rand_like(ours)
 
         def both(function: Callable[..., Tensor]) -> Call:
             return lambda: torch.autograd.grad(function(*case.tensors, *case.options), variables, gradient)
 
-        times["forward and backward"] = _times([*map(both, functions)], device)
-    return times
+        calls["forward and backward"] = [*map(both, functions)]
+    return calls
 
 
-def _times(calls: Sequence[Call], device: str) -> Times:
+def _times(calls: Sequence[Call], device: str) -> list[float]:
     """Medians of alternating runs. On a GPU ten calls are queued at a time, so the slower of host and device counts."""
     wait, repeats = torch.get_device_module(device).synchronize, 10 if device == "cuda" else 1
 
@@ -202,5 +210,4 @@ def _times(calls: Sequence[Call], device: str) -> Times:
         for call, own in zip(calls, times, strict=True):
             while sum(own) * repeats < SECONDS_EACH[device] * turn / TURNS:
                 own.append(once(call))
-    ours, theirs = map(statistics.median, times)
-    return Times(ours, theirs, device_times(calls[:1], rounds=5)[0] if device == "cuda" and ours > theirs else None)
+    return [*map(statistics.median, times)]
