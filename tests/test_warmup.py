@@ -139,8 +139,16 @@ def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
     assert not out and error.startswith(f"regionops warmup: {message}") and error.count("\n") == 1
 
 
+@pytest.fixture
+def heeding_ctrl_c():
+    """A script's background job ignores it, and so would the commands that such a job starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
-def test_the_workers_end_with_the_command(tmp_path, number, status):
+def test_the_workers_end_with_the_command(heeding_ctrl_c, tmp_path, number, status):
     command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "deform_conv2d", "--device", "cpu"]
     environment = os.environ | {"REGIONOPS_CACHE_DIR": str(tmp_path)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True) as process:
@@ -154,7 +162,7 @@ def test_the_workers_end_with_the_command(tmp_path, number, status):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_ctrl_c_while_the_workers_start_prints_no_traceback(tmp_path):
+def test_ctrl_c_while_the_workers_start_prints_no_traceback(heeding_ctrl_c, tmp_path):
     """A worker presses it for the whole group, before it has imported anything of ours."""
     press = "import os, signal, sys\nif '--multiprocessing-fork' in sys.orig_argv: os.killpg(0, signal.SIGINT)"
     (tmp_path / "sitecustomize.py").write_text(press)
