@@ -93,6 +93,7 @@ def test_ctrl_c_stops_each_long_kernel_and_the_next_call_works():
 
 
 @pytest.mark.parametrize(("presses", "compilations"), [(1, 1), (2, 2)])
+@pytest.mark.usefixtures("heeding_ctrl_c")
 def test_ctrl_c_waits_for_the_compiler_unless_pressed_twice(monkeypatch, tmp_path, presses, compilations):
     def press_ctrl_c(*_):
         for _ in range(presses if note.call_count == 1 else 0):
@@ -101,13 +102,9 @@ def test_ctrl_c_waits_for_the_compiler_unless_pressed_twice(monkeypatch, tmp_pat
     double, note = kernel(lambda number: 2 * number), mock.Mock(side_effect=press_ctrl_c)
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("regionops.runtime.cache.compilations.info", note)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            double(1)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        double(1)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert double(2) == 4 and note.call_count == compilations
 
 

@@ -139,14 +139,6 @@ def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
     assert not out and error.startswith(f"regionops warmup: {message}") and error.count("\n") == 1
 
 
-@pytest.fixture
-def heeding_ctrl_c():
-    """A script's background job ignores it, and so would the commands that such a job starts."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
 def test_the_workers_end_with_the_command(heeding_ctrl_c, tmp_path, number, status):
     command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "deform_conv2d", "--device", "cpu"]
