@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
+from engines import kernels_used
 from skimage import data
 from torch import nn
 from torchvision.models import detection
@@ -15,7 +15,6 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from regionops.compat import torchvision as stand_ins
-from regionops.frameworks.torch import execution
 
 CHANNELS, CLASSES = 16, 5
 SIZES = {"min_size": 192, "max_size": 320}
@@ -34,14 +33,9 @@ def patched():
 def kernels():
     """Gives the names of `theirs` and `ours` that ran. Unlike a dispatch mode, it does not change a call's path."""
     ran = SimpleNamespace(theirs=set(), ours=set())
-    execute = execution.execute
-
-    def spy(kernel, *arguments):
-        ran.ours.add(kernel.operator)
-        return execute(kernel, *arguments)
-
-    with mock.patch.object(execution, "execute", spy), torch.autograd.profiler.profile() as profile:
+    with kernels_used() as used, torch.autograd.profiler.profile() as profile:
         yield ran
+    ran.ours.update(kernel.operator for kernel in used)
     names = {event.name() for event in profile.kineto_results.events()}
     for library, found in ("torchvision::", ran.theirs), ("regionops::", ran.ours):
         found.update(name.removeprefix(library) for name in names if name.startswith(library))

@@ -153,3 +153,16 @@ ENGINES = [
 
 def name_of(value):
     return value.name
+
+
+@contextlib.contextmanager
+def kernels_used():
+    """Lists the kernels that PyTorch's calls use. With no plans at hand, each is checked before it first runs."""
+    used, check = [], execution.result_specs
+
+    def spy(kernel, *arguments):
+        used.append(kernel)
+        return check(kernel, *arguments)
+
+    with mock.patch.multiple(execution, result_specs=spy, plans={}, _host_plans={}):
+        yield used

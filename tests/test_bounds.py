@@ -60,7 +60,7 @@ def test_triton_scratch_can_be_separated_and_nothing_else_changes(monkeypatch):
 
     record, recipes = execution.record, []
     monkeypatch.setattr(execution, "record", lambda *given: recipes.append(record(*given)) or recipes[-1])
-    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "plans", {})
     boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]], device=TRITON.device)
     with guards.separate_scratch(), TRITON.context():
         assert nms(boxes, boxes[:, 0], 0.5).tolist() == [2, 1]

@@ -17,10 +17,10 @@ POINTWISE = Layer("pointwise", 8, 8, (1, 1), offset_groups=2)
 
 def test_triton_takes_a_batch_in_runs_of_images_and_of_offset_groups(monkeypatch):
     case = problem(POINTWISE, (3, 4, 5), padding=(0, 0))
-    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "plans", {})
     for budget in 1, 4000:
         monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
-        execution._plans.clear()
+        execution.plans.clear()
         assert_close(run(TRITON, case), case.expected())
 
 
@@ -67,7 +67,7 @@ def scatter(case, spread):
 def test_triton_sorts_the_lists_of_samples_that_come_from_everywhere(monkeypatch):
     from regionops.ops.deform_conv.cuda import listing
 
-    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "plans", {})
     monkeypatch.setattr(listing, "_FEWEST_SCATTERED", 0)
     monkeypatch.setattr(listing, "_WIDEST_WINDOW", -900)  # the fullest lists are still searched
     case = scatter(problem(Layer("pointwise", 2, 2, (1, 1)), (1, 18, 20), padding=(0, 0)), 13)

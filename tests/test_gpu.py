@@ -67,6 +67,7 @@ def test_a_wrong_image_index_raises_only_on_request(monkeypatch):
 def test_without_triton_the_portable_path_runs_with_a_warning(monkeypatch):
     maps, boxes, _ = tensors(0)
     expected = regionops.roi_pool(maps, boxes, 7)
+    monkeypatch.setattr(execution, "plans", {})
     monkeypatch.setattr(execution, "gpu_obstacle", lambda index: "Triton is not installed")
     with pytest.warns(UserWarning, match="portable path: Triton is not installed"):
         assert torch.equal(regionops.roi_pool(maps, boxes, 7), expected)

@@ -92,8 +92,9 @@ def gpu(compiled, monkeypatch):
     monkeypatch.setattr(launcher, "device", device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 99, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
-    monkeypatch.setattr(execution, "_plans", {})
-    in_use = partial(patch.object, execution, "_compute_on_host", partial(execution._launch, index=0))
+    monkeypatch.setattr(execution, "plans", {})
+    monkeypatch.setattr(execution, "gpu_obstacle", lambda _: None)
+    in_use = partial(patch.object, torch.Tensor, "is_cuda", True)
     return SimpleNamespace(in_use=in_use, launches=launches, device=device)
 
 
@@ -106,7 +107,7 @@ def test_pytorch_plans_a_call_once_and_launches_it_each_time(gpu):
     assert 0 < 2 * counts[0] == counts[1] and gpu.device.call_count == 1
 
 
-@pytest.mark.parametrize(("current", "is_taken"), [(0, True), (1, False)])
+@pytest.mark.parametrize(("current", "is_taken"), [(torch.ones(1).get_device(), True), (1, False)])
 def test_the_shortcut_to_memory_is_for_the_current_gpu_alone(gpu, current, is_taken, monkeypatch):
     shortcut = Mock(wraps=torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(execution, "_empty_on_current_gpu", shortcut)
@@ -126,11 +127,78 @@ def test_calls_on_the_cpu_push_out_no_plan_of_a_gpu(gpu, monkeypatch):
     assert gpu.device.call_count == 1
 
 
+@pytest.fixture
+def handed_over(gpu, monkeypatch):
+    """Notes each kernel that is carried out, with its tensors' addresses and its results."""
+    notes, make, run = [], execution.Plan.__init__, execution.Plan.run
+
+    def noting_make(plan, kernel, *rest):
+        plan.name = kernel.name
+        make(plan, kernel, *rest)
+
+    def noting_run(plan, addresses, *rest):
+        notes.append(SimpleNamespace(name=plan.name, given=[*addresses], results=run(plan, addresses, *rest)))
+        return notes[-1].results
+
+    monkeypatch.setattr(execution.Plan, "__init__", noting_make)
+    monkeypatch.setattr(execution.Plan, "run", noting_run)
+    with gpu.in_use():
+        yield notes
+
+
+def addresses_of(*tensors):
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def test_a_planned_backward_pass_gets_each_calls_own_tensors(gpu, handed_over):
+    calls = [(torch.ones(1, 4, 8, 8, requires_grad=True), torch.zeros(3, 5, requires_grad=True)) for _ in range(2)]
+    for (maps, boxes), output in [(call, regionops.prroi_pool(*call, 2)) for call in calls]:
+        gradient = torch.ones_like(output)
+        found = torch.autograd.grad(output, (maps, boxes), gradient)
+        to_maps, to_boxes = sorted(handed_over[-2:], key=lambda note: "box" in note.name)
+        assert to_maps.given == addresses_of(gradient, boxes)
+        assert sorted(to_boxes.given) == sorted(addresses_of(gradient, maps, boxes))
+        assert addresses_of(*found) == addresses_of(*to_maps.results, *to_boxes.results)
+    assert gpu.device.call_count == 3
+
+
+def test_the_plan_follows_which_gradients_are_wanted(handed_over):
+    maps, boxes = torch.ones(1, 4, 8, 8), torch.zeros(3, 5, requires_grad=True)
+    assert not regionops.roi_pool(maps, boxes, 2).requires_grad
+    output = regionops.roi_pool(maps.requires_grad_(), boxes, 2)
+    with torch.no_grad():
+        assert not regionops.roi_pool(maps, boxes, 2).requires_grad
+    assert [len(note.results) for note in handed_over] == [1, 2, 1]  # the winners are kept only for a gradient
+    output.sum().backward()
+    assert maps.grad is not None and boxes.grad is None
+
+
+def test_a_backward_pass_is_planned_again_for_tensors_of_another_form(gpu, handed_over):
+    def as_columns(tensor):
+        return tensor.T.contiguous().T
+
+    maps, boxes = torch.ones(1, 4, 8, 8, requires_grad=True), torch.zeros(3, 5)
+    whole, expanded = torch.ones(3, 4, 2, 2), torch.ones(()).expand(3, 4, 2, 2)
+    counts = []
+    for unpack, gradient in (torch.clone, whole), (torch.clone, whole), (torch.clone, expanded), (as_columns, whole):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+            regionops.roi_align(maps, boxes, 2).backward(gradient)
+        counts.append(gpu.device.call_count)
+    assert counts == [2, 2, 3, 4]
+
+
+def test_a_planned_call_still_has_second_derivatives(handed_over):
+    maps, boxes = torch.ones(1, 1, 4, 4, requires_grad=True), torch.tensor([[0.0, 0, 0, 3, 3]])
+    gradient = torch.ones(1, 1, 2, 2, requires_grad=True)
+    (first,) = torch.autograd.grad(regionops.roi_align(maps, boxes, 2), maps, gradient, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), gradient)[0], torch.ones(1, 1, 2, 2))
+
+
 def test_one_plan_of_nms_serves_many_box_counts_but_no_wrong_shape(gpu):
     options = NmsOptions(0.5, None, None, 0)
 
     def launch(boxes, scores):
-        return execution._launch(NMS, options, (torch.ones(boxes), torch.ones(scores)), (), 0)
+        return execution._launch(NMS, options, (torch.ones(boxes), torch.ones(scores)), ())
 
     assert [len(launch((count, 4), (count,))[0]) for count in (3, 500)] == [3, 500]
     assert gpu.device.call_count == 1

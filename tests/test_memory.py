@@ -85,8 +85,8 @@ def test_ten_thousand_calls_of_changing_shapes_compile_nothing_and_keep_nothing(
         for seed in range(-(-calls // CALLS_IN_A_STEP)):
             images, height, width, count = random.integers((1, 3, 3, 1), (4, 24, 24, 40)).tolist()
             step(tensors(seed, device, images=images, height=height, width=width, count=count))
-            assert max(len(execution._plans), len(execution._host_plans)) <= execution._MAX_PLANS
-        execution._plans.clear()
+            assert max(len(execution.plans), len(execution._host_plans)) <= execution._MAX_PLANS
+        execution.plans.clear()
         execution._host_plans.clear()
         gc.collect()
         return np.array([mapped_and_resident_bytes()[1], sys.getallocatedblocks(), torch.cuda.memory_allocated()])

@@ -7,12 +7,11 @@ import pytest
 import torch
 import torchvision
 from cases import assert_close
-from engines import from_torch, name_of, to_torch
+from engines import from_torch, kernels_used, name_of, to_torch
 from position_cases import ADAPTIVE, DEFORM, WIDE, Case
 
 import regionops
 import regionops.torch
-from regionops.frameworks.torch import execution
 from regionops.ops.ps_pool import api
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -63,13 +62,13 @@ def test_torch_func_agrees_with_the_kernels_at_kinks_and_far_away(device):
 
 
 @pytest.mark.parametrize(("wanted", "kernel"), [(0, "map"), (2, "offset")])
-def test_backward_computes_only_what_is_asked_for(device, monkeypatch, wanted, kernel):
+def test_backward_computes_only_what_is_asked_for(device, wanted, kernel):
     arrays = [tensor.detach() for tensor in tensors(DEFORM, device)[0]]
     arrays[wanted].requires_grad_()
-    output, ran, execute = DEFORM(*arrays), [], execution.execute
-    monkeypatch.setattr(execution, "execute", lambda kernel, *rest: ran.append(kernel.name) or execute(kernel, *rest))
-    output.sum().backward()
-    assert ran == [f"_deform_ps_roi_pool_{kernel}_gradient"]
+    output = DEFORM(*arrays)
+    with kernels_used() as used:
+        output.sum().backward()
+    assert [each.name for each in used] == [f"_deform_ps_roi_pool_{kernel}_gradient"]
 
 
 SCHEMAS = {

@@ -147,7 +147,7 @@ def short_chunks_and_runs(monkeypatch):
         (ranking, "_FIRST_RUN", 64),
         (ranking, "_RUNS_PER_MERGE", 2),
         (soft, "_BLOCK", 1024 if HAS_GPU else 32),
-        (execution, "_plans", {}),
+        (execution, "plans", {}),
     ):
         monkeypatch.setattr(module, name, value)
 
@@ -282,13 +282,13 @@ def test_the_triton_kernels_stop_at_the_last_box(count):
 def test_one_plan_serves_many_counts_and_no_unequal_ones(monkeypatch):
     from regionops.frameworks.torch import execution
 
-    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "plans", {})
     boxes, scores = map(torch.tensor, clustered(0, 1100, np.float32))
     on_gpu = boxes.cuda(), scores.cuda()
     for count in range(1100):
         kept = regionops.nms(*(array[:count] for array in on_gpu), 0.5)
         assert kept.tolist() == regionops.nms(boxes[:count], scores[:count], 0.5).tolist()
-    assert len(execution._plans) == 4
+    assert len(execution.plans) == 4
     with pytest.raises(ValueError, match=r"scores must have shape \(500,?\), got \(499,\)"):
         regionops.nms(on_gpu[0][:500], on_gpu[1][:499], 0.5)
 

@@ -5,11 +5,10 @@ import pytest
 import torch
 import torchvision
 from cases import POOLINGS, PRECISE, assert_close, problem
-from engines import from_torch, name_of, to_torch
+from engines import from_torch, kernels_used, name_of, to_torch
 
 import regionops
 import regionops.torch
-from regionops.frameworks.torch import execution
 
 each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
 
@@ -80,13 +79,13 @@ def test_boxes_are_constants_unless_asked_for(device):
 @pytest.mark.parametrize(
     ("wanted", "kernel"), [(0, "_prroi_pool_map_gradient"), (1, "_prroi_pool_box_gradient")], ids=["maps", "boxes"]
 )
-def test_backward_computes_only_what_is_asked_for(device, monkeypatch, wanted, kernel):
+def test_backward_computes_only_what_is_asked_for(device, wanted, kernel):
     arguments = [tensor.detach() for tensor in tensors(device)[:2]]
     arguments[wanted].requires_grad_()
-    output, ran, execute = PRECISE(*arguments, 2), [], execution.execute
-    monkeypatch.setattr(execution, "execute", lambda kernel, *rest: ran.append(kernel.name) or execute(kernel, *rest))
-    output.sum().backward()
-    assert ran == [kernel]
+    output = PRECISE(*arguments, 2)
+    with kernels_used() as used:
+        output.sum().backward()
+    assert [each.name for each in used] == [kernel]
 
 
 @pytest.mark.parametrize("operator", [regionops.roi_align, regionops.roi_pool])

@@ -18,7 +18,7 @@ from regionops.runtime.cuda.recipe import Recipe
 
 @pytest.fixture(autouse=True)
 def no_plans(monkeypatch):
-    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(execution, "plans", {})
 
 
 @pytest.fixture

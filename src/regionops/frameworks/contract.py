@@ -97,7 +97,11 @@ class Run(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A kernel whose first result has gradients."""
+    """A kernel whose first result has gradients.
+
+    `keep` and `backward` only pass arrays on, and none that a backward kernel made to another. An adapter may give
+    them stand-ins, to learn once what goes where.
+    """
 
     forward: Kernel
     training: Kernel

@@ -21,7 +21,7 @@ ABSENT = (0,)
 
 def integer(operator: str, argument: str, value: Any) -> int:
     """Sizes read from a traced array's shape are not ints, but they can become one."""
-    if isinstance(value, int) and not isinstance(value, bool):
+    if type(value) is int or (isinstance(value, int) and not isinstance(value, bool)):
         return value
     if not isinstance(value, bool):
         with contextlib.suppress(TypeError, AttributeError):
@@ -64,6 +64,8 @@ def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int
         return value, value
     if type(value) is tuple and len(value) == 2:
         height, width = value
+        if type(height) is int and type(width) is int:
+            return height, width
     elif isinstance(value, (int, str)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
         height = width = value
     elif len(value) == 2 and not isinstance(value, (set, frozenset, dict)):

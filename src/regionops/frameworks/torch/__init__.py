@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 from regionops.frameworks.base import Framework, varying_length
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.settings import checks_on_device
-from regionops.frameworks.torch import autograd, execution, library
+from regionops.frameworks.torch import autograd, execution, library, routines
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.cpu.memory import HostArray
 
@@ -33,6 +34,8 @@ class TorchFramework(Framework):
     def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         if execution.is_plain_eager(arrays):
             # Going through the dispatcher would cost more than a small call does altogether.
+            if arrays[0].is_cuda and forward_ad._current_level < 0:
+                return routines.apply(operator, options, backend, arrays)
             return autograd.apply(operator, options, backend, arrays, execution.execute)
         if not torch.compiler.is_compiling() and autograd.needs_stock_operations(arrays):
             return autograd.apply_stock(operator, options, backend, arrays)

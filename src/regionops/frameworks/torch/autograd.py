@@ -115,8 +115,21 @@ class _Operation(torch.autograd.Function):
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         operator, options, backend, _execute = context.call
-        run, kept = partial(_run_backward, backend), dict(zip(context.names, context.saved_tensors, strict=True))
-        return None, *operator.backward(run, options, context.needs_input_grad[1:], context.specs, gradient, **kept)
+        wanted, kept = context.needs_input_grad[1:], dict(zip(context.names, context.saved_tensors, strict=True))
+        return None, *gradients(operator, options, backend, wanted, context.specs, gradient, kept)
+
+
+def gradients(
+    operator: Operator,
+    options: Options,
+    backend: str,
+    wanted: Sequence[bool],
+    specs: Specs,
+    gradient: Tensor,
+    kept: dict[str, Tensor],
+) -> tuple[Tensor | None, ...]:
+    """An operator's backward pass, whatever is tracing or differentiating it."""
+    return operator.backward(partial(_run_backward, backend), options, wanted, specs, gradient, **kept)
 
 
 def _run_backward(
@@ -129,8 +142,12 @@ def _run_backward(
     return dispatch(kernel, options, backend, tensors, like)
 
 
-# In PyTorch 2.11, `_Operation.apply` first spends 5 µs on `torch.func`, which never gets this far.
-_record_operation = super(torch.autograd.Function, _Operation).apply
+def recorder(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply`, less the 5 µs that PyTorch 2.11 first spends on `torch.func`, which never gets this far."""
+    return super(torch.autograd.Function, function).apply
+
+
+_record_operation = recorder(_Operation)
 
 
 class _Gradient(torch.autograd.Function):

@@ -32,7 +32,7 @@ _SMALL_RESULT = 8192
 
 # Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once. The CPU has
 # a table of its own, so that its plans never push out a GPU's, which take far longer to make.
-_plans: dict[object, Any] = {}
+plans: dict[object, Any] = {}
 _host_plans: dict[object, Any] = {}
 _MAX_PLANS = 2048
 
@@ -77,10 +77,9 @@ def execute(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Te
     """The kernel's results. Gradients are the caller's business."""
     first = tensors[0]
     if first.is_cuda and backend != "portable":
-        index = first.get_device()
-        obstacle = gpu_obstacle(index)
+        obstacle = gpu_obstacle(first.get_device())
         if obstacle is None:
-            return _launch(kernel, options, tensors, like, index)
+            return _launch(kernel, options, tensors, like)
         fall_back(kernel.operator, backend, obstacle, mendable=True)
     if first.is_cpu and backend != "portable":
         return _compute_on_host(kernel, options, tensors, like)
@@ -116,7 +115,7 @@ def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor]
         is_ordinary = tensor.is_cpu and tensor.layout is torch.strided
         form += (tensor.shape, tensor.stride(), tensor.dtype) if is_ordinary else (None,)
     key = tuple(form)
-    allocators = _host_plans.get(key) or _remember(
+    allocators = _host_plans.get(key) or remember(
         _host_plans, key, [*map(_host_allocator, result_specs(kernel, options, tensors, like))]
     )
     results, views = [], []
@@ -150,7 +149,7 @@ def _view(tensor: Tensor) -> HostArray:
     return tensor.numpy(force=True)
 
 
-def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Sequence[Tensor]:
+def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
     rows = kernel.row_step and _row_count(kernel, tensors)
     form, addresses = [kernel, options, like], []
     for tensor in tensors:
@@ -159,21 +158,37 @@ def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: S
         form += shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0
         addresses.append(address)
     key = tuple(form)
-    plan, allocations, result_count = _plans.get(key) or _remember(
-        _plans, key, _make_plan(kernel, options, tensors, like, index)
-    )
-    empty: Any = _empty_on_current_gpu
-    if empty is None or index != torch._C._cuda_getDevice():
-        empty = functools.partial(_empty_on, tensors[0].device)
-    # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
-    made = []
-    for size, strides, dtype in allocations:
-        tensor = empty((rows,) if size is None else size, strides, dtype)
-        made.append(tensor)
-        addresses.append(tensor.data_ptr())
-    addresses.append(rows)
-    plan.launch(torch._C._cuda_getCurrentRawStream(index), addresses)
-    return made[:result_count]
+    plan: Plan = plans.get(key) or remember(plans, key, Plan(kernel, options, tensors, like))
+    return plan.run(addresses, rows)
+
+
+class Plan:
+    """A kernel's allocations and launches on a GPU, for all tensors of the same form as these. It checks them."""
+
+    def __init__(self, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs = ()) -> None:
+        recipe = record(kernel, options, tensors, like)
+        self.result_count = recipe.result_count
+        self._device, self._index = tensors[0].device, tensors[0].get_device()
+        self._allocations = [
+            (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
+            for place, spec in enumerate(recipe.allocations)
+        ]
+        self._launches = launcher.Plan(recipe, launcher.device(self._index))
+
+    def run(self, addresses: list[int], rows: int = 0) -> list[Tensor]:
+        """The results. The list of the tensors' addresses is used up."""
+        empty: Any = _empty_on_current_gpu
+        if empty is None or self._index != torch._C._cuda_getDevice():
+            empty = functools.partial(_empty_on, self._device)
+        # Scratch is freed on return. The allocator reuses it only for later work on this same stream.
+        made = []
+        for size, strides, dtype in self._allocations:
+            tensor = empty((rows,) if size is None else size, strides, dtype)
+            made.append(tensor)
+            addresses.append(tensor.data_ptr())
+        addresses.append(rows)
+        self._launches.launch(torch._C._cuda_getCurrentRawStream(self._index), addresses)
+        return made[: self.result_count]
 
 
 def _empty_on(device: torch.device, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -196,19 +211,10 @@ def _with_spare_rows(kernel: Kernel, rows: int, tensor: Tensor) -> tuple[int, ..
     return length + -rows % kernel.row_step, *others
 
 
-def _make_plan(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, index: int) -> Any:
-    recipe = record(kernel, options, tensors, like)
-    allocations = [
-        (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
-        for place, spec in enumerate(recipe.allocations)
-    ]
-    return launcher.Plan(recipe, launcher.device(index)), allocations, recipe.result_count
-
-
-def _remember(plans: dict[object, Any], key: object, plan: Any) -> Any:
-    if len(plans) >= _MAX_PLANS:
-        plans.clear()
-    plans[key] = plan
+def remember(table: dict[object, Any], key: object, plan: Any) -> Any:
+    if len(table) >= _MAX_PLANS:
+        table.clear()
+    table[key] = plan
     return plan
 
 

@@ -107,6 +107,7 @@ class Plan:
         self._context = device.context
         self._lock = threading.Lock()
         self._stream, self._current_context = c_void_p(), c_void_p()
+        self._context_place = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
         binaries = prepare(recipe, device.capability)
@@ -119,7 +120,7 @@ class Plan:
         with self._lock:
             self._stream.value = stream
             self._parameters.point_at(addresses)
-            driver.cuCtxGetCurrent(byref(self._current_context))
+            driver.cuCtxGetCurrent(self._context_place)
             elsewhere = self._current_context.value != self._context.value
             if elsewhere:
                 _call("cuCtxPushCurrent_v2", self._context)
@@ -129,7 +130,7 @@ class Plan:
                         raise _error("cuLaunchKernel", status)
             finally:
                 if elsewhere:
-                    _call("cuCtxPopCurrent_v2", byref(self._current_context))
+                    _call("cuCtxPopCurrent_v2", self._context_place)
 
 
 @functools.cache
