@@ -142,9 +142,10 @@ def _run_backward(
     return dispatch(kernel, options, backend, tensors, like)
 
 
-def recorder(function: type[torch.autograd.Function]) -> Any:
+def recorder(function: Any) -> Any:
     """Its `apply`, less the 5 µs that PyTorch 2.11 first spends on `torch.func`, which never gets this far."""
-    return super(torch.autograd.Function, function).apply
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 _record_operation = recorder(_Operation)

@@ -21,11 +21,12 @@ from regionops.runtime.spec import Specs
 def apply(operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """For plain tensors, of which the first is on a GPU."""
     key, addresses = _describe([operator, options, backend, torch.is_grad_enabled()], tensors)
-    routine = execution.plans.get(key)
+    routine: _Routine | None = execution.plans.get(key)
     if routine is None:
         if backend == "portable" or execution.gpu_obstacle(tensors[0].get_device()):
             return autograd.apply(operator, options, backend, tensors, execution.execute)
-        routine = execution.remember(execution.plans, key, _Routine(operator, options, backend, tensors))
+        routine = _Routine(operator, options, backend, tensors)
+        execution.remember(execution.plans, key, routine)
     if not routine.has_gradient:
         return routine.forward.run(addresses)
     if routine.constants:
@@ -89,7 +90,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        routine = context.routine
+        routine: _Routine = context.routine
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         # Hooks and assignments to `data` can change what was kept, so its form is looked at again.
