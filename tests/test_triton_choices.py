@@ -135,11 +135,25 @@ def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [100, 5000, 2**20])
-def test_stored_gradients_of_samples(budget, monkeypatch):
-    """There is room for no image's, for one at a time, and for all."""
+@pytest.mark.parametrize(
+    "layer",
+    [Layer("many-outputs", 36, 136, (1, 2), offset_groups=2), Layer("narrow", 6, 4, (1, 2), offset_groups=3)],
+    ids=name_of,
+)
+def test_stored_gradients_of_samples(layer, budget, monkeypatch):
+    """There is room for no plane's, for some of an image's, and for all."""
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
-    case = convolution_cases.problem(Layer("many-outputs", 12, 136, (1, 2), offset_groups=2), (2, 3, 4))
+    case = convolution_cases.problem(layer, (2, 3, 4))
     convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input", "offset"]), case.expected())
+
+
+@pytest.mark.parametrize("channels", [3, 20], ids=["stored", "not-stored"])
+@pytest.mark.parametrize("shares", [1, 2, 3])
+def test_taps_in_shares(channels, shares, monkeypatch):
+    warps = 2 * (1 if channels == 3 else 4)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.spreading._ENOUGH_WARPS", shares * warps)
+    case = convolution_cases.problem(Layer("three-taps", channels, 4, (1, 3)), (2, 3, 4))
+    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input"]), case.expected())
 
 
 @pytest.mark.parametrize("outputs", [27, 256])

@@ -7,10 +7,9 @@ from regionops.ops.deform_conv.cuda.batches import Staging, image_runs
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.convolving import Convolution
 from regionops.ops.deform_conv.cuda.filters import pack
-from regionops.ops.deform_conv.cuda.listing import Listing
 from regionops.ops.deform_conv.cuda.samples import Samples, as_samples
 from regionops.ops.deform_conv.cuda.slopes import sample_gradients
-from regionops.ops.deform_conv.cuda.spreading import InputGradient, bytes_to_store
+from regionops.ops.deform_conv.cuda.spreading import InputGradient, is_stored
 from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
 from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
 from regionops.ops.regions.cuda.arrays import channels_first
@@ -30,8 +29,8 @@ def forward(
     input, offset, mask, output = _channels_first(options.layout, input, offset, mask, output)
     grouping = Grouping.of(input, offset, weight)
     filters = pack(recipe, grouping, weight, outputs_last=False)
-    run, firsts = image_runs(input.shape[0], Staging.bytes_per_image(input))
-    inputs, convolution = Staging(recipe, input, run), Convolution(recipe, grouping, output, run)
+    run, firsts = image_runs(input.shape[0], Staging.bytes_per_image(input, grouping.span))
+    inputs, convolution = Staging(recipe, input, grouping.span, run), Convolution(recipe, grouping, output, run)
     for first in firsts:
         maps = inputs.load(first)
         samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
@@ -57,16 +56,18 @@ def backward(
     grouping = Grouping.of(input, offset, weight)
     to_samples = options.to_offset or options.to_mask
     reads_input = to_samples or options.to_weight
-    stored_bytes = bytes_to_store(recipe, grouping, gradient) if to_samples and options.to_input else 0
-    staged_bytes = Staging.bytes_per_image(gradient) + reads_input * Staging.bytes_per_image(input)
-    listed_bytes = options.to_input * Listing.bytes_per_image(grouping, input, offset)
-    run, firsts = image_runs(input.shape[0], stored_bytes + staged_bytes + listed_bytes)
+    stores = options.to_input and is_stored(recipe, grouping, gradient, to_samples)
+    staged_bytes = Staging.bytes_per_image(gradient, grouping.group_outputs)
+    staged_bytes += reads_input * Staging.bytes_per_image(input, grouping.span)
+    spread_bytes = options.to_input * InputGradient.bytes_per_plane(grouping, input, offset, stores)
+    run, firsts = image_runs(input.shape[0], staged_bytes + grouping.offset_groups * spread_bytes)
     # Each run adds to the sums of weight and bias once more, so these go by runs only for the sake of the copies.
     summed_run = run if staged_bytes else max(input.shape[0], 1)
 
     filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
-    gradients, inputs = Staging(recipe, gradient, run), Staging(recipe, input, run) if reads_input else None
-    spreading = InputGradient(recipe, grouping, input, offset, run, stored_bytes > 0) if options.to_input else None
+    gradients = Staging(recipe, gradient, grouping.group_outputs, run)
+    inputs = Staging(recipe, input, grouping.span, run) if reads_input else None
+    spreading = InputGradient(recipe, grouping, to_input, offset, run, stores) if options.to_input else None
     weighing = WeightGradient(recipe, grouping, gradient, summed_run) if options.to_weight else None
     summing = BiasGradient(recipe, gradient, summed_run) if options.to_bias else None
 
@@ -79,11 +80,13 @@ def backward(
     for first in firsts:
         upstream, maps = gradients.load(first), inputs.load(first) if inputs else input
         samples = as_samples(options, maps, offset.part(first, run), _part(mask, first, run))
-        if filters and to_samples:
-            results = _part(to_offset, first, run), _part(to_mask, first, run), spreading.stored if spreading else None
-            sample_gradients(recipe, grouping, upstream, maps, samples, filters, *results, options.slope_at_border)
-        if filters and spreading:  # second, since it reads what may just have been stored
-            spreading.fill(upstream, samples, filters, to_input.part(first, run))
+        results = _part(to_offset, first, run), _part(to_mask, first, run), spreading.stored if spreading else None
+        for groups in spreading.group_runs if spreading else [range(grouping.offset_groups)]:
+            if filters and any(results):
+                arrays = upstream, maps, samples, filters
+                sample_gradients(recipe, grouping, groups, *arrays, *results, options.slope_at_border)
+            if filters and spreading:  # second, since it reads what may just have been stored
+                spreading.fill(groups, upstream, samples, filters, to_input.part(first, run))
         if staged_bytes:
             add_to_sums(upstream, maps, samples)
     if firsts and not staged_bytes:

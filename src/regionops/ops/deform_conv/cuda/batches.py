@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, is_channels_last, is_ready_to_gather, launch_copy
+from regionops.ops.regions.cuda.arrays import Maps, as_maps, is_channels_last, launch_copy
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 SCRATCH_BYTES = 96 << 20
 """For a run's copies and lists. That is enough work to fill an H100."""
+_SHORTEST_STAGED = 8  # channels. Fewer do not fill a sector of 32 bytes, and are read as they lie
 
 
 def image_runs(images: int, bytes_per_image: int) -> tuple[int, range]:
@@ -26,15 +27,17 @@ def run_as_maps(buffer: Buffer) -> Maps:
 
 
 class Staging:
-    """Runs of images with their channels last, which is how gathers want them. They are copied if need be."""
+    """Runs of images with their channels last, if they are read in runs of `span` channels that make it pay."""
 
-    def __init__(self, recipe: Recipe, maps: Buffer, run: int) -> None:
+    def __init__(self, recipe: Recipe, maps: Buffer, span: int, run: int) -> None:
         self._recipe, self._maps, self._run = recipe, maps, run
-        self._copy = recipe.allocate((run, *maps.shape[1:]), maps.dtype, True) if self.bytes_per_image(maps) else None
+        is_copied = self.bytes_per_image(maps, span)
+        self._copy = recipe.allocate((run, *maps.shape[1:]), maps.dtype, True) if is_copied else None
 
     @staticmethod
-    def bytes_per_image(maps: Buffer) -> int:
-        return 0 if is_ready_to_gather(maps) else math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
+    def bytes_per_image(maps: Buffer, span: int) -> int:
+        is_ready = is_channels_last(maps) or span < _SHORTEST_STAGED
+        return 0 if is_ready else math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
 
     def load(self, first: int) -> Buffer:
         source = self._maps.part(first, self._run)

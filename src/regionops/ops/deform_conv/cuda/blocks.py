@@ -39,19 +39,22 @@ class Grouping(NamedTuple):
     group_outputs: int
     offset_channels: int
     """The channels of one offset group."""
+    offset_groups: int
     span: int
 
     @classmethod
     def of(cls, input: Buffer, offset: Buffer, weight: Buffer) -> "Grouping":
         channels, (outputs, group_channels, kernel_height, kernel_width) = input.shape[1], weight.shape
         taps, groups = kernel_height * kernel_width, channels // group_channels
-        offset_channels = channels // (offset.shape[1] // (2 * taps))
+        offset_groups = offset.shape[1] // (2 * taps)
+        offset_channels = channels // offset_groups
         most = min(_WIDEST_MERGE // group_channels, MAX_COUNT // math.prod(weight.shape))
         # Within one offset group, so that a NaN offset meets none of the zeros.
         merged = max((n for n in range(2, most + 1) if offset_channels % (n * group_channels) == 0), default=1)
         group_channels, group_outputs = merged * group_channels, merged * outputs // groups
         span = math.gcd(group_channels, offset_channels)
-        return cls(channels, outputs, kernel_width, taps, merged, group_channels, group_outputs, offset_channels, span)
+        groups_of_both = merged, group_channels, group_outputs, offset_channels, offset_groups
+        return cls(channels, outputs, kernel_width, taps, *groups_of_both, span)
 
 
 class Blocks(NamedTuple):

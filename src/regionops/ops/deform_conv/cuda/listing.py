@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.deform_conv.cuda import batches
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
 from regionops.runtime.cuda.language import jit
@@ -72,17 +71,15 @@ class Lists(NamedTuple):
 
 
 class Listing:
-    """Memory for the lists of as many planes as the scratch budget holds."""
+    """Memory for the lists of some planes."""
 
-    def __init__(self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, run: int) -> None:
+    def __init__(self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, planes: int) -> None:
         self._recipe, self._grouping = recipe, grouping
         _, _, rows, columns = offset.shape
         self._positions = rows * columns
-        offset_groups = grouping.channels // grouping.offset_channels
-        self.planes, _ = batches.image_runs(run * offset_groups, _bytes_per_plane(grouping, input, offset))
         tile_rows, tile_columns = (ceil_divide(size, TILE.value) for size in input.shape[2:])
         self.tiles = tile_rows * tile_columns
-        taps = self.planes * grouping.taps
+        taps = planes * grouping.taps
         capacity = int(_TILES_TOUCHED.value) * taps * self._positions
         most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
         part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
@@ -90,7 +87,7 @@ class Listing:
         self._sorts = recipe.either(self._positions >= _FEWEST_SCATTERED)
 
         count = taps * self.tiles
-        zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, self.planes * self.tiles, 1
+        zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, planes * self.tiles, 1
         sizes = *zeroed, 2 * most_jobs, 2 * count, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
         *tables, extents, entries = (memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes))
@@ -100,8 +97,11 @@ class Listing:
         self._lists = Lists._make([entries, extents, *tables, *scalars])
 
     @staticmethod
-    def bytes_per_image(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
-        return grouping.channels // grouping.offset_channels * _bytes_per_plane(grouping, input, offset)
+    def bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
+        tiles = ceil_divide(input.shape[2], TILE.value) * ceil_divide(input.shape[3], TILE.value)
+        entries = _TILES_TOUCHED.value * offset.shape[2] * offset.shape[3]
+        # A list has two extents, four reaches, a flag and a count.
+        return int(grouping.taps * (entries + 8 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
 
     def fill(self, samples: Samples, first_plane: int, planes: int) -> Lists:
         lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
@@ -116,18 +116,10 @@ class Listing:
         return lists
 
 
-def _bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
-    tiles = ceil_divide(input.shape[2], TILE.value) * ceil_divide(input.shape[3], TILE.value)
-    entries = _TILES_TOUCHED.value * offset.shape[2] * offset.shape[3]
-    # A list has two extents, four reaches, a flag and a count.
-    return int(grouping.taps * (entries + 8 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
-
-
 @jit
 def plane_of(grouping: Grouping, lists: Lists, plane: tl.tensor) -> tl.tensor:
     """Its image and offset group."""
-    offset_groups: tl.constexpr = grouping.channels // grouping.offset_channels
-    return (lists.first_plane + plane) // offset_groups, (lists.first_plane + plane) % offset_groups
+    return (lists.first_plane + plane) // grouping.offset_groups, (lists.first_plane + plane) % grouping.offset_groups
 
 
 @jit

@@ -18,7 +18,7 @@ from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners
 from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.products import multiply_parts, split
-from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
+from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 
@@ -37,6 +37,7 @@ def _blocks(grouping: Grouping, item_size: int) -> Blocks:
 def sample_gradients(
     recipe: Recipe,
     grouping: Grouping,
+    offset_groups: range,
     gradient: Buffer,
     input: Buffer,
     samples: Samples,
@@ -46,10 +47,10 @@ def sample_gradients(
     to_values: Buffer | None,
     slope_at_border: bool,
 ) -> None:
-    """`to_values` takes the samples' own gradients, as `(images * taps, channels, rows, columns)`."""
+    """`to_values` takes the samples' own gradients, as `(planes * taps, a plane's channels, rows, columns)`."""
     blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
     per_image = blocks.per_image(gradient)
-    programs = gradient.shape[0] * per_image * grouping.channels // grouping.offset_channels
+    programs = gradient.shape[0] * per_image * len(offset_groups)
     # Taps have nothing to add up between them, so on a small map they too are shared out.
     own_tap_blocks = ceil_divide(blocks.tap_blocks, ceil_divide(PROCESSORS, programs))
     blocks.launch(
@@ -63,6 +64,7 @@ def sample_gradients(
         filters,
         *(run_as_maps(result or gradient) for result in (to_offset, to_mask, to_values)),
         per_image,
+        *((offset_groups.start, len(offset_groups)) if grouping.offset_groups > 1 else (Constant(0), Constant(1))),
         own_tap_blocks * blocks.taps,
         TO_OFFSET=to_offset is not None,
         TO_MASK=to_mask is not None,
@@ -84,6 +86,8 @@ def weigh_corners(
     to_mask: Maps,
     to_values: Maps,
     per_image: tl.tensor,
+    first_group: tl.tensor,
+    group_count: tl.tensor,
     own_taps: tl.tensor,
     TO_OFFSET: tl.constexpr,
     TO_MASK: tl.constexpr,
@@ -92,12 +96,12 @@ def weigh_corners(
     VECTOR: tl.constexpr,
 ) -> None:
     """One program has a block of positions, one offset group and some taps."""
-    offset_groups: tl.constexpr = grouping.channels // grouping.offset_channels
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     tap_shares = tl.cdiv(grouping.taps, own_taps)
     start, program = tl.program_id(0) % tap_shares * own_taps, tl.program_id(0) // tap_shares
-    offset_group, block = program % offset_groups, program // offset_groups
+    offset_group, block = first_group + program % group_count, program // group_count
     image = block // per_image
+    plane = image * group_count + program % group_count
     row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
     at = image, row[:, None], column[:, None], exists[:, None]
     lane = folded_lanes(blocks)
@@ -119,7 +123,8 @@ def weigh_corners(
             own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
             _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
             if TO_VALUES:
-                places = element(to_values, image * grouping.taps + tap, channel, row, column)
+                own_channel = channel - offset_group * grouping.offset_channels
+                places = element(to_values, plane * grouping.taps + tap, own_channel, row, column)
                 tl.store(places, own, has_sample & has_channel)
             corners, down, across = read_corners(input, image, channel, has_channel, y, x)
             top_left, top_right = _add_own(blocks, own * corners[0], VECTOR), _add_own(blocks, own * corners[1], VECTOR)
