@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import POOLINGS, problem
-from engines import name_of, to_torch
+from cases import MAXIMUM, POOLINGS, assert_close, problem
+from engines import NUMBA, TRITON, name_of, to_torch
 
 import regionops
 from regionops.frameworks.torch import execution
@@ -53,6 +53,18 @@ def test_new_box_counts_and_image_sizes_load_no_new_kernel(pooling, caplog):
         for images, height, width, count in ((1, 16, 32, 1), (3, 17, 5, 2000), (2, 200, 304, 16), (1, 2, 2, 129)):
             step(pooling, *tensors(0, (images, 64, height, width), count))
     assert len(compiler._binaries) == known and not caplog.records
+
+
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize("map_shape", [(2, 3, 30, 40), (2, 80, 30, 40), (2, 80, 200, 304)], ids=str)
+def test_piles_of_boxes_repeat_their_bits(pooling, map_shape):
+    """Which of a crowd's programs is the last to finish changes from run to run."""
+    maps, boxes, gradient = problem(0, map_shape, (7, 7), 1.0, count=600)
+    boxes[100:300], boxes[400:] = (0, 15, 3, 16.5, 4.5), (1, 0, 0, 0, 0)
+    gradient /= 100
+    first, *others = (TRITON(pooling, maps, boxes, 7, gradient=gradient)[1] for _ in range(10))
+    assert_close([first], [NUMBA(pooling, maps.astype("f8"), boxes, 7, gradient=gradient.astype("f8"))[1]])
+    assert all(first.tobytes() == other.tobytes() for other in others)
 
 
 def test_a_wrong_image_index_raises_only_on_request(monkeypatch):

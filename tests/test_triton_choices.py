@@ -51,7 +51,7 @@ def test_each_way_of_averaging_a_few_channels(pooling, has_large_bins, choose):
     assert_close(TRITON(pooling, maps, boxes, (3, 2)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
 
 
-@pytest.mark.parametrize("channels", [1, 3, 8, 40])
+@pytest.mark.parametrize("channels", [1, 3, 8, 10, 40])
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, choose):
     choose(is_sparse)
@@ -63,14 +63,14 @@ def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, choose):
 
 @pytest.fixture
 def short_slices(monkeypatch):
-    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 8)
+    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 2)
 
 
 @pytest.mark.usefixtures("short_slices")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize(("dtype", "layout"), [("float32", "NCHW"), ("float16", "NHWC")])
 def test_boxes_in_slices(pooling, dtype, layout):
-    """Three slices of uneven length, in two images that share their boxes and one that has none."""
+    """Slices of uneven length, in two images that share their boxes and one that has none."""
     maps, boxes, gradient = problem(1, (3, 8, 5, 4), (2, 3), 1.0, count=13)
     maps, gradient, boxes[:, 0] = maps.astype(dtype), gradient.astype(dtype), np.arange(13) % 2 * 2
     there, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if layout == "NHWC" else (range(4), range(4))
@@ -82,6 +82,43 @@ def test_boxes_in_slices(pooling, dtype, layout):
 @pytest.mark.usefixtures("short_slices")
 def test_a_pyramid_in_slices():
     arrays = test_pyramid.problem(2, count=7)
+    assert_close(test_pyramid.run(TRITON, *arrays), test_pyramid.expected(*arrays, sampling_ratio=2))
+
+
+@pytest.fixture
+def small_crowds(monkeypatch):
+    """Every box votes, and three votes are enough."""
+    from regionops.ops.regions.cuda import crowds
+
+    allocate = crowds.Crowds.allocate
+    monkeypatch.setattr(crowds, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(crowds.Crowds, "allocate", lambda *arguments: allocate(*arguments)._replace(quorum=3))
+
+
+def piled(channels, dtype):
+    """Piles in two images, one across two tiles, among boxes that count for nothing."""
+    maps, boxes, gradient = problem(7, (2, channels, 6, 18), (2, 2), 1.0, count=26)
+    boxes[:, 0], boxes[:, 1:] = 0, (15, 1, 16.5, 1.4)
+    boxes[1:14:2] = 1, 1, 1, 1.4, 1.4
+    boxes[4, 0], boxes[6, 1:] = -1, (40, 40, 50, 50)
+    return maps.astype(dtype), boxes, gradient.astype(dtype)
+
+
+@pytest.mark.usefixtures("small_crowds")
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize(("channels", "dtype", "shortest_slice"), [(3, "float16", 20), (72, "float64", 512)])
+def test_crowded_tiles(pooling, channels, dtype, shortest_slice, monkeypatch):
+    """In slices too, and in several blocks of channels."""
+    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", shortest_slice)
+    maps, boxes, gradient = piled(channels, dtype)
+    results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
+    assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
+
+
+@pytest.mark.usefixtures("small_crowds")
+def test_crowded_tiles_of_a_pyramid():
+    pyramid, boxes, gradient = test_pyramid.problem(2, count=12)
+    arrays = pyramid, np.tile(boxes[:4], (3, 1)), gradient
     assert_close(test_pyramid.run(TRITON, *arrays), test_pyramid.expected(*arrays, sampling_ratio=2))
 
 

@@ -15,29 +15,46 @@ from regionops.ops.regions.cuda.arrays import (
     load_box,
     round_half_away,
 )
+from regionops.ops.regions.cuda.crowds import merge_parts
 from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
 from regionops.ops.regions.cuda.tiles import (
-    BLOCK_BOXES,
-    QUEUE,
     Bands,
     TileIndex,
     Tiles,
     Tiling,
-    box_span,
+    Work,
     count_bins,
     index_axis,
     index_image,
-    own_tile,
+    owner_work,
+    places_of,
     queue_bins,
     take_bins,
+    voter_work,
 )
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
-from regionops.runtime.spec import next_power_of_two
 
 _SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
-_STEPS = tl.constexpr(4)  # loaded together, since one step's loads would leave the memory idle
+
+# By the most channels that they serve, and the last serves all more. Every bin is compared with every cell of its tile,
+# so tiles are small unless most of them are empty. With little to do a tile takes one warp, which waits for no other:
+# on an H200, both passes of three channels take 23 µs rather than 32, and of one box on a large map 23 rather than 32.
+_DENSE_TILINGS = {
+    1: Tiling(4, 8, 1, 32, 1, 3072, boxes=128, queue=32),
+    4: Tiling(4, 4, 4, 8, 1, 3072, boxes=256, queue=32, steps=4),
+    8: Tiling(4, 4, 8, 8, 1, 3072, boxes=256, queue=32, steps=4),
+    16: Tiling(4, 4, 16, 4, 1, 3072, boxes=256, queue=32, steps=4, registers=80),
+    32: Tiling(4, 4, 32, 8, 4, 3072, steps=4, registers=80),
+}
+_SPARSE_TILINGS = {
+    1: Tiling(8, 16, 1, 8, 1, 3072, boxes=64, queue=32),
+    4: Tiling(4, 8, 4, 8, 1, 3072, boxes=64, queue=32, steps=4),
+    16: Tiling(4, 8, 16, 4, 1, 3072, boxes=64, queue=32, steps=4),
+    32: Tiling(2, 8, 32, 1, 1, 3072, boxes=64, queue=32, steps=4),
+}
+_WIDE_FLOAT64_TILING = Tiling(2, 4, 32, 2, 1, 3072, boxes=64, queue=32, steps=4)
 
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
@@ -59,23 +76,19 @@ def map_gradient(
     options: PoolOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, winners: Buffer, result: Buffer
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    images, channels, height, width = maps.shape
+    images, _, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
-    tiling = _tiling(channels, recipe.either(2 * count * bin_rows * bin_columns < images * height * width))
+    tiling = _tiling(maps, recipe.either(2 * count * bin_rows * bin_columns < images * height * width))
     tiles = Tiles(recipe, tiling, [maps], gradient)
     arguments = tiles.bands, tiles.index, as_boxes(boxes, options.spatial_scale), images, height, width
     recipe.launch(fill_bands, images + 2 * count, *arguments, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
     tiles.launch(reward_winners, as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(tiles.sums[0]))
 
 
-def _tiling(channels: int, is_sparse: bool) -> Tiling:
-    """Every bin is compared with every cell of its tile, so tiles are small, unless most of them are empty.
-
-    On an H100, larger ones take 30 boxes on a photograph from 148 µs to 51, and a crowded map from 78 to 135.
-    """
-    lanes = min(max(next_power_of_two(channels), 4 if is_sparse else 1), 32)
-    height, width, loaded = (4, 4, 256) if not is_sparse else (4, 8, 128) if lanes > 4 else (8, 16, 32)
-    return Tiling(height, width, channels=lanes, bins=min(loaded // lanes, 32), warps=4, enough=3072)
+def _tiling(maps: Buffer, is_sparse: bool) -> Tiling:
+    tilings = _SPARSE_TILINGS if is_sparse else _DENSE_TILINGS
+    most = min((most for most in tilings if most >= maps.shape[1]), default=32)
+    return _WIDE_FLOAT64_TILING if (most, maps.dtype, is_sparse) == (32, "float64", False) else tilings[most]
 
 
 @jit
@@ -156,50 +169,75 @@ def fill_bands(
 
 @jit
 def reward_winners(
+    tiling: Tiling,
     index: TileIndex,
     gradient: Maps,
     winners: Maps,
     maps: Maps,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
-    TILE_HEIGHT: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
-    BLOCK_BINS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
-    copy, tile_row, tile_column, channel = own_tile(
-        tl.program_id(0), maps.images, index.tile_rows, index.tile_columns, BLOCK_CHANNELS
-    )
-    cells: tl.constexpr = TILE_HEIGHT * TILE_WIDTH
-    row = tile_row * TILE_HEIGHT + tl.arange(0, cells) // TILE_WIDTH
-    column = tile_column * TILE_WIDTH + tl.arange(0, cells) % TILE_WIDTH
+    if tl.program_id(0) < index.owners:
+        tile, is_crowded = owner_work(index, 0, tl.program_id(0), index.tile_rows, index.tile_columns)
+        if not is_crowded:
+            _store(tiling, tile, maps, _sum_bins(tiling, index, tile, gradient, winners, maps, BIN_ROWS, BIN_COLUMNS))
+    else:
+        share, part = voter_work(index)
+        if part.count:
+            sums = _sum_bins(tiling, index, share, gradient, winners, maps, BIN_ROWS, BIN_COLUMNS)
+            is_last, total = merge_parts(index.crowds, part, sums)
+            if is_last:
+                _store(tiling, share, maps, total)
+
+
+@jit
+def _sum_bins(
+    tiling: Tiling,
+    index: TileIndex,
+    work: Work,
+    gradient: Maps,
+    winners: Maps,
+    maps: Maps,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """`(cells, channels)`."""
+    cells: tl.constexpr = tiling.height * tiling.width
+    row = work.row * tiling.height + tl.arange(0, cells) // tiling.width
+    column = work.column * tiling.width + tl.arange(0, cells) % tiling.width
     cell = (row * maps.width + column)[None, :, None]
+    channel = work.block * tiling.channels + tl.arange(0, tiling.channels)
 
     # Each place in a block of bins keeps sums of its own, so that threads exchange nothing until the end.
     dtype: tl.constexpr = tl.float64 if maps.data.dtype.element_ty == tl.float64 else tl.float32
-    totals = tl.zeros((BLOCK_BINS, cells, BLOCK_CHANNELS), dtype)
-    image, span_start, span_stop = box_span(index, maps.images, 0, copy)
+    totals = tl.zeros((tiling.bins, cells, tiling.channels), dtype)
     found = 0
-    for first_box in range(span_start, span_stop, BLOCK_BOXES):
-        running_count, count = count_bins(index, image, tile_row, tile_column, first_box, span_stop)
+    for first_box in range(work.start, work.stop, tiling.boxes):
+        running_count, count = count_bins(tiling, index, work, first_box)
         found |= count
-        for done in range(0, count, QUEUE):
-            queue = queue_bins(index, tile_row, tile_column, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
-            for start in range(0, tl.minimum(count - done, QUEUE), _STEPS * BLOCK_BINS):
+        for done in range(0, count, tiling.queue):
+            queue = queue_bins(tiling, index, work, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
+            for start in range(0, tl.minimum(count - done, tiling.queue), tiling.steps * tiling.bins):
                 loaded: tl.tuple = ()
-                for step in tl.static_range(_STEPS):
-                    taken = take_bins(queue, start + step * BLOCK_BINS, BLOCK_BINS, BIN_ROWS, BIN_COLUMNS)
+                for step in tl.static_range(tiling.steps):
+                    taken = take_bins(queue, start + step * tiling.bins, tiling.bins, BIN_ROWS, BIN_COLUMNS)
                     loaded += (_load_bins(winners, gradient, taken, channel),)
-                for step in tl.static_range(_STEPS):
+                for step in tl.static_range(tiling.steps):
                     winner, upstream = loaded[step]
                     totals = tl.where(winner == cell, totals + upstream.to(dtype), totals)
 
-    total = tl.zeros((cells, BLOCK_CHANNELS), dtype)
+    total = tl.zeros((cells, tiling.channels), dtype)
     if found:
         total = tl.sum(totals, 0)
-    mask = ((row < maps.height) & (column < maps.width))[:, None] & (channel < maps.channels)[None, :]
-    tl.store(element(maps, copy, channel[None, :], row[:, None], column[:, None]), total, mask)
+    return total
+
+
+@jit
+def _store(tiling: Tiling, work: Work, maps: Maps, total: tl.tensor) -> None:
+    row, column, channel = places_of(tiling, work, tiling.channels)
+    mask = (row < maps.height) & (column < maps.width) & (channel < maps.channels)
+    tl.store(element(maps, work.copy, channel, row, column), total, mask)
 
 
 @jit

@@ -48,12 +48,12 @@ SHARES = {
 # more would repeat its search: on an H200, two channels of 10,000 boxes take 100 µs rather than 167.
 TILINGS = {
     1: Tiling(32, 32, 1, 32, 32, True, 1, enough=2048),
-    4: Tiling(16, 32, 2, 32, 32, True, 1, enough=8192),
+    4: Tiling(16, 16, 2, 32, 32, True, 1, enough=8192),
     32: Tiling(4, 64, 32, 32, 32, True, 4),
     64: Tiling(4, 16, 64, 32, 32, False, 4),
     128: Tiling(4, 16, 128, 32, 32, False, 4),
 }
-FLOAT64_TILING = Tiling(4, 8, 16, 16, 32, False, 4)
+FLOAT64_TILING = Tiling(8, 16, 4, 16, 32, True, 1, enough=8192)
 
 SHORTEST_SLICE = 1024  # items
 

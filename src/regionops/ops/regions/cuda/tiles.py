@@ -4,7 +4,7 @@ One program owns a tile and adds up its bins in a fixed order: by box, then by r
 atomics and no zeroing, and gives the same bits every time. The bins are numbered through all boxes, so that a
 block of them is full however few each box has.
 
-A small map has too few tiles to fill the GPU, and all boxes may lie on one of them. Its boxes are cut into slices.
+A small map has too few tiles to fill the GPU, so its boxes are cut into slices. Crowded tiles are shared out further.
 """
 
 import math
@@ -14,18 +14,15 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import Boxes
+from regionops.ops.regions.cuda.crowds import Crowds, cast_vote, is_crowded, is_voter, load_vote, own_part
 from regionops.runtime.cuda.language import jit
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ceil_divide
 
-# Boxes that a program looks through at a time.
-_BOX_BITS = tl.constexpr(9)
-BLOCK_BOXES = tl.constexpr(1 << _BOX_BITS.value)
-# Bins that one search finds.
-QUEUE = tl.constexpr(128)
+_BLOCK_BOXES = tl.constexpr(512)
 _BLOCK_LINES = tl.constexpr(32)
-_SHORTEST_SLICE = 512  # bins. Even on one tile they take an H200 only 30 µs
+_SHORTEST_SLICE = 512  # bins for each warp and step. Shorter ones cost an H200 more in adding up than they save
 
 
 class Bands(NamedTuple):
@@ -60,6 +57,10 @@ class TileIndex(NamedTuple):
     tile_width: Any
     slices: Any
     """Of each image's span."""
+    batch: Any
+    owners: Any
+    """Programs that own a tile. The voters' come after them, where idle ones delay nobody."""
+    crowds: Crowds
 
 
 class Tiling(NamedTuple):
@@ -73,6 +74,32 @@ class Tiling(NamedTuple):
     warps: int
     enough: int
     """Programs. With half as many or fewer, the boxes are cut into slices."""
+    boxes: int = 512
+    """Looked through at a time. At most 512."""
+    queue: int = 128
+    """Bins that one search finds. A multiple of `steps * bins`."""
+    steps: int = 1
+    """Loaded together, since one step's loads may leave the memory idle."""
+    registers: int = 0
+    """The most that a thread may have, or 0 to leave that to the compiler."""
+
+
+class Work(NamedTuple):
+    """One program's."""
+
+    level: Any
+    copy: Any
+    """Of an image, in that level's `Tiles.sums`."""
+    image: Any
+    """Numbered through all levels."""
+    row: Any
+    column: Any
+    """Of tiles, like `row`."""
+    block: Any
+    """Of channels."""
+    start: Any
+    stop: Any
+    """The box after the last."""
 
 
 class Tiles:
@@ -83,33 +110,34 @@ class Tiles:
         batch, (count, channels, bin_rows, bin_columns) = pyramid[0].shape[0], pooled.shape
         sides = tiling.height, tiling.width
         grids = [[*map(ceil_divide, maps.shape[2:], sides)] for maps in pyramid]
-        programs = batch * sum(map(math.prod, grids)) * ceil_divide(channels, tiling.channels)
-        most = count * bin_rows * bin_columns // (batch * _SHORTEST_SLICE)
+        tiles = batch * sum(map(math.prod, grids))
+        programs = tiles * ceil_divide(channels, tiling.channels)
+        most = count * bin_rows * bin_columns // (batch * _SHORTEST_SLICE * tiling.warps * tiling.steps)
         slices = max(min(tiling.enough // programs, most), 1)
         self.sums = [allocate_sums(recipe, maps, slices) for maps in pyramid] if recipe.either(slices > 1) else pyramid
         """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
         slices = self.sums[0].shape[0] // batch
-        self._programs = slices * programs
+        crowds = Crowds.allocate(recipe, pooled, slices * tiles, math.prod(sides), tiling.channels)
+        self._programs = slices * programs + crowds.voters * crowds.blocks
         self.bands = Bands.allocate(recipe, pooled)
+        shares = slices, batch, slices * programs, crowds
         lines = [*map(max, zip(*grids, strict=True))]
         spans, ranges = recipe.allocate((batch, 2), "int32"), recipe.allocate((sum(lines), count), "int32")
-        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, slices])
+        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, *shares])
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
-        """Run `kernel(index, *arguments)` on the tiles of all levels, once the index is filled."""
+        """Run `kernel(tiling, index, *arguments)` on the tiles of all levels, once the index is filled."""
         tiling, (_, _, bin_rows, bin_columns) = self._tiling, self._pooled.shape
         self._recipe.launch(
             kernel,
             self._programs,
+            as_constants(tiling._replace(enough=0)),
             self.index,
             *arguments,
             warps=tiling.warps,
+            registers=tiling.registers,
             BIN_ROWS=bin_rows,
             BIN_COLUMNS=bin_columns,
-            TILE_HEIGHT=tiling.height,
-            TILE_WIDTH=tiling.width,
-            BLOCK_BINS=tiling.bins,
-            BLOCK_CHANNELS=tiling.channels,
         )
         if self.sums is not self._pyramid:
             for sums, maps in zip(self.sums, self._pyramid, strict=True):
@@ -120,8 +148,8 @@ class Tiles:
 def index_image(index: TileIndex, boxes: Boxes, image: tl.tensor) -> None:
     """Fill in an image's span."""
     first, stop = index.box_count, 0
-    for start in range(0, index.box_count, BLOCK_BOXES):
-        box = start + tl.arange(0, BLOCK_BOXES)
+    for start in range(0, index.box_count, _BLOCK_BOXES):
+        box = start + tl.arange(0, _BLOCK_BOXES)
         mine = tl.load(boxes.data + box * boxes.box_stride, box < index.box_count, -1) == image
         first = tl.minimum(first, tl.min(tl.where(mine, box, first)))
         stop = tl.maximum(stop, tl.max(tl.where(mine, box + 1, 0)))
@@ -133,10 +161,11 @@ def index_image(index: TileIndex, boxes: Boxes, image: tl.tensor) -> None:
 def index_axis(
     index: TileIndex, bands: Bands, box: tl.tensor, is_rows: tl.tensor, entries: tl.tensor, bins: tl.tensor
 ) -> None:
-    """Fill in a box's ranges along one axis, from the bands that this program has stored from `entries` on."""
+    """Fill in a box's ranges and vote along one axis, from the bands that this program has stored from `entries` on."""
     tl.debug_barrier()
     lines = tl.where(is_rows, index.tile_rows, index.tile_columns)
     size = tl.where(is_rows, index.tile_height, index.tile_width)
+    lowest, highest = 2**31 - 1, 0
     for first_line in range(0, lines, _BLOCK_LINES):
         line = first_line + tl.arange(0, _BLOCK_LINES)
         first, stop = tl.zeros_like(line) + bins, tl.zeros_like(line)
@@ -144,69 +173,96 @@ def index_axis(
             first_cell, stop_cell = tl.load(bands.first + entries + bin), tl.load(bands.stop + entries + bin)
             touches = tl.maximum(first_cell, line * size) < tl.minimum(stop_cell, (line + 1) * size)
             first, stop = tl.where(touches, tl.minimum(first, bin), first), tl.where(touches, bin + 1, stop)
+            lowest = tl.where(first_cell < stop_cell, tl.minimum(lowest, first_cell), lowest)
+            highest = tl.where(first_cell < stop_cell, tl.maximum(highest, stop_cell - 1), highest)
         places = index.ranges + (tl.where(is_rows, 0, index.tile_rows) + line).to(tl.int64) * index.box_count + box
         tl.store(places, first + (tl.maximum(stop - first, 0) << 16), line < lines)
+    if is_voter(index.crowds, box):
+        image = tl.load(bands.images + box, is_rows, 0)
+        cast_vote(index.crowds, box, is_rows, image, tl.minimum(lowest, highest) // size, highest // size)
 
 
 @jit
-def own_tile(
-    program: tl.tensor, images: tl.tensor, tile_rows: tl.tensor, tile_columns: tl.tensor, BLOCK_CHANNELS: tl.constexpr
-) -> tl.tensor:
-    """A program's copy of an image, row and column of tiles, and channels. Those change slowest, for L2's sake."""
-    line = program // tile_columns
-    plane = line // tile_rows
-    channel = plane // images * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    return plane % images, line % tile_rows, program % tile_columns, channel
+def owner_work(index: TileIndex, level: tl.tensor, owner: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """For an owner's number within a level of `rows` by `columns` tiles: its work, and whether voters do that.
+
+    Channels change slowest, for L2's sake.
+    """
+    line, copies = owner // columns, index.slices * index.batch
+    row, column, copy, block = line % rows, owner % columns, line // rows % copies, line // rows // copies
+    image = level * index.batch + copy % index.batch
+    first, stop, length = _span(index, copy % index.batch)
+    start = first + copy // index.batch * length
+    stop = tl.minimum(start + length, stop)
+    work = Work(level, copy, image, row, column, block, start, stop)
+    return work, is_crowded(index.crowds, (image, row, column), start, stop)
 
 
 @jit
-def box_span(index: TileIndex, copies: tl.tensor, level: tl.tensor, copy: tl.tensor) -> tl.tensor:
-    """For one copy of an image: the image's number among all levels, and the range of boxes in that copy's slice."""
-    batch = copies // index.slices
-    stop = tl.load(index.spans + 2 * (copy % batch) + 1)
-    start = tl.minimum(tl.load(index.spans + 2 * (copy % batch)), stop)
-    length = tl.cdiv(stop - start, index.slices)
-    start += copy // batch * length
-    return level * batch + copy % batch, start, tl.minimum(start + length, stop)
+def voter_work(index: TileIndex) -> tl.tensor:
+    """This program's work, and its part in a crowd. A crowd lies within one slice."""
+    crowds, program = index.crowds, tl.program_id(0) - index.owners
+    voter, block = program // crowds.blocks, program % crowds.blocks
+    image, row, column = load_vote(crowds, voter)
+    first, stop, length = _span(index, tl.maximum(image, 0) % index.batch)
+    slice = (voter * crowds.step - first) // tl.maximum(length, 1)
+    start, stop = first + slice * length, tl.minimum(first + (slice + 1) * length, stop)
+    part, start, stop = own_part(crowds, (image, row, column), start, stop, voter * crowds.step, block)
+    copy = slice * index.batch + image % index.batch
+    return Work(image // index.batch, copy, image, row, column, block, start, stop), part
 
 
 @jit
-def count_bins(
-    index: TileIndex,
-    image: tl.tensor,
-    tile_row: tl.tensor,
-    tile_column: tl.tensor,
-    first_box: tl.tensor,
-    stop: tl.tensor,
-) -> tl.tensor:
+def _span(index: TileIndex, image: tl.tensor) -> tl.tensor:
+    """An image's first box, the one after its last, and how many a slice has."""
+    stop = tl.load(index.spans + 2 * image + 1)
+    first = tl.minimum(tl.load(index.spans + 2 * image), stop)
+    return first, stop, tl.cdiv(stop - first, index.slices)
+
+
+@jit
+def places_of(tiling: Tiling, work: Work, LANES: tl.constexpr) -> tl.tensor:
+    """The rows, columns and channels of a tile's `(cells, lanes)`, for storing them.
+
+    Ranges from 0 would be merged with those of the loads, and then take up registers all through the loops.
+    """
+    cells: tl.constexpr = tiling.height * tiling.width
+    cell, lane = tl.arange(cells, 2 * cells)[:, None] - cells, tl.arange(LANES, 2 * LANES)[None, :] - LANES
+    row, column = work.row * tiling.height + cell // tiling.width, work.column * tiling.width + cell % tiling.width
+    return row, column, work.block * LANES + lane
+
+
+@jit
+def count_bins(tiling: Tiling, index: TileIndex, work: Work, first_box: tl.tensor) -> tl.tensor:
     """For a block of boxes, the running count of their bins that touch a tile, and the total."""
-    box = first_box + tl.arange(0, BLOCK_BOXES)
-    exists = box < stop
-    rows, columns = _ranges(index, tile_row, tile_column, box, exists)
-    counts = tl.where(tl.load(index.images + box, exists, -1) == image, (rows >> 16) * (columns >> 16), 0)
+    box = first_box + tl.arange(0, tiling.boxes)
+    exists = box < work.stop
+    rows, columns = _ranges(index, work, box, exists)
+    counts = tl.where(tl.load(index.images + box, exists, -1) == work.image, (rows >> 16) * (columns >> 16), 0)
     return tl.cumsum(counts), tl.sum(counts)
 
 
 @jit
 def queue_bins(
+    tiling: Tiling,
     index: TileIndex,
-    tile_row: tl.tensor,
-    tile_column: tl.tensor,
+    work: Work,
     first_box: tl.tensor,
     running_count: tl.tensor,
     first_number: tl.tensor,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The next `QUEUE` bins that touch the tile, by binary search in the running count, and -1 after the last."""
-    number = first_number + tl.arange(0, QUEUE)
+    """The next bins that touch the tile, by binary search in the running count, and -1 after the last."""
+    number = first_number + tl.arange(0, tiling.queue)
     slot, skipped = tl.zeros_like(number), tl.zeros_like(number)
-    for level in tl.static_range(1, _BOX_BITS + 1):
-        probe = tl.gather(running_count, slot + ((BLOCK_BOXES >> level) - 1), 0)
-        slot = tl.where(probe <= number, slot + (BLOCK_BOXES >> level), slot)
-        skipped = tl.where(probe <= number, probe, skipped)
+    for level in tl.static_range(1, 10):
+        if tiling.boxes >> level > 0:
+            probe = tl.gather(running_count, slot + ((tiling.boxes >> level) - 1), 0)
+            slot = tl.where(probe <= number, slot + (tiling.boxes >> level), slot)
+            skipped = tl.where(probe <= number, probe, skipped)
     exists = number < tl.gather(running_count, slot, 0)
-    rows, columns = _ranges(index, tile_row, tile_column, first_box + slot, exists)
+    rows, columns = _ranges(index, work, first_box + slot, exists)
     width = tl.maximum(columns >> 16, 1)
     row, column = ((rows & 0xFFFF) + (number - skipped) // width, (columns & 0xFFFF) + (number - skipped) % width)
     return tl.where(exists, ((first_box + slot) * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
@@ -217,14 +273,12 @@ def take_bins(
     queue: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """For some places in the queue: whether there is a bin, and its box, row and column."""
-    bin = tl.gather(queue, start + tl.arange(0, COUNT), 0)
+    bin = queue if queue.shape[0] == COUNT else tl.gather(queue, start + tl.arange(0, COUNT), 0)
     return bin >= 0, bin // (BIN_ROWS * BIN_COLUMNS), bin // BIN_COLUMNS % BIN_ROWS, bin % BIN_COLUMNS
 
 
 @jit
-def _ranges(
-    index: TileIndex, tile_row: tl.tensor, tile_column: tl.tensor, box: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    rows = index.ranges + tile_row.to(tl.int64) * index.box_count
-    columns = index.ranges + (index.tile_rows + tile_column).to(tl.int64) * index.box_count
+def _ranges(index: TileIndex, work: Work, box: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    rows = index.ranges + work.row.to(tl.int64) * index.box_count
+    columns = index.ranges + (index.tile_rows + work.column).to(tl.int64) * index.box_count
     return tl.load(rows + box, mask, 0), tl.load(columns + box, mask, 0)
