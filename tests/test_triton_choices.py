@@ -1,5 +1,7 @@
 """Recipes choose their kernels by the size of a call. Here small calls take the ways that are meant for other sizes."""
 
+import itertools
+
 import convolution_cases
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from position_cases import DEFORM, FIXED, Case
 
 import regionops
 from regionops.frameworks.torch import execution
-from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.recipe import Recipe
 
 
@@ -210,6 +212,35 @@ def test_a_deep_convolution_has_the_same_kernels_at_every_size(outputs, monkeypa
         output = regionops.deform_conv2d(*arrays, padding=1)
         output.backward(torch.empty_like(output))
     assert variants[0] == variants[1] == variants[2]
+
+
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize("counts", [(2, 500), (500, 2)], ids=str)
+def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, counts, monkeypatch):
+    """Two widths may share their kernels for one count, but not for another."""
+
+    def build(launch, capability):
+        built.add(variant := compiler._variant(launch, capability))
+        return variant
+
+    def prepare(kernel, options, backend, tensors, like):
+        recipe = execution.record(kernel, options, tensors, like)
+        launcher.prepare(recipe, 90)
+        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
+
+    def built_after(channels, count):
+        maps = torch.empty(1, channels, 64, 64, device="meta", requires_grad=True)
+        output = pooling(maps, torch.empty(count, 5, device="meta"), 7)
+        output.backward(torch.empty_like(output))
+        return len(built)
+
+    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setattr(execution, "execute", prepare)
+    for first, second in itertools.permutations([1, 3, 5, 8, 9, 16, 24, 64], 2):
+        built = set()
+        monkeypatch.setattr(launcher, "_prepared", set())
+        built_after(first, counts[0])
+        assert built_after(second, counts[0]) == built_after(second, counts[1]), (first, second)
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.finfo(np.float32).max])

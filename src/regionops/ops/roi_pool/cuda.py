@@ -76,9 +76,9 @@ def map_gradient(
     options: PoolOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, winners: Buffer, result: Buffer
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    images, _, height, width = maps.shape
+    images, channels, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
-    tiling = _tiling(maps, recipe.either(2 * count * bin_rows * bin_columns < images * height * width))
+    tiling = _tiling(maps, recipe.either(2 * count * bin_rows * bin_columns < images * height * width, channels))
     tiles = Tiles(recipe, tiling, [maps], gradient)
     arguments = tiles.bands, tiles.index, as_boxes(boxes, options.spatial_scale), images, height, width
     recipe.launch(fill_bands, images + 2 * count, *arguments, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
@@ -183,12 +183,12 @@ def reward_winners(
         if not is_crowded:
             _store(tiling, tile, maps, _sum_bins(tiling, index, tile, gradient, winners, maps, BIN_ROWS, BIN_COLUMNS))
     else:
-        share, part = voter_work(index)
+        work, part = voter_work(index)
         if part.count:
-            sums = _sum_bins(tiling, index, share, gradient, winners, maps, BIN_ROWS, BIN_COLUMNS)
+            sums = _sum_bins(tiling, index, work, gradient, winners, maps, BIN_ROWS, BIN_COLUMNS)
             is_last, total = merge_parts(index.crowds, part, sums)
             if is_last:
-                _store(tiling, share, maps, total)
+                _store(tiling, work, maps, total)
 
 
 @jit
