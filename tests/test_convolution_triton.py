@@ -122,7 +122,7 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     shared_bytes, *names = printed.split()
     assert int(shared_bytes) <= {80: 99, 90: 227}[capability] * 1024  # 8.6 and 8.9 run the same code, and have 99 KB
     assert names == [
-        *("add_far_samples", "add_parts", *["add_slices"][: channels > 8], "clear_counts", "convolve_samples"),
+        *("add_far_samples", "add_parts", "add_slices", "clear_counts", "convolve_samples"),
         *("copy_maps", "pack_filters", "search_windows", "sort_scattered", "spread_samples", "sum_outputs"),
         *("weigh_corners", "weigh_samples", "widen_windows"),
     ]

@@ -99,8 +99,8 @@ class Run(Protocol):
 class Operator:
     """A kernel whose first result has gradients.
 
-    `keep` and `backward` only pass arrays on, and none that a backward kernel made to another. An adapter may give
-    them stand-ins, to learn once what goes where.
+    `keep` and `backward` only pass arrays on, so an adapter may give them stand-ins, to learn once what goes where.
+    No backward kernel's result may go to another kernel. None of the kernels has a `row_step`.
     """
 
     forward: Kernel

@@ -63,12 +63,12 @@ class _Routine:
             self.kept = operator.keep(self.wanted, places[: len(tensors)], places[len(tensors) :])
 
     def plan_backward(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Sequence[int | None]]:
-        """Each kernel's plan with its places among the gradient and what was kept, and the gradients' among results."""
+        """Each kernel's plan and its arrays' places, and the gradients' places. Results come after the tensors."""
         operator, options, _ = self.call
         steps: list[tuple[execution.Plan, Sequence[int]]] = []
 
         def run(kernel: Kernel, options: Options, *places: int, like: Specs = ()) -> Sequence[int]:
-            first = sum(plan.result_count for plan, _ in steps)
+            first = len(tensors) + sum(plan.result_count for plan, _ in steps)
             plan = execution.Plan(kernel, options, [tensors[place] for place in places], like)
             steps.append((plan, places))
             return range(first, first + plan.result_count)
@@ -102,10 +102,10 @@ class _Replay(torch.autograd.Function):
         steps, picks = execution.plans.get(key) or execution.remember(
             execution.plans, key, routine.plan_backward(tensors)
         )
-        results = []
+        arrays = [*tensors]
         for plan, places in steps:
-            results += plan.run([*map(addresses.__getitem__, places)])
-        return None, *[None if pick is None else results[pick] for pick in picks]
+            arrays += plan.run([*map(addresses.__getitem__, places)])
+        return None, *[None if pick is None else arrays[pick] for pick in picks]
 
 
 _record_operation = autograd.recorder(_Replay)

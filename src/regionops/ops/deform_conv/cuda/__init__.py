@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from regionops.ops.checks import ABSENT
-from regionops.ops.deform_conv.cuda.batches import Staging, image_runs
+from regionops.ops.deform_conv.cuda.batches import Staging, runs_of
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.convolving import Convolution
 from regionops.ops.deform_conv.cuda.filters import pack
@@ -29,7 +29,7 @@ def forward(
     input, offset, mask, output = _channels_first(options.layout, input, offset, mask, output)
     grouping = Grouping.of(input, offset, weight)
     filters = pack(recipe, grouping, weight, outputs_last=False)
-    run, firsts = image_runs(input.shape[0], Staging.bytes_per_image(input, grouping.span))
+    run, firsts = runs_of(input.shape[0], Staging.bytes_per_image(input, grouping.span))
     inputs, convolution = Staging(recipe, input, grouping.span, run), Convolution(recipe, grouping, output, run)
     for first in firsts:
         maps = inputs.load(first)
@@ -60,7 +60,7 @@ def backward(
     staged_bytes = Staging.bytes_per_image(gradient, grouping.group_outputs)
     staged_bytes += reads_input * Staging.bytes_per_image(input, grouping.span)
     spread_bytes = options.to_input * InputGradient.bytes_per_plane(grouping, input, offset, stores)
-    run, firsts = image_runs(input.shape[0], staged_bytes + grouping.offset_groups * spread_bytes)
+    run, firsts = runs_of(input.shape[0], staged_bytes + grouping.offset_groups * spread_bytes)
     # Each run adds to the sums of weight and bias once more, so these go by runs only for the sake of the copies.
     summed_run = run if staged_bytes else max(input.shape[0], 1)
 

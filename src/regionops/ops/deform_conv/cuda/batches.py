@@ -12,11 +12,11 @@ SCRATCH_BYTES = 96 << 20
 _SHORTEST_STAGED = 8  # channels. Fewer do not fill a sector of 32 bytes, and are read as they lie
 
 
-def image_runs(images: int, bytes_per_image: int) -> tuple[int, range]:
-    """How many images a run has, and the first of each. Runs are as even as can be, and have at least one image."""
-    most = max(SCRATCH_BYTES // bytes_per_image if bytes_per_image else images, 1)
-    run = ceil_divide(images, ceil_divide(images, most)) if images else 1
-    return run, range(0, images, run)
+def runs_of(count: int, bytes_each: int) -> tuple[int, range]:
+    """Of images or offset groups: how many a run has, and the first of each. Runs are even, and never empty."""
+    most = max(SCRATCH_BYTES // bytes_each if bytes_each else count, 1)
+    run = ceil_divide(count, ceil_divide(count, most)) if count else 1
+    return run, range(0, count, run)
 
 
 def run_as_maps(buffer: Buffer) -> Maps:

@@ -16,7 +16,7 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 PROCESSORS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
-SMALLEST_PRODUCT = 16  # of the sides that `tl.dot` takes
+SMALLEST_PRODUCT = 16  # of the sides that fill a tensor core's instruction
 _WIDEST_MERGE = 32
 # Positions are numbered down strips of this many columns, so that a block's samples share their cells.
 _STRIP = tl.constexpr(8)

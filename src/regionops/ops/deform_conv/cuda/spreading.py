@@ -44,7 +44,7 @@ def _blocks(grouping: Grouping, item_size: int, stores: bool) -> Blocks:
 
 
 def is_stored(recipe: Recipe, grouping: Grouping, gradient: Buffer, is_computed_anyway: bool) -> bool:
-    """Whether the samples' own gradients are.
+    """Whether the samples' own gradients are stored.
 
     On an H200, 256 channels are spread in 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
     """
@@ -71,7 +71,7 @@ class InputGradient:
         self._recipe, self._grouping = recipe, grouping
         self._blocks = blocks = _blocks(grouping, ITEM_SIZES[result.dtype], stores).fit(grouping)
         all_groups = range(grouping.offset_groups)
-        count, firsts = batches.image_runs(len(all_groups), self.bytes_per_plane(grouping, result, offset, stores))
+        count, firsts = batches.runs_of(len(all_groups), self.bytes_per_plane(grouping, result, offset, stores))
         self.group_runs = [all_groups[first : first + count] for first in firsts]
         shape = run * count * grouping.taps, grouping.offset_channels, *offset.shape[2:]
         self.stored = recipe.allocate(shape, result.dtype, channels_last=True) if stores else None
@@ -156,11 +156,11 @@ def spread_samples(
             row, column = unpack_entry(lists, entry)
             y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
             queue, count = (entry, y - top, x - left, factor), tl.minimum(stop - first, _QUEUE)
-            lanes = plane_tap, own_channel, has_channel
+            source = plane_tap, own_channel, has_channel
             if is_narrow:
-                total = _spread_by_axes(_load_stored(gradient, lists, lanes, queue), queue, total)
+                total = _spread_by_axes(_load_stored(gradient, lists, source, queue), queue, total)
             elif STORED:
-                total = _spread_by_cells(blocks, gradient, lists, lanes, queue, count, total)
+                total = _spread_by_cells(blocks, gradient, lists, source, queue, count, total)
             else:
                 task = image, group, channel, has_channel, tap
                 total = _spread_then_multiply(blocks, grouping, gradient, lists, filters, task, queue, count, total)
@@ -209,11 +209,11 @@ def _spread_then_multiply(
 
 @jit
 def _spread_by_cells(
-    blocks: Blocks, stored: Maps, lists: Lists, lanes: tl.tuple, queue: tl.tensor, count: tl.tensor, total: tl.tensor
+    blocks: Blocks, stored: Maps, lists: Lists, source: tl.tuple, queue: tl.tensor, count: tl.tensor, total: tl.tensor
 ) -> tl.tensor:
     for done in range(0, count, blocks.positions):
         some = _take(blocks, queue, done)
-        own = _load_stored(stored, lists, lanes, some)
+        own = _load_stored(stored, lists, source, some)
         total = multiply_add(_cell_weights(some).to(own.dtype), own, total, THIRDS=True)
     return total
 
@@ -232,9 +232,9 @@ def _spread_by_axes(own: tl.tensor, some: tl.tensor, total: tl.tensor) -> tl.ten
 
 
 @jit
-def _load_stored(stored: Maps, lists: Lists, lanes: tl.tuple, some: tl.tensor) -> tl.tensor:
+def _load_stored(stored: Maps, lists: Lists, source: tl.tuple, some: tl.tensor) -> tl.tensor:
     """`(samples, lanes)`."""
-    plane_tap, channel, has_channel = lanes
+    plane_tap, channel, has_channel = source
     entry = some[0][:, None]
     row, column = unpack_entry(lists, entry)
     return tl.load(element(stored, plane_tap, channel, row, column), (entry >= 0) & has_channel, 0)

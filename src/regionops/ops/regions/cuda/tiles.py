@@ -1,8 +1,8 @@
 """Finding the bins that touch a tile of the map, so that a gradient can be gathered instead of scattered.
 
 One program owns a tile and adds up its bins in a fixed order: by box, then by row, then by column. That needs no
-atomics and no zeroing, and gives the same bits every time. The bins are numbered through all boxes, so that a
-block of them is full however few each box has.
+float atomics and no zeroed maps, and gives the same bits every time. The bins are numbered through all boxes, so that
+a block of them is full however few each box has.
 
 A small map has too few tiles to fill the GPU, so its boxes are cut into slices. Crowded tiles are shared out further.
 """
@@ -120,10 +120,10 @@ class Tiles:
         crowds = Crowds.allocate(recipe, pooled, slices * tiles, math.prod(sides), tiling.channels)
         self._programs = slices * programs + crowds.voters * crowds.blocks
         self.bands = Bands.allocate(recipe, pooled)
-        shares = slices, batch, slices * programs, crowds
+        division = slices, batch, slices * programs, crowds
         lines = [*map(max, zip(*grids, strict=True))]
         spans, ranges = recipe.allocate((batch, 2), "int32"), recipe.allocate((sum(lines), count), "int32")
-        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, *shares])
+        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, *division])
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
         """Run `kernel(tiling, index, *arguments)` on the tiles of all levels, once the index is filled."""

@@ -69,13 +69,13 @@ def spread_bins(
             whole = _sum_bins(tiling, index, tile, weights, gradient, tiling.channels, BIN_ROWS, BIN_COLUMNS)
             _store(tiling, tile, maps, coarser, whole)
     else:
-        share, part = voter_work(index)
+        work, part = voter_work(index)
         lanes: tl.constexpr = tiling.channels if tiling.channels < WIDEST_PART else WIDEST_PART
         if part.count:
-            sums = _sum_bins(tiling, index, share, weights, gradient, lanes, BIN_ROWS, BIN_COLUMNS)
+            sums = _sum_bins(tiling, index, work, weights, gradient, lanes, BIN_ROWS, BIN_COLUMNS)
             is_last, total = merge_parts(index.crowds, part, sums)
             if is_last:
-                _store(tiling, share, maps, coarser, total)
+                _store(tiling, work, maps, coarser, total)
 
 
 @jit
