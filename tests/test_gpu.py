@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cases import MAXIMUM, POOLINGS, assert_close, problem
-from engines import NUMBA, TRITON, name_of, to_torch
+from engines import TRITON, name_of, to_torch
 
 import regionops
 from regionops.frameworks.torch import execution
@@ -63,7 +63,7 @@ def test_piles_of_boxes_repeat_their_bits(pooling, map_shape):
     boxes[100:300], boxes[400:] = (0, 15, 3, 16.5, 4.5), (1, 0, 0, 0, 0)
     gradient /= 100
     first, *others = (TRITON(pooling, maps, boxes, 7, gradient=gradient)[1] for _ in range(10))
-    assert_close([first], [NUMBA(pooling, maps.astype("f8"), boxes, 7, gradient=gradient.astype("f8"))[1]])
+    assert_close([first], [pooling.expected(maps, boxes, gradient, 1.0)[1]])
     assert all(first.tobytes() == other.tobytes() for other in others)
 
 
