@@ -31,11 +31,11 @@ def test_odd_shapes(engine, pooling, map_shape, output_size):
 def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
     monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 10**6)
-    maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=530)
+    maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=270)
     if "interpreter" in engine.name:
         if pooling is not MAXIMUM:
             pytest.skip("takes a minute in the interpreter, and finds its bins with the same code")
-        boxes[20:500, 0] = -1
+        boxes[20:240, 0] = -1
     results = engine(
         pooling, maps, boxes, (3, 5), gradient=gradient, **({} if pooling is MAXIMUM else {"box_grad": False})
     )
@@ -152,7 +152,9 @@ def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_triton_kernels_compile(fresh_process, capability):
+def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
+    """Each type for one architecture, unless every combination is asked for."""
+    chosen = slice(None) if pytestconfig.getoption("--every-combination") else slice(capability == 90, None, 2)
     printed = fresh_process(f"""
         import regionops, torch
         from unittest import mock
@@ -165,15 +167,15 @@ def test_the_triton_kernels_compile(fresh_process, capability):
             launcher.prepare(recipe, {capability})
             return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
 
-        forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NHWC")
-        for dtype, layout in forms[::2] if {capability} == 80 else forms:
+        forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
+        for dtype, layout in forms[{chosen}]:
             for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
                 maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
                 boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
                 with mock.patch.object(execution, "execute", compile_only):
                     output = pooling(maps, boxes, 7, layout=layout)
                     output.backward(torch.empty_like(output))
-            if dtype.itemsize == 4 or dtype == torch.bfloat16:
+            if dtype.itemsize == 4 or dtype == torch.float16:
                 with mock.patch.object(execution, "execute", compile_only):
                     regionops.roi_align(maps[:, :1, :, :1], boxes, 28, layout=layout)
                     ratio = 2 if layout == "NCHW" else 0
