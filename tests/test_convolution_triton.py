@@ -101,17 +101,12 @@ def test_the_sort_within_a_program(length):
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
         import torch, regionops
+        from recording import recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
         binaries = compiler._binaries.values()
-
-        def compile_only(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like)
-            launcher.prepare(recipe, {capability})
-            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
-
-        execution.execute = compile_only
+        execution.execute = recording(lambda recipe: launcher.prepare(recipe, {capability}))
         maps = [(2, depth, 200, 200) for depth in ({channels}, 18, 9)]
         shapes = *maps[:2], ({channels}, {channels}, 3, 3), ({channels},), maps[2]
         *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
@@ -132,18 +127,17 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
     """With Triton 3.6, that gives wrong sums on Hopper now and then."""
     printed = fresh_process("""
         import re, torch, regionops
+        from recording import recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler
 
-        def inspect(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like)
+        def inspect(recipe):
             for launch in recipe.launches:
                 code = compiler.compile_with_triton(launch, 90).asm["ttgir"]
                 if re.search("warp_group_dot .*dot_op", code):
                     print(launch.kernel.__name__, max(map(int, re.findall("pendings = ([0-9]+)", code))))
-            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
-        execution.execute = inspect
+        execution.execute = recording(inspect)
         for outputs in 128, 256:
             shapes = (8, 128, 64, 64), (8, 18, 64, 64), (outputs, 128, 3, 3)
             input, offset, weight = (torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes)

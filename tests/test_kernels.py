@@ -159,14 +159,11 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
         import regionops, torch
         from unittest import mock
         from cases import OTHER_ALIGNS, POOLINGS
+        from recording import recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
-        def compile_only(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like)
-            launcher.prepare(recipe, {capability})
-            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
-
+        compile_only = recording(lambda recipe: launcher.prepare(recipe, {capability}))
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
         for dtype, layout in forms[{chosen}]:
             for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):

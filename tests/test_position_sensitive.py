@@ -232,15 +232,15 @@ def test_the_kernels_compile(fresh_process):
         import torch
         from unittest import mock
         from position_cases import ADAPTIVE, POOL, WIDE
+        from recording import recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler
 
         names = set()
 
-        def compile_only(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like)
+        @recording
+        def compile_only(recipe):
             names.update(compiler.build(launch, capability).name for launch in recipe.launches)
-            return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
 
         for capability, case, dtype in (
             (80, POOL, torch.float64), (80, WIDE, torch.bfloat16),

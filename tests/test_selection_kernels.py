@@ -5,6 +5,7 @@ import pytest
 import selection_reference as reference
 import torch
 from engines import NUMBA, TRITON, name_of
+from recording import recording, variants_of
 from selection_cases import awkward, chain, clustered, disjoint, propose, rpn_outputs, run, select, spoilt
 
 import regionops
@@ -295,15 +296,8 @@ def test_one_plan_serves_many_counts_and_no_unequal_ones(monkeypatch):
 
 def test_new_sizes_need_no_new_triton_kernel(monkeypatch):
     from regionops.frameworks.torch import execution
-    from regionops.runtime.cuda import compiler
 
-    def record(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like)
-        for each in recipe, *recipe.alternatives():
-            variants[-1].update(compiler._variant(launch, 90) for launch in each.launches)
-        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: kernel.result_count]]
-
-    monkeypatch.setattr(execution, "execute", record)
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: variants[-1].update(variants_of(recipe))))
     variants = []
     for images, side in (1, (2, 2)), (2, (25, 31)), (5, (200, 304)), (3, (1, 1)):
         variants.append(set())

@@ -11,6 +11,7 @@ from cases import MAXIMUM, POOLINGS, assert_close, problem
 from convolution_cases import Layer
 from engines import TRITON, name_of
 from position_cases import DEFORM, FIXED, Case
+from recording import recording, variants_of
 
 import regionops
 from regionops.frameworks.torch import execution
@@ -197,13 +198,7 @@ def test_taps_in_shares(channels, shares, monkeypatch):
 
 @pytest.mark.parametrize("outputs", [27, 256])
 def test_a_deep_convolution_has_the_same_kernels_at_every_size(outputs, monkeypatch):
-    def record(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like)
-        for each in recipe, *recipe.alternatives():
-            variants[-1].update(compiler._variant(launch, 90) for launch in each.launches)
-        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
-
-    monkeypatch.setattr(execution, "execute", record)
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: variants[-1].update(variants_of(recipe))))
     variants = []
     for images, *sides in (2, 24, 38), (2, 25, 37), (7, 201, 303):
         variants.append(set())
@@ -223,11 +218,6 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         built.add(variant := compiler._variant(launch, capability))
         return variant
 
-    def prepare(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like)
-        launcher.prepare(recipe, 90)
-        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
-
     def built_after(channels, count):
         maps = torch.empty(1, channels, 64, 64, device="meta", requires_grad=True)
         output = pooling(maps, torch.empty(count, 5, device="meta"), 7)
@@ -235,7 +225,7 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         return len(built)
 
     monkeypatch.setattr(compiler, "build", build)
-    monkeypatch.setattr(execution, "execute", prepare)
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: launcher.prepare(recipe, 90)))
     for first, second in itertools.permutations([1, 3, 5, 8, 9, 16, 24, 64], 2):
         built = set()
         monkeypatch.setattr(launcher, "_prepared", set())

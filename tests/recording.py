@@ -1,0 +1,20 @@
+"""Calls on meta tensors that record their GPU recipes, and launch nothing."""
+
+from regionops.frameworks.torch import execution
+from regionops.runtime.cuda import compiler
+
+
+def recording(look_at):
+    """What takes the place of `execution.execute`, and passes each recipe to `look_at`."""
+
+    def execute(kernel, options, backend, tensors, like):
+        recipe = execution.record(kernel, options, tensors, like)
+        look_at(recipe)
+        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
+
+    return execute
+
+
+def variants_of(recipe):
+    """The kernels that it would have compiled, with those of its alternatives."""
+    return {compiler._variant(launch, 90) for each in (recipe, *recipe.alternatives()) for launch in each.launches}
