@@ -24,3 +24,16 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 @jit
 def clip(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, lowest), highest)
+
+
+@jit
+def find_ranks(running_count: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """Among slots that hold some things each: the slot with the thing of each rank, and its rank within that slot."""
+    slots: tl.constexpr = running_count.shape[0]
+    slot, skipped = tl.zeros_like(rank), tl.zeros_like(rank)
+    for level in tl.static_range(1, 16):
+        if slots >> level > 0:
+            probe = tl.gather(running_count, slot + ((slots >> level) - 1), 0)
+            slot = tl.where(probe <= rank, slot + (slots >> level), slot)
+            skipped = tl.where(probe <= rank, probe, skipped)
+    return slot, rank - skipped

@@ -16,7 +16,7 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 PROCESSORS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
-SMALLEST_PRODUCT = 16  # of the sides that fill a tensor core's instruction
+_SMALLEST_PRODUCT = 16  # of the sides that fill a tensor core's instruction
 _WIDEST_MERGE = 32
 # Positions are numbered down strips of this many columns, so that a block's samples share their cells.
 _STRIP = tl.constexpr(8)
@@ -85,8 +85,8 @@ class Blocks(NamedTuple):
     def fit(self, grouping: Grouping) -> "Blocks":
         """These blocks, cut down for few channels. Where spans are short, several taps fill a product's side."""
         lanes = min(self.lanes, next_power_of_two(grouping.span))
-        taps = ceil_divide(SMALLEST_PRODUCT, lanes)
-        outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), SMALLEST_PRODUCT)
+        taps = ceil_divide(_SMALLEST_PRODUCT, lanes)
+        outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), _SMALLEST_PRODUCT)
         return self._replace(
             lanes=lanes,
             folds=max(self.folds * lanes // self.lanes, 1) if taps == 1 else 1,

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from regionops.ops.ps_pool.cuda.items import Axis, Items, place_items, position_of
 from regionops.ops.ps_pool.options import Rule
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
@@ -123,13 +123,8 @@ def count_bits(word: tl.tensor) -> tl.tensor:
 @jit
 def find_bits(words: tl.tensor, running_count: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """Where the set bits of these ranks are among the words, by binary search for the word and then for the bit."""
-    slot, skipped = tl.zeros_like(rank), tl.zeros_like(rank)
-    for level in tl.static_range(1, 11):
-        if words.shape[0] >> level > 0:
-            probe = tl.gather(running_count, slot + ((words.shape[0] >> level) - 1), 0)
-            slot = tl.where(probe <= rank, slot + (words.shape[0] >> level), slot)
-            skipped = tl.where(probe <= rank, probe, skipped)
-    word, place, rank = tl.gather(words, slot, 0), slot * WORD, rank - skipped
+    slot, rank = find_ranks(running_count, rank)
+    word, place = tl.gather(words, slot, 0), slot * WORD
     for level in tl.static_range(1, 6):
         lower = count_bits(word & ((1 << (32 >> level)) - 1))
         width = tl.where(lower <= rank, 32 >> level, 0)

@@ -53,7 +53,7 @@ def is_channels_last(buffer: Buffer) -> bool:
     return buffer.strides[1] == 1 and buffer.strides[3] != 1
 
 
-def is_ready_to_gather(buffer: Buffer) -> bool:
+def _is_ready_to_gather(buffer: Buffer) -> bool:
     """Whether a channels-last copy would be read no faster."""
     return is_channels_last(buffer) or buffer.shape[1] < _WIDEST_VECTOR
 
@@ -101,12 +101,12 @@ def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer, lau
     `launch_cost` comes on top, as a number of elements that could be copied in that time.
     """
     count, channels, bin_rows, bin_columns = pooled.shape
-    cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not is_ready_to_gather(maps))
+    cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not _is_ready_to_gather(maps))
     worth = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
     pays = channels * (count * bin_rows * bin_columns * worth - cells) > launch_cost
-    if all(map(is_ready_to_gather, pyramid)) or not recipe.either(pays, channels):
+    if all(map(_is_ready_to_gather, pyramid)) or not recipe.either(pays, channels):
         return list(pyramid)
-    return [maps if is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
+    return [maps if _is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
 
 
 def _channels_last_copy(recipe: Recipe, maps: Buffer) -> Buffer:

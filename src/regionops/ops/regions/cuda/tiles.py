@@ -15,7 +15,7 @@ import triton.language as tl
 
 from regionops.ops.regions.cuda.arrays import Boxes
 from regionops.ops.regions.cuda.crowds import Crowds, cast_vote, is_crowded, is_voter, load_vote, own_part
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.cuda.slices import add_up, allocate_sums
 from regionops.runtime.spec import ceil_divide
@@ -75,7 +75,7 @@ class Tiling(NamedTuple):
     enough: int
     """Programs. With half as many or fewer, the boxes are cut into slices."""
     boxes: int = 512
-    """Looked through at a time. At most 512."""
+    """Looked through at a time."""
     queue: int = 128
     """Bins that one search finds. A multiple of `steps * bins`."""
     steps: int = 1
@@ -131,7 +131,7 @@ class Tiles:
         self._recipe.launch(
             kernel,
             self._programs,
-            as_constants(tiling._replace(enough=0)),
+            as_constants(tiling),
             self.index,
             *arguments,
             warps=tiling.warps,
@@ -253,18 +253,13 @@ def queue_bins(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The next bins that touch the tile, by binary search in the running count, and -1 after the last."""
+    """The next bins that touch the tile, and -1 after the last."""
     number = first_number + tl.arange(0, tiling.queue)
-    slot, skipped = tl.zeros_like(number), tl.zeros_like(number)
-    for level in tl.static_range(1, 10):
-        if tiling.boxes >> level > 0:
-            probe = tl.gather(running_count, slot + ((tiling.boxes >> level) - 1), 0)
-            slot = tl.where(probe <= number, slot + (tiling.boxes >> level), slot)
-            skipped = tl.where(probe <= number, probe, skipped)
+    slot, rank = find_ranks(running_count, number)
     exists = number < tl.gather(running_count, slot, 0)
     rows, columns = _ranges(index, work, first_box + slot, exists)
     width = tl.maximum(columns >> 16, 1)
-    row, column = ((rows & 0xFFFF) + (number - skipped) // width, (columns & 0xFFFF) + (number - skipped) % width)
+    row, column = (rows & 0xFFFF) + rank // width, (columns & 0xFFFF) + rank % width
     return tl.where(exists, ((first_box + slot) * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
 
 
