@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES
+from regionops.runtime.cuda import language
 from regionops.runtime.cuda.recipe import Buffer, Constant, RowCount, Scalar, rebuilt
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
@@ -35,6 +36,7 @@ def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpret
 
 
 interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
+language._await_if_supported = lambda: None  # here each kernel ends before the next starts
 
 NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 

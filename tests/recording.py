@@ -15,6 +15,13 @@ def recording(look_at):
     return execute
 
 
+def compiled_names():
+    """Of the kernels that this process has compiled. All must be able to start early, where the GPU can do that."""
+    for (*_, capability, _), binary in compiler._binaries.items():
+        assert binary.awaits == (capability >= 90), binary.name
+    return sorted({binary.name for binary in compiler._binaries.values()})
+
+
 def variants_of(recipe):
     """The kernels that it would have compiled, with those of its alternatives."""
     return {compiler._variant(launch, 90) for each in (recipe, *recipe.alternatives()) for launch in each.launches}

@@ -101,7 +101,7 @@ def test_the_sort_within_a_program(length):
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
         import torch, regionops
-        from recording import recording
+        from recording import compiled_names, recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
@@ -112,7 +112,7 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
         *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
         output = regionops.deform_conv2d(*arrays, padding=1, mask=mask)
         output.backward(torch.empty_like(output))
-        print(max(binary.shared_bytes for binary in binaries), *sorted({{binary.name for binary in binaries}}))
+        print(max(binary.shared_bytes for binary in binaries), *compiled_names())
     """)
     shared_bytes, *names = printed.split()
     assert int(shared_bytes) <= {80: 99, 90: 227}[capability] * 1024  # 8.6 and 8.9 run the same code, and have 99 KB

@@ -159,9 +159,9 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
         import regionops, torch
         from unittest import mock
         from cases import OTHER_ALIGNS, POOLINGS
-        from recording import recording
+        from recording import compiled_names, recording
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler, launcher
+        from regionops.runtime.cuda import launcher
 
         compile_only = recording(lambda recipe: launcher.prepare(recipe, {capability}))
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
@@ -178,7 +178,7 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
                     ratio = 2 if layout == "NCHW" else 0
                     output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
                     output.backward(torch.empty_like(output))
-        print(*sorted({{binary.name for binary in compiler._binaries.values()}}))
+        print(*compiled_names())
     """)
     assert printed.split() == [
         *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),

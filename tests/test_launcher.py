@@ -1,6 +1,7 @@
 """What the launcher hands to the CUDA driver, seen by a driver that only takes notes."""
 
 import ctypes
+import struct
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
 
 KERNEL = SimpleNamespace(__module__=__name__, __name__="noted", arg_names=["pair", "factors", "size", "BLOCK"])
-DEVICE = SimpleNamespace(capability=90, context=ctypes.c_void_p(), load=lambda binary: "function")
+DEVICE = SimpleNamespace(capability=90, starts_early=True, context=ctypes.c_void_p(), load=lambda binary: "function")
+CONFIGURATION = "7IPPI"  # `CUlaunchConfig`, as cuda.h lays it out
 
 
 class Pair(NamedTuple):
@@ -35,7 +37,7 @@ def compiled(monkeypatch, tmp_path):
     monkeypatch.setattr(
         compiler,
         "_binary",
-        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.warps, 48),
+        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.warps, 48, True),
     )
     return launches
 
@@ -52,19 +54,44 @@ def plan(size, block=8):
 
 def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch):
     calls = []
-    driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernel=lambda *arguments: calls.append(arguments))
+    driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernelEx=lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     kept = plan(7)  # it owns the scalars
     kept.launch(99, [1024, 4096])
-    ((*shape, stream, places, _),) = calls
-    assert shape == ["function", 5, 1, 1, 64, 1, 1, 48] and stream.value == 99
+    ((configuration, function, places, _),) = calls
+    *shape, stream, attribute, attribute_count = struct.unpack_from(CONFIGURATION, configuration._obj)
+    assert (function, shape, stream, attribute_count) == ("function", [5, 1, 1, 64, 1, 1, 48], 99, 1)
+    assert struct.unpack("i4xi", ctypes.string_at(attribute, 12)) == (6, 1)  # programmatic stream serialization, on
     kinds = *[ctypes.c_uint64] * 2, ctypes.c_float, ctypes.c_int64, ctypes.c_int32, *[ctypes.c_uint64] * 2
     table = (ctypes.c_void_p * len(kinds)).from_address(places.value)
     values = [kind.from_address(place).value for kind, place in zip(kinds, table, strict=True)]
     assert values == [1024 + 32, 4096, 0.5, 2**40, 7, 0, 0]
 
 
-def test_a_device_has_the_capability_and_context_of_its_own_gpu(monkeypatch):
+@pytest.mark.parametrize(("awaits", "starts_early"), [(False, True), (True, False)])
+def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, awaits, starts_early, monkeypatch):
+    monkeypatch.setattr(compiler, "_binary", lambda *_: compiler.Binary("noted", b"", 32, 0, awaits))
+    monkeypatch.setattr(DEVICE, "starts_early", starts_early)
+    plan(7).launch(99, [1024, 4096])
+    ((configuration, *_),) = gpu.launches
+    assert struct.unpack_from(CONFIGURATION, configuration._obj)[-1] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "awaits"),
+    [
+        ("ld.param.b64 %rd1, [maps]; griddepcontrol.wait; ld.global.b32 %r1, [%rd1];", True),
+        ("ld.global.b32 %r1, [%rd1]; griddepcontrol.wait;", False),
+        ("@%p1 bra $L__BB0_2; griddepcontrol.wait;", False),
+        ("ret;", False),
+    ],
+)
+def test_only_a_wait_that_comes_first_counts(body, awaits):
+    assert compiler._awaits(f".entry kernel(.param .u64 .ptr .global maps) {{ {body} }}") == awaits
+
+
+@pytest.mark.parametrize(("version", "starts_early"), [(12020, False), (12030, True)])
+def test_a_device_has_the_capability_and_context_of_its_own_gpu(version, starts_early, monkeypatch):
     def answer(place, value):
         place._obj.value = value
 
@@ -72,6 +99,7 @@ def test_a_device_has_the_capability_and_context_of_its_own_gpu(monkeypatch):
     attributes = {10: {major: 8, minor: 6}, 11: {major: 9, minor: 0}}
     driver = SimpleNamespace(
         cuInit=lambda _: 0,
+        cuDriverGetVersion=lambda place: answer(place, version),
         cuDeviceGetCount=lambda place: answer(place, 2),
         cuDeviceGet=lambda place, ordinal: answer(place, 10 + ordinal),
         cuDeviceGetAttribute=lambda place, attribute, handle: answer(place, attributes[handle.value][attribute]),
@@ -80,13 +108,16 @@ def test_a_device_has_the_capability_and_context_of_its_own_gpu(monkeypatch):
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     assert launcher.capabilities() == [86, 90]
     assert [(each.capability, each.context.value) for each in map(launcher.Device, (0, 1))] == [(86, 1000), (90, 1100)]
+    assert launcher.Device(1).starts_early == starts_early
 
 
 @pytest.fixture
 def gpu(compiled, monkeypatch):
     """Makes PyTorch's calls go to a driver that notes their launches."""
     launches = []
-    driver = SimpleNamespace(cuCtxGetCurrent=lambda _: 0, cuLaunchKernel=lambda *arguments: launches.append(arguments))
+    driver = SimpleNamespace(
+        cuCtxGetCurrent=lambda _: 0, cuLaunchKernelEx=lambda *arguments: launches.append(arguments)
+    )
     device = Mock(return_value=DEVICE)
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     monkeypatch.setattr(launcher, "device", device)

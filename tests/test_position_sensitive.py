@@ -232,15 +232,11 @@ def test_the_kernels_compile(fresh_process):
         import torch
         from unittest import mock
         from position_cases import ADAPTIVE, POOL, WIDE
-        from recording import recording
+        from recording import compiled_names, recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler
 
-        names = set()
-
-        @recording
-        def compile_only(recipe):
-            names.update(compiler.build(launch, capability).name for launch in recipe.launches)
+        compile_only = recording(lambda recipe: [compiler.build(launch, capability) for launch in recipe.launches])
 
         for capability, case, dtype in (
             (80, POOL, torch.float64), (80, WIDE, torch.bfloat16),
@@ -251,6 +247,6 @@ def test_the_kernels_compile(fresh_process):
             with mock.patch.object(execution, "execute", compile_only):
                 output = case(maps, torch.empty(900, 5, device="meta"), *offset, layout="NHWC")
                 output.backward(torch.empty_like(output))
-        print(*sorted(names))
+        print(*compiled_names())
     """)
     assert printed == "add_parts add_slices average_items mark_items spread_items weigh_item_slopes"

@@ -309,15 +309,14 @@ def test_the_selection_kernels_compile(fresh_process):
     printed = fresh_process("""
         import torch, regionops.torch
         from unittest import mock
+        from recording import compiled_names
         from regionops.compat.mxnet import MultiProposal
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
-        names = set()
-
         def compile_only(kernel, options, backend, tensors, like):
             recipe = execution.record(kernel, options, tensors, like)
-            names.update(binary.name for binary in launcher.prepare(recipe, capability))
+            launcher.prepare(recipe, capability)
             for launch in recipe.launches:
                 # A word's state must come from one load in each of the two loops that wait.
                 if launch.kernel.__name__ == "settle_chunk":
@@ -330,7 +329,7 @@ def test_the_selection_kernels_compile(fresh_process):
                 regionops.proposal([maps[:, :2]] * 2, [maps] * 2, [torch.zeros(20, 20, 2, 4)] * 2, (9, 9))
                 regionops.soft_nms(maps[0, 0, :, :4], maps[0, 0, 0], method="gaussian")
             MultiProposal(maps[:, :4], maps, torch.zeros(1, 3), scales=[1, 2], ratios=[1])
-        print(*sorted(names))
+        print(*compiled_names())
     """)
     assert printed.split() == [
         *("decode_all", "decode_best", "emit_proposals", "fill_queue", "find_rivals", "merge_runs"),

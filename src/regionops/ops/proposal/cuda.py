@@ -21,7 +21,7 @@ from regionops.ops.proposal.kernels import (
     selected,
 )
 from regionops.runtime.cuda.exponential import exp
-from regionops.runtime.cuda.language import divide, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -151,6 +151,7 @@ def decode_best(
     BLOCK: tl.constexpr,
 ) -> None:
     """Make a level's `length` best into the candidates from `first` on. `anchors` has its corners for images."""
+    await_earlier_kernels()
     image, places = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists = places < length
     y, x, anchor = locate(scores, tl.load(order + image * length + places, exists, 0))
@@ -190,6 +191,7 @@ def decode_all(
     BLOCK: tl.constexpr,
 ) -> None:
     """MXNet demotes small boxes before it selects, so all are decoded. `anchors` are the corners for cell (0, 0)."""
+    await_earlier_kernels()
     image, places = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists = places < candidates.length
     y, x, anchor = locate(scores, places)
@@ -231,6 +233,7 @@ def emit_proposals(
     BLOCK: tl.constexpr,
 ) -> None:
     """A short list is padded with zeros. MXNet's repeats itself, and has the image's index before each box."""
+    await_earlier_kernels()
     image, slots = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists, rows = slots < width, image * width + slots
     if AS_MXNET:

@@ -33,7 +33,7 @@ from regionops.ops.regions.cuda.tiles import (
     voter_work,
 )
 from regionops.ops.roi_pool.api import PoolOptions
-from regionops.runtime.cuda.language import clip, divide, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 _SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
@@ -112,6 +112,7 @@ def take_maxima(
     WITH_WINNERS: tl.constexpr,
 ) -> None:
     """All bins step through their cells together, in row-major order."""
+    await_earlier_kernels()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, boxes.total, bins)
     image, box_top, box_left, box_bottom, box_right = load_box(boxes, box, maps.images)
@@ -150,6 +151,7 @@ def fill_bands(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """The first programs have an image each, and the others one axis of one box."""
+    await_earlier_kernels()
     if tl.program_id(0) < images:
         index_image(index, boxes, tl.program_id(0))
         return
@@ -178,6 +180,7 @@ def reward_winners(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
+    await_earlier_kernels()
     if tl.program_id(0) < index.owners:
         tile, is_crowded = owner_work(index, 0, tl.program_id(0), index.tile_rows, index.tile_columns)
         if not is_crowded:
@@ -213,7 +216,7 @@ def _sum_bins(
     dtype: tl.constexpr = tl.float64 if maps.data.dtype.element_ty == tl.float64 else tl.float32
     totals = tl.zeros((tiling.bins, cells, tiling.channels), dtype)
     found = 0
-    for first_box in range(work.start, work.stop, tiling.boxes):
+    for first_box in range(work.start, work.stop, work.stride * tiling.boxes):
         running_count, count = count_bins(tiling, index, work, first_box)
         found |= count
         for done in range(0, count, tiling.queue):

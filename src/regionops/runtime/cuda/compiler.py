@@ -1,6 +1,7 @@
 """From a launch to a cubin. Triton's own launcher is not used: it needs a C compiler, and in some versions PyTorch."""
 
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared_bytes: int
+    awaits: bool
+    """Whether it waits for earlier kernels by itself, and so may start before they have finished."""
 
 
 _binaries: dict[object, Binary] = {}
@@ -80,16 +83,21 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
 def _binary(launch: Launch, compiled: Any) -> Binary:
     metadata = compiled.metadata
     passed = len(launch.parameters) + HIDDEN_POINTERS
-    declared = passed  # with TRITON_STORE_BINARY_ONLY there is no assembly to count them in
-    if "ptx" in compiled.asm:
-        declared = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    assembly = compiled.asm.get("ptx", "")  # there is none with TRITON_STORE_BINARY_ONLY
+    declared = assembly.partition(".entry")[2].partition(")")[0].count(".param") if assembly else passed
     if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise RuntimeError(
             f"regionops cannot launch what this version of Triton makes of {metadata.name}: it takes {declared} "
             f"parameters where {passed} were expected, or needs scratch memory. Install Triton 3.6 to 3.8, or set "
             "REGIONOPS_BACKEND=portable"
         )
-    return Binary(metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared)
+    return Binary(metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared, _awaits(assembly))
+
+
+def _awaits(assembly: str) -> bool:
+    """Whether the wait comes before any branch and any use of the GPU's memory."""
+    first = re.search(r"griddepcontrol\.wait|\bbra\b|\w\.global", assembly)
+    return first is not None and first[0] == "griddepcontrol.wait"
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -12,6 +13,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def jit(function: Function) -> Function:
     """`triton.jit`, keeping the function's type."""
     return cast(Function, triton.jit(function))
+
+
+@jit
+def await_earlier_kernels() -> None:
+    """Every kernel's first step. It can then be set up while the one before it in the stream is still finishing.
+
+    From Hopper on, that saves 1 to 2 µs a launch. Letting the next kernel in any earlier than the end saves less.
+    """
+    _await_if_supported()
+
+
+@tl.core.builtin  # type: ignore[untyped-decorator]
+def _await_if_supported(_semantic: Any = None) -> None:
+    if int(_semantic.builder.options.arch.removeprefix("sm")) >= 90:
+        gdc_wait(_semantic=_semantic)
 
 
 @jit
@@ -24,6 +40,13 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 @jit
 def clip(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, lowest), highest)
+
+
+@jit
+def count_bits(words: tl.tensor) -> tl.tensor:
+    pairs = words - (words >> 1 & 0x55555555)
+    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
+    return ((nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
 
 
 @jit

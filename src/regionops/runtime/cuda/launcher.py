@@ -7,7 +7,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_uint, c_void_p
 from typing import Any
 
 from regionops.runtime.cuda import compiler
@@ -18,6 +18,24 @@ from regionops.runtime.loading import undisturbed
 # From cuda.h.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+# A `CUlaunchAttribute`: its number, padding, and 64 bytes for its value.
+_START_EARLY = (c_int * 18)(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)
+_FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS = 12030
+
+
+class _Configuration(ctypes.Structure):
+    """A `CUlaunchConfig`."""
+
+    _fields_ = (
+        ("programs", c_uint * 3),
+        ("threads", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
 
 
 def obstacle(capability: int) -> str | None:
@@ -64,8 +82,10 @@ class Device:
     """A GPU's primary context, which all frameworks share, and the kernels loaded into it."""
 
     def __init__(self, ordinal: int) -> None:
-        handle = _handle(ordinal)
+        handle, version = _handle(ordinal), c_int()
         self.capability = _capability(handle)
+        _call("cuDriverGetVersion", byref(version))
+        self.starts_early = version.value >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
         self._functions: dict[compiler.Binary, c_void_p] = {}
@@ -106,28 +126,30 @@ class Plan:
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self._context = device.context
         self._lock = threading.Lock()
-        self._stream, self._current_context = c_void_p(), c_void_p()
+        self._current_context = c_void_p()
         self._context_place = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
         binaries = prepare(recipe, device.capability)
         for launch, binary, places in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
-            shape = launch.programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes
-            self._launches.append((device.load(binary), *shape, self._stream, places, None))
+            shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
+            attributes = ctypes.addressof(_START_EARLY), binary.awaits and device.starts_early
+            configuration = _Configuration(*shape, None, *attributes)
+            self._launches.append((configuration, (byref(configuration), device.load(binary), places, None)))
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         driver = _driver()
         with self._lock:
-            self._stream.value = stream
             self._parameters.point_at(addresses)
             driver.cuCtxGetCurrent(self._context_place)
             elsewhere = self._current_context.value != self._context.value
             if elsewhere:
                 _call("cuCtxPushCurrent_v2", self._context)
             try:
-                for arguments in self._launches:
-                    if status := driver.cuLaunchKernel(*arguments):
-                        raise _error("cuLaunchKernel", status)
+                for configuration, arguments in self._launches:
+                    configuration.stream = stream
+                    if status := driver.cuLaunchKernelEx(*arguments):
+                        raise _error("cuLaunchKernelEx", status)
             finally:
                 if elsewhere:
                     _call("cuCtxPopCurrent_v2", self._context_place)

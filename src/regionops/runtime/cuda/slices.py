@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import triton.language as tl
 
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import arithmetic_type, ceil_divide
 
@@ -31,6 +31,7 @@ def add_up(recipe: Recipe, sums: Buffer, result: Buffer) -> None:
 
 @jit
 def add_slices(sums: tl.tensor, slices: tl.tensor, size: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), sums.dtype.element_ty)
     for slice in tl.range(slices, loop_unroll_factor=4):

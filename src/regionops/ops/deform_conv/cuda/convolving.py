@@ -17,7 +17,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
 from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.products import awaited, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.cuda.slices import add_up, allocate_sums
@@ -77,6 +77,7 @@ def convolve_samples(
     WITH_BIAS: tl.constexpr,
 ) -> None:
     """One program has a block of positions, a block of one group's outputs and a share of the steps."""
+    await_earlier_kernels()
     groups: tl.constexpr = grouping.outputs // grouping.group_outputs
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.regions.cuda.arrays import Maps, as_maps
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.products import split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.spec import Spec, ceil_divide
@@ -49,6 +49,7 @@ def pack(recipe: Recipe, grouping: Grouping, weight: Buffer, *, outputs_last: bo
 
 @jit
 def pack_filters(grouping: Grouping, weight: Maps, filters: Filters, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     places, exists = weight_element(grouping, weight, filters, number)
     parts = split(tl.load(places, exists, 0))

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.sorting import sort_in_place
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
@@ -137,12 +137,14 @@ def unpack_entry(lists: Lists, entry: tl.tensor) -> tl.tensor:
 
 @jit
 def clear_counts(counts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(counts + number, 0, number < size)
 
 
 @jit
 def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
     _, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
     reaches = samples.offset.height - row, row + 1, samples.offset.width - column, column + 1
     for corner in tl.static_range(_TILES_TOUCHED):
@@ -193,6 +195,7 @@ def _tile_touched(
 @jit
 def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
     """One program makes one list. It searches twice, since it must count before it can take memory."""
+    await_earlier_kernels()
     tiles, own = lists.tile_rows * lists.tile_columns, tl.program_id(0)
     plane_tap, tile = own // tiles, own % tiles
     plane, tap = plane_tap // grouping.taps, plane_tap % grouping.taps
@@ -259,6 +262,7 @@ def _post_jobs(lists: Lists, tile: tl.tensor, count: tl.tensor) -> None:
 
 @jit
 def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
     if tl.load(lists.any_scattered) != 0:
         plane_tap, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
         for corner in tl.static_range(_TILES_TOUCHED):
@@ -270,6 +274,7 @@ def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: t
 
 @jit
 def sort_scattered(samples: Samples, lists: Lists, count: tl.tensor) -> None:
+    await_earlier_kernels()
     if tl.load(lists.any_scattered) != 0:
         for own in range(tl.program_id(0), count, tl.num_programs(0)):
             if tl.load(lists.far + own) >= 0:

@@ -19,7 +19,7 @@ from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
 from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import clip, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
 from regionops.runtime.cuda.products import multiply_add, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.cuda.slices import add_up, allocate_sums
@@ -121,6 +121,7 @@ def spread_samples(
 
     With `STORED`, `gradient` is that of the samples rather than the upstream one.
     """
+    await_earlier_kernels()
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     own_slice, share = tl.program_id(0) % slices, tl.program_id(0) // slices % shares
     own = tl.program_id(0) // slices // shares

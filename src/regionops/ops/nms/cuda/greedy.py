@@ -20,7 +20,6 @@ from regionops.ops.nms.cuda.queue import (
     WORD,
     Admission,
     Queue,
-    count_bits,
     kept_in,
     line_up,
     pack,
@@ -29,7 +28,7 @@ from regionops.ops.nms.cuda.queue import (
     unpack,
 )
 from regionops.ops.nms.kernels import NmsOptions, most_kept
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -104,6 +103,7 @@ def find_rivals(
     queue: Queue, progress: Progress, chunk: Chunk, splits: tl.tensor, threshold: tl.tensor, OFFSET: tl.constexpr
 ) -> None:
     """A program tests one word against one in every `splits` of the words that come before it."""
+    await_earlier_kernels()
     split, word = tl.program_id(0) % splits, tl.program_id(0) // splits % chunk.words
     image = (tl.program_id(0) // splits // chunk.words).to(tl.int64)
     count = tl.load(progress.counts + image).to(tl.int32)
@@ -206,6 +206,7 @@ def settle_chunk(
     It waits for earlier words only. Words are dealt by ticket, so their programs are running or done, in whatever
     order the GPU starts them.
     """
+    await_earlier_kernels()
     ticket = tl.atomic_add(chunk.notes, 1, sem="relaxed")
     image, word = (ticket // chunk.words).to(tl.int64), ticket % chunk.words
     count = tl.load(chunk.notes + 1 + image)

@@ -12,7 +12,7 @@ import triton.language as tl
 from regionops.ops.nms.cuda.arrays import Rows, as_rows, entries
 from regionops.ops.nms.cuda.overlap import area_of, load_box
 from regionops.ops.nms.kernels import NmsOptions
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -105,6 +105,7 @@ def fill_queue(
     WORDS: tl.constexpr,
 ) -> None:
     """A box that takes no part starts as settled and not kept."""
+    await_earlier_kernels()
     image, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     words, bits = block * WORDS + tl.arange(0, WORDS), tl.arange(0, WORD)[None, :]
     places = words[:, None] * WORD + bits
@@ -159,10 +160,3 @@ def pack(flags: tl.tensor) -> tl.tensor:
 @jit
 def unpack(word: tl.tensor) -> tl.tensor:
     return (word >> tl.arange(0, WORD) & 1) != 0
-
-
-@jit
-def count_bits(words: tl.tensor) -> tl.tensor:
-    pairs = (words & 0x55555555) + (words >> 1 & 0x55555555)
-    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
-    return ((nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101) >> 24

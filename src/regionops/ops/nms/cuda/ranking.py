@@ -12,7 +12,7 @@ import triton.language as tl
 
 from regionops.ops.nms.cuda.arrays import Grid, as_grid, load_entries, locate
 from regionops.ops.nms.kernels import BOX_STEP
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide
 
@@ -104,6 +104,7 @@ def rank_in_runs(
     scores: Grid, target: Runs, total: tl.tensor, blocks: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """A program places `BLOCK` scores by comparing them with all of their run."""
+    await_earlier_kernels()
     image, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
     run, lanes = first // RUN, tl.arange(0, BLOCK)
     own = first + lanes
@@ -129,6 +130,7 @@ def merge_runs(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program places `BLOCK` neighbours of one run. Their searches take much the same way, and so share loads."""
+    await_earlier_kernels()
     block, run = tl.program_id(0) % blocks, tl.program_id(0) // blocks % source.runs
     image = tl.program_id(0) // blocks // source.runs
     is_needed = block * BLOCK < _length(source, run, total)

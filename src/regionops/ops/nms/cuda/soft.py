@@ -9,7 +9,7 @@ from regionops.ops.nms.cuda.overlap import iou, load_box
 from regionops.ops.nms.cuda.ranking import key_of, key_type, last_key, score_of
 from regionops.ops.nms.kernels import SoftOptions, most_kept
 from regionops.runtime.cuda.exponential import exp
-from regionops.runtime.cuda.language import divide, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 
 _BLOCK = 1024
@@ -53,6 +53,7 @@ def pick_and_decay(
     BLOCK: tl.constexpr,
 ) -> None:
     """Scores are held as their keys. A box that is picked or dropped has the key `gone`."""
+    await_earlier_kernels()
     lanes = tl.arange(0, BLOCK)
     gone = last_key(tl.zeros((), keys.dtype.element_ty))
     bests, winners = tl.zeros((BLOCK,), gone.dtype) + gone, lanes

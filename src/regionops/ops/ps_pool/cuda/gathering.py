@@ -30,7 +30,7 @@ from regionops.ops.ps_pool.cuda.items import (
 from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering, is_channels_last
 from regionops.ops.regions.cuda.shares import mark_broken
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
@@ -117,6 +117,7 @@ def offset_gradient(
 def average_items(
     share: Share, rule: Rule, items: Items, item_count: tl.tensor, maps: Maps, position_stride: tl.tensor, pooled: Maps
 ) -> None:
+    await_earlier_kernels()
     _, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
     corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
@@ -137,6 +138,7 @@ def weigh_item_slopes(
     channel_blocks: tl.tensor,
 ) -> None:
     """One block of channels' share of the gradient for some items' shifts."""
+    await_earlier_kernels()
     item, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
     corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
@@ -161,6 +163,7 @@ def add_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program adds up the shares of some parts, over their bins and over the blocks of channels."""
+    await_earlier_kernels()
     dtype: tl.constexpr = shares.dtype.element_ty
     part, axis = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None, None], tl.arange(0, 2)[None, None, :]
     line = part // result.part_columns

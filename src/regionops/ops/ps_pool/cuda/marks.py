@@ -11,7 +11,7 @@ import triton.language as tl
 
 from regionops.ops.ps_pool.cuda.items import Axis, Items, place_items, position_of
 from regionops.ops.ps_pool.options import Rule
-from regionops.runtime.cuda.language import find_ranks, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, find_ranks, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
@@ -50,6 +50,7 @@ def mark(recipe: Recipe, rule: Rule, items: Items, planes: int, tile_height: int
 @jit
 def mark_items(marks: Marks, rule: Rule, items: Items, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr) -> None:
     """One program places 32 items of one plane, and writes their word in all lines."""
+    await_earlier_kernels()
     plane, word, bit = tl.program_id(0) // marks.words, tl.program_id(0) % marks.words, tl.arange(0, WORD)
     box, row, column = identify(rule, plane, word * WORD + bit)
     position, class_ = plane % (rule.group_rows * rule.group_columns), plane // (rule.group_rows * rule.group_columns)
@@ -111,13 +112,6 @@ def load_axis(
     samples, share = tl.load(fields + 2 * WORD, mask, 0), tl.load(fields + 3 * WORD, mask, 0)
     unknown = tl.zeros_like(number)
     return Axis(start, size, samples, share, length, unknown, unknown, unknown)
-
-
-@jit
-def count_bits(word: tl.tensor) -> tl.tensor:
-    pairs = word - (word >> 1 & 0x55555555)
-    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
-    return ((nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
 
 
 @jit

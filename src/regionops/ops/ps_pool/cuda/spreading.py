@@ -9,10 +9,10 @@ import triton.language as tl
 from regionops.ops.ps_pool.cuda import blocks
 from regionops.ops.ps_pool.cuda.blocks import Tiling
 from regionops.ops.ps_pool.cuda.items import Axis, Items, as_items, count_classes, count_steps, split_positions, weigh
-from regionops.ops.ps_pool.cuda.marks import WORD, Marks, count_bits, find_bits, identify, load_axis, load_marks, mark
+from regionops.ops.ps_pool.cuda.marks import WORD, Marks, find_bits, identify, load_axis, load_marks, mark
 from regionops.ops.ps_pool.options import PositionSensitive, Rule
 from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, jit
 from regionops.runtime.cuda.products import multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.slices import add_up, allocate_sums
@@ -65,6 +65,7 @@ def spread_items(
     position_stride: tl.tensor,
 ) -> None:
     """One program sums one slice of one plane's items, for some channels and one tile or a whole row of them."""
+    await_earlier_kernels()
     rest, first_column = _divide(tl.program_id(0), marks.tile_columns // run)
     rest, tile_row = _divide(rest, marks.tile_rows)
     rest, copy = _divide(rest, sums.images)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.regions import arguments
-from regionops.runtime.cuda.language import clip, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
@@ -124,6 +124,7 @@ def launch_copy(recipe: Recipe, source: Maps, target: Maps) -> None:
 @jit
 def copy_maps(source: Maps, target: Maps, BLOCK: tl.constexpr) -> None:
     """One program copies a run of cells for a block of channels."""
+    await_earlier_kernels()
     channel_blocks = tl.cdiv(source.channels, BLOCK)
     cell_blocks = (source.height * source.width - 1) // BLOCK + 1  # `tl.cdiv` would overflow near the limit
     program = tl.program_id(0)

@@ -1,8 +1,9 @@
 """Sharing out the tiles on which boxes pile up. One program would add up such a tile while the GPU stood idle.
 
 Every few boxes there is a *voter*, which names one tile that it touches and has a program of its own. A tile with
-enough votes is a *crowd*: its owner stands down, and each voter takes the boxes from its own to the next voter's.
-The last to finish adds up their parts in order. The votes depend on the boxes alone, so the bits repeat.
+enough votes is a *crowd*: its owner stands down, and the boxes are dealt out to its voters like cards, which is fair
+wherever the pile lies among them. The last to finish adds up their parts in order. The votes depend on the boxes
+alone, so the bits repeat.
 """
 
 from typing import Any, NamedTuple
@@ -65,13 +66,17 @@ def is_voter(crowds: Crowds, box: tl.tensor) -> tl.tensor:
 
 @jit
 def cast_vote(
-    crowds: Crowds, box: tl.tensor, is_rows: tl.tensor, image: tl.tensor, first_line: tl.tensor, last_line: tl.tensor
+    crowds: Crowds, box: tl.tensor, is_rows: tl.tensor, image: tl.tensor, cells: tl.tuple, size: tl.tensor
 ) -> None:
-    """Along one axis, for one of the box's lines of tiles. The rows' side adds the image, and clears the arrivals."""
+    """Along one axis, for the line of tiles that has one of the box's cells, so that votes go where the work is.
+
+    The rows' side adds the image, and clears the arrivals.
+    """
+    first_cell, last_cell = cells
     voter = box // crowds.step
     turns = voter * tl.where(is_rows, 0.7548777, 0.5698403) + 0.5  # the R2 sequence, which covers a square evenly
-    line = first_line + ((turns - tl.floor(turns)) * (last_line - first_line + 1)).to(tl.int32)
-    tl.store(crowds.votes + tl.where(is_rows, 1, 2) * _MOST_VOTERS + voter, line)
+    cell = first_cell + ((turns - tl.floor(turns)) * (last_cell - first_cell + 1)).to(tl.int32)
+    tl.store(crowds.votes + tl.where(is_rows, 1, 2) * _MOST_VOTERS + voter, tl.minimum(cell, last_cell) // size)
     if is_rows:
         tl.store(crowds.votes + voter, image)
         for first in range(0, crowds.blocks, 32):
@@ -103,15 +108,13 @@ def is_crowded(crowds: Crowds, tile: tl.tuple, start: tl.tensor, stop: tl.tensor
 @jit
 def own_part(
     crowds: Crowds, tile: tl.tuple, start: tl.tensor, stop: tl.tensor, own_box: tl.tensor, block: tl.tensor
-) -> tl.tensor:
-    """A voter's part, and which of a range of boxes that has."""
+) -> Part:
+    """A voter's part of a range of boxes."""
     boxes, agrees, is_earlier = _poll(crowds, tile, tl.arange(0, _MOST_VOTERS))
     in_crowd = agrees & (start <= boxes) & (boxes < stop)
     count, rank = tl.sum(in_crowd.to(tl.int32)), tl.sum((in_crowd & (boxes < own_box)).to(tl.int32))
     first_place = tl.sum((is_earlier | agrees & (boxes < start)).to(tl.int32))
-    next_box = tl.min(tl.where(in_crowd & (boxes > own_box), boxes, stop))
-    part = Part(rank, tl.where(count >= crowds.quorum, count, 0), first_place, block)
-    return part, tl.where(rank > 0, own_box, start), next_box
+    return Part(rank, tl.where(count >= crowds.quorum, count, 0), first_place, block)
 
 
 @jit

@@ -100,6 +100,8 @@ class Work(NamedTuple):
     start: Any
     stop: Any
     """The box after the last."""
+    stride: Any
+    """From one of its boxes to the next."""
 
 
 class Tiles:
@@ -179,7 +181,7 @@ def index_axis(
         tl.store(places, first + (tl.maximum(stop - first, 0) << 16), line < lines)
     if is_voter(index.crowds, box):
         image = tl.load(bands.images + box, is_rows, 0)
-        cast_vote(index.crowds, box, is_rows, image, tl.minimum(lowest, highest) // size, highest // size)
+        cast_vote(index.crowds, box, is_rows, image, (tl.minimum(lowest, highest), highest), size)
 
 
 @jit
@@ -194,7 +196,7 @@ def owner_work(index: TileIndex, level: tl.tensor, owner: tl.tensor, rows: tl.te
     first, stop, length = _span(index, copy % index.batch)
     start = first + copy // index.batch * length
     stop = tl.minimum(start + length, stop)
-    work = Work(level, copy, image, row, column, block, start, stop)
+    work = Work(level, copy, image, row, column, block, start, stop, 1)
     return work, is_crowded(index.crowds, (image, row, column), start, stop)
 
 
@@ -207,9 +209,9 @@ def voter_work(index: TileIndex) -> tl.tensor:
     first, stop, length = _span(index, tl.maximum(image, 0) % index.batch)
     slice = (voter * crowds.step - first) // tl.maximum(length, 1)
     start, stop = first + slice * length, tl.minimum(first + (slice + 1) * length, stop)
-    part, start, stop = own_part(crowds, (image, row, column), start, stop, voter * crowds.step, block)
+    part = own_part(crowds, (image, row, column), start, stop, voter * crowds.step, block)
     copy = slice * index.batch + image % index.batch
-    return Work(image // index.batch, copy, image, row, column, block, start, stop), part
+    return Work(image // index.batch, copy, image, row, column, block, start + part.rank, stop, part.count), part
 
 
 @jit
@@ -235,7 +237,7 @@ def places_of(tiling: Tiling, work: Work, LANES: tl.constexpr) -> tl.tensor:
 @jit
 def count_bins(tiling: Tiling, index: TileIndex, work: Work, first_box: tl.tensor) -> tl.tensor:
     """For a block of boxes, the running count of their bins that touch a tile, and the total."""
-    box = first_box + tl.arange(0, tiling.boxes)
+    box = first_box + tl.arange(0, tiling.boxes) * work.stride
     exists = box < work.stop
     rows, columns = _ranges(index, work, box, exists)
     counts = tl.where(tl.load(index.images + box, exists, -1) == work.image, (rows >> 16) * (columns >> 16), 0)
@@ -256,11 +258,11 @@ def queue_bins(
     """The next bins that touch the tile, and -1 after the last."""
     number = first_number + tl.arange(0, tiling.queue)
     slot, rank = find_ranks(running_count, number)
-    exists = number < tl.gather(running_count, slot, 0)
-    rows, columns = _ranges(index, work, first_box + slot, exists)
+    box, exists = first_box + slot * work.stride, number < tl.gather(running_count, slot, 0)
+    rows, columns = _ranges(index, work, box, exists)
     width = tl.maximum(columns >> 16, 1)
     row, column = (rows & 0xFFFF) + rank // width, (columns & 0xFFFF) + rank % width
-    return tl.where(exists, ((first_box + slot) * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
+    return tl.where(exists, (box * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
 
 
 @jit

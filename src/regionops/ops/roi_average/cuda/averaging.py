@@ -17,7 +17,7 @@ from regionops.ops.roi_average.cuda.weights import (
     tabulate,
 )
 from regionops.ops.roi_average.options import Averaging, Rule
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
@@ -66,6 +66,7 @@ def average_samples(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """A few samples a bin, whose weights cost less to work out than to look up."""
+    await_earlier_kernels()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, boxes.total, bins)
     level, image, top, left, bottom, right = load_box_and_level(boxes, box, maps.images, coarser)
@@ -106,6 +107,7 @@ def average_bands(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Any rule, reading each cell of a bin once."""
+    await_earlier_kernels()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)
@@ -142,6 +144,7 @@ def average_planes(
     COLUMNS: tl.constexpr,
 ) -> None:
     """`average_bands` for one channel. Neighbouring threads take neighbouring cells of a bin, and so share loads."""
+    await_earlier_kernels()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)

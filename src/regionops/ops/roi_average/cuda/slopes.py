@@ -6,7 +6,7 @@ from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, ele
 from regionops.ops.regions.cuda.shares import Share, Shares, own_share
 from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
 from regionops.ops.roi_average.options import SingleMap
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import await_earlier_kernels, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 _SHARES = Shares(Share(64, 1, 8, 2), Share(8, 2, 32, 2), Share(8, 2, 32, 2))
@@ -37,6 +37,7 @@ def weigh_slopes(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """One program's share of one box's gradient."""
+    await_earlier_kernels()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, gradient.images, bins)
     image = tl.load(weights.bands.images + box)
@@ -86,6 +87,7 @@ def _load_slopes(weights: Weights, place: tl.tensor, mask: tl.tensor) -> tl.tens
 @jit
 def add_shares(shares: tl.tensor, parts: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
     """One program adds up one box's shares. Column 0, the image index, gets zero."""
+    await_earlier_kernels()
     box, column = tl.program_id(0).to(tl.int64), tl.arange(0, 8)
     total = tl.zeros((BLOCK, 8), result.dtype.element_ty)
     for first_part in range(0, parts, BLOCK):

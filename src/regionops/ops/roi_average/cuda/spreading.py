@@ -19,7 +19,7 @@ from regionops.ops.regions.cuda.tiles import (
 from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_of, sides_of
 from regionops.ops.roi_average.cuda.weights import Weights, tabulate
 from regionops.ops.roi_average.options import Averaging
-from regionops.runtime.cuda.language import clip, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
 from regionops.runtime.cuda.products import multiply_add
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
@@ -60,6 +60,7 @@ def spread_bins(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     if tl.program_id(0) < index.owners:
         level, owner = _own_level(tiling, maps, coarser)
         height, width = sides_of(level, maps.height, maps.width, coarser)
@@ -96,7 +97,7 @@ def _sum_bins(
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
 
     total = tl.zeros((cells, LANES), weights.table.dtype.element_ty)
-    for first_box in range(work.start, work.stop, tiling.boxes):
+    for first_box in range(work.start, work.stop, work.stride * tiling.boxes):
         running_count, count = count_bins(tiling, index, work, first_box)
         for done in range(0, count, tiling.queue):
             queue = queue_bins(tiling, index, work, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)

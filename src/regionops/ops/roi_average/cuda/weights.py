@@ -9,7 +9,7 @@ from regionops.ops.regions.cuda.arrays import Boxes, as_boxes
 from regionops.ops.regions.cuda.tiles import Bands, TileIndex, Tiles, index_axis, index_image
 from regionops.ops.roi_average.cuda.levels import as_coarser, load_box_and_level, sides_of
 from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
-from regionops.runtime.cuda.language import clip, divide, jit
+from regionops.runtime.cuda.language import await_earlier_kernels, clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
@@ -88,6 +88,7 @@ def fill_weights(
     BLOCK_CELLS: tl.constexpr,
 ) -> None:
     """One program fills in one axis of one box. With an index, the first ones have an image each."""
+    await_earlier_kernels()
     program = tl.program_id(0)
     if WITH_INDEX:
         if program < images:
