@@ -54,10 +54,12 @@ def test_each_way_of_averaging_a_few_channels(pooling, has_large_bins, choose):
     assert_close(TRITON(pooling, maps, boxes, (3, 2)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
 
 
-@pytest.mark.parametrize("channels", [1, 3, 8, 10, 40])
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, choose):
-    choose(is_sparse)
+@pytest.mark.parametrize(
+    ("channels", "is_sparse", "is_large"),
+    [*itertools.product([1, 3, 8, 10, 40], [False, True], [False]), (40, False, True)],
+)
+def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, is_large, choose):
+    choose(is_sparse, is_large)
     maps, boxes, gradient = problem(5, (1, channels, 10, 18), (3, 5), 1.0, count=4)
     assert_close(
         TRITON(MAXIMUM, maps, boxes, (3, 5), gradient=gradient)[:2], MAXIMUM.expected(maps, boxes, gradient, 1.0)
@@ -114,6 +116,20 @@ def test_crowded_tiles(pooling, channels, dtype, shortest_slice, monkeypatch):
     """In slices too, and in several blocks of channels."""
     monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", shortest_slice)
     maps, boxes, gradient = piled(channels, dtype)
+    results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
+    assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
+
+
+@pytest.mark.usefixtures("small_crowds")
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+def test_a_part_of_a_crowd_with_several_blocks_of_boxes(pooling, monkeypatch):
+    from regionops.ops.regions.cuda.tiles import Tiles
+
+    def in_pairs(tiles, recipe, tiling, *arrays, cut=Tiles.__init__):
+        cut(tiles, recipe, tiling._replace(boxes=2), *arrays)
+
+    monkeypatch.setattr(Tiles, "__init__", in_pairs)
+    maps, boxes, gradient = piled(3, "float32")
     results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
     assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
 

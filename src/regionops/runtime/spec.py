@@ -1,6 +1,9 @@
 """Arrays described without their values."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+Choice = TypeVar("Choice")
 
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
 ITEM_SIZES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8}
@@ -38,3 +41,8 @@ def ceil_divide(total: int, part: int) -> int:
 
 def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+def tightest(choices: Mapping[int, Choice], size: int) -> Choice:
+    """Of choices by the largest size that each serves, the first that serves this one, or else the last."""
+    return choices[min((most for most in choices if most >= size), default=max(choices))]

@@ -35,6 +35,7 @@ from regionops.ops.regions.cuda.tiles import (
 from regionops.ops.roi_pool.api import PoolOptions
 from regionops.runtime.cuda.language import await_earlier_kernels, clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.spec import tightest
 
 _SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
 
@@ -56,6 +57,11 @@ _SPARSE_TILINGS = {
 }
 _WIDE_FLOAT64_TILING = Tiling(2, 4, 32, 2, 1, 3072, boxes=64, queue=32, steps=4)
 
+# A large map has tiles enough for one warp each. On an H200, both passes of 10,000 boxes on 200×304 cells then take
+# 1010 µs rather than 1400, and on 100×152 cells 860 rather than 790.
+_WIDE_LARGE_TILING = Tiling(4, 4, 32, 2, 1, 3072, boxes=256, queue=32, steps=4, registers=80)
+_LARGE_MAP = 2**15  # cells
+
 
 def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
     forward_with_winners(options, recipe, input, boxes, pooled, None)
@@ -76,19 +82,24 @@ def map_gradient(
     options: PoolOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, winners: Buffer, result: Buffer
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
-    images, channels, height, width = maps.shape
+    images, _, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
-    tiling = _tiling(maps, recipe.either(2 * count * bin_rows * bin_columns < images * height * width, channels))
-    tiles = Tiles(recipe, tiling, [maps], gradient)
+    tiles = Tiles(recipe, _tiling(recipe, maps, count * bin_rows * bin_columns), [maps], gradient)
     arguments = tiles.bands, tiles.index, as_boxes(boxes, options.spatial_scale), images, height, width
     recipe.launch(fill_bands, images + 2 * count, *arguments, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
     tiles.launch(reward_winners, as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(tiles.sums[0]))
 
 
-def _tiling(maps: Buffer, is_sparse: bool) -> Tiling:
-    tilings = _SPARSE_TILINGS if is_sparse else _DENSE_TILINGS
-    most = min((most for most in tilings if most >= maps.shape[1]), default=32)
-    return _WIDE_FLOAT64_TILING if (most, maps.dtype, is_sparse) == (32, "float64", False) else tilings[most]
+def _tiling(recipe: Recipe, maps: Buffer, bins: int) -> Tiling:
+    images, channels, height, width = maps.shape
+    if recipe.either(2 * bins < images * height * width, channels):
+        return tightest(_SPARSE_TILINGS, channels)
+    tiling = tightest(_DENSE_TILINGS, channels)
+    if tiling.channels < 32:
+        return tiling
+    if maps.dtype == "float64":
+        return _WIDE_FLOAT64_TILING
+    return _WIDE_LARGE_TILING if recipe.either(height * width >= _LARGE_MAP) else tiling
 
 
 @jit

@@ -46,9 +46,10 @@ SHARES = {
 
 # By the most channels that a class may have. The last serves all wider classes. Narrow ones take a single warp, since
 # more would repeat its search: on an H200, two channels of 10,000 boxes take 100 µs rather than 167.
+# With 32 words a step rather than 64, both passes of those boxes on a large map take 237 µs rather than 164.
 TILINGS = {
-    1: Tiling(32, 32, 1, 32, 32, True, 1, enough=2048),
-    4: Tiling(16, 16, 2, 32, 32, True, 1, enough=8192),
+    1: Tiling(16, 16, 1, 32, 64, True, 1, enough=2048),
+    4: Tiling(16, 16, 2, 32, 64, True, 1, enough=8192),
     32: Tiling(4, 64, 32, 32, 32, True, 4),
     64: Tiling(4, 16, 64, 32, 32, False, 4),
     128: Tiling(4, 16, 128, 32, 32, False, 4),

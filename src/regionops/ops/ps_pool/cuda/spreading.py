@@ -16,7 +16,7 @@ from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, j
 from regionops.runtime.cuda.products import multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.slices import add_up, allocate_sums
-from regionops.runtime.spec import ceil_divide
+from regionops.runtime.spec import ceil_divide, tightest
 
 
 def map_gradient(options: PositionSensitive, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
@@ -30,7 +30,7 @@ def deformed_map_gradient(
     rule, items = options.rule(), as_items(options, boxes, offset, maps)
     images, channels, _, _ = maps.shape
     planes = count_classes(options, offset) * rule.group_rows * rule.group_columns
-    tiling = _tiling(channels // planes, maps.dtype)
+    tiling = blocks.FLOAT64_TILING if maps.dtype == "float64" else tightest(blocks.TILINGS, channels // planes)
     marks = mark(recipe, rule, items, planes, tiling.height, tiling.width)
 
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
@@ -44,12 +44,6 @@ def deformed_map_gradient(
     )
     if sums is not maps:
         add_up(recipe, sums, maps)
-
-
-def _tiling(class_channels: int, dtype: str) -> Tiling:
-    if dtype == "float64":
-        return blocks.FLOAT64_TILING
-    return blocks.TILINGS[min((most for most in blocks.TILINGS if most >= class_channels), default=max(blocks.TILINGS))]
 
 
 @jit
