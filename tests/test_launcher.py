@@ -83,6 +83,7 @@ def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, await
         ("ld.param.b64 %rd1, [maps]; griddepcontrol.wait; ld.global.b32 %r1, [%rd1];", True),
         ("ld.global.b32 %r1, [%rd1]; griddepcontrol.wait;", False),
         ("@%p1 bra $L__BB0_2; griddepcontrol.wait;", False),
+        ("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%r1], 512; griddepcontrol.wait;", False),
         ("ret;", False),
     ],
 )

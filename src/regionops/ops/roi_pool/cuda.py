@@ -58,7 +58,7 @@ _SPARSE_TILINGS = {
 _WIDE_FLOAT64_TILING = Tiling(2, 4, 32, 2, 1, 3072, boxes=64, queue=32, steps=4)
 
 # A large map has tiles enough for one warp each. On an H200, both passes of 10,000 boxes on 200×304 cells then take
-# 1010 µs rather than 1400, and on 100×152 cells 860 rather than 790.
+# 1010 µs rather than 1400. On 100×152 cells they would take 860 rather than 790.
 _WIDE_LARGE_TILING = Tiling(4, 4, 32, 2, 1, 3072, boxes=256, queue=32, steps=4, registers=80)
 _LARGE_MAP = 2**15  # cells
 

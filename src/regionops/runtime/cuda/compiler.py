@@ -95,8 +95,11 @@ def _binary(launch: Launch, compiled: Any) -> Binary:
 
 
 def _awaits(assembly: str) -> bool:
-    """Whether the wait comes before any branch and any use of the GPU's memory."""
-    first = re.search(r"griddepcontrol\.wait|\bbra\b|\w\.global", assembly)
+    """Whether the wait comes before any branch and any use of global memory.
+
+    Nor may a kernel wait with Blackwell's tensor memory in hand, which the one before it might still ask for.
+    """
+    first = re.search(r"griddepcontrol\.wait|\bbra\b|\w\.global|tcgen05\.alloc", assembly)
     return first is not None and first[0] == "griddepcontrol.wait"
 
 

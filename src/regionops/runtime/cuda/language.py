@@ -51,7 +51,10 @@ def count_bits(words: tl.tensor) -> tl.tensor:
 
 @jit
 def find_ranks(running_count: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Among slots that hold some things each: the slot with the thing of each rank, and its rank within that slot."""
+    """Among slots that hold some things each: the slot with the thing of each rank, and its rank within that slot.
+
+    There are up to 2^15 slots, a power of two. A rank beyond the total gets the last.
+    """
     slots: tl.constexpr = running_count.shape[0]
     slot, skipped = tl.zeros_like(rank), tl.zeros_like(rank)
     for level in tl.static_range(1, 16):

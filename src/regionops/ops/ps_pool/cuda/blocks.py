@@ -46,7 +46,8 @@ SHARES = {
 
 # By the most channels that a class may have. The last serves all wider classes. Narrow ones take a single warp, since
 # more would repeat its search: on an H200, two channels of 10,000 boxes take 100 µs rather than 167.
-# With 32 words a step rather than 64, both passes of those boxes on a large map take 237 µs rather than 164.
+# Their 64 words a step make that 164 µs on a large map, where 32 take 237. With one channel a class, R-FCN's deformable
+# pooling takes 162 µs in these tiles, and 194 in tiles of 32×32.
 TILINGS = {
     1: Tiling(16, 16, 1, 32, 64, True, 1, enough=2048),
     4: Tiling(16, 16, 2, 32, 64, True, 1, enough=8192),

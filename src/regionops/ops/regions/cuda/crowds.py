@@ -1,9 +1,9 @@
 """Sharing out the tiles on which boxes pile up. One program would add up such a tile while the GPU stood idle.
 
 Every few boxes there is a *voter*, which names one tile that it touches and has a program of its own. A tile with
-enough votes is a *crowd*: its owner stands down, and the boxes are dealt out to its voters like cards, which is fair
-wherever the pile lies among them. The last to finish adds up their parts in order. The votes depend on the boxes
-alone, so the bits repeat.
+enough votes is a *crowd*: its owner stands down, and the boxes are dealt out to its voters like cards, so that a run
+of piled boxes is shared evenly. The last to finish adds up their parts in order. The votes depend on the boxes alone,
+so the bits repeat.
 """
 
 from typing import Any, NamedTuple

@@ -211,7 +211,9 @@ def voter_work(index: TileIndex) -> tl.tensor:
     start, stop = first + slice * length, tl.minimum(first + (slice + 1) * length, stop)
     part = own_part(crowds, (image, row, column), start, stop, voter * crowds.step, block)
     copy = slice * index.batch + image % index.batch
-    return Work(image // index.batch, copy, image, row, column, block, start + part.rank, stop, part.count), part
+    stride = (part.count - 1) | 1  # odd, in case images take turns. That may leave the last voter without boxes
+    start = tl.where(part.rank < stride, start + part.rank, stop)
+    return Work(image // index.batch, copy, image, row, column, block, start, stop, stride), part
 
 
 @jit
