@@ -1,10 +1,15 @@
 PYTHON ?= python3
 
+# Python compiles the few modules that get imported in far less time than pip compiles all, if it may keep them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test benchmark
 
 demo: .venv-demo/.has-demo
 	.venv-demo/bin/regionops demo
 
+# Idle threads of one worker must not spin on the cores that the others need.
+test: export OMP_WAIT_POLICY = PASSIVE
 test: .venv/.has-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -18,5 +23,5 @@ benchmark: .venv/.has-benchmark
 # own, because it needs none of the frameworks.
 .venv-demo/.has-demo .venv/.has-test .venv/.has-benchmark: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$(@F:.has-%=%)]"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(@F:.has-%=%)]"
 	touch $@
