@@ -22,6 +22,35 @@ from regionops.runtime.cuda.recipe import Buffer, Constant, RowCount, Scalar, re
 interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
+def _describe_types_once():
+    """Much of the rest would go into working out the same few types, anew for every operation."""
+    make_type, make_tensor, find_numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_types = {}, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_type(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = find_numpy_type(type)
+        return numpy_types[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, numpy_type
+
+
+_describe_types_once()
+
+
 def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpreter_builder.create_dot):
     """The interpreter would read all bits of a float32, and those of a bfloat16 as an integer."""
 

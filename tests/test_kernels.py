@@ -153,17 +153,24 @@ def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
-    """Each type for one architecture, unless every combination is asked for."""
-    chosen = slice(None) if pytestconfig.getoption("--every-combination") else slice(capability == 90, None, 2)
+    """Short of every combination: each type for one architecture, and the rarer two for one size of call."""
+    is_thorough = pytestconfig.getoption("--every-combination")
+    chosen = slice(None) if is_thorough else slice(capability == 90, None, 2)
     printed = fresh_process(f"""
         import regionops, torch
         from unittest import mock
         from cases import OTHER_ALIGNS, POOLINGS
         from recording import compiled_names, recording
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import launcher
+        from regionops.runtime.cuda import compiler, launcher
 
-        compile_only = recording(lambda recipe: launcher.prepare(recipe, {capability}))
+        @recording
+        def compile_only(recipe):
+            if {is_thorough} or dtype in (torch.float32, torch.float16):
+                launcher.prepare(recipe, {capability})
+            for launch in recipe.launches:
+                compiler.build(launch, {capability})
+
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
         for dtype, layout in forms[{chosen}]:
             for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
