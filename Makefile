@@ -19,9 +19,15 @@ test: .venv/.has-test
 benchmark: .venv/.has-benchmark
 	.venv/bin/python -m benchmarks $(OPTIONS)
 
-# A marker file stands for an environment with one of the extras installed. The demo has an environment of its
-# own, because it needs none of the frameworks.
-.venv-demo/.has-demo .venv/.has-test .venv/.has-benchmark: pyproject.toml
+# A marker file stands for an environment with its packages installed. The demo has an environment of its own, because
+# it needs none of the frameworks.
+.venv-demo/.has-demo: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(@F:.has-%=%)]"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[demo]"
+	touch $@
+
+.venv/.has-test .venv/.has-benchmark: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "pip>=25.1"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[demo]" --group $(@F:.has-%=%)
 	touch $@

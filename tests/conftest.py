@@ -31,7 +31,9 @@ pytest_plugins = ["guards"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-combination", action="store_true", help="also run what the `only` marks leave out")
+    parser.addoption(
+        "--every-combination", action="store_true", help="also run `long` tests, and what `only` leaves out"
+    )
     parser.addoption("--examples", type=int, default=12, help="for each property test; slow engines run a part of them")
 
 
@@ -43,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _is_chosen(item):
     """An engine that a test's `only` marks name runs just the parameters that one of those marks gives."""
+    if item.get_closest_marker("long"):
+        return False
     choices = [mark.kwargs for mark in item.iter_markers("only") if item.callspec.params["engine"].name in mark.args]
     return not choices or any(
         all(item.callspec.params[name] in values for name, values in choice.items()) for choice in choices
