@@ -7,6 +7,7 @@ operator, nor whether the program was captured long before.
 
 import math
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from regionops.frameworks.contract import Array, Kernel, Options
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
 from regionops.runtime.spec import Specs
+
+_OLDEST_OPSET = 18  # that the exporter writes by itself. Older ones are converted from it
 
 
 def is_exporting() -> bool:
@@ -55,7 +58,7 @@ def expand(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Ten
 class TorchGraph(TorchNamespace, Graph):
     def __init__(self, operator: str) -> None:
         super().__init__()
-        self.operator = operator
+        self.operator, self.opset = operator, _opset()
         self.isfinite = lambda array: array.abs() < math.inf  # two nodes, where `torch.isfinite` takes five
 
     def node(self, kind: str, inputs: Sequence[Array], shape: Sequence[Any], dtype: str, **attributes: Any) -> Array:
@@ -73,6 +76,15 @@ class TorchGraph(TorchNamespace, Graph):
     def argsort(self, array: Array) -> Array:
         # The exporter has no stable sort. This one becomes a TopK, which ONNX defines to be stable.
         return torch.sort(array).indices
+
+
+def _opset() -> int:
+    """What the export in progress was asked for. PyTorch tells no operator, so it is read from the exporter's frame."""
+    for frame, _ in traceback.walk_stack(None):
+        is_exporter = frame.f_globals.get("__name__", "").startswith("torch.onnx.")
+        if is_exporter and isinstance(opset := frame.f_locals.get("opset_version"), int):
+            return opset
+    return _OLDEST_OPSET
 
 
 def _unknown_size() -> Any:
