@@ -67,12 +67,15 @@ def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpret
 interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
 language._await_if_supported = lambda: None  # here each kernel ends before the next starts
 
+CAPABILITY = 90
+"""Of the GPU whose blocks the kernels get."""
+
 NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 
 
 def execute(kernel, options, backend, tensors, like):
     """A stand-in for `execution.execute`."""
-    recipe = execution.record(kernel, options, tensors, like)
+    recipe = execution.record(kernel, options, tensors, like, CAPABILITY)
     made = [
         torch.empty_strided(
             tensors[0].shape[:1] if recipe.has_row_count(place) else spec.shape,

@@ -4,11 +4,11 @@ from regionops.frameworks.torch import execution
 from regionops.runtime.cuda import compiler
 
 
-def recording(look_at):
+def recording(look_at, capability=90):
     """What takes the place of `execution.execute`, and passes each recipe to `look_at`."""
 
     def execute(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like)
+        recipe = execution.record(kernel, options, tensors, like, capability)
         look_at(recipe)
         return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
 

@@ -41,7 +41,11 @@ def nms(boxes, scores, iou_threshold, idxs=None, max_output=None, score_threshol
 def soft_nms(
     boxes, scores, iou_threshold=0.3, method="linear", sigma=0.5, score_threshold=0.001, max_output=None, pixel_offset=0
 ):
-    boxes, scores, left, picks = widened(boxes), widened(scores), list(range(len(boxes))), []
+    def high_enough(indices):
+        return [index for index in indices if score_threshold is None or not scores[index] < score_threshold]
+
+    boxes, scores, picks = widened(boxes), widened(scores), []
+    left = high_enough(range(len(boxes)))
     while left and len(picks) != max_output:
         pick = left.pop(by_falling_score(scores[left])[0])
         picks.append(pick)
@@ -50,7 +54,7 @@ def soft_nms(
             scores[left] *= np.where(iou >= boxes.dtype.type(iou_threshold), 1 - iou, 1).astype(scores.dtype)
         else:
             scores[left] *= np.where(np.isnan(iou), 1, np.exp(-(iou**2) / sigma)).astype(scores.dtype)
-        left = [index for index in left if score_threshold is None or not scores[index] < score_threshold]
+        left = high_enough(left)
     return picks, scores[picks]
 
 

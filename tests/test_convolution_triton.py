@@ -24,6 +24,13 @@ def test_triton_takes_a_batch_in_runs_of_images_and_of_offset_groups(monkeypatch
         assert_close(run(TRITON, case), case.expected())
 
 
+def test_triton_with_the_blocks_that_fit_tensor_memory(monkeypatch):
+    monkeypatch.setattr(execution, "plans", {})
+    monkeypatch.setattr("regionops.runtime.cuda.targets.has_tensor_memory", lambda capability: True)
+    case = problem(Layer("wide", 136, 136, (1, 2)), (1, 3, 5), padding=(0, 0))
+    assert_close(run(TRITON, case), case.expected())
+
+
 @pytest.mark.parametrize(("channels", "side", "kernel"), [(256, 66, 3), (3, 224, 32), (8, 3, 3)])
 def test_triton_scratch_stops_growing_with_the_batch(channels, side, kernel):
     from regionops.ops.deform_conv import api, shapes
@@ -35,7 +42,7 @@ def test_triton_scratch_stops_growing_with_the_batch(channels, side, kernel):
     sizes = (channels, positions), (channels, side), (2 * kernel**2, positions), (kernel**2, positions)
     *maps, mask = (torch.empty(images, count, length, length, device="meta") for count, length in sizes)
     weight = torch.empty(channels, channels, kernel, kernel, device="meta")
-    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), ())
+    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), (), 90)
     assert sum(4 * np.prod(spec.shape) for spec in recipe.allocations[5:]) < 128 << 20
 
 
@@ -96,7 +103,7 @@ def test_the_sort_within_a_program(length):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "channels"),
-    [(90, "float16", 256), (80, "bfloat16", 256), (90, "float32", 8), (80, "float32", 256)],
+    [(90, "float16", 256), (80, "bfloat16", 256), (90, "float32", 8), (80, "float32", 256), (100, "float32", 256)],
 )
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
@@ -106,7 +113,7 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
         from regionops.runtime.cuda import compiler, launcher
 
         binaries = compiler._binaries.values()
-        execution.execute = recording(lambda recipe: launcher.prepare(recipe, {capability}))
+        execution.execute = recording(lambda recipe: launcher.prepare(recipe, {capability}), {capability})
         maps = [(2, depth, 200, 200) for depth in ({channels}, 18, 9)]
         shapes = *maps[:2], ({channels}, {channels}, 3, 3), ({channels},), maps[2]
         *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
@@ -115,7 +122,9 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
         print(max(binary.shared_bytes for binary in binaries), *compiled_names())
     """)
     shared_bytes, *names = printed.split()
-    assert int(shared_bytes) <= {80: 99, 90: 227}[capability] * 1024  # 8.6 and 8.9 run the same code, and have 99 KB
+    assert (
+        int(shared_bytes) <= {80: 99, 90: 227, 100: 227}[capability] * 1024
+    )  # 8.6 and 8.9 run the same code, and have 99 KB
     assert names == [
         *("add_far_samples", "add_parts", "add_slices", "clear_counts", "convolve_samples"),
         *("copy_maps", "pack_filters", "search_windows", "sort_scattered", "spread_samples", "sum_outputs"),

@@ -9,6 +9,7 @@ from cases import MAXIMUM, POOLINGS, assert_close, problem
 from engines import TRITON, name_of, to_torch
 
 import regionops
+from regionops.frameworks import settings
 from regionops.frameworks.torch import execution
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -81,6 +82,7 @@ def test_without_triton_the_portable_path_runs_with_a_warning(monkeypatch):
     expected = regionops.roi_pool(maps, boxes, 7)
     monkeypatch.setattr(execution, "plans", {})
     monkeypatch.setattr(execution, "gpu_obstacle", lambda index: "Triton is not installed")
+    monkeypatch.setattr(settings, "_reasons_given", set())
     with pytest.warns(UserWarning, match="portable path: Triton is not installed"):
         assert torch.equal(regionops.roi_pool(maps, boxes, 7), expected)
     with pytest.raises(RuntimeError, match="backend 'kernel' cannot run: Triton is not installed"):

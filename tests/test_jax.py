@@ -1,5 +1,8 @@
 """What is particular to JAX."""
 
+import contextlib
+import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import every_operator
@@ -9,9 +12,13 @@ import numpy as np
 import pytest
 from cases import ALIGN, POOLINGS, assert_close, problem
 from engines import jit, name_of
+from selection_cases import clustered
 
 import regionops
-from regionops.frameworks.jax import JAX
+from regionops.frameworks.jax import JAX, gpu
+from regionops.frameworks.jax import callbacks as adapter
+from regionops.ops.nms.kernels import NMS, NmsOptions
+from regionops.runtime.spec import Spec
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
 
@@ -90,16 +97,101 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
 
 
 def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
-    from regionops.frameworks import jax as adapter
-    from regionops.ops.nms.kernels import NMS, NmsOptions
-    from regionops.runtime.spec import Spec
+    monkeypatch.setattr(gpu, "_gpus", dict)
+    given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
+    allocations, _ = gpu.plan(NMS, NmsOptions(0.5, None, None, 0), given, results)
+    assert [spec.dtype for spec in allocations] == ["int32"] * 3
 
-    asked = []
-    monkeypatch.setattr(adapter, "launcher", mock.MagicMock())
-    monkeypatch.setattr(adapter, "_call_back", lambda callback, specs, arrays: asked.extend(specs) or asked)
-    results = Spec((64,), "int32"), Spec((), "int32")
-    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), results, jnp.ones((64, 4)), jnp.ones(64))
-    assert [spec.dtype for spec in asked] == ["int32"] * 3
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """JAX's, with ordinals 3 and 5. Each can be given a capability."""
+    client = SimpleNamespace(platform_version="cuda 13")
+    gpus = {ordinal: SimpleNamespace(capability=90) for ordinal in (3, 5)}
+    devices = [SimpleNamespace(local_hardware_id=ordinal, client=client) for ordinal in gpus]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    monkeypatch.setattr(gpu, "launcher", mock.Mock(device=gpus.get))
+    return gpus
+
+
+def test_every_gpu_is_checked(two_gpus):
+    assert gpu.gpu_obstacle.__wrapped__() is None
+    two_gpus[5].capability = 75
+    assert "this GPU has 7.5" in gpu.gpu_obstacle.__wrapped__()
+
+
+def test_kernels_are_loaded_into_every_gpu_before_xla_runs_them(two_gpus):
+    given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
+    two_gpus[5].capability = 100
+    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), given, results)
+    planned = [call.args for call in gpu.launcher.Plan.call_args_list]
+    assert [(recipe.has_tensor_memory, device.capability) for recipe, device in planned] == [(True, 90), (True, 100)]
+
+
+@contextlib.contextmanager
+def compiling_nothing():
+    def listen(event, *_, **__):
+        compiled.extend([event] if event.endswith("backend_compile_duration") else [])
+
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
+
+
+def test_eager_nms_compiles_nothing_for_a_new_box_count():
+    """On the default device, so on a GPU if there is one."""
+
+    def check(count):
+        arrays = *clustered(count, count), np.arange(count, dtype=np.float32) % 3
+        boxes, scores, classes = jax.device_put(arrays)
+        found = regionops.nms(boxes, scores, 0.5), regionops.batched_nms(boxes, scores, classes, 0.5)
+        expected = regionops.nms(*arrays[:2], 0.5), regionops.batched_nms(*arrays, 0.5)
+        found, expected = (*found, *regionops.soft_nms(boxes, scores)), (*expected, *regionops.soft_nms(*arrays[:2]))
+        assert all(each.device == boxes.device and not each.committed for each in found)
+        assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+
+    for count in 0, 70, 90:
+        check(count)
+    with compiling_nothing():
+        for count in range(71, 90, 3):
+            check(count)
+
+
+def test_eager_pooling_on_the_cpu_compiles_nothing_for_a_new_box_count():
+    def deformed(maps, boxes, size):
+        return regionops.deform_ps_roi_pool(maps, boxes, None, size)
+
+    def check(count):
+        maps, rois, gradient = problem(count, (2, 9, 6, 7), (3, 5), 1.0, count=count)
+        per_image = [rois[:, 1:].astype(np.int32), rois[:2, 1:].astype(np.float16)]
+        with jax.default_device(jax.devices("cpu")[0]):
+            on_cpu = jax.device_put(maps)
+            output, pull_back = jax.vjp(lambda maps: ALIGN(maps, rois, (3, 5)), on_cpu)
+            found = jax.device_get([output, *pull_back(jax.device_put(gradient))])
+            assert_close(found, ALIGN.expected(maps, rois, gradient, 1.0))
+            for operator, size in (functools.partial(regionops.roi_pool, return_indices=True), 2), (deformed, 3):
+                found = operator(on_cpu, jax.device_put(per_image), size)
+                jax.tree.map(np.testing.assert_array_equal, found, operator(maps, per_image, size))
+
+    check(3)
+    with compiling_nothing():
+        check(4)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.grad, jax.vmap], ids=["eager", "grad", "vmap"])
+def test_ctrl_c_in_a_kernel_arrives_as_a_keyboard_interrupt(monkeypatch, transform):
+    def pool(maps):
+        return regionops.roi_pool(maps, BOXES, (1, 3)).sum()
+
+    maps = jax.device_put(MAPS[None] if transform is jax.vmap else MAPS, jax.devices("cpu")[0])
+    transform(pool)(maps)  # JAX reports an error in another way from the second call on
+    monkeypatch.setattr("regionops.runtime.cpu.memory.fault_in", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        transform(pool)(maps)
 
 
 def test_errors_are_readable_under_jit():

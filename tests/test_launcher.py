@@ -32,6 +32,7 @@ def compiled(monkeypatch, tmp_path):
     launches = []
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(compiler, "_failures", {})
     monkeypatch.setattr(launcher, "_prepared", set())
     monkeypatch.setattr(compiler, "compile_with_triton", lambda launch, capability: launches.append(launch))
     monkeypatch.setattr(
@@ -96,18 +97,16 @@ def test_a_device_has_the_capability_and_context_of_its_own_gpu(version, starts_
     def answer(place, value):
         place._obj.value = value
 
-    major, minor = 75, 76  # the attributes' numbers in cuda.h
-    attributes = {10: {major: 8, minor: 6}, 11: {major: 9, minor: 0}}
+    major, minor, shared = 75, 76, 97  # the attributes' numbers in cuda.h
+    attributes = {10: {major: 8, minor: 6, shared: 99 << 10}, 11: {major: 9, minor: 0, shared: 227 << 10}}
     driver = SimpleNamespace(
         cuInit=lambda _: 0,
         cuDriverGetVersion=lambda place: answer(place, version),
-        cuDeviceGetCount=lambda place: answer(place, 2),
         cuDeviceGet=lambda place, ordinal: answer(place, 10 + ordinal),
         cuDeviceGetAttribute=lambda place, attribute, handle: answer(place, attributes[handle.value][attribute]),
         cuDevicePrimaryCtxRetain=lambda place, handle: answer(place, 100 * handle.value),
     )
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
-    assert launcher.capabilities() == [86, 90]
     assert [(each.capability, each.context.value) for each in map(launcher.Device, (0, 1))] == [(86, 1000), (90, 1100)]
     assert launcher.Device(1).starts_early == starts_early
 

@@ -103,6 +103,41 @@ def test_classes_are_compared_and_not_added_to_coordinates(engine):
         assert select(engine, regionops.batched_nms, boxes, scores, np.array(classes), 0.5).tolist() == expected
 
 
+@each_engine
+def test_float_classes_are_compared_by_value(engine):
+    classes = np.float32([0.2, 0.7, 0.2, np.nan, np.nan, np.inf, 1e30, np.inf, 0, -0.0, 2e30, -np.inf])
+    boxes, scores = np.float32([[0, 0, 10, 10]] * 12), np.ones(12, np.float32)
+    assert select(engine, regionops.batched_nms, boxes, scores, classes, 0.5).tolist() == [0, 1, 3, 4, 5, 6, 8, 10, 11]
+
+
+@each_implementation
+@pytest.mark.parametrize(("dtype", "step"), [(np.float16, 0.25), (np.float64, 1e-12)])
+def test_float_classes_keep_their_digits(engine, dtype, step):
+    def function(boxes, scores, idxs, backend):
+        return regionops.padded_nms(boxes, scores, 0.5, 3, idxs=idxs, backend=backend)
+
+    boxes, classes = np.float32([[[0, 0, 10, 10]] * 3] * 2), np.array([[1, 1 + step, 1], [2, 2, 1]], dtype)
+    indices, _ = run(engine, function, boxes, np.ones((2, 3), np.float32), classes)
+    assert indices.tolist() == [[0, 1, -1], [0, 2, -1]]
+
+
+def test_float_classes_of_so_many_boxes_that_threads_share_them():
+    boxes, scores = clustered(0, 25_000)
+    classes = np.random.default_rng(0).integers(0, 9, 25_000)
+    expected = regionops.batched_nms(boxes, scores, classes, 0.5)
+    np.testing.assert_array_equal(regionops.batched_nms(boxes, scores, classes / 10, 0.5), expected)
+
+
+@each_engine
+def test_soft_nms_returns_no_score_below_the_threshold(engine):
+    boxes, scores = disjoint(3)[0], np.float32([0.08, 0.09, 0.07])
+    assert [each.tolist() for each in select(engine, regionops.soft_nms, boxes, scores, score_threshold=0.5)] == [
+        [],
+        [],
+    ]
+    assert select(engine, regionops.soft_nms, boxes, scores, score_threshold=0.09)[0].tolist() == [1]
+
+
 @each_implementation
 def test_equal_scores_keep_their_order_across_classes(engine):
     boxes, _ = disjoint(1001)

@@ -122,7 +122,8 @@ def test_onnx_pooling_gives_nan_for_an_image_that_is_not_there(device):
     assert np.flatnonzero(np.isnan(pooled).all((1, 2, 3))).tolist() == [1, 2, 3, 4, 5]
 
 
-def test_onnx_convolution(device):
+@pytest.mark.parametrize(("opset", "nodes"), [(None, 4), (17, 0)])
+def test_onnx_convolution(device, opset, nodes):
     def arrays(seed, images, height, width):
         random, sides = np.random.default_rng(seed), ((height + 1) // 2, width)
         shapes = (images, 6, height, width), (images, 36, *sides), (4, 3, 3, 2), (4,), (images, 18, *sides)
@@ -142,9 +143,12 @@ def test_onnx_convolution(device):
 
     layer = regionops.torch.SelfDeformConv2d(6, 4, 3, padding=(2, 1), device=device)
     torch.nn.init.normal_(layer.offset_bias)
-    exported = Exported(convolve, device, arrays(0, 2, 9, 7), [(0, 2, 3), (0, 2, 3), (), (), (0, 2, 3)])
-    assert exported.nodes["DeformConv"] == 4
-    exported.check(*arrays(1, 3, 6, 11))
+    free = [(0, 2, 3), (0, 2, 3), (), (), (0, 2, 3)]
+    exported = Exported(convolve, device, arrays(0, 2, 9, 7), free, opset_version=opset)
+    assert exported.nodes["DeformConv"] == nodes
+    maps, offset, *others = arrays(1, 3, 6, 11)
+    offset[1, 0, 1, 2] = offset[2, 7, 0, 0] = np.nan
+    exported.check(maps, offset, *others)
     exported.check(*arrays(2, 1, 1, 1))
 
 
@@ -161,11 +165,14 @@ def test_onnx_nms(device):
             regionops.nms(boxes, scores, 1.5, max_output=0),
             regionops.nms(boxes.round(), scores, 0.3, pixel_offset=1),
             regionops.batched_nms(boxes, scores, idxs, 0.3),
+            regionops.batched_nms(
+                boxes, scores, (idxs / 7).sqrt() * torch.where(scores > 0.5, 1, -1), 0.3
+            ),  # with NaN and -0
             regionops.padded_nms(*pair[:2], 0.25, 40, idxs=pair[2], counts=(pair[1][:, ::2] > 0).sum(1)),
         ]
 
     exported = Exported(select, device, (*clustered(0, 20), classes(20)), [(0,)] * 3)
-    assert exported.nodes["NonMaxSuppression"] == 6
+    assert exported.nodes["NonMaxSuppression"] == 7
     for boxes, scores in clustered(1, 3000), awkward(2, 500), spoilt(3, 500), chain(50), awkward(4, 1), awkward(5, 0):
         exported.check(boxes, scores, classes(len(boxes)))
 

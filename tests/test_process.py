@@ -1,5 +1,7 @@
 """Imports, caches, workers, threads and streams."""
 
+import compileall
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +11,9 @@ import pytest
 import torch
 from every_step import step, tensors
 from isolation import isolated
+
+import regionops
+from regionops.runtime import cache
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -133,6 +138,79 @@ def test_a_child_that_is_forked_while_another_thread_waits_for_a_kernel_can_load
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert fresh_process(script) == "7"
+
+
+def test_ctrl_c_while_the_operators_are_registered_breaks_no_later_call(fresh_process):
+    script = """
+        import signal, torch, regionops
+
+        def press_ctrl_c(*arguments, **keywords):
+            torch.library.register_vmap = register
+            signal.raise_signal(signal.SIGINT)
+            return register(*arguments, **keywords)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        register, torch.library.register_vmap = torch.library.register_vmap, press_ctrl_c
+        maps, boxes = torch.ones(1, 4, 8, 8), torch.tensor([[0.0, 1, 1, 6, 6]])
+        try:
+            {}
+        except KeyboardInterrupt:
+            pooled = regionops.roi_pool(maps, boxes, 2)
+            print(pooled.equal(torch.ops.regionops.roi_pool(maps, boxes, 2, 2, 1.0, "NCHW", "auto")))
+    """
+    for first in "regionops.roi_pool(maps, boxes, 2)", "import regionops.torch":
+        assert fresh_process(script.format(first)) == "True"
+
+
+def test_a_child_that_is_forked_during_the_first_call_of_pytorch_can_call(fresh_process):
+    script = """
+        import os, signal, threading, time, torch, regionops
+
+        def register_slowly(*arguments, **keywords):
+            torch.library.register_vmap = register
+            started.set()
+            time.sleep(0.3)
+            return register(*arguments, **keywords)
+
+        def call():
+            return len(regionops.to_rois(torch.ones(1, 7, 4)))
+
+        started = threading.Event()
+        register, torch.library.register_vmap = torch.library.register_vmap, register_slowly
+        threading.Thread(target=call).start()
+        started.wait()
+        if not os.fork():
+            signal.alarm(20)
+            os._exit(call())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert fresh_process(script) == "7"
+
+
+@pytest.mark.parametrize("form", ["bytecode", "archive"])
+def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_path, form):
+    def fingerprint(name, change):
+        package = Path(shutil.copytree(Path(regionops.__file__).parent, tmp_path / name / "regionops"))
+        with (package / "ops/roi_pool/cpu/maxima.py").open("a") as source:
+            source.write(change)
+        if form == "archive":
+            path = shutil.make_archive(tmp_path / name, "zip", package.parent)
+        else:
+            path = str(package.parent)
+            compileall.compile_dir(package, ddir="regionops", legacy=True, quiet=1)
+            for source in package.rglob("*.py"):
+                source.unlink()
+        return fresh_process("from regionops.runtime import cache; print(cache._fingerprint())", PYTHONPATH=path)
+
+    assert fingerprint("old", "") == fingerprint("copy", "") != fingerprint("new", "CHANGED = 1")
+
+
+def test_nothing_is_cached_where_the_modules_cannot_be_listed(monkeypatch, tmp_path):
+    monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("pkgutil.iter_modules", lambda *_: [])
+    monkeypatch.setattr(cache, "_fingerprint", cache._fingerprint.__wrapped__)
+    cache.save("kernel", "key", b"code")
+    assert cache.load("kernel", "key") is None and not any(tmp_path.iterdir())
 
 
 def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):

@@ -315,7 +315,7 @@ def test_the_selection_kernels_compile(fresh_process):
         from regionops.runtime.cuda import compiler, launcher
 
         def compile_only(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like)
+            recipe = execution.record(kernel, options, tensors, like, capability)
             launcher.prepare(recipe, capability)
             for launch in recipe.launches:
                 # A word's state must come from one load in each of the two loops that wait.

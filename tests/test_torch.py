@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import torch_cases
 import torchvision
 from cases import POOLINGS, PRECISE, assert_close, problem
 from engines import from_torch, kernels_used, name_of, to_torch
+from torch_cases import CALLS
 
 import regionops
 import regionops.torch
@@ -128,3 +130,17 @@ def test_direct_calls_are_checked_too(device):
         torch.ops.regionops.roi_pool(maps, boxes.half(), 3, 2, 1.0, "NCHW", "auto")
     with pytest.raises(ValueError, match=r"gradient must be float32 of shape \(4, 3, 3, 2\)"):
         torch.ops.regionops._prroi_pool_map_gradient(gradient[:1], boxes, 3, 2, 1.0, "NCHW", "auto", maps.shape, False)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_arguments_results_and_gradients_stay_resizable(name):
+    given = torch_cases.tensors("cpu")
+    for tensor in *CALLS[name].step(given), *given.values():
+        assert tensor.untyped_storage().resizable()
+
+
+def test_boxes_stay_resizable_once_their_indices_have_been_checked():
+    rois = torch.tensor([[0.0, 1, 1, 6, 6]])
+    output = regionops.roi_align(torch.ones(1, 1, 8, 8), rois, 2)
+    assert rois.resize_(9, 5).shape == (9, 5)
+    assert torch.ones(99, out=output.resize_(0)).sum() == 99

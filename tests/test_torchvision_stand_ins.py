@@ -1,8 +1,10 @@
 """`regionops.compat.torchvision` beside `torchvision.ops`, and what `patch` does to the latter."""
 
 import copy
+import functools
 import inspect
 import io
+import itertools
 import pickle
 from unittest import mock
 
@@ -10,12 +12,16 @@ import pytest
 import torch
 import torchvision
 from detector_cases import kernels, patched
+from recording import recording, variants_of
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torchvision import ops
 from torchvision.models.detection import rpn
 from torchvision.ops import nms as nms_imported_early
 
 from regionops.compat import torchvision as stand_ins
+from regionops.compat.torchvision import _replacements, _warmup
+from regionops.runtime.cuda import compiler, launcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
 
@@ -203,6 +209,25 @@ def test_pyramids(strides, device):
     assert_close(ours.map_levels(boxes), theirs.map_levels(boxes))
 
 
+@pytest.mark.parametrize("is_wide", [True, False])
+def test_scales_come_from_the_longer_side_of_a_padded_image(is_wide):
+    def oriented(height, width):
+        return (height, width) if is_wide else (width, height)
+
+    maps = {str(step): torch.full((1, 1, *oriented(32 // step, 128 // step)), float(step)) for step in (4, 8, 16, 32)}
+    arguments = maps, [torch.tensor([[*oriented(90.0, 1), *oriented(118, 10)]])], [oriented(11, 120)]
+    with patched():
+        for namespace in stand_ins, ops:
+            pooler = namespace.MultiScaleRoIAlign(list(maps), 1, 2)
+            assert torch.jit.script(pooler)(*arguments).item() == pooler(*arguments).item() == 4
+
+
+def test_float_classes(device):
+    boxes, scores = torch.tensor([[0.0, 0, 9, 9]] * 3, device=device), torch.tensor([3.0, 2, 1], device=device)
+    for function in stand_ins.batched_nms, torch.jit.script(stand_ins.batched_nms):
+        assert function(boxes, scores, scores.new_tensor([0.2, 0.7, 0.2]), 0.5).tolist() == [0, 1]
+
+
 def test_a_pyramid_of_mixed_types(device):
     maps, boxes, sizes = arguments_of("MultiScaleRoIAlign", device)
     maps["b"] = maps["b"].half()
@@ -284,6 +309,7 @@ def test_names_bound_before_the_patch():
 
 def state_of_torchvision():
     functions = [*(getattr(ops, name) for name in FUNCTIONS), ops.poolers._multiscale_roi_align]
+    functions.append(ops.poolers._infer_scale)
     functions.append(rpn.RegionProposalNetwork.forward)
     return [(each.__code__, dict(vars(each)), set(each.__globals__)) for each in functions]
 
@@ -361,3 +387,66 @@ def test_compiling_before_and_under_the_patch():
     with patched():
         assert_same(compiled(*arguments), expected)
     assert "ops.torchvision" in graphs[0] and "ops.regionops" in graphs[-1] and "ops.torchvision" not in graphs[-1]
+
+
+@pytest.mark.parametrize(("obstacle", "library"), [(None, "regionops"), ("it is a T4", "torchvision")])
+def test_a_compiled_call_keeps_torchvisions_kernel_on_a_gpu_without_ours(monkeypatch, obstacle, library):
+    class Pool(torch.nn.Module):
+        def forward(self, maps, rois):
+            return ops.roi_pool(maps, rois, 2)
+
+    monkeypatch.setattr(_replacements, "gpu_obstacle", lambda index: obstacle)
+    torch.compiler.reset()
+    with FakeTensorMode():
+        arguments = torch.empty(1, 2, 8, 8, device="cuda:0"), torch.empty(3, 5, device="cuda:0")
+    with patched():
+        assert f"ops.{library}.roi_pool" in torch.export.export(Pool(), arguments, strict=True).graph_module.code
+
+
+def test_a_script_keeps_torchvisions_kernels_beside_a_gpu_without_ours(monkeypatch):
+    monkeypatch.setattr(_replacements, "visible_capabilities", lambda: [75, 90])
+    with patched(), kernels() as ran:
+        torch.jit.script(ops.nms)(*arguments_of("nms"))
+    assert ran.theirs == {"nms"} and not ran.ours
+
+
+def calls_of_nms(device):
+    """In the types, sizes and strides that callers bring. A detector's boxes and scores are columns of one tensor."""
+    for dtype, count, first in itertools.product((torch.half, torch.float, torch.double), (1, 300, 21_000), (0, 1)):
+        table = torch.rand(count, 7, device=device).to(dtype)[:, first:]
+        yield functools.partial(ops.nms, table[:, :4], table[:, 4], 0.5)
+        for class_type in torch.half, torch.float, torch.double, torch.int32, torch.int64, torch.uint8:
+            yield functools.partial(ops.batched_nms, table[:, :4], table[:, 4], table[:, 5].to(class_type), 0.5)
+
+
+def test_nms_is_ready_when_the_patch_takes_effect_and_a_child_can_still_use_the_gpu(fresh_process, device):
+    script = f"""
+        import os, torch
+        from unittest import mock
+        from test_torchvision_stand_ins import calls_of_nms, stand_ins
+
+        stand_ins.patch()
+        torch.set_num_threads(1)
+        if not os.fork():
+            # A kernel that is not yet in memory is first looked for on disk.
+            with mock.patch("regionops.runtime.cache.load", side_effect=AssertionError("a new kernel is needed")):
+                print(all(len(call()) for call in calls_of_nms({device!r})), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    assert fresh_process(script, PYTORCH_NVML_BASED_CUDA_CHECK="1") == "True"
+
+
+def test_the_patch_compiles_every_gpu_kernel_of_nms(monkeypatch):
+    def execute(*arguments):
+        indices, _ = recording(lambda recipe: needed.update(variants_of(recipe)))(*arguments)
+        return indices, torch.tensor(1)
+
+    built, needed = set(), set()
+    monkeypatch.setattr(_warmup, "visible_capabilities", lambda: [75, 90])
+    monkeypatch.setattr(compiler, "build", lambda *arguments: built.add(compiler._variant(*arguments)) or len(built))
+    monkeypatch.setattr(launcher, "_prepared", set())
+    with patched(), mock.patch("regionops.frameworks.torch.execution.execute", execute):
+        for call in calls_of_nms("cpu"):
+            call()
+    assert needed == built

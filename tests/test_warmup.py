@@ -14,7 +14,7 @@ from regionops.cli import main
 from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
 from regionops.frameworks.torch import execution
 from regionops.runtime.cpu import jit
-from regionops.runtime.cuda import compiler, launcher
+from regionops.runtime.cuda import compiler, launcher, targets
 
 
 def call(name, setting, device, height, width, count):
@@ -75,7 +75,7 @@ def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, me
     met = []
 
     def record(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like)
+        recipe = execution.record(kernel, options, tensors, like, 90)
         met.extend(compiler._variant(launch, 90) for launch in recipe.launches)
         results = recipe.allocations[: recipe.result_count]
         return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
@@ -172,4 +172,4 @@ def test_the_usage_names_the_operators_before_the_options_that_would_swallow_the
 
 def test_the_drivers_gpus_are_those_of_pytorch():
     found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    assert launcher.capabilities() == [10 * major + minor for major, minor in found]
+    assert targets.capabilities() == sorted({10 * major + minor for major, minor in found})

@@ -147,7 +147,7 @@ def _jax_devices() -> Iterator[_Device]:
     for device in jax.local_devices():
         name = f"{device.platform}:{device.id} ({device.device_kind})"
         if device.platform == "gpu":
-            from regionops.frameworks.jax import gpu_obstacle
+            from regionops.frameworks.jax.gpu import gpu_obstacle
 
             yield _gpu(name, on(device), gpu_obstacle())
         elif device.platform != "cpu":

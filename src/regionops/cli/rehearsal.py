@@ -24,7 +24,7 @@ from regionops.ops.roi_average.options import AlignOptions, PreciseOptions, Pyra
 from regionops.ops.roi_average.pyramid import MULTISCALE_ROI_ALIGN
 from regionops.ops.roi_pool.api import ROI_POOL, PoolOptions
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
-from regionops.runtime.cuda import launcher
+from regionops.runtime.cuda import launcher, targets
 from regionops.runtime.cuda.recipe import Recipe
 from regionops.runtime.spec import Spec, Specs, arithmetic_type
 
@@ -90,7 +90,9 @@ def _zeros(spec: Spec) -> HostArray:
 def _for_gpu(capability: int, kernel: Kernel, options: Options, *arrays: Spec, like: Specs = ()) -> Sequence[Spec]:
     results = kernel.results(options, *arrays, *like)
     dense = [(spec, spec.strides(), True) for spec in arrays]
-    launcher.prepare(Recipe(partial(kernel.cuda, options), dense, results), capability)
+    has_tensor_memory = targets.has_tensor_memory(capability)
+    recipe = Recipe(partial(kernel.cuda, options), dense, results, has_tensor_memory=has_tensor_memory)
+    launcher.prepare(recipe, capability)
     return results
 
 

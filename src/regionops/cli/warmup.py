@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import re
 import signal
-import subprocess
 import tempfile
 import threading
 import time
@@ -20,7 +19,7 @@ from regionops.cli.errors import CommandError, one_line
 from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
 from regionops.runtime import cache
 from regionops.runtime.cpu import threads
-from regionops.runtime.cuda import launcher
+from regionops.runtime.cuda import targets
 from regionops.runtime.loading import undisturbed
 from regionops.runtime.spec import FLOAT_TYPES
 
@@ -130,7 +129,7 @@ def _check_sizes(flag: str, sizes: Sequence[int], most: int) -> None:
 
 
 def _own_devices() -> list[str]:
-    return ["cpu", *(f"sm_{each}" for each in launcher.capabilities() if launcher.obstacle(each) is None)]
+    return ["cpu", *(f"sm_{each}" for each in targets.capabilities() if targets.obstacle(each) is None)]
 
 
 def _capability(device: str) -> int | None:
@@ -138,22 +137,9 @@ def _capability(device: str) -> int | None:
         return None
     if not (match := re.fullmatch(r"sm_([0-9]{2,3})", device)):
         raise CommandError(f"--device must be cpu or a compute capability such as sm_90, got {device!r}")
-    if obstacle := launcher.obstacle(int(match[1])):
+    if obstacle := targets.obstacle(int(match[1])):
         raise CommandError(f"cannot compile for {device}: {obstacle}")
-    if not _is_known(int(match[1])):
-        raise CommandError(f"cannot compile for {device}: the installed Triton knows no such GPU")
     return int(match[1])
-
-
-def _is_known(capability: int) -> bool:
-    """Triton's assembler lists its targets. For any other, LLVM prints a page of errors and aborts."""
-    try:
-        from triton.backends.nvidia.compiler import get_ptxas
-
-        usage = subprocess.run([get_ptxas(capability).path, "--help"], capture_output=True, text=True).stdout
-    except (ImportError, OSError, RuntimeError):  # the compilation will say what is wrong
-        return True
-    return f"'sm_{capability}'" in usage or "'sm_" not in usage
 
 
 def _check_cache() -> None:

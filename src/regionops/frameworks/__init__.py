@@ -1,8 +1,13 @@
 """One adapter for each framework. Private."""
 
+import importlib
 import sys
 
-from regionops.frameworks.base import Framework
+from regionops.frameworks.base import Framework, check_unmasked
+from regionops.frameworks.numpy import NUMPY
+from regionops.runtime.loading import undisturbed
+
+_imported: set[str] = set()
 
 
 def framework_of(operator: str, argument: str, array: object) -> Framework:
@@ -10,22 +15,24 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
     if "torch" in sys.modules and isinstance(array, _array_type("torch", "Tensor")):
         # The one import that points upwards. torch.compile carries out an import while it traces, so the
         # operators get registered even when a compiled call is the first in the process.
+        _import_once("regionops.torch")
         import regionops.torch
 
         return regionops.torch._FRAMEWORK
     if "jax" in sys.modules and isinstance(array, _array_type("jax", "Array")):
+        _import_once("regionops.frameworks.jax")
         from regionops.frameworks.jax import JAX
 
         return JAX
     if "tensorflow" in sys.modules and isinstance(
         array, (_array_type("tensorflow", "Tensor"), _array_type("tensorflow", "Variable"))
     ):
+        _import_once("regionops.frameworks.tensorflow")
         from regionops.frameworks.tensorflow import TENSORFLOW
 
         return TENSORFLOW
 
-    from regionops.frameworks.numpy import NUMPY
-
+    check_unmasked(operator, argument, array)
     if NUMPY.adopt(array) is not None:
         return NUMPY
     kind = f"{type(array).__module__}.{type(array).__name__}"
@@ -35,3 +42,15 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
 def _array_type(module: str, name: str) -> type | tuple[()]:
     # A module that is blocked, or still being imported by another thread, lacks it.
     return getattr(sys.modules[module], name, ())
+
+
+def _import_once(module: str) -> None:
+    """A child that is forked during an import statement would wait for ever for the module's lock."""
+    if module not in _imported:
+        with undisturbed():
+            importlib.import_module(module)
+            _imported.add(module)
+
+
+# As `torch.compiler.assume_constant_result` does: the compiler runs the function, and does not trace it.
+_import_once._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.demands import Demand
 from regionops.runtime.cpu import memory
@@ -126,6 +128,8 @@ class Graph(Namespace):
 
     operator: str
     """The public function that is being exported."""
+    opset: int
+    """The version of ONNX's standard operators that the model will have."""
 
     def refusal(self, reason: str = "it has no standard operator for this") -> NotImplementedError:
         return NotImplementedError(f"{self.operator}: cannot be exported to ONNX: {reason}")
@@ -167,6 +171,11 @@ class Framework(ABC):
     def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
         """Run a kernel for which all arrays are constants."""
 
+    def evaluate_trimmed(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+        """`evaluate`, for a kernel whose last result is the length to cut the others to. This waits for the device."""
+        *padded, length = self.evaluate(kernel, options, backend, *arrays)
+        return self.trim(kernel.operator, padded, length)
+
     def demand(self, operator: str, demands: Iterable[Demand], arrays: Sequence[Array]) -> Sequence[Array]:
         """The arrays, in a form that a graph cannot use unless its unknown sizes meet the demands."""
         return arrays
@@ -191,6 +200,14 @@ def run_on_host(
         has_work |= result.size > 0
     if has_work:
         kernel.cpu(options, threads, *map(memory.as_stored, (*arrays, *results)))
+
+
+def check_unmasked(operator: str, argument: str, value: object) -> None:
+    """No operator reads a mask. Asking whether a plain array has one would import `numpy.ma`."""
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{operator}: {argument} must not be a masked array; fill its masked entries, or drop their rows"
+        )
 
 
 def varying_length(operator: str, tools: str) -> TypeError:

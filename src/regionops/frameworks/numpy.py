@@ -85,7 +85,7 @@ class NumPyFramework(Framework):
         specs = kernel.results(options, *[Spec(array.shape, _name_of(array.dtype)) for array in arrays], *like)
         if backend == "portable":
             with np.errstate(all="ignore"):
-                return kernel.portable(options, self.namespace, *arrays, *like)
+                return kernel.portable(options, self.namespace, *map(np.asarray, arrays), *like)
         results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
         run_on_host(kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results)
         return results

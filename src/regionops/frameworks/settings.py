@@ -5,6 +5,9 @@ import warnings
 
 _KEYS = {name: name if os.name == "nt" else name.encode() for name in ("REGIONOPS_BACKEND", "REGIONOPS_CHECK")}
 
+_reasons_given: set[str] = set()
+"""Python would repeat a warning after every change to its filters, and frameworks make those all the time."""
+
 
 def _variable(name: str) -> str | None:
     """`os.environ.get` takes 0.8 µs to find that a variable is not set, and the dict behind it a tenth of that."""
@@ -37,5 +40,6 @@ def fall_back(operator: str, backend: str, reason: str, *, mendable: bool = Fals
     """Allow the portable path in place of kernels that cannot run, unless they were asked for by name."""
     if backend == "kernel":
         raise RuntimeError(f"{operator}: backend 'kernel' cannot run: {reason}")
-    if mendable:
+    if mendable and reason not in _reasons_given:
         warnings.warn(f"regionops takes its much slower portable path: {reason}", stacklevel=1)
+        _reasons_given.add(reason)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regionops.frameworks.base import Framework
+from regionops.frameworks.base import Framework, check_unmasked
 from regionops.frameworks.contract import Array
 from regionops.frameworks.demands import shaped
 from regionops.runtime.spec import FLOAT_TYPES, Spec
@@ -87,9 +87,15 @@ def check_layout(operator: str, layout: str) -> None:
         raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
 
 
+def adopt(operator: str, argument: str, value: object, framework: Framework) -> Array | None:
+    """The value as one of the framework's arrays, or `None` if it is no such thing."""
+    check_unmasked(operator, argument, value)
+    return framework.adopt(value)
+
+
 def array(operator: str, argument: str, value: object, framework: Framework, like: str) -> Array:
     """The value as an array of the framework that the argument `like` belongs to."""
-    adopted = framework.adopt(value)
+    adopted = adopt(operator, argument, value, framework)
     if adopted is None:
         kind = f"{type(value).__module__}.{type(value).__name__}"
         raise TypeError(f"{operator}: {argument} must be a {framework.name} array like {like}, got {kind}")
@@ -132,6 +138,14 @@ def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
 def in_layout(layout: str, images: Any, channels: Any, height: Any, width: Any) -> tuple[Any, Any, Any, Any]:
     """The reverse of `map_sizes`."""
     return (images, channels, height, width) if layout == "NCHW" else (images, height, width, channels)
+
+
+def like_maps(maps: Spec, layout: str) -> Spec:
+    """A result with the shape, type and memory format of some maps. Kernels write rows of adjacent cells.
+
+    PyTorch's channels-last format moves axis 1, which in NHWC maps is not the channels but the rows.
+    """
+    return Spec(maps.shape, maps.dtype, maps.channels_last and layout == "NCHW")
 
 
 def check_shape(operator: str, argument: str, given: Spec | Array, *wanted: Any) -> None:

@@ -16,7 +16,7 @@ _lock = threading.RLock()
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """One thread at a time: two that import a package by way of different submodules can deadlock."""
-    with _ctrl_c_deferred(), _lock:
+    with ctrl_c_deferred(), _lock:
         yield
 
 
@@ -35,7 +35,7 @@ class loaded_once(Generic[Value]):
 
 
 @contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
+def ctrl_c_deferred() -> Iterator[None]:
     """Ctrl-C takes effect at the end of the block. Pressed again, it does so at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():

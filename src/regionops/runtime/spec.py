@@ -15,7 +15,7 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     channels_last: bool = False
-    """Whether axis 1 of the four lies last in memory."""
+    """Whether the four axes lie in memory in the order 0, 2, 3, 1."""
 
     def strides(self) -> tuple[int, ...]:
         """The strides, in elements, of a dense array like this."""

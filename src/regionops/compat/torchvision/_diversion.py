@@ -20,10 +20,11 @@ class Diversion:
         function: Has no closure, and only parameters that can be given by position.
         replacement: Gets the calls that `accepts` is true of. The others run the function's own code.
         accepts: Takes the same arguments.
-        scriptable: Whether TorchScript compiles the replacement, or else the function's own source.
+        accepts_script: Whether TorchScript is to compile the replacement, or else the function's own source.
+            `None` if it never is.
     """
 
-    def __init__(self, function: FunctionType, replacement: Call, accepts: Call, *, scriptable: bool = True) -> None:
+    def __init__(self, function: FunctionType, replacement: Call, accepts: Call, accepts_script: Call | None) -> None:
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__annotations__ = function.__annotations__
 
@@ -33,8 +34,8 @@ class Diversion:
         self.function, self.original, self.choose = function, original, choose
         self.alias = f"_regionops_{function.__name__}"
         self.attributes: dict[str, Call] = {"__wrapped__": original}
-        if scriptable:
-            self.attributes["__prepare_scriptable__"] = lambda: original if exports_onnx() else replacement
+        if accepts_script:
+            self.attributes["__prepare_scriptable__"] = lambda: replacement if accepts_script() else original
 
         # With the same parameters: the defaults still apply, and `torch.compile` remembers a function's parameters.
         parameters = ", ".join(inspect.signature(original).parameters)

@@ -115,8 +115,9 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         idxs = idxs.long() if isinstance(idxs, Tensor) and idxs.dtype == torch.bool else idxs
         return regionops.batched_nms(boxes, scores, idxs, _checked_limit("batched_nms", iou_threshold, boxes))
     limit = overlap_limit(iou_threshold, boxes)
+    classes = widened(idxs) if idxs.is_floating_point() else idxs.long()
     kept, count = torch.ops.regionops.batched_nms(
-        widened(boxes), widened(scores), idxs.long(), limit, None, None, 0, "auto"
+        widened(boxes), widened(scores), classes, limit, None, None, 0, "auto"
     )
     return kept[: int(count)]
 

@@ -20,6 +20,7 @@ OPERATORS = {
 }
 _PARAMETERS = OPERATORS | {
     ("ops.poolers", "_multiscale_roi_align"): "x_filtered boxes output_size sampling_ratio scales mapper",
+    ("ops.poolers", "_infer_scale"): "feature original_size",
     (_RPN, "RegionProposalNetwork.forward"): "self images features targets",
 }
 

@@ -5,6 +5,7 @@ import threading
 import torch
 
 from regionops.compat.torchvision._diversion import Diversion
+from regionops.compat.torchvision._warmup import warm_up_nms
 
 _applied: list[Diversion] = []
 _lock = threading.Lock()
@@ -14,6 +15,7 @@ def patch() -> None:
     """Make torchvision's region operators, and so its detectors, run on regionops.
 
     It reaches models that exist already, and names that were imported before. A second call changes nothing.
+    It first compiles the NMS kernels, or loads them from the cache, so that no call of NMS has to.
 
     Raises:
         ImportError: torchvision is not installed.
@@ -27,6 +29,7 @@ def patch() -> None:
         check_layout()
         from regionops.compat.torchvision._replacements import diversions
 
+        warm_up_nms()
         _applied.extend(diversions())
         for diversion in _applied:
             diversion.apply()

@@ -81,7 +81,8 @@ def _pool_each_level(
 class MultiScaleRoIAlign(_Base):
     """`torchvision.ops.MultiScaleRoIAlign`, and a subclass of it wherever torchvision is installed.
 
-    The first call sets `scales` to the powers of two nearest to the maps' heights over the tallest image's.
+    The first call sets `scales` to the powers of two nearest to the maps' sizes over the images', along the
+    longer side.
     """
 
     scales: list[float] | None
@@ -133,7 +134,13 @@ def _infer_levels(
 ) -> tuple[list[float], LevelMapper]:
     if len(image_shapes) == 0:
         raise ValueError("MultiScaleRoIAlign: image_shapes must have a (height, width) for each image, got none")
-    tallest = max([shape[0] for shape in image_shapes])
-    levels = [math.floor(math.log(tallest / features.shape[-2]) / math.log(2.0) + 0.5) for features in maps]
+    height, width = max([shape[0] for shape in image_shapes]), max([shape[1] for shape in image_shapes])
+    levels = [level_of(features, height, width) for features in maps]
     scales = [math.ldexp(1.0, -level) for level in levels]
     return scales, LevelMapper(levels[0], levels[-1], canonical_scale, canonical_level, 1e-6)
+
+
+def level_of(features: Tensor, height: int, width: int) -> int:
+    """The base-2 logarithm of a map's stride. Images are padded, which distorts their longer side the least."""
+    stride = height / features.shape[-2] if height >= width else width / features.shape[-1]
+    return math.floor(math.log(stride) / math.log(2.0) + 0.5)

@@ -1,6 +1,7 @@
 """What `patch` puts in the place of torchvision's functions, and which calls it leaves to them."""
 
 import importlib
+import math
 from typing import Any
 
 import torch
@@ -11,19 +12,22 @@ from torchvision.ops import poolers
 from regionops.compat.torchvision import _functions, _proposals, _pyramid
 from regionops.compat.torchvision._diversion import Diversion, exports_onnx
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
+from regionops.compat.torchvision._warmup import visible_capabilities
 from regionops.frameworks.torch.execution import gpu_obstacle
+from regionops.runtime.cuda import targets
 
 
 def diversions() -> list[Diversion]:
-    found = [
-        Diversion(getattr(importlib.import_module(f"torchvision.{module}"), name), getattr(_functions, name), _suits)
-        for module, name in OPERATORS
-    ]
+    functions = {name: getattr(importlib.import_module(f"torchvision.{module}"), name) for module, name in OPERATORS}
     return [
-        *found,
-        Diversion(poolers._multiscale_roi_align, _multiscale_roi_align, _suits_pyramid),
+        *(
+            Diversion(function, getattr(_functions, name), _suits, _suits_script)
+            for name, function in functions.items()
+        ),
+        Diversion(poolers._multiscale_roi_align, _multiscale_roi_align, _suits_pyramid, _suits_script),
+        Diversion(poolers._infer_scale, _infer_scale, _always, _always),
         # TorchScript compiles a class once, and cannot ask a network what it overrides.
-        Diversion(RegionProposalNetwork.forward, _proposals.forward, _suits_network, scriptable=False),
+        Diversion(RegionProposalNetwork.forward, _proposals.forward, _suits_network, None),
     ]
 
 
@@ -34,8 +38,28 @@ def _suits(first: object, *_: object) -> bool:
     if first.is_quantized or exports_onnx():
         return False
     if first.is_cuda:
-        return torch.compiler.is_compiling() or gpu_obstacle(first.get_device()) is None
+        return bool(_has_kernels(first.device.index))
     return first.is_cpu
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_kernels(gpu: int) -> bool:
+    return gpu_obstacle(gpu) is None
+
+
+def _suits_script() -> bool:
+    """A script cannot choose for each call, so it keeps torchvision's operators unless every GPU here has kernels."""
+    if exports_onnx() or torch.version.hip or torch.backends.mps.is_available() or torch.xpu.is_available():
+        return False
+    return not any(map(targets.obstacle, visible_capabilities()))
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+def _infer_scale(feature: Tensor, original_size: list[int]) -> float:
+    return math.ldexp(1.0, -_pyramid.level_of(feature, original_size[0], original_size[1]))
 
 
 def _suits_pyramid(maps: list[Tensor], *arguments: Any) -> bool:

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from regionops.frameworks.base import Framework, varying_length
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.settings import checks_on_device
-from regionops.frameworks.torch import autograd, execution, library, routines
+from regionops.frameworks.torch import autograd, execution, library, routines, views
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.cpu.memory import HostArray
 
@@ -63,5 +63,7 @@ class TorchFramework(Framework):
             return None
         if not is_on_host and (array.is_meta or (array.is_cuda and torch.cuda.is_current_stream_capturing())):
             return None
-        values: HostArray = array.numpy(force=True)
-        return values
+        if array.layout is not torch.strided:
+            return None
+        array = array if is_on_host else array.cpu()
+        return views.view(array, views.interface(array.shape, array.stride(), array.dtype))

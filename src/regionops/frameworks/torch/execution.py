@@ -1,11 +1,9 @@
 """Running a kernel on real tensors, on whatever device they are."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
@@ -14,21 +12,18 @@ from torch.compiler import is_compiling
 from regionops.frameworks.base import run_on_host
 from regionops.frameworks.contract import Kernel, Options
 from regionops.frameworks.settings import fall_back
+from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
-from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
-from regionops.runtime.cuda import launcher
+from regionops.runtime.cuda import launcher, targets
+from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
 from regionops.runtime.spec import Spec, Specs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_CPU = torch.device("cpu")
-_BFLOAT16_STORAGE = DTYPES[STORAGE_TYPES["bfloat16"].name]
 
-# What compiled models allocate with. It skips the dispatcher and takes half the time, but knows only the current GPU.
+# What compiled models allocate with. They skip the dispatcher and take half the time, but know only the current GPU.
+_empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-
-# In elements. NumPy makes a result and its view in 0.9 µs. PyTorch takes 2.1, but starts it on a cache line.
-_SMALL_RESULT = 8192
 
 # Small calls are bound by Python, so all that follows from shapes, strides and types is worked out once. The CPU has
 # a table of its own, so that its plans never push out a GPU's, which take far longer to make.
@@ -42,7 +37,8 @@ def is_plain_eager(tensors: Sequence[Tensor]) -> bool:
     if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg():
+        # The last two have values that their memory does not hold. The backward pass of `sgn` gives such zeros.
+        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
             return False
     return True
 
@@ -51,7 +47,8 @@ def spec_of(tensor: Tensor) -> Spec:
     """It names the memory format, for results that follow it. A gradient that does saves autograd a copy."""
     shape = tuple(tensor.shape)
     is_permuted = len(shape) == 4 and tensor.layout is torch.strided and not tensor.is_contiguous()
-    return Spec(shape, DTYPE_NAMES[tensor.dtype], is_permuted and bool(tensor.stride(1) == 1))
+    channels_last = is_permuted and bool(tensor.stride(1) == 1) and bool(tensor.stride(3) <= tensor.stride(2))
+    return Spec(shape, DTYPE_NAMES[tensor.dtype], channels_last)
 
 
 def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Spec]:
@@ -79,7 +76,10 @@ def execute(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Te
     if first.is_cuda and backend != "portable":
         obstacle = gpu_obstacle(first.get_device())
         if obstacle is None:
-            return _launch(kernel, options, tensors, like)
+            try:
+                return _launch(kernel, options, tensors, like)
+            except KernelError as error:
+                obstacle = str(error)
         fall_back(kernel.operator, backend, obstacle, mendable=True)
     if first.is_cpu and backend != "portable":
         return _compute_on_host(kernel, options, tensors, like)
@@ -106,7 +106,7 @@ def gpu_obstacle(index: int) -> str | None:
     if torch.version.hip:
         return "there are no kernels for AMD GPUs"
     major, minor = torch.cuda.get_device_capability(index)
-    return launcher.obstacle(10 * major + minor)
+    return targets.obstacle(10 * major + minor)
 
 
 def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
@@ -115,38 +115,21 @@ def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor]
         is_ordinary = tensor.is_cpu and tensor.layout is torch.strided
         form += (tensor.shape, tensor.stride(), tensor.dtype) if is_ordinary else (None,)
     key = tuple(form)
-    allocators = _host_plans.get(key) or remember(
-        _host_plans, key, [*map(_host_allocator, result_specs(kernel, options, tensors, like))]
+    allocations, interfaces, result_interfaces = _host_plans.get(key) or remember(
+        _host_plans, key, _plan_for_host(kernel, options, tensors, like)
     )
-    results, views = [], []
-    for allocator in allocators:
-        result, view = allocator()
-        results.append(result)
-        views.append(view)
-    run_on_host(kernel, options, torch.get_num_threads(), [*map(_view, tensors)], views)
+    results = [_empty_on_host(*allocation) for allocation in allocations]
+    arrays = [*map(views.view, tensors, interfaces)]
+    run_on_host(kernel, options, torch.get_num_threads(), arrays, [*map(views.view, results, result_interfaces)])
     return results
 
 
-def _host_allocator(spec: Spec) -> Callable[[], tuple[Tensor, HostArray]]:
-    """What makes a result and its view."""
-    shape, strides, dtype = spec.shape, spec.strides(), DTYPES[spec.dtype]
-
-    def by_pytorch() -> tuple[Tensor, HostArray]:
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        return result, _view(result)
-
-    def by_numpy() -> tuple[Tensor, HostArray]:
-        view = np.empty(shape, spec.dtype)
-        return torch.from_numpy(view), view
-
-    is_plain = dtype is not torch.bfloat16 and not spec.channels_last
-    return by_numpy if is_plain and 0 < math.prod(shape) <= _SMALL_RESULT else by_pytorch
-
-
-def _view(tensor: Tensor) -> HostArray:
-    if tensor.dtype is torch.bfloat16:
-        tensor = tensor.detach().view(_BFLOAT16_STORAGE)
-    return tensor.numpy(force=True)
+def _plan_for_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> tuple[Any, Any, Any]:
+    """How to allocate each result, and how NumPy sees each tensor and each result."""
+    specs = result_specs(kernel, options, tensors, like)
+    allocations = [(tuple(spec.shape), spec.strides(), DTYPES[spec.dtype]) for spec in specs]
+    interfaces = [views.interface(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+    return allocations, interfaces, [views.interface(*allocation) for allocation in allocations]
 
 
 def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
@@ -166,14 +149,15 @@ class Plan:
     """A kernel's allocations and launches on a GPU, for all tensors of the same form as these. It checks them."""
 
     def __init__(self, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs = ()) -> None:
-        recipe = record(kernel, options, tensors, like)
-        self.result_count = recipe.result_count
         self._device, self._index = tensors[0].device, tensors[0].get_device()
+        gpu = launcher.device(self._index)
+        recipe = record(kernel, options, tensors, like, gpu.capability)
+        self.result_count = recipe.result_count
         self._allocations = [
             (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
             for place, spec in enumerate(recipe.allocations)
         ]
-        self._launches = launcher.Plan(recipe, launcher.device(self._index))
+        self._launches = launcher.Plan(recipe, gpu)
 
     def run(self, addresses: list[int], rows: int = 0) -> list[Tensor]:
         """The results. The list of the tensors' addresses is used up."""
@@ -218,7 +202,7 @@ def remember(table: dict[object, Any], key: object, plan: Any) -> Any:
     return plan
 
 
-def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Recipe:
+def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, capability: int) -> Recipe:
     results, specs = result_specs(kernel, options, tensors, like), [*map(spec_of, tensors)]
     if rows := _row_count(kernel, tensors):
         shapes = [_with_spare_rows(kernel, rows, tensor) for tensor in tensors]
@@ -228,4 +212,6 @@ def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Sp
         (spec, tensor.stride(), tensor.data_ptr() % POINTER_ALIGNMENT == 0)
         for spec, tensor in zip(specs, tensors, strict=True)
     ]
-    return Recipe(functools.partial(kernel.cuda, options), arrays, results, has_spare_rows=rows > 0)
+    return Recipe(
+        functools.partial(kernel.cuda, options), arrays, results, rows > 0, targets.has_tensor_memory(capability)
+    )

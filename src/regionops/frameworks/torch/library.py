@@ -15,9 +15,11 @@ from torch.utils._pytree import tree_map
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.torch import autograd, execution, onnx
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
+from regionops.runtime.loading import ctrl_c_deferred
 from regionops.runtime.spec import Spec, Specs
 
-_library: Any = torch.library.Library("regionops", "DEF")
+_libraries: dict[str, torch.library.Library] = {}
+"""By the name of the operator that each has registered. An operator lasts as long as its library does."""
 
 _SCHEMA_TYPES: dict[object, str] = {
     int: "int",
@@ -31,16 +33,18 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 
 def register(operators: Sequence[Operator | Kernel]) -> None:
-    """A bare kernel is an operator for which all tensors are constants."""
-    backward_kernels: list[Kernel] = []
-    for operator in operators:
-        if isinstance(operator, Kernel):
-            _define(operator, _as_constant)
-        else:
+    """A bare kernel is an operator for which all tensors are constants.
+
+    Python runs an import again after Ctrl-C has stopped it, so this finishes its work, and then may be called again.
+    """
+    with ctrl_c_deferred():
+        for operator in operators:
+            if isinstance(operator, Kernel):
+                _define(operator, _as_constant)
+                continue
             _define(operator.forward, partial(_as_forward, operator))
-            backward_kernels += operator.backward_kernels
-    for kernel in dict.fromkeys(backward_kernels):
-        _define(kernel, partial(autograd.apply_backward, execute=_dispatch_below_autograd))
+            for kernel in operator.backward_kernels:
+                _define(kernel, partial(autograd.apply_backward, execute=_dispatch_below_autograd))
 
 
 def _schema(kernel: Kernel) -> str:
@@ -54,12 +58,15 @@ def _schema(kernel: Kernel) -> str:
 
 
 def _define(kernel: Kernel, differentiate: autograd.Execute) -> None:
-    _library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(kernel.name, _implementation(kernel, execution.execute), "CompositeExplicitAutograd")
-    _library.impl(kernel.name, _implementation(kernel, differentiate), "Autograd")
-    torch.library.register_fake(f"regionops::{kernel.name}", _implementation(kernel, _fake), lib=_library)
-    torch.library.register_vmap(f"regionops::{kernel.name}", partial(_member_by_member, kernel), lib=_library)
-    onnx.register(kernel, _implementation(kernel, onnx.expand), _library)
+    if kernel.name in _libraries:
+        return
+    library = _libraries[kernel.name] = torch.library.Library("regionops", "FRAGMENT")
+    library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(kernel.name, _implementation(kernel, execution.execute), "CompositeExplicitAutograd")
+    library.impl(kernel.name, _implementation(kernel, differentiate), "Autograd")
+    torch.library.register_fake(f"regionops::{kernel.name}", _implementation(kernel, _fake), lib=library)
+    torch.library.register_vmap(f"regionops::{kernel.name}", partial(_member_by_member, kernel), lib=library)
+    onnx.register(kernel, _implementation(kernel, onnx.expand), library)
 
 
 def _implementation(kernel: Kernel, execute: autograd.Execute) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ all that follows from the tensors' forms is worked out once: the checks, which g
 them, and which kernels get which tensors.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.autograd import forward_ad
 
 from regionops.frameworks.contract import Kernel, Operator, Options
 from regionops.frameworks.torch import autograd, execution
+from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
 from regionops.runtime.spec import Specs
 
@@ -23,10 +25,11 @@ def apply(operator: Operator, options: Options, backend: str, tensors: Sequence[
     key, addresses = _describe([operator, options, backend, torch.is_grad_enabled()], tensors)
     routine: _Routine | None = execution.plans.get(key)
     if routine is None:
-        if backend == "portable" or execution.gpu_obstacle(tensors[0].get_device()):
+        if backend != "portable" and not execution.gpu_obstacle(tensors[0].get_device()):
+            with contextlib.suppress(KernelError):  # `execute` will meet it too, and fall back
+                routine = execution.remember(execution.plans, key, _Routine(operator, options, backend, tensors))
+        if routine is None:
             return autograd.apply(operator, options, backend, tensors, execution.execute)
-        routine = _Routine(operator, options, backend, tensors)
-        execution.remember(execution.plans, key, routine)
     if not routine.has_gradient:
         return routine.forward.run(addresses)
     if routine.constants:
@@ -62,6 +65,10 @@ class _Routine:
             places = range(len(tensors) + self.forward.result_count)
             self.kept = operator.keep(self.wanted, places[: len(tensors)], places[len(tensors) :])
 
+    def backward_without_plan(self, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+        kept = dict(zip(self.kept, saved, strict=True))
+        return autograd.gradients(*self.call, self.wanted, self.specs, gradient, kept)
+
     def plan_backward(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Sequence[int | None]]:
         """Each kernel's plan and its arrays' places, and the gradients' places. Results come after the tensors."""
         operator, options, _ = self.call
@@ -96,12 +103,14 @@ class _Replay(torch.autograd.Function):
         # Hooks and assignments to `data` can change what was kept, so its form is looked at again.
         tensors = gradient, *context.saved_tensors
         if not execution.is_plain_eager(tensors) or torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            kept = dict(zip(routine.kept, tensors[1:], strict=True))
-            return None, *autograd.gradients(*routine.call, routine.wanted, routine.specs, gradient, kept)
+            return None, *routine.backward_without_plan(*tensors)
         key, addresses = _describe([routine], tensors)
-        steps, picks = execution.plans.get(key) or execution.remember(
-            execution.plans, key, routine.plan_backward(tensors)
-        )
+        try:
+            steps, picks = execution.plans.get(key) or execution.remember(
+                execution.plans, key, routine.plan_backward(tensors)
+            )
+        except KernelError:
+            return None, *routine.backward_without_plan(*tensors)
         arrays = [*tensors]
         for plan, places in steps:
             arrays += plan.run([*map(addresses.__getitem__, places)])

@@ -16,6 +16,7 @@ from regionops.ops.checks import (
     differs,
     in_layout,
     known,
+    like_maps,
     map_sizes,
 )
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
@@ -87,7 +88,7 @@ def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias
         if known(*sizes) and math.prod(sizes) > limit:
             raise ValueError(f"{NAME}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
     shape = in_layout(options.layout, images, outputs, rows, columns)
-    return (Spec(shape, input.dtype, input.channels_last and options.layout == "NCHW"),)
+    return (like_maps(input, options.layout)._replace(shape=shape),)
 
 
 def gradients(
@@ -97,6 +98,7 @@ def gradients(
     bias = Spec(weight.shape[:1], weight.dtype)
     check_matches(NAME, "gradient", gradient, *convolved(options, input, offset, weight, bias, mask))
     wanted = options.to_input, options.to_offset, options.to_weight, options.to_bias, options.to_mask
+    input, offset, mask = (like_maps(maps, options.layout) for maps in (input, offset, mask))
     pairs = zip((input, offset, weight, bias, mask), wanted, strict=True)
     return tuple(spec if asked else Spec(ABSENT, spec.dtype) for spec, asked in pairs)
 

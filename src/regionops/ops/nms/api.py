@@ -9,6 +9,7 @@ from regionops.frameworks.settings import resolve_backend
 from regionops.ops import checks
 from regionops.ops.nms.kernels import (
     BATCHED_NMS,
+    CLASS_TYPES,
     MAX_BOXES,
     NMS,
     PADDED_NMS,
@@ -70,8 +71,8 @@ def nms(
     name = "nms"
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    indices, count = framework.evaluate(NMS, options, resolve_backend(name, backend), boxes, scores)
-    return cast(Values, framework.trim(name, [indices], count)[0])
+    (indices,) = framework.evaluate_trimmed(NMS, options, resolve_backend(name, backend), boxes, scores)
+    return cast(Values, indices)
 
 
 def batched_nms(
@@ -88,7 +89,7 @@ def batched_nms(
     """`nms`, in which only boxes of the same class suppress each other.
 
     Args:
-        idxs: `(n,)`, each box's class: integers of any value, or floats, which are truncated to integers.
+        idxs: `(n,)`, each box's class: integers or floats, which are compared by value. NaN equals no class.
 
     The other arguments are those of `nms`. `max_output` counts all classes together.
 
@@ -105,8 +106,8 @@ def batched_nms(
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
     idxs = _classes(name, checks.array(name, "idxs", idxs, framework, "boxes"), framework)
-    indices, count = framework.evaluate(BATCHED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs)
-    return cast(Values, framework.trim(name, [indices], count)[0])
+    (indices,) = framework.evaluate_trimmed(BATCHED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs)
+    return cast(Values, indices)
 
 
 def padded_nms(
@@ -175,8 +176,7 @@ def soft_nms(
         iou_threshold: For `"linear"`, the least intersection over union that lowers a score.
         method: `"linear"` multiplies a score by `1 - IoU`, and `"gaussian"` by `exp(-IoU² / sigma)`.
         sigma: The width of the Gaussian.
-        score_threshold: After each pick, boxes that score strictly less are dropped. The first pick is thus
-            returned whatever its score.
+        score_threshold: Boxes that score strictly less are dropped, at the start and after each pick.
         max_output: Stop after this many picks.
         pixel_offset: 1 to count both ends of a box as inside it.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
@@ -195,8 +195,7 @@ def soft_nms(
     shared = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     options = SoftOptions(*shared, method, checks.number(name, "sigma", sigma))
     framework, boxes, wide = _boxes_and_scores(name, boxes, scores)
-    *padded, count = framework.evaluate(SOFT_NMS, options, resolve_backend(name, backend), boxes, wide)
-    indices, decayed = framework.trim(name, padded, count)
+    indices, decayed = framework.evaluate_trimmed(SOFT_NMS, options, resolve_backend(name, backend), boxes, wide)
     given = framework.namespace.dtype(framework.adopt(scores))
     return Rescored(indices, framework.namespace.astype(decayed, given) if given in FLOAT_TYPES else decayed)
 
@@ -231,5 +230,7 @@ def _optional(operator: str, argument: str, value: object, framework: Framework,
 
 def _classes(operator: str, idxs: Array, framework: Framework) -> Array:
     """They often come as a column of a detector's float output."""
-    is_ready = framework.namespace.dtype(idxs) in ("int32", "int64")
-    return idxs if is_ready else checks.real(operator, "idxs", idxs, framework, "int64")
+    dtype = framework.namespace.dtype(idxs)
+    if dtype in CLASS_TYPES:
+        return idxs
+    return checks.real(operator, "idxs", idxs, framework, "float32" if dtype in FLOAT_TYPES else "int64")

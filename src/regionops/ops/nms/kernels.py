@@ -17,6 +17,8 @@ MAX_SOFT_PAIRS = 2**36  # of a pick and a box that it decays; about a minute's w
 BOX_STEP = 512
 
 GEOMETRY_TYPES = ("float32", "float64")
+COUNT_TYPES = ("int32", "int64")
+CLASS_TYPES = (*COUNT_TYPES, *GEOMETRY_TYPES)
 METHODS = ("linear", "gaussian")
 
 
@@ -72,15 +74,15 @@ def _check(operator: str, options: NmsOptions | SoftOptions, boxes: Spec, scores
     check_box_count(operator, boxes.shape[-2])
 
 
-def _check_integers(operator: str, argument: str, given: Spec, *shape: Any) -> None:
-    check_shape(operator, argument, given, *shape)
-    check_type(operator, argument, given, "int32", "int64")
+def _check_classes(operator: str, idxs: Spec, boxes: Spec) -> None:
+    check_shape(operator, "idxs", idxs, *boxes.shape[:-1])
+    check_type(operator, "idxs", idxs, *CLASS_TYPES)
 
 
 def _kept(operator: str, options: NmsOptions, boxes: Spec, scores: Spec, idxs: Spec | None = None) -> tuple[Spec, Spec]:
     _check(operator, options, boxes, scores, "n")
     if idxs is not None:
-        _check_integers(operator, "idxs", idxs, boxes.shape[0])
+        _check_classes(operator, idxs, boxes)
     return Spec(boxes.shape[:1], "int64"), Spec((), "int64")
 
 
@@ -90,9 +92,10 @@ def _padded(options: NmsOptions, boxes: Spec, scores: Spec, idxs: Spec, counts: 
     if options.max_output is None:
         raise TypeError(f"{operator}: max_output must be an integer, got None")
     if not is_absent(idxs.shape):
-        _check_integers(operator, "idxs", idxs, *boxes.shape[:2])
+        _check_classes(operator, idxs, boxes)
     if not is_absent(counts.shape):
-        _check_integers(operator, "counts", counts, boxes.shape[0])
+        check_shape(operator, "counts", counts, boxes.shape[0])
+        check_type(operator, "counts", counts, *COUNT_TYPES)
     return Spec((boxes.shape[0], options.max_output), "int64"), Spec(boxes.shape[:1], "int64")
 
 

@@ -3,11 +3,12 @@
 That operator leaves ties and NaN scores open, so it gets boxes that are already in order, and their ranks as scores.
 """
 
+import math
 from typing import Any
 
 from regionops.frameworks.base import Graph
 from regionops.frameworks.contract import Array
-from regionops.ops.checks import is_absent
+from regionops.ops.checks import is_absent, is_integer
 from regionops.ops.nms.kernels import MAX_BOXES, NmsOptions
 from regionops.ops.nms.portable import candidates, padded, survivors
 
@@ -45,9 +46,12 @@ def suppress(
     order = padded(graph, order, -1)
     images, count = graph.shape(order)
     ranks = graph.astype(graph.where(order < 0, 0, count - graph.arange(count, order)), "float32")
-    scores = ranks[:, None] if classes is None else _by_class(graph, ranks, in_order(classes))
+    boxes, scores = in_order(boxes), ranks[:, None]
+    if classes is not None:
+        boxes, classes = _without_nan_classes(graph, boxes, in_order(classes))
+        scores = _by_class(graph, ranks, classes)
     settings = (limit, "int64"), (min(options.iou_threshold, 1.0), "float32"), (0.5, "float32")
-    inputs = [_comparable(graph, in_order(boxes), options.pixel_offset), scores]
+    inputs = [_comparable(graph, boxes, options.pixel_offset), scores]
     inputs += [graph.full((1,), value, dtype, boxes) for value, dtype in settings]
     kept = graph.node("NonMaxSuppression", inputs, (None, 3), "int64")
 
@@ -68,12 +72,20 @@ def _comparable(graph: Graph, boxes: Array, pixel_offset: int) -> Array:
     return graph.where(overlaps, graph.concatenate([starts, ends], 2), 0)
 
 
+def _without_nan_classes(graph: Graph, boxes: Array, classes: Array) -> tuple[Array, Array]:
+    """ONNX cannot sort NaN. A box of that class meets no other, and neither does a box whose corners are NaN."""
+    if is_integer(graph.dtype(classes)):
+        return boxes, graph.astype(classes, "int64")
+    is_nan = graph.isnan(classes)
+    return graph.where(is_nan[..., None], math.nan, boxes), graph.where(is_nan, 0, classes)
+
+
 def _by_class(graph: Graph, ranks: Array, classes: Array) -> Array:
     """`(images, classes, boxes)`: zero where a box is of another class. Moving classes apart would round the boxes."""
     images, count = graph.shape(ranks)
-    classes = graph.astype(classes, "int64")
-    names = graph.node("Unique", [classes], (None,), "int64")
-    names = graph.node("Unsqueeze", [names, graph.full((1,), 1, "int64", ranks)], (None, 1), "int64")
+    dtype = graph.dtype(classes)
+    names = graph.node("Unique", [classes], (None,), dtype)
+    names = graph.node("Unsqueeze", [names, graph.full((1,), 1, "int64", ranks)], (None, 1), dtype)
     belongs = graph.node("Equal", [classes[:, None], names], (images, None, count), "bool")
     zero = graph.full((), 0, "float32", ranks)
     return graph.node("Where", [belongs, ranks[:, None], zero], (images, None, count), "float32")

@@ -138,6 +138,9 @@ def soft_nms(options: SoftOptions, xp: Namespace, boxes: Array, scores: Array) -
     none = xp.full((1,), 0, "int64", scores)
     places = xp.arange(count + 1, none)
 
+    def without_low_scores(waiting: Array, current: Array) -> Array:
+        return waiting if options.score_threshold is None else waiting & ~(current < options.score_threshold)
+
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         waiting, picks, current, indices, decayed = state
         numbers = xp.where(waiting & ~xp.isnan(current), current, -math.inf)
@@ -153,16 +156,15 @@ def soft_nms(options: SoftOptions, xp: Namespace, boxes: Array, scores: Array) -
         else:
             weights = xp.where(iou >= options.iou_threshold, 1 - iou, 1)
         current = current * xp.astype(weights, xp.dtype(current))
-        waiting = waiting & ~xp.equal(places, pick)
-        if options.score_threshold is not None:
-            waiting = waiting & ~(current < options.score_threshold)
+        waiting = without_low_scores(waiting & ~xp.equal(places, pick), current)
         return waiting, picks + xp.astype(happens, "int64"), current, indices, decayed
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         return xp.any(state[0], 0) & (state[1] < limit)
 
     blank = xp.full((count + 1,), -1, "int64", scores), xp.full((count + 1,), 0, xp.dtype(scores), scores)
-    _, picks, _, indices, decayed = xp.repeat_while(unfinished, advance, (places < places[-1], none, scores, *blank))
+    waiting = without_low_scores(places < places[-1], scores)
+    _, picks, _, indices, decayed = xp.repeat_while(unfinished, advance, (waiting, none, scores, *blank))
     return indices[:-1], decayed[:-1], picks[0]
 
 

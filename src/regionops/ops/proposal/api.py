@@ -109,7 +109,7 @@ def proposal(
 
 def _image_sizes(framework: Framework, given: Any, dtype: str, scores: Array) -> Array:
     xp = framework.namespace
-    sizes = framework.adopt(given)
+    sizes = checks.adopt(NAME, "image_sizes", given, framework)
     sizes = _from_numbers(framework, given, dtype, scores) if sizes is None else sizes
     sizes = checks.real(NAME, "image_sizes", sizes, framework, dtype)
     if len(sizes.shape) == 1 and not checks.differs(sizes.shape[0], 2) and len(scores.shape):

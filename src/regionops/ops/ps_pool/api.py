@@ -169,7 +169,7 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
     if given is None:
         count = xp.shape(boxes)[0] if len(boxes.shape) else 0
         return xp.full((count, 2, 1, 1) if layout == "NCHW" else (count, 1, 1, 2), 0, dtype, boxes)
-    offset = framework.adopt(given)
+    offset = checks.adopt(name, "offset", given, framework)
     if offset is None:
         raise TypeError(
             f"{name}: offset must be a {framework.name} array like input, or None, "

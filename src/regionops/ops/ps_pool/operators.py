@@ -50,7 +50,7 @@ def _rigid(name: str, operator: str, options_type: type[PositionSensitive]) -> O
 
     def like_map(options: PositionSensitive, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
         checks.check_matches(operator, "gradient", gradient, *_pooled(operator, options, like, boxes))
-        return (like,)
+        return (checks.like_maps(like, options.layout),)
 
     kernel = partial(Kernel, operator=operator, package=_PACKAGE, options=options_type)
     forward = kernel(name, function="forward", arrays=("input", "boxes"), results=partial(_pooled, operator))
@@ -101,7 +101,7 @@ def _deformed_pooled(options: DeformOptions, input: Spec, boxes: Spec, offset: S
 
 def _like_map(options: DeformOptions, gradient: Spec, boxes: Spec, offset: Spec, like: Spec) -> tuple[Spec]:
     checks.check_matches(_DEFORM, "gradient", gradient, *_deformed_pooled(options, like, boxes, offset))
-    return (like,)
+    return (checks.like_maps(like, options.layout),)
 
 
 def _like_offset(options: DeformOptions, gradient: Spec, input: Spec, boxes: Spec, offset: Spec) -> tuple[Spec]:

@@ -14,6 +14,7 @@ from regionops.frameworks.demands import shaped
 from regionops.ops.checks import (
     MAX_COUNT,
     MAX_MAP_SIDE,
+    adopt,
     check_device,
     check_layout,
     differs,
@@ -89,7 +90,7 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
 
 
 def convert_boxes(operator: str, framework: Framework, value: object, dtype: str) -> Array:
-    boxes = framework.adopt(value)
+    boxes = adopt(operator, "boxes", value, framework)
     if boxes is None:
         raise TypeError(
             f"{operator}: boxes must be a {framework.name} array like input, or a list with one for each image, "

@@ -120,7 +120,7 @@ def _operator(name: str, options_type: type[SingleMap]) -> Operator:
 
     def like_map(options: SingleMap, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
         checks.check_matches(name, "gradient", gradient, *pooled(options, like, boxes))
-        return (like,)
+        return (checks.like_maps(like, options.layout),)
 
     def like_boxes(options: SingleMap, gradient: Spec, input: Spec, boxes: Spec) -> tuple[Spec]:
         checks.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))

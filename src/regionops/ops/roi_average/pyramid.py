@@ -131,7 +131,7 @@ def _pooled(options: PyramidOptions, *specs: Spec) -> tuple[Spec]:
 
 def _like_maps(options: PyramidOptions, gradient: Spec, boxes: Spec, *like: Spec) -> Specs:
     checks.check_matches(NAME, "gradient", gradient, *_pooled(options, *like, boxes))
-    return like
+    return tuple(checks.like_maps(maps, options.layout) for maps in like)
 
 
 def _keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:

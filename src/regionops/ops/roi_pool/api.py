@@ -113,7 +113,7 @@ def _like_map(options: PoolOptions, gradient: Spec, boxes: Spec, winners: Spec, 
     expected = _pooled_and_winners(options, like, boxes)
     checks.check_matches(_NAME, "gradient", gradient, expected[0])
     checks.check_matches(_NAME, "winners", winners, expected[1])
-    return (like,)
+    return (checks.like_maps(like, options.layout),)
 
 
 _kernel = partial(

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,13 @@ _TRITON_TYPES = {
 }
 
 
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+class KernelError(RuntimeError):
+    """A kernel cannot be compiled for a GPU, or cannot be loaded into it."""
+
+
 class Binary(NamedTuple):
     name: str
     cubin: bytes
@@ -33,6 +41,8 @@ class Binary(NamedTuple):
 
 
 _binaries: dict[object, Binary] = {}
+_failures: dict[object, str] = {}
+"""Why a kernel could not be compiled, so that no call spends seconds on trying again."""
 
 
 def build(launch: Launch, capability: int) -> Binary:
@@ -40,6 +50,8 @@ def build(launch: Launch, capability: int) -> Binary:
     variant = _variant(launch, capability)
     if binary := _binaries.get(variant):
         return binary
+    if variant in _failures:
+        raise KernelError(_failures[variant])
     with undisturbed():
         import triton
 
@@ -48,9 +60,25 @@ def build(launch: Launch, capability: int) -> Binary:
             _binaries[variant] = pickle.loads(payload)
         else:
             cache.compilations.info("compiling %s for the GPU", name)
-            _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
+            try:
+                _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
+            except Exception as error:
+                reason = str(error).strip().rpartition("\n")[2] or type(error).__name__  # Triton's cause comes last
+                _failures[variant] = f"Triton {triton.__version__} cannot compile {name} for sm_{capability}: {reason}"
+                raise KernelError(_failures[variant]) from error
             cache.save(name, key, pickle.dumps(_binaries[variant]))
     return _binaries[variant]
+
+
+def knows(capability: int) -> bool:
+    """Whether Triton's assembler lists this target. For any other, LLVM prints a page of errors and aborts."""
+    try:
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        usage = subprocess.run([get_ptxas(capability).path, "--help"], capture_output=True, text=True).stdout
+    except (ImportError, OSError, RuntimeError):  # the compilation will say what is wrong
+        return True
+    return f"'sm_{capability}'" in usage or "'sm_" not in usage
 
 
 def compile_with_triton(launch: Launch, capability: int) -> Any:
@@ -86,11 +114,13 @@ def _binary(launch: Launch, compiled: Any) -> Binary:
     assembly = compiled.asm.get("ptx", "")  # there is none with TRITON_STORE_BINARY_ONLY
     declared = assembly.partition(".entry")[2].partition(")")[0].count(".param") if assembly else passed
     if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise RuntimeError(
-            f"regionops cannot launch what this version of Triton makes of {metadata.name}: it takes {declared} "
-            f"parameters where {passed} were expected, or needs scratch memory. Install Triton 3.6 to 3.8, or set "
-            "REGIONOPS_BACKEND=portable"
+        raise KernelError(
+            f"it takes {declared} parameters where {passed} were expected, or needs scratch memory; "
+            "install Triton 3.6 to 3.8"
         )
+    # Such a kernel compiles and loads without complaint, but is nothing but a trap.
+    if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise KernelError(f"it needs {metadata.tmem_size} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}")
     return Binary(metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared, _awaits(assembly))
 
 

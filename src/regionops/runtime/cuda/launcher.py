@@ -3,21 +3,25 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import sys
 import threading
-from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint, c_void_p
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+import numpy as np
+
+from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.cuda.parameters import Parameters
 from regionops.runtime.cuda.recipe import Recipe
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.spec import Spec
 
 # From cuda.h.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+_MAX_THREADS_PER_BLOCK, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 0, 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 # A `CUlaunchAttribute`: its number, padding, and 64 bytes for its value.
@@ -38,70 +42,60 @@ class _Configuration(ctypes.Structure):
     )
 
 
-def obstacle(capability: int) -> str | None:
-    """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
-    if capability < 80:
-        return f"Triton needs compute capability 8.0 or later, and this GPU has {capability / 10}"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed; install regionops with its 'cuda' extra"
-    tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
-    if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
-        return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
-    with undisturbed():
-        import triton
-
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-        return f"Triton {triton.__version__} is too old; install 3.6 or later"
-    return None
-
-
-def capabilities() -> list[int]:
-    """The compute capability of each of this machine's GPUs."""
-    count = c_int()
-    with contextlib.suppress(OSError, RuntimeError):  # no driver, or no GPU
-        _call("cuInit", 0)
-        _call("cuDeviceGetCount", byref(count))
-    return [_capability(_handle(ordinal)) for ordinal in range(count.value)]
-
-
-def _handle(ordinal: int) -> c_int:
-    handle = c_int()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", byref(handle), ordinal)
-    return handle
-
-
-def _capability(handle: c_int) -> int:
-    major, minor = c_int(), c_int()
-    _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, handle)
-    _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, handle)
-    return 10 * major.value + minor.value
-
-
 class Device:
     """A GPU's primary context, which all frameworks share, and the kernels loaded into it."""
 
     def __init__(self, ordinal: int) -> None:
-        handle, version = _handle(ordinal), c_int()
-        self.capability = _capability(handle)
-        _call("cuDriverGetVersion", byref(version))
-        self.starts_early = version.value >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
+        _call("cuInit", 0)
+        handle = c_int(_query("cuDeviceGet", ordinal))
+        major = _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, handle)
+        self.capability = 10 * major + _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, handle)
+        self._shared_bytes = _query("cuDeviceGetAttribute", _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle)
+        self.starts_early = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
         self._functions: dict[compiler.Binary, c_void_p] = {}
 
     def load(self, binary: compiler.Binary) -> c_void_p:
+        """The binary's function, or a `KernelError` if this GPU could not launch it."""
         if binary not in self._functions:
-            module, function = c_void_p(), c_void_p()
-            _call("cuCtxPushCurrent_v2", self.context)
             try:
-                _call("cuModuleLoadData", byref(module), binary.cubin)
-                _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
-                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
-            finally:
-                _call("cuCtxPopCurrent_v2", byref(c_void_p()))
-            self._functions[binary] = function
+                with self._as_current():
+                    self._functions[binary] = self._load(binary)
+            except RuntimeError as error:
+                raise KernelError(f"the GPU cannot load {binary.name}: {error}") from error
         return self._functions[binary]
+
+    def _load(self, binary: compiler.Binary) -> c_void_p:
+        if binary.shared_bytes > self._shared_bytes:
+            raise KernelError(f"it needs {binary.shared_bytes} bytes of shared memory, of {self._shared_bytes}")
+        module, function = c_void_p(), c_void_p()
+        _call("cuModuleLoadData", byref(module), binary.cubin)
+        try:
+            _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+            most_threads = _query("cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function)
+            if binary.threads > most_threads:
+                raise KernelError(f"it needs {binary.threads} threads, and the registers suffice for {most_threads}")
+        except RuntimeError:
+            _driver().cuModuleUnload(module)
+            raise
+        return function
+
+    def read(self, address: int, spec: Spec) -> HostArray:
+        """A copy of a dense array in this GPU's memory. It waits for the launches on the default stream."""
+        array = np.empty(spec.shape, spec.dtype)
+        with self._as_current():
+            _call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_uint64(address), c_size_t(array.nbytes))
+        return array
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 device = functools.cache(Device)
@@ -130,7 +124,10 @@ class Plan:
         self._context_place = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
-        binaries = prepare(recipe, device.capability)
+        try:
+            binaries = prepare(recipe, device.capability)
+        except KernelError:  # which may be about a kernel that only other sizes need
+            binaries = [compiler.build(launch, device.capability) for launch in recipe.launches]
         for launch, binary, places in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
             attributes = ctypes.addressof(_START_EARLY), binary.awaits and device.starts_early
@@ -163,6 +160,13 @@ def _driver() -> ctypes.CDLL:
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
         raise _error(function, status)
+
+
+def _query(function: str, *arguments: Any) -> int:
+    """The int that a function writes to its first parameter."""
+    answer = c_int()
+    _call(function, byref(answer), *arguments)
+    return answer.value
 
 
 def _error(function: str, status: int) -> RuntimeError:

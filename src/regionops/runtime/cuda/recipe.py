@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from regionops.runtime.spec import ITEM_SIZES, Spec, ceil_divide
 
 POINTER_ALIGNMENT = 16
-_SCRATCH_ALIGNMENT = 256  # as for an allocation of its own
+ALLOCATION_ALIGNMENT = 256
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
@@ -104,6 +104,7 @@ class Recipe:
     Buffers' slots number the arrays and then `allocations`: first the results, then one block for all scratch.
 
     With `has_spare_rows`, the recipe also serves calls whose arrays and results have fewer rows than their specs say.
+    With `has_tensor_memory`, its blocks must fit a GPU that keeps the sums of matrix products there.
     """
 
     def __init__(
@@ -112,13 +113,15 @@ class Recipe:
         arrays: Sequence[tuple[Spec, tuple[int, ...], bool]],
         results: Sequence[Spec],
         has_spare_rows: bool = False,
+        has_tensor_memory: bool = False,
         *,
         forced: tuple[bool, ...] = (),
     ) -> None:
         self.launches: list[Launch] = []
         self.result_count = len(results)
         self._has_spare_rows = has_spare_rows
-        self._given = write, arrays, results, has_spare_rows
+        self.has_tensor_memory = has_tensor_memory
+        self._given = write, arrays, results, has_spare_rows, has_tensor_memory
         self.traits: tuple[int, ...] = ()
         self._forced = forced
         self._choices: list[bool] = []
@@ -134,7 +137,7 @@ class Recipe:
 
     def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
         start, size = self._scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]
-        self._scratch_bytes += ceil_divide(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._scratch_bytes += ceil_divide(size, ALLOCATION_ALIGNMENT) * ALLOCATION_ALIGNMENT
         return Buffer(self._scratch_slot, shape, Spec(shape, dtype, channels_last).strides(), dtype, True, start)
 
     def launch(

@@ -31,9 +31,11 @@ _NARROW = tl.constexpr(16)  # channels of a span. With one, an H200 takes both p
 _ENOUGH_WARPS = 8 * PROCESSORS  # with fewer the taps are shared out, which takes a 7×7 layer from 290 µs to 210
 
 
-def _blocks(grouping: Grouping, item_size: int, stores: bool) -> Blocks:
-    if stores:
-        return Blocks(32, 16, 16, 1) if grouping.span <= _NARROW.value else Blocks(32, 128, 64, 4)
+def _blocks(grouping: Grouping, item_size: int, stores: bool, has_tensor_memory: bool) -> Blocks:
+    if stores and grouping.span <= _NARROW.value:
+        return Blocks(32, 16, 16, 1)
+    if stores:  # With 128 lanes, Triton 3.6 would need 544 of tensor memory's 512 columns.
+        return Blocks(32, 64 if has_tensor_memory else 128, 64, 4)
     if item_size == 8:
         return Blocks(16, 64, 64, 4)
     if item_size == 4:
@@ -69,7 +71,9 @@ class InputGradient:
         self, recipe: Recipe, grouping: Grouping, result: Buffer, offset: Buffer, run: int, stores: bool
     ) -> None:
         self._recipe, self._grouping = recipe, grouping
-        self._blocks = blocks = _blocks(grouping, ITEM_SIZES[result.dtype], stores).fit(grouping)
+        self._blocks = blocks = _blocks(grouping, ITEM_SIZES[result.dtype], stores, recipe.has_tensor_memory).fit(
+            grouping
+        )
         all_groups = range(grouping.offset_groups)
         count, firsts = batches.runs_of(len(all_groups), self.bytes_per_plane(grouping, result, offset, stores))
         self.group_runs = [all_groups[first : first + count] for first in firsts]

@@ -27,13 +27,15 @@ _BIAS_BLOCKS = Blocks(positions=128, lanes=1, outputs=64, warps=4)
 _ADDED_TILE = 2048
 
 
-def _blocks(grouping: Grouping, item_size: int) -> tuple[Blocks, int]:
+def _blocks(grouping: Grouping, item_size: int, has_tensor_memory: bool) -> tuple[Blocks, int]:
     """The blocks, and how many programs each multiprocessor should get."""
     wide = grouping.span > 64 and grouping.group_outputs > 64
     if item_size == 8:
         return Blocks(16, 32, 64, 4), 4
     if item_size == 4:
-        return (Blocks(64, 128, 128, 8, folds=4), 3) if wide else (Blocks(32, 64, 64, 4, registers=168, folds=2), 3)
+        if wide and not has_tensor_memory:  # of whose 512 columns Triton 3.6 would need 768
+            return Blocks(64, 128, 128, 8, folds=4), 3
+        return Blocks(32, 64, 64, 4, registers=168, folds=2), 3
     if grouping.group_outputs > 128:
         return Blocks(64, 64, 256, 4, stages=3, folds=2, fetches_ahead=True), 2
     if wide:
@@ -69,7 +71,7 @@ class _Sum:
 
 class WeightGradient(_Sum):
     def __init__(self, recipe: Recipe, grouping: Grouping, gradient: Buffer, run: int) -> None:
-        blocks, resident = _blocks(grouping, ITEM_SIZES[gradient.dtype])
+        blocks, resident = _blocks(grouping, ITEM_SIZES[gradient.dtype], recipe.has_tensor_memory)
         self._blocks = blocks = blocks.fit(grouping)
         self._tiles = blocks.slices(grouping, grouping.channels) * blocks.tap_blocks * blocks.output_blocks
         parts = max(min(resident * PROCESSORS // self._tiles, run * blocks.per_image(gradient)), 1)

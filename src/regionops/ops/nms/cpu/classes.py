@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from regionops.ops.nms.cpu.greedy import suppress
+from regionops.ops.nms.cpu.greedy import as_labels, suppress
 from regionops.ops.nms.kernels import NmsOptions
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.memory import HostArray
@@ -26,7 +26,7 @@ def suppress_by_class(
 ) -> None:
     """`suppress` for one image, with no limit on what is kept and no -1 in the `order`."""
     share_count = min(next_power_of_two(len(order) // _BOXES_PER_SHARE + 1), _MOST_SHARES)
-    classes = classes.astype(np.int64, copy=False)
+    classes = as_labels(classes)
     shares = (classes.astype(np.uint8) & share_count - 1).take(order)
     regrouped = order.take(shares.argsort(kind="stable"))
     starts = [0, *np.bincount(shares, minlength=share_count).cumsum().tolist()]

@@ -40,6 +40,18 @@ class _Striker(NamedTuple):
     rule: _Rule
 
 
+def as_labels(classes: HostArray) -> HostArray:
+    """int64 labels that are equal where the classes are. Each NaN gets a label of its own."""
+    if classes.dtype.kind != "f":
+        return classes.astype(np.int64, copy=False)
+    with np.errstate(invalid="ignore"):
+        labels = classes.astype(np.int64)
+    if (labels == classes).all():  # as they nearly always are, which saves a sort
+        return labels
+    _, labels = np.unique(classes, return_inverse=True, equal_nan=False)
+    return labels.astype(np.int64, copy=False).reshape(classes.shape)
+
+
 def suppress(
     options: NmsOptions,
     boxes: HostArray,
@@ -52,7 +64,7 @@ def suppress(
     total = order.shape[1]
     limit = most_kept(options, total)
     rule = options.iou_threshold, options.pixel_offset
-    classes = _NO_CLASSES if classes is None else classes.astype(np.int64, copy=False)
+    classes = _NO_CLASSES if classes is None else as_labels(classes)
     # Boxes beyond the last one kept would be filed and struck in vain, so a start is made without them.
     length = 3 * limit
     while True:

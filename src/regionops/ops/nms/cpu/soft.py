@@ -32,11 +32,11 @@ def soft_nms(
     table = np.empty((_FIELDS, waiting), boxes.dtype)
     keys, origins = np.empty(waiting, f"i{scores.itemsize}"), np.arange(waiting, dtype=np.int32)
     gone = keys.dtype.type(np.iinfo(keys.dtype).max)
-    _lay_out(boxes, scores, offset, gone, table, keys)
+    floor = rounded(-math.inf if options.score_threshold is None else options.score_threshold, scores.dtype)
+    _lay_out(boxes, scores, offset, floor, gone, table, keys)
 
     is_gaussian = options.method == "gaussian"
     parameter = rounded(options.sigma if is_gaussian else options.iou_threshold, boxes.dtype)
-    floor = rounded(-math.inf if options.score_threshold is None else options.score_threshold, scores.dtype)
     rule = Constant(int(is_gaussian)), parameter, offset, floor, gone
     picks = 0
     while waiting and picks < limit:
@@ -46,12 +46,14 @@ def soft_nms(
 
 
 @kernel
-def _lay_out(boxes: HostArray, scores: HostArray, offset: Any, gone: Any, table: HostArray, keys: HostArray) -> None:
+def _lay_out(
+    boxes: HostArray, scores: HostArray, offset: Any, floor: Any, gone: Any, table: HostArray, keys: HostArray
+) -> None:
     for index in range(len(boxes)):
         box = read_box(boxes, index, offset)
         for field in range(_FIELDS):
             table[field, index] = box[field]
-        keys[index] = key_of(scores[index], gone - 1)
+        keys[index] = gone if scores[index] < floor else key_of(scores[index], gone - 1)
 
 
 @kernel

@@ -1,5 +1,9 @@
-"""Arrays of any strides as kernel arguments. Each value is read about once, so no stride is specialised on."""
+"""Arrays of any strides as kernel arguments.
 
+Each value is read about once, so kernels are compiled for neither a stride nor an alignment.
+"""
+
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -34,11 +38,12 @@ def as_grid(buffer: Buffer) -> Grid:
     missing = 4 - len(buffer.shape)
     _, width, depth = (1,) * missing + buffer.shape[1:]
     strides = buffer.strides[0], *(0,) * missing, *buffer.strides[1:]
-    return Grid(buffer, width, depth, *(Scalar(stride, "int64") for stride in strides))
+    return Grid(replace(buffer, aligned=False), width, depth, *(Scalar(stride, "int64") for stride in strides))
 
 
 def as_rows(buffer: Buffer) -> Rows:
-    return Rows(buffer, *(Scalar(stride, "int64") for stride in (*buffer.strides, 0, 0)[:3]))
+    strides = (*buffer.strides, 0, 0)[:3]
+    return Rows(replace(buffer, aligned=False), *(Scalar(stride, "int64") for stride in strides))
 
 
 @jit

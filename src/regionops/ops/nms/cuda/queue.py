@@ -22,6 +22,7 @@ FIELDS = tl.constexpr(5)
 _WORDS_PER_PROGRAM = 4
 _MARGIN = 2.0**-10
 _TINY = tl.constexpr(2.0**-100)
+_NAN_BITS = tl.constexpr(0x7FF8 << 48)  # of a float64
 
 
 class Queue(NamedTuple):
@@ -29,7 +30,7 @@ class Queue(NamedTuple):
     """`(B, FIELDS, words * WORD)`: the four coordinates, then each box's *share*. An IoU can be above the threshold
     only if the area that two boxes have in common is above the sum of their shares."""
     labels: Any
-    """`(B, words * WORD)` classes, if there are any."""
+    """`(B, words * WORD)` int64 labels that are equal where the classes are, if there are any."""
     states: Any
     """`(B, words)`."""
     words: Any
@@ -59,7 +60,7 @@ def line_up(
     words = ceil_divide(length, WORD.value)
     table = recipe.allocate((images, FIELDS.value, words * WORD.value), boxes.dtype)
     states = recipe.allocate((images, words), "int64")
-    labels = states if classes is None else recipe.allocate((images, words * WORD.value), classes.dtype)
+    labels = states if classes is None else recipe.allocate((images, words * WORD.value), "int64")
     queue = Queue(table, labels, states, words, Constant(classes is not None))
 
     # IoU > t is the same as shared > t / (1 + t) * (area_a + area_b). The margin is far above all rounding.
@@ -127,13 +128,24 @@ def fill_queue(
     # Near underflow, rounding could raise a share by more than the margin.
     tl.store(row + 4 * pitch, tl.where(share < _TINY, least_share, share), exists)
     if queue.has_labels:
-        labels = tl.load(entries(classes, image, sources), takes_part, 0)
+        labels = _as_labels(tl.load(entries(classes, image, sources), takes_part, 0), places)
         tl.store(queue.labels + image * pitch + places, labels, exists)
 
     absent = tl.sum((~takes_part).to(tl.int32) << bits, 1)
     tl.store(queue.states + image * queue.words + words, state_of(absent, tl.zeros_like(absent)), words < queue.words)
     tl.store(indices + image * width + places, -1, places < width)
     tl.store(counts + image, 0, block == 0)
+
+
+@jit
+def _as_labels(classes: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """A float's label is its bits. -0 gets those of 0, and each NaN those of a NaN of its own."""
+    if classes.dtype.is_floating():
+        bits = classes.to(tl.float64).to(tl.int64, bitcast=True)
+        labels = tl.where(classes == 0, 0, tl.where(classes == classes, bits, places.to(tl.int64) + _NAN_BITS))
+    else:
+        labels = classes.to(tl.int64)
+    return labels
 
 
 @jit

@@ -63,7 +63,8 @@ def pick_and_decay(
         for column in tl.static_range(4):
             corner = tl.load(entries(boxes, 0, places) + column * boxes.column_stride, exists)
             tl.store(table + column * length + places, corner, exists)
-        key = tl.where(exists, key_of(tl.load(entries(scores, 0, places), exists, 0.0)), gone)
+        score = tl.load(entries(scores, 0, places), exists, 0.0)
+        key = tl.where(exists & ~(score < floor), key_of(score), gone)
         tl.store(keys + places, key, exists)
         tl.store(indices + places, -1, exists)
         tl.store(decayed + places, 0.0, exists)

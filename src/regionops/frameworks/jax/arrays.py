@@ -1,0 +1,55 @@
+"""What JAX's arrays look like, where they are, and how to make more of them there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Spec, Specs
+
+
+def spec_of(array: Array) -> Spec:
+    return Spec(tuple(array.shape), array.dtype.name)
+
+
+def result_specs(kernel: Kernel, options: Options, given: Specs) -> list[Spec]:
+    """Check a call, and describe its results. Without JAX's 64-bit mode, kernels write their indices as int32."""
+    return [
+        Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype).name) for spec in kernel.results(options, *given)
+    ]
+
+
+def is_traced(array: Array) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
+def device_of(arrays: Sequence[Array]) -> Any:
+    """The one device that holds all of these, or `None` if any is traced, sharded or somewhere else."""
+    if not all(isinstance(array, jax.Array) and not is_traced(array) for array in arrays):
+        return None
+    devices = {device for array in arrays for device in array.devices()}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def are_on_host(arrays: Sequence[Array]) -> bool:
+    """Whether they are all on one CPU device, where NumPy can read them as they lie."""
+    device = device_of(arrays)
+    return device is not None and device.platform == "cpu"
+
+
+def put_beside(values: HostArray, arrays: Sequence[Array]) -> Array:
+    """The values on the arrays' one device. Like an operation's result, they are committed to it if any array is."""
+    (device,) = arrays[0].devices()
+    with jax.ensure_compile_time_eval(), jax.default_device(device):
+        return jax.device_put(values, device if any(array.committed for array in arrays) else None)
+
+
+def varying_with(array: Array, others: Sequence[Array]) -> Array:
+    """Under `shard_map`, mark an array as differing between devices wherever the others do.
+
+    JAX would otherwise take it to be the same everywhere, and leave a sum out of the gradient.
+    """
+    axes = {axis for other in others for axis in jax.typeof(other).mat.varying} - jax.typeof(array).mat.varying
+    return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array

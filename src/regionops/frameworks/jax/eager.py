@@ -1,0 +1,63 @@
+"""Kernels on concrete arrays, without XLA, which would compile and keep a program for each new box count."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regionops.frameworks.base import run_on_host
+from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.frameworks.jax import gpu
+from regionops.frameworks.jax.arrays import device_of, result_specs, spec_of
+from regionops.runtime.cpu import memory, threads
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cuda import launcher
+from regionops.runtime.cuda.recipe import ALLOCATION_ALIGNMENT
+from regionops.runtime.loading import ctrl_c_deferred
+from regionops.runtime.spec import ITEM_SIZES, Spec, Specs, ceil_divide, next_power_of_two
+
+
+def on_host(kernel: Kernel, options: Options, arrays: Sequence[Array], like: Specs = ()) -> list[HostArray]:
+    """The results are aligned, so JAX takes them over without a copy."""
+    specs = result_specs(kernel, options, (*map(spec_of, arrays), *like))
+    results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
+    run_on_host(kernel, options, threads.default_count(), [*map(np.asarray, arrays)], results)
+    return results
+
+
+def can_launch(arrays: Sequence[Array]) -> bool:
+    """Whether they all lie in row-major order in the memory of one GPU that has kernels."""
+    device = device_of(arrays)
+    if device is None or not device.platform == jax.default_backend() == "gpu" or gpu.gpu_obstacle():
+        return False
+    return all(
+        array.sharding.memory_kind == "device" and array.format.layout.major_to_minor == tuple(range(array.ndim))
+        for array in arrays
+    )
+
+
+def on_gpu(kernel: Kernel, options: Options, arrays: Sequence[Array]) -> list[HostArray]:
+    """The results, in host memory. XLA's stream is out of reach here, so this waits for the GPU before and after."""
+    (device,) = arrays[0].devices()
+    given = tuple(map(spec_of, arrays))
+    results = tuple(result_specs(kernel, options, given))
+    allocations, plans = _plan(kernel, options, given, results)
+    *starts, total = itertools.accumulate(map(_room_for, allocations), initial=0)
+    with jax.ensure_compile_time_eval():
+        block = jnp.empty(next_power_of_two(total), jnp.uint8, device=device)  # JAX compiles this for each size
+    *addresses, base = [array.block_until_ready().unsafe_buffer_pointer() for array in (*arrays, block)]
+    allocated, ordinal = [base + start for start in starts], device.local_hardware_id
+    with ctrl_c_deferred():  # or the block would be freed while kernels still write to it
+        plans[ordinal].launch(0, [*addresses, *allocated])
+        return [*map(launcher.device(ordinal).read, allocated, results)]
+
+
+_plan = functools.lru_cache(maxsize=64)(gpu.plan)
+
+
+def _room_for(spec: Spec) -> int:
+    return ceil_divide(math.prod(spec.shape) * ITEM_SIZES[spec.dtype], ALLOCATION_ALIGNMENT) * ALLOCATION_ALIGNMENT

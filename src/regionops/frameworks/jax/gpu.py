@@ -1,0 +1,33 @@
+"""Making the Triton kernels ready on JAX's GPUs."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from regionops.frameworks.contract import Kernel, Options
+from regionops.runtime.cuda import launcher, targets
+from regionops.runtime.cuda.recipe import Recipe
+from regionops.runtime.spec import Spec
+
+
+@functools.cache
+def gpu_obstacle() -> str | None:
+    """Why the Triton kernels cannot run on all of JAX's GPUs, if they cannot. A program may be placed on any."""
+    if "cuda" not in jax.local_devices()[0].client.platform_version.lower():
+        return "there are no kernels for this kind of GPU"
+    return next(filter(None, (targets.obstacle(gpu.capability) for gpu in _gpus().values())), None)
+
+
+def plan(
+    kernel: Kernel, options: Options, given: Sequence[Spec], results: Sequence[Spec]
+) -> tuple[list[Spec], dict[int, launcher.Plan]]:
+    """What a call allocates, and its launches for each GPU by ordinal, with their kernels compiled and loaded."""
+    gpus, dense = _gpus(), [(spec, spec.strides(), True) for spec in given]
+    has_tensor_memory = any(targets.has_tensor_memory(gpu.capability) for gpu in gpus.values())
+    recipe = Recipe(functools.partial(kernel.cuda, options), dense, results, has_tensor_memory=has_tensor_memory)
+    return recipe.allocations, {ordinal: launcher.Plan(recipe, gpu) for ordinal, gpu in gpus.items()}
+
+
+def _gpus() -> dict[int, launcher.Device]:
+    return {device.local_hardware_id: launcher.device(device.local_hardware_id) for device in jax.local_devices()}

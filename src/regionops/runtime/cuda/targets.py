@@ -1,0 +1,57 @@
+"""Which GPUs this machine has, and whether the kernels can run on them. Nothing here initialises CUDA.
+
+A process that has initialised CUDA cannot fork children that use it.
+"""
+
+import ctypes
+import importlib.util
+import sys
+from ctypes import byref, c_int, c_uint, c_void_p
+
+from regionops.runtime.cuda import compiler
+from regionops.runtime.loading import undisturbed
+
+_KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90)
+
+
+def capabilities() -> list[int]:
+    """The distinct compute capabilities of this machine's NVIDIA GPUs, whichever of them CUDA is allowed to see."""
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:  # no driver
+        return []
+    if nvml.nvmlInit_v2():
+        return []
+    found, count = set(), c_uint()
+    nvml.nvmlDeviceGetCount_v2(byref(count))
+    for index in range(count.value):
+        device, major, minor = c_void_p(), c_int(), c_int()
+        if not nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(device)):  # a container may be denied some
+            nvml.nvmlDeviceGetCudaComputeCapability(device, byref(major), byref(minor))
+            found.add(10 * major.value + minor.value)
+    nvml.nvmlShutdown()
+    return sorted(found)
+
+
+def has_tensor_memory(capability: int) -> bool:
+    """Blackwell's data-centre GPUs keep the sums of matrix products there, and not in registers."""
+    return 100 <= capability < 120
+
+
+def obstacle(capability: int) -> str | None:
+    """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
+    if capability < 80:
+        return f"Triton needs compute capability 8.0 or later, and this GPU has {capability / 10}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install regionops with its 'cuda' extra"
+    tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
+    if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
+        return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
+    with undisturbed():
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+            return f"Triton {triton.__version__} is too old; install 3.6 or later"
+        if capability not in _KNOWN_TO_EVERY_TRITON and not compiler.knows(capability):
+            return "the installed Triton knows no such GPU"
+    return None

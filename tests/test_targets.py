@@ -1,0 +1,29 @@
+"""The Triton kernels compile for each supported GPU, and fit its memories. No GPU is needed."""
+
+import pytest
+
+from regionops.cli.rehearsal import OPERATORS
+from regionops.runtime.spec import FLOAT_TYPES
+
+SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+"""What a program may have, by compute capability."""
+
+# The convolution chooses its blocks by the number of channels.
+WIDTHS = [(name, 256) for name in OPERATORS] + [("deform_conv2d", channels) for channels in (16, 64, 128)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "channels"), WIDTHS)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("capability", SHARED_KILOBYTES, ids="sm_{}".format)
+def test_every_kernel_compiles_and_fits(fresh_process, capability, dtype, name, channels):
+    """The compiler itself refuses a kernel that needs too much tensor memory."""
+    printed = fresh_process(f"""
+        from regionops.cli.rehearsal import Setting, rehearse
+        from regionops.runtime.cuda import compiler
+
+        rehearse({name!r}, Setting({dtype!r}, "NCHW", {channels}, 7), {capability})
+        print(*max((binary.shared_bytes, binary.name) for binary in compiler._binaries.values()))
+    """)
+    shared_bytes, kernel = printed.split()
+    assert int(shared_bytes) <= 1024 * SHARED_KILOBYTES[capability], kernel
