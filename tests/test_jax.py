@@ -69,6 +69,14 @@ def test_every_operator_takes_its_kernel_under_jit():
     assert callbacks(all_results, arrays) == len(all_results(jax.tree.map(jnp.asarray, arrays))[1])
 
 
+def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
+    """Only the branch for the arrays' own device would run, but both are traced, and their results must match."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    arrays = every_operator.arrays(0, height=5)  # of a size that no other test has traced
+    program = jax.make_jaxpr(jax.grad(all_results, has_aux=True))(arrays)
+    assert "platform_index" in str(program)
+
+
 def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     script = """
         import os, every_operator, jax, jax.numpy as jnp

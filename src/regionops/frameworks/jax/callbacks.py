@@ -50,7 +50,7 @@ def _stage(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Arra
     specs = result_specs(kernel, options, (*given, *like))
 
     def portable(*arrays: Array) -> Sequence[Array]:
-        return kernel.portable(options, NAMESPACE, *arrays, *like)
+        return list(kernel.portable(options, NAMESPACE, *arrays, *like))  # both branches below must give lists
 
     if backend == "portable":
         return portable(*arrays)

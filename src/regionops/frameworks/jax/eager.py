@@ -44,15 +44,18 @@ def on_gpu(kernel: Kernel, options: Options, arrays: Sequence[Array]) -> list[Ho
     """The results, in host memory. XLA's stream is out of reach here, so this waits for the GPU before and after."""
     (device,) = arrays[0].devices()
     given = tuple(map(spec_of, arrays))
-    results = tuple(result_specs(kernel, options, given))
-    allocations, plans = _plan(kernel, options, given, results)
+    results, rows = result_specs(kernel, options, given), len(arrays[0])
+    has_spare_rows = kernel.row_step > 0 and rows > 0
+    if has_spare_rows:
+        given = tuple(Spec((rows + -rows % kernel.row_step, *spec.shape[1:]), spec.dtype) for spec in given)
+    allocations, plans = _plan(kernel, options, given, tuple(result_specs(kernel, options, given)), has_spare_rows)
     *starts, total = itertools.accumulate(map(_room_for, allocations), initial=0)
     with jax.ensure_compile_time_eval():
         block = jnp.empty(next_power_of_two(total), jnp.uint8, device=device)  # JAX compiles this for each size
     *addresses, base = [array.block_until_ready().unsafe_buffer_pointer() for array in (*arrays, block)]
     allocated, ordinal = [base + start for start in starts], device.local_hardware_id
     with ctrl_c_deferred():  # or the block would be freed while kernels still write to it
-        plans[ordinal].launch(0, [*addresses, *allocated])
+        plans[ordinal].launch(0, [*addresses, *allocated, rows])
         return [*map(launcher.device(ordinal).read, allocated, results)]
 
 

@@ -20,12 +20,12 @@ def gpu_obstacle() -> str | None:
 
 
 def plan(
-    kernel: Kernel, options: Options, given: Sequence[Spec], results: Sequence[Spec]
+    kernel: Kernel, options: Options, given: Sequence[Spec], results: Sequence[Spec], has_spare_rows: bool = False
 ) -> tuple[list[Spec], dict[int, launcher.Plan]]:
     """What a call allocates, and its launches for each GPU by ordinal, with their kernels compiled and loaded."""
     gpus, dense = _gpus(), [(spec, spec.strides(), True) for spec in given]
     has_tensor_memory = any(targets.has_tensor_memory(gpu.capability) for gpu in gpus.values())
-    recipe = Recipe(functools.partial(kernel.cuda, options), dense, results, has_tensor_memory=has_tensor_memory)
+    recipe = Recipe(functools.partial(kernel.cuda, options), dense, results, has_spare_rows, has_tensor_memory)
     return recipe.allocations, {ordinal: launcher.Plan(recipe, gpu) for ordinal, gpu in gpus.items()}
 
 
