@@ -1,6 +1,7 @@
 """The stand-ins for three PyTorch extensions: PreciseRoIPooling, DCNv2 and openseg's `dcn`."""
 
 import copy
+import functools
 import inspect
 import json
 import math
@@ -17,7 +18,8 @@ from position_cases import Case
 from torch import nn
 
 import regionops
-from regionops.compat import dcn_v2, openseg, prroi_pool
+from regionops.compat import _tensors, dcn_v2, openseg, prroi_pool
+from regionops.torch import SelfDeformConv2d
 
 DATA = Path(__file__).parent / "data"
 ROIS = torch.tensor([[0, 1.0, 2, 11, 9], [1, -3, 4, 8, 17], [1, 5, 5, 6, 7]])
@@ -104,18 +106,61 @@ def test_convolutions_match_the_reference_and_have_no_slope_at_minus_one(device,
     assert abs(convolution_reference.deform_conv2d(*arguments, True)[2] - to_offset).max() > 0.1
 
 
+def as_read(tensor, shape, by_image):
+    """The originals' kernels work out each number's address from the shape that they expect."""
+    step, rows, columns = tensor[0].numel() if by_image else math.prod(shape[1:]), *shape[2:]
+    return tensor.contiguous().as_strided(shape, (step, rows * columns, columns, 1))
+
+
 @pytest.mark.parametrize("kind", [dcn_v2.DCN, openseg.ModulatedDeformConvPack])
 @pytest.mark.parametrize("geometry", [(1, 1, 1), (2, 2, 2)], ids=["plain", "dilated"])
 def test_convolutions_that_predict_their_offsets(device, kind, geometry):
     layer, maps = kind(4, 5, 3, *geometry, 2).to(device), torch.randn(2, 4, 7, 8)
-    state = {name: tensor.cpu() for name, tensor in layer.state_dict().items()}
-    assert_close([layer(maps.to(device)).numpy(force=True)], [torch.conv2d(maps, state["weight"], None, *geometry) / 2])
+    plain = torch.conv2d(maps, layer.weight.detach().cpu(), None, *geometry)
+    assert_close([layer(maps.to(device)).numpy(force=True)], [plain / 2])
 
-    state = {name: tensor.cpu() for name, tensor in trained(layer).state_dict().items()}
-    predicted = torch.conv2d(maps, state["conv_offset_mask.weight"], state["conv_offset_mask.bias"], *geometry)
-    offset, mask = predicted[:, :36], predicted[:, 36:].sigmoid()
-    expected = torchvision.ops.deform_conv2d(maps, offset, state["weight"], state["bias"], *geometry, mask)
-    assert_close([layer(maps.to(device)).numpy(force=True)], [expected])
+    twin = copy.deepcopy(trained(layer)).cpu()
+    predicted = torch.conv2d(maps, *twin.conv_offset_mask.parameters(), *geometry[:2])
+    offset, mask = (
+        as_read(each.clone(), (2, each.shape[1], *plain.shape[2:]), kind is not dcn_v2.DCN or device == "cpu")
+        for each in (predicted[:, :36], predicted[:, 36:].sigmoid())
+    )
+    expected = torchvision.ops.deform_conv2d(maps, offset, twin.weight, twin.bias, *geometry, mask)
+    found = layer(maps.to(device))
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
+    gradients = [
+        torch.autograd.grad(y.square().sum(), [*m.parameters()]) for y, m in [(found, layer), (expected, twin)]
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3, check_device=False)
+
+
+@pytest.mark.parametrize("by_row", [True, False], ids=["by-image", "as-dcnv2-on-a-gpu"])
+def test_oversized_tensors_are_read_by_address(by_row):
+    given, shape, gradient = torch.randn(3, 4, 5, 6, requires_grad=True), (2, 4, 3, 4), torch.randn(2, 4, 3, 4)
+    expected = as_read(given, shape, by_row)
+    assert torch.equal(_tensors.read_as("", "", given, shape, by_row=by_row), expected)
+    assert torch.equal(
+        _tensors.write_back(gradient, given, by_row=by_row), *torch.autograd.grad(expected, given, gradient)
+    )
+
+
+def test_layers_pickled_by_version_0_1_0_give_the_same_numbers():
+    """The file holds one of each layer with random weights, two of them dilated, with arguments and its output."""
+    for layer, arguments, output in torch.load(DATA / "stand_ins_0.1.0.pt", weights_only=False):
+        torch.testing.assert_close(layer(*arguments), output)
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["DCN", "ModulatedDeformConvPack"])
+def test_weights_of_version_0_1_0s_dilated_layers_move_to_self_deform_conv(index):
+    old, (maps,), output = torch.load(DATA / "stand_ins_0.1.0.pt", weights_only=False)[index]
+    state = old.state_dict()
+    state["weight"] = state["weight"] / 2
+    for name in "weight", "bias":
+        state[f"offset_{name}"] = state.pop(f"conv_offset_mask.{name}")
+    layer = SelfDeformConv2d(2, 2, 3, old.stride, old.padding, old.dilation, offset_groups=old.deformable_groups)
+    layer.load_state_dict(state)
+    assert layer.dilation == (2, 2)
+    torch.testing.assert_close(layer(maps), output)
 
 
 POOLINGS = {
@@ -139,6 +184,33 @@ def test_pooling_gives_the_recorded_results_of_mxnet_which_has_the_same_algorith
     *found, to_offset = results(pool, arrays, record["grad_output"], device)
     assert_close(found, [record["output"], record["grad_data"], np.zeros(record["rois"].shape)])
     assert_close([to_offset], [record.get("grad_trans", empty)])
+
+
+@pytest.mark.parametrize("name", POOLINGS)
+@pytest.mark.parametrize("shape", [(5, 4, 2, 2), (3, 4, 3, 3), (3, 5, 2, 2)], ids=["rows", "parts", "channels"])
+def test_pooling_reads_the_first_of_too_many_offsets(device, name, shape):
+    pool = POOLINGS[name](0.5, 3, 4, False, 1, 2, 2, 0.1)
+    maps, offset, gradient = (torch.randn(each).numpy() for each in ((2, 4, 8, 9), shape, (3, 4, 3, 3)))
+    *found, to_offset = results(pool, [maps, ROIS.numpy(), offset], gradient, device)
+    *expected, to_read = results(pool, [maps, ROIS.numpy(), offset.flat[:48].reshape(3, 4, 2, 2)], gradient, device)
+    assert all(map(np.array_equal, found, expected)) and to_read.any()
+    assert to_offset.flatten().tolist() == to_read.flatten().tolist() + [0] * (offset.size - 48)
+
+
+def test_pooling_with_fewer_parts_than_bins_reads_the_first_offsets_that_it_predicts():
+    layer, maps = trained(dcn_v2.DCNPooling(0.5, 3, 4, False, 1, 2, 2, 0.1, 8)), torch.randn(2, 4, 8, 9)
+    pool = functools.partial(regionops.deform_ps_roi_pool, output_size=3, spatial_scale=0.5, sample_per_part=2)
+    predicted = layer.offset_mask_fc(pool(maps, ROIS, None).flatten(1)).view(3, 3, 3, 3)
+    offset = predicted[:, :2].flatten()[:24].view(3, 2, 2, 2)
+    torch.testing.assert_close(layer(maps, ROIS), pool(maps, ROIS, offset, part_size=2) * predicted[:, 2:].sigmoid())
+
+
+def test_opensegs_pooling_passes_over_spare_channels():
+    layer, maps = (
+        trained(openseg.ModulatedDeformRoIPoolingPack(0.5, 3, 1, False, 2, 3, 2, 0.1, 8)),
+        torch.randn(2, 6, 8, 9),
+    )
+    assert torch.equal(layer(maps, ROIS), layer(maps[:, :4].clone(), ROIS))
 
 
 def linear_layers(state, name, values):
@@ -267,7 +339,7 @@ class Network(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.packs = nn.Sequential(dcn_v2.DCN(4, 4, 3, 1, 1), openseg.ModulatedDeformConvPack(4, 4, 3, 1, 1))
+        self.packs = nn.Sequential(dcn_v2.DCN(4, 4, 3, 1, 2, 2), openseg.ModulatedDeformConvPack(4, 4, 3, 1, 1))
         self.unmodulated = openseg.DeformConv(4, 4, 1, num_deformable_groups=2)
         self.pools = nn.ModuleList(
             kind(0.5, 3, 4, False, trans_std=0.1, deform_fc_dim=8)
@@ -293,6 +365,14 @@ def test_pickles_name_only_public_modules(network):
     assert not any(private in pickled for private in (b"._convolution", b"._pooling", b"._torch"))
     for twin in pickle.loads(pickled), copy.deepcopy(model):
         assert torch.equal(twin(*arguments), model(*arguments))
+
+
+def test_a_cell_at_the_lowest_float32_never_wins_in_roi_pooling_layer():
+    from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
+
+    lowest = float(np.finfo(np.float32).min)
+    output, argmax = roi_pool(np.float64([[[[lowest, 2 * lowest, lowest / 2]]]]), np.zeros((1, 5)), 1, 1, 1.0)
+    assert (np.ravel(output).tolist(), np.ravel(argmax).tolist()) == ([lowest, lowest, lowest / 2], [-1, -1, 2])
 
 
 def test_autocast(network, device):
@@ -329,7 +409,11 @@ MAPS, OFFSET, MASK = torch.ones(2, 4, 5, 5), torch.ones(2, 18, 5, 5), torch.ones
         (lambda: openseg.DeformConv(4, 4, 3)(MAPS.numpy(), OFFSET), TypeError, "input must be a PyTorch tensor"),
         (lambda: dcn_v2.DCNv2Pooling(1, 3, 4, True, 2)(MAPS, ROIS, None), ValueError, r"must have shape \(N, 16, H"),
         (lambda: dcn_v2.DCNv2Pooling(1, 3, 4, False)(MAPS, ROIS, None), TypeError, "offset must be a PyTorch tensor"),
-        (lambda: dcn_v2.DCNPooling(1, 3, 4, False, 1, 2), ValueError, "part_size must be pooled_size, 3, got 2"),
+        (lambda: dcn_v2.DCNPooling(1, 3, 4, False, 1, 4), ValueError, "part_size must be at most pooled_size, 3,"),
+        (lambda: dcn_v2.DCNv2Pooling(1, 5, 4, False)(MAPS, ROIS, MAPS), ValueError, r"\(3, 4, 5, 5\), or be larger"),
+        (lambda: dcn_v2.DCNv2(4, 4, 3, 1, 2)(MAPS, OFFSET, MASK), ValueError, r"\(2, 18, 7, 7\), or be larger"),
+        (lambda: openseg.ModulatedDeformConv(4, 4, 3, 1, 1)(MAPS, OFFSET, MASK[:1]), ValueError, "mask must have"),
+        (lambda: openseg.DeformConv(4, 4, 3)(MAPS, OFFSET), ValueError, "offset must have shape"),
         (lambda: openseg.DeformRoIPoolingFunction(1, 0, 4, True), ValueError, "pooled_size must be positive, got 0"),
         (lambda: prroi_pool.PrRoIPool2D(0, 2, 1), ValueError, "pooled_height and pooled_width must be between 1"),
         (lambda: prroi_pool.PrRoIPool2D(math.nan, 2, 1), TypeError, "pooled_height must be an integer, got nan"),

@@ -1,17 +1,18 @@
 """The `lib.extensions.dcn` package of openseg.pytorch: its names, arguments, initial values and checkpoints.
 
-It computes what `regionops.compat.dcn_v2` does, whose functions describe the arguments.
+It computes what `regionops.compat.dcn_v2` does on the CPU, whose functions describe the arguments.
 """
 
 from torch import Tensor, nn
 
 from regionops.compat.dcn_v2._convolution import Convolution, DCNv2, deform, offset_and_mask, predictor, zeroed
-from regionops.compat.dcn_v2._pooling import Pooling
+from regionops.compat.dcn_v2._pooling import Pooling, channels_as_read
 from regionops.ops.checks import flag
 from regionops.ops.deform_conv.api import Pair
 
 __all__ = [
     "DeformConv",
+    "DeformConvFunction",
     "DeformRoIPooling",
     "DeformRoIPoolingFunction",
     "ModulatedDeformConv",
@@ -34,6 +35,20 @@ def deform_conv_function(
 ) -> Tensor:
     """`dcn_v2_conv` with neither mask nor bias. `im2col_step` is ignored."""
     return deform("deform_conv_function", input, offset, None, weight, None, stride, padding, dilation, deform_groups)
+
+
+class DeformConvFunction:
+    """`deform_conv_function`, made with its settings and then called as `(input, offset, weight)`."""
+
+    def __init__(
+        self, stride: Pair, padding: Pair, dilation: Pair, deformable_groups: int = 1, im2col_step: int = 64
+    ) -> None:
+        self.stride, self.padding, self.dilation, self.deformable_groups = stride, padding, dilation, deformable_groups
+        self.im2col_step = im2col_step
+
+    def __call__(self, input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.deformable_groups
+        return deform(type(self).__name__, input, offset, None, weight, None, *settings)
 
 
 class DeformConv(Convolution):
@@ -91,6 +106,10 @@ class ModulatedDeformConv(DCNv2):
         self.no_bias = flag(type(self).__name__, "no_bias", no_bias)
         self.bias.requires_grad_(not self.no_bias)
 
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.deformable_groups
+        return deform(type(self).__name__, input, offset, mask, self.weight, self.bias, *settings)
+
 
 class ModulatedDeformConvPack(ModulatedDeformConv):
     """A `ModulatedDeformConv` that predicts its own offsets and mask as `DCN` does. Called as `(input)`."""
@@ -122,6 +141,9 @@ class DeformRoIPooling(Pooling):
 
     def forward(self, data: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
         return self._pool(data, rois, offset, self.no_trans)
+
+    def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None, no_trans: bool) -> Tensor:
+        return super()._pool(channels_as_read(input, self.output_dim, self.group_size), rois, offset, no_trans)
 
 
 class DeformRoIPoolingFunction(DeformRoIPooling):

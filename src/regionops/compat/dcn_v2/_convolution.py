@@ -6,10 +6,10 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from regionops.compat._tensors import check_tensor
-from regionops.ops.checks import height_and_width, integer
+from regionops.compat._tensors import check_tensor, read_as
+from regionops.ops.checks import height_and_width, integer, known
 from regionops.ops.deform_conv.api import Pair, conv_options, convolve
-from regionops.ops.deform_conv.shapes import check_options
+from regionops.ops.deform_conv.shapes import ConvOptions, check_options, result_sides
 
 Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 
@@ -27,6 +27,8 @@ def dcn_v2_conv(
 ) -> Tensor:
     """`regionops.deform_conv2d` with one group of weights, where a sample exactly at -1 has no slope.
 
+    An `offset` or `mask` that is too large is read as the original reads it: see `reads_by_image`.
+
     Args:
         input: The maps, `(N, C, H, W)`.
         offset: `(N, 2 * deformable_groups * kh * kw, H', W')`.
@@ -41,7 +43,16 @@ def dcn_v2_conv(
     Returns:
         `(N, O, H', W')`.
     """
-    return deform("dcn_v2_conv", input, offset, mask, weight, bias, stride, padding, dilation, deformable_groups)
+    settings = stride, padding, dilation, deformable_groups
+    return deform("dcn_v2_conv", input, offset, mask, weight, bias, *settings, by_image=reads_by_image(input))
+
+
+def reads_by_image(input: Tensor) -> bool:
+    """Whether DCNv2 looks for each image's offsets and mask at the start of that image's own.
+
+    Its CPU code does. Its CUDA code takes the batch at once, and goes on from where the last image's ended.
+    """
+    return not getattr(input, "is_cuda", False)
 
 
 def deform(
@@ -55,15 +66,50 @@ def deform(
     padding: Pair,
     dilation: Pair,
     groups: int,
+    *,
+    by_image: bool = True,
 ) -> Tensor:
-    """`dcn_v2_conv` under any name. The operator would infer both kinds of groups, and so hide a wrong shape."""
+    """`dcn_v2_conv` under any name."""
+    options = conv_options(operator, stride, padding, dilation, "NCHW", slope_at_border=False)
+    offset, mask = samples_as_read(operator, options, input, offset, mask, weight, groups, by_image)
+    return cast(Tensor, convolve(options, input, offset, weight, bias, mask, None))
+
+
+def samples_as_read(
+    operator: str,
+    options: ConvOptions,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    groups: int,
+    by_image: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Check a call, and give its offsets and mask in the shapes that the operator takes.
+
+    The operator would infer both kinds of groups, and so hide a wrong shape. The originals never look at the shapes
+    of a modulated convolution's offsets and mask, and weights trained with a dilated `DCN` rely on that.
+    """
     check_tensor(operator, "weight", weight, "O", "C", "kh", "kw")
     _, channels, kernel_height, kernel_width = weight.shape
     check_tensor(operator, "input", input, "N", channels, "H", "W")
-    samples = integer(operator, "the number of deformable groups", groups) * kernel_height * kernel_width
-    check_tensor(operator, "offset", offset, "N", 2 * samples, "H'", "W'")
-    options = conv_options(operator, stride, padding, dilation, "NCHW", slope_at_border=False)
-    return cast(Tensor, convolve(options, input, offset, weight, bias, mask, None))
+    if integer(operator, "the number of deformable groups", groups) < 1:
+        raise ValueError(f"{operator}: the number of deformable groups must be positive, got {groups}")
+    samples = groups * kernel_height * kernel_width
+    if mask is None:
+        check_tensor(operator, "offset", offset, "N", 2 * samples, "H'", "W'")
+        return offset, None
+    for argument, tensor in ("offset", offset), ("mask", mask):
+        check_tensor(operator, argument, tensor, "N", "C'", "H'", "W'")
+    check_options(operator, options)
+    images, _, height, width = input.shape
+    sides = result_sides(options, height, width, kernel_height, kernel_width)
+    if any(known(side) and side < 1 for side in sides):
+        return offset, mask  # the operator says what is wrong
+    return (
+        read_as(operator, "offset", offset, (images, 2 * samples, *sides), by_row=by_image),
+        read_as(operator, "mask", mask, (images, samples, *sides), by_row=by_image),
+    )
 
 
 class Convolution(nn.Module):
@@ -135,8 +181,12 @@ class DCNv2(Convolution):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        name, samples = type(self).__name__, self.deformable_groups * math.prod(self.kernel_size)
+        check_tensor(name, "offset", offset, "N", 2 * samples, "H'", "W'")
+        if mask is not None:
+            check_tensor(name, "mask", mask, "N", samples, "H'", "W'")
         settings = self.stride, self.padding, self.dilation, self.deformable_groups
-        return deform(type(self).__name__, input, offset, mask, self.weight, self.bias, *settings)
+        return deform(name, input, offset, mask, self.weight, self.bias, *settings, by_image=reads_by_image(input))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, deformable_groups={self.deformable_groups}"
@@ -169,13 +219,13 @@ class DCN(DCNv2):
 def predictor(layer: DCNv2) -> nn.Conv2d:
     """The convolution that makes a layer's offsets and mask.
 
-    The originals leave out the dilation, and then read a result of the wrong size as if it had the right one.
+    As in the originals it is never dilated, so a dilated layer gets more of both than it reads.
     """
     channels = 3 * layer.deformable_groups * math.prod(layer.kernel_size)
-    stride, padding, dilation = (
-        height_and_width(type(layer).__name__, name, getattr(layer, name)) for name in ("stride", "padding", "dilation")
+    stride, padding = (
+        height_and_width(type(layer).__name__, name, getattr(layer, name)) for name in ("stride", "padding")
     )
-    return nn.Conv2d(layer.in_channels, channels, layer.kernel_size, stride, padding, dilation)
+    return nn.Conv2d(layer.in_channels, channels, layer.kernel_size, stride, padding)
 
 
 def offset_and_mask(predicted: Tensor) -> tuple[Tensor, Tensor]:

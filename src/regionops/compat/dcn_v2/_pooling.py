@@ -1,10 +1,11 @@
 """DCNv2's deformable pooling, and the parts that openseg's shares with it."""
 
 import itertools
+from typing import cast
 
 from torch import Tensor, nn
 
-from regionops.compat._tensors import check_tensor, with_whole_indices
+from regionops.compat._tensors import check_tensor, read_as, with_whole_indices
 from regionops.compat.dcn_v2._convolution import offset_and_mask, zeroed
 from regionops.ops.checks import flag, integer, number
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
@@ -28,7 +29,8 @@ def dcn_v2_pooling(
     Args:
         input: The maps, `(N, output_dim * group_size**2, H, W)`.
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
-        offset: `(K, 2 * classes, part_size, part_size)`. Ignored with `no_trans`.
+        offset: `(K, 2 * classes, part_size, part_size)`. Ignored with `no_trans`. Of a larger tensor, such as one
+            with spare rows, the first numbers are read as if they had this shape.
         spatial_scale: Cells of the map for each unit of the boxes' coordinates.
         pooled_size: The number of bins on each axis.
         output_dim: The number of output channels.
@@ -61,21 +63,32 @@ def _pool_as(
 ) -> Tensor:
     channels = _count(operator, "output_dim", output_dim) * _count(operator, "group_size", group_size) ** 2
     check_tensor(operator, "input", input, "N", channels, "H", "W")
-    if flag(operator, "no_trans", no_trans):
-        offset = None
-    else:
-        check_tensor(operator, "offset", offset, "K", "2 * classes", "part_size", "part_size")
+    rois, pooled_size = with_whole_indices(operator, rois), _count(operator, "pooled_size", pooled_size)
+    is_rigid = flag(operator, "no_trans", no_trans)
     return deform_ps_roi_pool(
         input,
-        with_whole_indices(operator, rois),
-        offset,
-        _count(operator, "pooled_size", pooled_size),
+        rois,
+        None if is_rigid else offset_as_read(operator, offset, rois, part_size or pooled_size),
+        pooled_size,
         spatial_scale,
         group_size=group_size,
         part_size=part_size or None,
         sample_per_part=sample_per_part,
         trans_std=trans_std,
     )
+
+
+def offset_as_read(operator: str, offset: Tensor | None, rois: Tensor, part_size: int) -> Tensor:
+    """The originals take the number of classes from the offsets' shape, and nothing else."""
+    check_tensor(operator, "offset", offset, "K", "2 * classes", "part_size", "part_size")
+    offset, parts = cast(Tensor, offset), _count(operator, "part_size", part_size)
+    return read_as(operator, "offset", offset, (rois.shape[0], offset.shape[1] // 2 * 2, parts, parts), by_row=False)
+
+
+def channels_as_read(data: Tensor, output_dim: int, group_size: int) -> Tensor:
+    """openseg and DCNv2 for PyTorch 0.4 pass over spare channels, which later versions of DCNv2 refuse."""
+    channels = output_dim * group_size**2
+    return data[:, :channels] if isinstance(data, Tensor) and data.ndim == 4 and data.shape[1] > channels else data
 
 
 class Pooling(nn.Module):
@@ -111,8 +124,8 @@ class Pooling(nn.Module):
     def _predictor(self, width: int, hidden_layers: int, channels: int) -> nn.Sequential:
         """Linear layers from a box's flattened bins to `channels` values for each bin, which start at zero."""
         name, bins = type(self).__name__, self.pooled_size**2
-        if self.part_size != self.pooled_size:
-            raise ValueError(f"{name}: part_size must be pooled_size, {self.pooled_size}, got {self.part_size}")
+        if self.part_size > self.pooled_size:
+            raise ValueError(f"{name}: part_size must be at most pooled_size, {self.pooled_size}, got {self.part_size}")
         widths = [self.output_dim * bins] + [_count(name, "deform_fc_dim", width)] * hidden_layers
         layers = nn.Sequential()
         for inputs, outputs in itertools.pairwise(widths):

@@ -15,12 +15,15 @@ from regionops.runtime.spec import Spec, arithmetic_type
 
 __all__ = ["roi_pool", "roi_pool_grad"]
 
+_LOWEST = -3.4028234663852886e38  # of float32. The original's search starts from it in float64 too.
+
 
 class RoiPool(NamedTuple):
     top_data: Array
     argmax: Array
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def roi_pool(
     bottom_data: Array,
     bottom_rois: Array,
@@ -49,11 +52,16 @@ def roi_pool(
         maps, rois = _maps_and_rois(operator, bottom_data, bottom_rois)
         framework, rois = arguments.map_and_boxes(operator, maps, rois)
         top_data, cells = framework.apply(ROI_POOL_WITH_WINNERS, options, resolve_backend(operator, None), maps, rois)
+        if top_data.dtype.size >= 4:
+            has_no_winner = (top_data <= _LOWEST) & tf.math.is_finite(top_data)
+            top_data = tf.where(has_no_winner, tf.constant(_LOWEST, top_data.dtype), top_data)
+            cells = tf.where(has_no_winner, -1, cells)
         channels = tf.shape(maps)[3]
         argmax = tf.maximum(cells * channels + tf.range(channels), -1)  # cell -1 is negative in every channel
         return RoiPool(*tf.identity_n([top_data, argmax], name=scope))
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def roi_pool_grad(
     bottom_data: Array,
     bottom_rois: Array,
