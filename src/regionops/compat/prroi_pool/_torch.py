@@ -25,7 +25,7 @@ def prroi_pool2d(features: Tensor, rois: Tensor, pooled_height: int, pooled_widt
     """
     name = "prroi_pool2d"
     check_tensor(name, "features", features, "N", "C", "H", "W")
-    return prroi_pool(features, with_whole_indices(name, rois), _bins(name, pooled_height, pooled_width), spatial_scale)
+    return prroi_pool(features, with_whole_indices(name, rois), bins(name, pooled_height, pooled_width), spatial_scale)
 
 
 class PrRoIPool2D(nn.Module):
@@ -37,7 +37,7 @@ class PrRoIPool2D(nn.Module):
     def __init__(self, pooled_height: int, pooled_width: int, spatial_scale: float) -> None:
         super().__init__()
         name = type(self).__name__
-        self.pooled_height, self.pooled_width = _bins(name, pooled_height, pooled_width)
+        self.pooled_height, self.pooled_width = bins(name, pooled_height, pooled_width)
         self.spatial_scale = number(name, "spatial_scale", spatial_scale)
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class PrRoIPool2D(nn.Module):
         return f"kernel_size=({self.pooled_height}, {self.pooled_width}), spatial_scale={self.spatial_scale}"
 
 
-def _bins(operator: str, height: Any, width: Any) -> tuple[int, int]:
+def bins(operator: str, height: Any, width: Any) -> tuple[int, int]:
     sides = _side(operator, "pooled_height", height), _side(operator, "pooled_width", width)
     return check_grid(operator, "pooled_height and pooled_width", sides)
 
