@@ -5,6 +5,7 @@ to set the variables that NumPy reads as it loads.
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -24,7 +25,7 @@ def _start() -> None:
         _say(f"nothing is replaced in {sys.executable}, which does not have regionops")
     else:
         installer = _load_installer()
-        installer.STAND_IN_FINDER.listeners.append(_announce)
+        sys.modules[f"{_INSTALLER}.loaders"].LISTENERS.append(_announce)
         installer.install()
         # In two steps, because a script may import either module first, and the other is then only half loaded.
         actions = {"torchvision": _import_patcher, _PATCHER: _patch}
@@ -34,7 +35,7 @@ def _start() -> None:
 
 def _load_installer() -> Any:
     """Under its own name, so that a script's call of `install` finds the work done."""
-    path = os.path.join(os.path.dirname(os.path.dirname(_FOLDER)), "compat", "_install.py")
+    path = os.path.join(os.path.dirname(os.path.dirname(_FOLDER)), "compat", "_install", "__init__.py")
     spec: Any = importlib.util.spec_from_file_location(_INSTALLER, path)
     module = sys.modules[_INSTALLER] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -71,6 +72,7 @@ def _carrying_on() -> Iterator[None]:
         _say(f"torchvision is left as it is: {error}")
 
 
+@functools.cache
 def _announce(original: str, stand_in: str) -> None:
     # A data loader's workers would repeat it for every epoch.
     if not any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv):

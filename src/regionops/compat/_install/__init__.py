@@ -1,0 +1,25 @@
+"""Answering the originals' imports with the stand-ins.
+
+`regionops run` loads this package by itself, ahead of `regionops`, so it imports the standard library alone. Its
+modules import names from each other, because `from package import module` would load `regionops` too.
+"""
+
+import sys
+import warnings
+
+from regionops.compat._install.finder import FINDER
+from regionops.compat._install.table import module_for
+
+
+def install() -> None:
+    """Make DCNv2, PreciseRoIPooling, openseg's `dcn`, `roi_pooling_layer` and their forks run with nothing built.
+
+    Call it before they are imported. A checkout's own Python runs, on stand-ins for its compiled modules. A whole
+    module is replaced only if it is missing or is the unchanged original. No framework is loaded until a stand-in is
+    used, and a second call changes nothing.
+    """
+    if FINDER in sys.meta_path:
+        return
+    if too_late := sorted(filter(module_for, list(sys.modules))):
+        warnings.warn(f"install: already imported, and so not replaced: {', '.join(too_late)}", stacklevel=2)
+    sys.meta_path.insert(0, FINDER)

@@ -1,0 +1,113 @@
+"""Deciding what an import gets."""
+
+import importlib.util
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from regionops.compat._install.importer import import_targets, importer_global, importer_uses
+from regionops.compat._install.loaders import CallerLoader, Loader, hand_on, load_aside, supply
+from regionops.compat._install.table import EXTENSIONS, PARENTS, Extension, Module, module_for
+
+
+class Finder:
+    """Stands first among the finders, and asks those behind it what the checkout has."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name.startswith("regionops."):
+            return None
+        if extension := _extension_for(name):
+            return _compiled(name, extension, self._ask_others(name, path))
+        module, is_parent = module_for(name), re.fullmatch(PARENTS, name)
+        called = [each for each in EXTENSIONS if re.fullmatch(each.callers, name)]
+        if not (module or is_parent or called):
+            return None
+
+        # Only now, since most programs never get here.
+        from regionops.compat._install.sources import is_among, is_empty_folder
+
+        own = self._ask_others(name, path)
+        if module and (own is None or is_empty_folder(own)):
+            own = _off_the_path(name, module)
+        if module and (own is None or is_among(own, module.originals)):
+            fill = partial(hand_on, module, own and _edited(own, called))
+            return _spec(name, fill, module.stand_in, is_package=True)
+        if own is None:
+            return ModuleSpec(name, None, is_package=True) if is_parent and _is_on_the_way(name) else None
+        return _edited(own, called)
+
+    def _ask_others(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        return next(filter(None, (each.find_spec(name, path) for each in later if hasattr(each, "find_spec"))), None)
+
+
+FINDER = Finder()
+
+
+def _extension_for(name: str) -> Extension | None:
+    named = (each for each in EXTENSIONS if each.is_named(name))
+    return next((each for each in named if not each.is_common or _is_recognised(name, each)), None)
+
+
+def _is_recognised(name: str, extension: Extension) -> bool:
+    if importer_uses(extension.symbols):
+        return True
+    is_owner = extension.owner and re.fullmatch(extension.owner, importer_global("__name__"))
+    return bool(is_owner) and not _is_on_the_way(name)
+
+
+def _compiled(name: str, extension: Extension, built: ModuleSpec | None) -> ModuleSpec:
+    fill = partial(supply, extension.stand_in, name, partial(load_aside, name, built))
+    # Python files a module under its spec's name. Under a common one, every later importer would find it.
+    is_hidden = extension.is_common and "." not in name
+    return _spec(f"regionops{name}" if is_hidden else name, fill, extension.stand_in)
+
+
+def _spec(name: str, fill: Any, stand_in: str, is_package: bool = False) -> ModuleSpec:
+    loader: Any = Loader(fill)
+    return ModuleSpec(name, loader, origin=f"regionops.compat.{stand_in}", is_package=is_package)
+
+
+def _is_on_the_way(package: str) -> bool:
+    """Whether the import under way is that of a stand-in in this package."""
+    inside = (name for name in import_targets() if name.startswith(f"{package}."))
+    return any(module_for(name) or _extension_for(name) for name in inside)
+
+
+def _off_the_path(name: str, module: Module) -> ModuleSpec | None:
+    """The project's own copy of a module, which would be on the path if its extension had been built."""
+    from regionops.compat._install.sources import copies_near
+
+    starts = [os.path.dirname(file)] if (file := importer_global("__file__")) else []
+    copies = copies_near(starts + sys.path[:1], module.folders, name) if module.folders else []
+    if len(copies) > 1:
+        return _spec(name, partial(_refuse, [str(each.parent) for each in copies]), module.stand_in)
+    return importlib.util.spec_from_file_location(name, str(copies[0])) if copies else None
+
+
+def _refuse(folders: list[str], module: ModuleType) -> None:
+    message = f"{module.__name__} has different copies in {' and '.join(folders)}; put the right one on PYTHONPATH"
+    warnings.warn(message, stacklevel=2)  # projects catch the error, and report that nothing was built
+    raise ImportError(message, name=module.__name__)
+
+
+def _edited(spec: ModuleSpec, called: list[Extension]) -> ModuleSpec:
+    import ast
+
+    from regionops.compat._install.edits import edit
+    from regionops.compat._install.sources import source_of
+
+    source, file = source_of(spec), str(spec.origin)
+    for extension in called:
+        if re.search(extension.symbols.encode(), source):
+            tree = edit(ast.parse(source, file), extension, spec.parent or "", file)
+            if tree is not None:
+                spec.loader = CallerLoader(spec.name, file, tree, extension)
+                break
+    return spec

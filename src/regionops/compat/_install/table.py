@@ -1,0 +1,139 @@
+"""Which module is supplied to whom. Patterns must match a whole name, and stand-ins lie in `regionops.compat`.
+
+A digest stands for Python that is known to be an original's. `sources.digest` computes it from the syntax tree.
+"""
+
+import re
+from typing import NamedTuple
+
+
+class Extension(NamedTuple):
+    """A compiled module. Its stand-in's `__all__` has the functions that are supplied."""
+
+    stand_in: str
+    symbols: str
+    """Names that only its callers use, by which they are recognised."""
+    name: str = ""
+    """What it is imported as, if it is imported at all."""
+    is_common: bool = False
+    """Whether unrelated modules have that name too, so that only a recognised caller may get the stand-in."""
+    owner: str = ""
+    """The module that is its caller by name, whatever functions it uses."""
+    callers: str = ""
+    """The modules that are edited as they load, if they are recognised. See `edits.py`."""
+    operation: str = ""
+    """For a TensorFlow library, the operation whose gradient the Python registers."""
+
+    def is_named(self, name: str) -> bool:
+        return re.fullmatch(self.name, name) is not None
+
+
+class Module(NamedTuple):
+    """A module of Python, which is supplied where it is missing or is one of the `originals`."""
+
+    name: str
+    stand_in: str
+    originals: tuple[str, ...] = ()
+    star: tuple[str, ...] = ()
+    """What a star import gives, if not the stand-in's `__all__`."""
+    folders: tuple[str, ...] = ()
+    """Where in a project a copy may lie, which only its `setup.py` would have put on the path."""
+
+
+# Projects keep their copies of the originals anywhere, so most names may follow any package. A bare `dcn_v2` or
+# `prroi_pool` may not: other libraries have unrelated modules of those names.
+_ANYWHERE = r"(.+\.)?"
+_DCN = r"(?i).*(dcn|deform).*"
+_OPENSEG = rf"{_ANYWHERE}lib\.extensions\.dcn"
+_PRECISE = r"(?i).*(pr_?roi|precise_?roi).*"
+
+_DCN_V2 = "8d8e1f511e27800e", "0c38e223f380be6e", "72ee3c45326bcfbe"  # CharlesShang's, and lbin's two
+_DCN_V2_FUNC = "870142b6adaf66fb", "83d15bf017022973"  # CharlesShang's for PyTorch 0.4, and CenterNet's
+_OPENSEG_FUNCTIONS = "e270a2504713fb24", "dda1ab30cd77bcd4"
+_PRROI_FUNCTIONAL = "5b655d5ce0c3e15f", "10e3fd6ed70a6045", "0e7c5a896cd7d9c2", "bc37762afc16d662", "c84bfa367d844278"
+
+EXTENSIONS = (
+    Extension(
+        "dcn_v2._ext",
+        r"dcn_v2_(psroi_pooling_)?(forward|backward)",
+        rf"{_ANYWHERE}_ext",
+        is_common=True,
+        owner=rf"{_ANYWHERE}dcn_v2",
+        callers=_DCN,
+    ),
+    Extension(
+        "dcn_v2._ffi",
+        r"(dcn_v2|dcn_v2_psroi_pooling|modulated_deform_conv|deform_psroi_pooling)_cuda_(forward|backward)",
+        rf"{_ANYWHERE}_ext\.(dcn_v2(_double)?|modulated_dcn)",
+        is_common=True,
+        callers=_DCN,
+    ),
+    # Other projects have a module of this name, and functions of these names with other arguments.
+    Extension(
+        "dcn_v2._ffi",
+        r"deform_conv_(forward|backward_input|backward_parameters)_cuda",
+        rf"{_OPENSEG}\._ext\.deform_conv",
+        callers=rf"{_OPENSEG}\..+",
+    ),
+    Extension(
+        "prroi_pool._prroi_pooling",
+        r"prroi_pooling_(forward|backward|coor_backward)_cuda",
+        rf"{_ANYWHERE}_prroi_pooling",
+        callers=_PRECISE,
+    ),
+    Extension("prroi_pool._library", r"precise_ro_i_pooling(_grad)?", callers=_PRECISE, operation="PreciseRoIPooling"),
+    Extension(
+        "roi_pooling_layer._library",
+        r"roi_pool(_grad)?|roi_pooling_op(_grad)?",
+        callers=rf"{_ANYWHERE}(roi_pooling_layer(\..+)?|roi_pooling_op(_grad)?)",
+        operation="RoiPool",
+    ),
+)
+
+MODULES = (
+    Module("dcn_v2", "dcn_v2", _DCN_V2, folders=("DCNv2*", "*/DCNv2", "*/DCNv2_latest")),
+    Module(rf"{_ANYWHERE}DCNv2(_latest)?\.dcn_v2", "dcn_v2", _DCN_V2),
+    Module(rf"({_ANYWHERE}DCNv2\.)?dcn_v2_func", "dcn_v2._functions", _DCN_V2_FUNC),
+    Module(rf"{_OPENSEG}(\.functions|\.modules(\.deform_conv|\.modulated_dcn)?)?", "openseg"),
+    Module(rf"{_OPENSEG}\.functions\.(deform_conv|modulated_dcn_func)", "openseg", _OPENSEG_FUNCTIONS),
+    Module("prroi_pool", "prroi_pool"),
+    Module(
+        rf"{_ANYWHERE}PreciseRoIPooling\.pytorch\.prroi_pool",
+        "prroi_pool.functional",
+        star=("PrRoIPool2D", "functional", "prroi_pool"),
+    ),
+    Module(rf"{_ANYWHERE}prroi_pool\.prroi_pool", "prroi_pool.functional", star=("PrRoIPool2D",)),
+    Module(rf"{_ANYWHERE}prroi_pool\.functional", "prroi_pool.functional", _PRROI_FUNCTIONAL, star=("prroi_pool2d",)),
+    Module(
+        rf"{_ANYWHERE}PreciseRoIPooling\.tensorflow\.prroi_pool",
+        "prroi_pool._keras",
+        star=("PreciseRoIPooling", "precise_roi_pooling_ops"),
+    ),
+    Module(rf"{_ANYWHERE}prroi_pool\.precise_roi_pooling_ops", "prroi_pool._keras", ("7cb4f0c61ffb4ba5",)),
+    Module(rf"{_ANYWHERE}roi_pooling_layer\.roi_pooling_op", "roi_pooling_layer.roi_pooling_op"),
+    Module(rf"{_ANYWHERE}roi_pooling_layer\.roi_pooling_op_grad", "roi_pooling_layer.roi_pooling_op_grad"),
+)
+
+PARENTS = (
+    rf"{_ANYWHERE}(DCNv2(_latest)?|PreciseRoIPooling(\.pytorch|\.tensorflow)?|roi_pooling_layer|_ext)"
+    r"|ltr(\.external)?|lib(\.extensions)?"
+)
+"""Packages on the way to those, which may be missing: git submodules, or folders that a build would have made."""
+
+AUTOGRAD_FUNCTIONS = {
+    "869cb27cac148c6e": "dcn_v2.dcn_v2_conv",
+    "292b8d284024abfb": "dcn_v2.dcn_v2_pooling",
+    "ae307f408b8f89f4": "prroi_pool.prroi_pool2d",
+    "acde3458a8693a81": "prroi_pool.prroi_pool2d",
+    "754b2b3ba1fa9e15": "prroi_pool.prroi_pool2d",
+}
+"""Stand-ins for the `apply` of the originals' autograd functions, by the digest of the class without `symbolic`."""
+
+GRADIENTS = {"8270ba9b9e81e611", "f1e2a5ee365d6bd8"}
+"""The digests of the originals' gradient functions for TensorFlow, without their decorators."""
+
+
+def module_for(name: str) -> Module | None:
+    if name.startswith("regionops."):
+        return None
+    return next((module for module in MODULES if re.fullmatch(module.name, name)), None)
