@@ -66,4 +66,4 @@ class TorchFramework(Framework):
         if array.layout is not torch.strided:
             return None
         array = array if is_on_host else array.cpu()
-        return views.view(array, views.interface(array.shape, array.stride(), array.dtype))
+        return views.view(array, views.layout(array.shape, array.stride(), array.dtype))

@@ -115,12 +115,12 @@ def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor]
         is_ordinary = tensor.is_cpu and tensor.layout is torch.strided
         form += (tensor.shape, tensor.stride(), tensor.dtype) if is_ordinary else (None,)
     key = tuple(form)
-    allocations, interfaces, result_interfaces = _host_plans.get(key) or remember(
+    allocations, layouts, result_layouts = _host_plans.get(key) or remember(
         _host_plans, key, _plan_for_host(kernel, options, tensors, like)
     )
     results = [_empty_on_host(*allocation) for allocation in allocations]
-    arrays = [*map(views.view, tensors, interfaces)]
-    run_on_host(kernel, options, torch.get_num_threads(), arrays, [*map(views.view, results, result_interfaces)])
+    arrays = [*map(views.view, tensors, layouts)]
+    run_on_host(kernel, options, torch.get_num_threads(), arrays, [*map(views.view, results, result_layouts)])
     return results
 
 
@@ -128,8 +128,8 @@ def _plan_for_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], 
     """How to allocate each result, and how NumPy sees each tensor and each result."""
     specs = result_specs(kernel, options, tensors, like)
     allocations = [(tuple(spec.shape), spec.strides(), DTYPES[spec.dtype]) for spec in specs]
-    interfaces = [views.interface(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
-    return allocations, interfaces, [views.interface(*allocation) for allocation in allocations]
+    layouts = [views.layout(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+    return allocations, layouts, [views.layout(*allocation) for allocation in allocations]
 
 
 def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:

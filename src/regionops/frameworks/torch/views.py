@@ -4,8 +4,10 @@
 `np.from_dlpack` does not, but takes three times as long, and in NumPy 1.26 its views are read-only.
 """
 
+import ctypes
 import functools
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,25 +17,31 @@ from regionops.frameworks.torch.namespace import DTYPE_NAMES
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
 
 
-class _Owner:
-    """A view's base, which keeps the tensor alive."""
+class Layout(NamedTuple):
+    """How NumPy is to read a tensor's memory. Half types are given as kernels take them."""
 
-    __slots__ = ("__array_interface__", "tensor")
-    __array_interface__: dict[str, Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    byte_strides: tuple[int, ...]
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """A view's base: the bytes from a tensor's address on. A type for each length would take longer than a call."""
+
+    _type_, _length_ = ctypes.c_char, sys.maxsize
     tensor: Tensor
 
 
 @functools.lru_cache(maxsize=256)
-def interface(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
-    """NumPy's array interface for such a tensor, but for its address. Half types are given as kernels take them."""
+def layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Layout:
     name = DTYPE_NAMES[dtype]
-    stored = STORAGE_TYPES.get(name) or np.dtype(name)
-    byte_strides = tuple(stride * stored.itemsize for stride in strides)
-    return {"version": 3, "shape": tuple(shape), "strides": byte_strides, "typestr": stored.str}
+    stored = STORAGE_TYPES.get(name, name)
+    return Layout(tuple(shape), np.dtype(stored), tuple([stride * dtype.itemsize for stride in strides]))
 
 
-def view(tensor: Tensor, interface: dict[str, Any]) -> HostArray:
-    """It is valid until the tensor is resized, so it must not outlive the call that needs it."""
-    owner = _Owner()
-    owner.__array_interface__, owner.tensor = {**interface, "data": (tensor.data_ptr(), False)}, tensor
-    return np.asarray(owner)
+def view(tensor: Tensor, layout: Layout) -> HostArray:
+    """It keeps the tensor alive, but is valid only until that is resized, and so must not outlive the call."""
+    memory: Any = _Memory.from_address(tensor.data_ptr())
+    memory.tensor = tensor
+    shape, dtype, byte_strides = layout
+    return np.ndarray(shape, dtype, memory, 0, byte_strides)
