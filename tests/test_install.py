@@ -184,12 +184,14 @@ def test_edits_reach_neither_the_file_nor_its_bytecode(checkout, tmp_path, monke
 
 
 def test_ext_is_supplied_to_dcnv2_alone(checkout):
-    checkout({"first.py": USES_EXT, "other.py": "import _ext", "dcn_v2.py": "import _ext"})
+    checkout({"first.py": USES_EXT, "other.py": "import _ext", "dcn_v2.py": "import _ext"})  # Deep & Cross, say
     install()
     assert imported("first", "forward") is _ext.dcn_v2_forward
     with pytest.raises(ModuleNotFoundError, match="_ext"):
         importlib.import_module("other")
-    missing = imported("dcn_v2", "_ext").dcn_v3_forward
+    with pytest.raises(ModuleNotFoundError, match="_ext"):
+        importlib.import_module("dcn_v2")
+    missing = imported("first", "_ext").dcn_v3_forward
     with pytest.raises(NotImplementedError, match=r"dcn_v3_forward: .* No module named '_ext'"):
         missing()
 

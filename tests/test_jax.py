@@ -79,7 +79,7 @@ def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
 
 def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     script = """
-        import os, every_operator, jax, jax.numpy as jnp
+        import os, every_operator, regionops, jax, jax.numpy as jnp
         from jax.sharding import NamedSharding, PartitionSpec as P
 
         mesh = jax.sharding.Mesh(jax.devices(), "images")
@@ -100,6 +100,14 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
             gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(arrays)
             every_operator.assert_as_in_pytorch(outputs, gradients, 0)
             print(len(outputs["roi_pool"].sharding.device_set))
+
+        def pool(maps):
+            return regionops.roi_pool(maps, jnp.array([[0, 1, 1, 4, 4]]), 2, layout="NHWC")
+
+        eagerly = jax.shard_map(pool, mesh=mesh, in_specs=P("images"), out_specs=P("images"))(arrays.maps)
+        assert (eagerly[1:] == pool(every_operator.arrays(0).maps[1:] + jnp.zeros(()))).all()
+        with jax.set_mesh(mesh):
+            assert pool(jax.device_put(every_operator.arrays(0).maps)).sharding.mesh == mesh
     """
     assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
 

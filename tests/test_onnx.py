@@ -166,7 +166,7 @@ def test_onnx_nms(device):
             regionops.nms(boxes.round(), scores, 0.3, pixel_offset=1),
             regionops.batched_nms(boxes, scores, idxs, 0.3),
             regionops.batched_nms(
-                boxes, scores, (idxs / 7).sqrt() * torch.where(scores > 0.5, 1, -1), 0.3
+                boxes, scores, (idxs.double() / 7).sqrt() * torch.where(scores > 0.5, 1, -1), 0.3
             ),  # with NaN and -0
             regionops.padded_nms(*pair[:2], 0.25, 40, idxs=pair[2], counts=(pair[1][:, ::2] > 0).sum(1)),
         ]

@@ -210,12 +210,17 @@ def test_pyramids(strides, device):
 
 
 @pytest.mark.parametrize("is_wide", [True, False])
-def test_scales_come_from_the_longer_side_of_a_padded_image(is_wide):
+@pytest.mark.parametrize(
+    ("size", "padded", "box"), [((11, 120), 128, (90, 1, 118, 10)), ((32, 65), 96, (52, 2, 64, 14))]
+)
+def test_scales_come_from_the_less_padded_side(is_wide, size, padded, box):
     def oriented(height, width):
         return (height, width) if is_wide else (width, height)
 
-    maps = {str(step): torch.full((1, 1, *oriented(32 // step, 128 // step)), float(step)) for step in (4, 8, 16, 32)}
-    arguments = maps, [torch.tensor([[*oriented(90.0, 1), *oriented(118, 10)]])], [oriented(11, 120)]
+    maps = {
+        str(step): torch.full((1, 1, *oriented(32 // step, padded // step)), float(step)) for step in (4, 8, 16, 32)
+    }
+    arguments = maps, [torch.tensor([[*oriented(*box[:2]), *oriented(*box[2:])]]).float()], [oriented(*size)]
     with patched():
         for namespace in stand_ins, ops:
             pooler = namespace.MultiScaleRoIAlign(list(maps), 1, 2)

@@ -13,6 +13,7 @@ import numpy as np
 
 from regionops.frameworks.base import run_on_host
 from regionops.frameworks.contract import Kernel, Operator, Options, Run
+from regionops.frameworks.precompile import compile_for_gpu
 from regionops.ops.checks import ABSENT, in_layout
 from regionops.ops.deform_conv.api import DEFORM_CONV, conv_options
 from regionops.ops.nms.kernels import BATCHED_NMS, NMS, PADDED_NMS, SOFT_NMS, NmsOptions, SoftOptions
@@ -24,8 +25,6 @@ from regionops.ops.roi_average.options import AlignOptions, PreciseOptions, Pyra
 from regionops.ops.roi_average.pyramid import MULTISCALE_ROI_ALIGN
 from regionops.ops.roi_pool.api import ROI_POOL, PoolOptions
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
-from regionops.runtime.cuda import launcher, targets
-from regionops.runtime.cuda.recipe import Recipe
 from regionops.runtime.spec import Spec, Specs, arithmetic_type
 
 LAYOUTS = ("NCHW", "NHWC", "channels-last")
@@ -66,7 +65,7 @@ Calls = Iterator[tuple[Operator | Kernel, Options, Sequence[Spec]]]
 
 def rehearse(name: str, setting: Setting, capability: int | None) -> None:
     """Compile all passes of the operator's usual calls, for a GPU of this compute capability or else for this CPU."""
-    run: Run = _on_host if capability is None else partial(_for_gpu, capability)
+    run: Run = _on_host if capability is None else partial(compile_for_gpu, capability)
     for operator, options, arrays in OPERATORS[name](setting):
         if isinstance(operator, Kernel):
             run(operator, options, *arrays)
@@ -85,15 +84,6 @@ def _on_host(kernel: Kernel, options: Options, *arrays: Spec, like: Specs = ()) 
 def _zeros(spec: Spec) -> HostArray:
     values = np.zeros(math.prod(spec.shape), STORAGE_TYPES.get(spec.dtype, spec.dtype))
     return np.ndarray(spec.shape, values.dtype, values, 0, [stride * values.itemsize for stride in spec.strides()])
-
-
-def _for_gpu(capability: int, kernel: Kernel, options: Options, *arrays: Spec, like: Specs = ()) -> Sequence[Spec]:
-    results = kernel.results(options, *arrays, *like)
-    dense = [(spec, spec.strides(), True) for spec in arrays]
-    has_tensor_memory = targets.has_tensor_memory(capability)
-    recipe = Recipe(partial(kernel.cuda, options), dense, results, has_tensor_memory=has_tensor_memory)
-    launcher.prepare(recipe, capability)
-    return results
 
 
 def _roi_align(setting: Setting) -> Calls:

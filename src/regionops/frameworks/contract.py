@@ -48,6 +48,8 @@ class Kernel:
     takes_like: bool = False
     per_level: tuple[str, ...] = ()
     row_step: int = 0
+    labels: tuple[str, ...] = ()
+    """The arrays whose values are only compared with each other."""
 
     def names(self, count: int) -> tuple[str, ...]:
         """What errors call each of a call's `count` arrays."""

@@ -52,14 +52,7 @@ FINDER = Finder()
 
 def _extension_for(name: str) -> Extension | None:
     named = (each for each in EXTENSIONS if each.is_named(name))
-    return next((each for each in named if not each.is_common or _is_recognised(name, each)), None)
-
-
-def _is_recognised(name: str, extension: Extension) -> bool:
-    if importer_uses(extension.symbols):
-        return True
-    is_owner = extension.owner and re.fullmatch(extension.owner, importer_global("__name__"))
-    return bool(is_owner) and not _is_on_the_way(name)
+    return next((each for each in named if not each.is_common or importer_uses(each.symbols)), None)
 
 
 def _compiled(name: str, extension: Extension, built: ModuleSpec | None) -> ModuleSpec:

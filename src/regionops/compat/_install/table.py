@@ -17,8 +17,6 @@ class Extension(NamedTuple):
     """What it is imported as, if it is imported at all."""
     is_common: bool = False
     """Whether unrelated modules have that name too, so that only a recognised caller may get the stand-in."""
-    owner: str = ""
-    """The module that is its caller by name, whatever functions it uses."""
     callers: str = ""
     """The modules that are edited as they load, if they are recognised. See `edits.py`."""
     operation: str = ""
@@ -54,12 +52,7 @@ _PRROI_FUNCTIONAL = "5b655d5ce0c3e15f", "10e3fd6ed70a6045", "0e7c5a896cd7d9c2", 
 
 EXTENSIONS = (
     Extension(
-        "dcn_v2._ext",
-        r"dcn_v2_(psroi_pooling_)?(forward|backward)",
-        rf"{_ANYWHERE}_ext",
-        is_common=True,
-        owner=rf"{_ANYWHERE}dcn_v2",
-        callers=_DCN,
+        "dcn_v2._ext", r"dcn_v2_(psroi_pooling_)?(forward|backward)", rf"{_ANYWHERE}_ext", is_common=True, callers=_DCN
     ),
     Extension(
         "dcn_v2._ffi",

@@ -82,7 +82,7 @@ class MultiScaleRoIAlign(_Base):
     """`torchvision.ops.MultiScaleRoIAlign`, and a subclass of it wherever torchvision is installed.
 
     The first call sets `scales` to the powers of two nearest to the maps' sizes over the images', along the
-    longer side.
+    side that padding has changed less.
     """
 
     scales: list[float] | None
@@ -141,6 +141,6 @@ def _infer_levels(
 
 
 def level_of(features: Tensor, height: int, width: int) -> int:
-    """The base-2 logarithm of a map's stride. Images are padded, which distorts their longer side the least."""
-    stride = height / features.shape[-2] if height >= width else width / features.shape[-1]
+    """The base-2 logarithm of a map's stride. Padding makes it seem smaller, so the less padded side counts."""
+    stride = max(height / features.shape[-2], width / features.shape[-1])
     return math.floor(math.log(stride) / math.log(2.0) + 0.5)

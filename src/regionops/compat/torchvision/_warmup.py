@@ -6,16 +6,16 @@ Callers time it: ultralytics drops the rest of a batch once NMS has taken two se
 import contextlib
 import os
 
+import numpy as np
 import torch
-from torch import Tensor
 
 import regionops
+from regionops.frameworks.precompile import compile_for_gpu
 from regionops.frameworks.settings import resolve_backend
-from regionops.frameworks.torch import execution
-from regionops.frameworks.torch.namespace import DTYPES
 from regionops.ops.nms.kernels import BATCHED_NMS, CLASS_TYPES, GEOMETRY_TYPES, NMS, NmsOptions
-from regionops.runtime.cuda import launcher, targets
+from regionops.runtime.cuda import targets
 from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.spec import Spec
 
 
 def warm_up_nms() -> None:
@@ -24,11 +24,10 @@ def warm_up_nms() -> None:
         return
     capabilities = [each for each in visible_capabilities() if targets.obstacle(each) is None]
     for dtype in GEOMETRY_TYPES:  # all other types are converted to these
-        boxes, scores = _zeros((2, 4), dtype), _zeros((2,), dtype)
-        regionops.nms(boxes, scores, 0.5)  # on the CPU, `batched_nms` has the same kernels
+        regionops.nms(np.zeros((2, 4), dtype), np.zeros(2, dtype), 0.5)  # `batched_nms` has the same CPU kernels
         for capability in capabilities:
             with contextlib.suppress(KernelError):  # a call that needs the kernel will say so
-                _compile_for_gpu(boxes, scores, capability)
+                _compile_for_gpu(dtype, capability)
 
 
 def visible_capabilities() -> list[int]:
@@ -37,13 +36,8 @@ def visible_capabilities() -> list[int]:
     return [] if are_hidden or torch.version.cuda is None else targets.capabilities()
 
 
-def _compile_for_gpu(boxes: Tensor, scores: Tensor, capability: int) -> None:
-    options = NmsOptions(0.5, None, None, 0)
-    launcher.prepare(execution.record(NMS, options, (boxes, scores), (), capability), capability)
-    for dtype in CLASS_TYPES:
-        tensors = boxes, scores, _zeros((2,), dtype)
-        launcher.prepare(execution.record(BATCHED_NMS, options, tensors, (), capability), capability)
-
-
-def _zeros(shape: tuple[int, ...], dtype: str) -> Tensor:
-    return torch.zeros(shape, dtype=DTYPES[dtype], device="cpu")
+def _compile_for_gpu(dtype: str, capability: int) -> None:
+    options, boxes, scores = NmsOptions(0.5, None, None, 0), Spec((2, 4), dtype), Spec((2,), dtype)
+    compile_for_gpu(capability, NMS, options, boxes, scores)
+    for class_type in CLASS_TYPES:
+        compile_for_gpu(capability, BATCHED_NMS, options, boxes, scores, Spec((2,), class_type))

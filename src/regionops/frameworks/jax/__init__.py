@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
@@ -35,6 +34,8 @@ class JaxFramework(Framework):
             return _run(backend, operator.forward, options, *arrays)
         pairs = zip([varying_with(array, arrays) for array in arrays], operator.differentiable(options), strict=True)
         function = _differentiable(operator, options, backend, *map(spec_of, arrays))
+        if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take symbolic zeros
+            function = jax.jit(function)
         results: Sequence[Array] = function(*(array if varies else _constant(array) for array, varies in pairs))
         return results
 
@@ -101,7 +102,7 @@ def _differentiable(operator: Operator, options: Options, backend: str, *specs: 
 
     def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Kept]:
         arrays = [primal.value for primal in primals]
-        wanted = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)))
+        wanted = jax.device_put(np.zeros((0, *(int(primal.perturbed) for primal in primals))))
         results = run(operator.training, options, *arrays)
         return results[: operator.forward.result_count], _Kept(operator.keep(varies, arrays, results), wanted)
 

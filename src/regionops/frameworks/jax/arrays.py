@@ -26,22 +26,28 @@ def is_traced(array: Array) -> bool:
 
 
 def device_of(arrays: Sequence[Array]) -> Any:
-    """The one device that holds all of these, or `None` if any is traced, sharded or somewhere else."""
-    if not all(isinstance(array, jax.Array) and not is_traced(array) for array in arrays):
+    """The one device on which JAX would compute with these, or `None` if any is traced or a mesh is involved.
+
+    Arrays that are not committed to a device follow those that are.
+    """
+    if not jax.sharding.get_abstract_mesh().empty:
         return None
-    devices = {device for array in arrays for device in array.devices()}
+    for array in arrays:
+        if is_traced(array) or not isinstance(getattr(array, "sharding", None), jax.sharding.SingleDeviceSharding):
+            return None
+    devices = {array.device for array in [array for array in arrays if array.committed] or arrays}
     return devices.pop() if len(devices) == 1 else None
 
 
 def are_on_host(arrays: Sequence[Array]) -> bool:
-    """Whether they are all on one CPU device, where NumPy can read them as they lie."""
+    """Whether their device is a CPU, where NumPy can read them as they lie."""
     device = device_of(arrays)
     return device is not None and device.platform == "cpu"
 
 
 def put_beside(values: HostArray, arrays: Sequence[Array]) -> Array:
     """The values on the arrays' one device. Like an operation's result, they are committed to it if any array is."""
-    (device,) = arrays[0].devices()
+    device = device_of(arrays)
     with jax.ensure_compile_time_eval(), jax.default_device(device):
         return jax.device_put(values, device if any(array.committed for array in arrays) else None)
 

@@ -35,14 +35,16 @@ def can_launch(arrays: Sequence[Array]) -> bool:
     if device is None or not device.platform == jax.default_backend() == "gpu" or gpu.gpu_obstacle():
         return False
     return all(
-        array.sharding.memory_kind == "device" and array.format.layout.major_to_minor == tuple(range(array.ndim))
+        array.device == device
+        and array.sharding.memory_kind == "device"
+        and array.format.layout.major_to_minor == tuple(range(array.ndim))
         for array in arrays
     )
 
 
 def on_gpu(kernel: Kernel, options: Options, arrays: Sequence[Array]) -> list[HostArray]:
     """The results, in host memory. XLA's stream is out of reach here, so this waits for the GPU before and after."""
-    (device,) = arrays[0].devices()
+    device = arrays[0].device
     given = tuple(map(spec_of, arrays))
     results, rows = result_specs(kernel, options, given), len(arrays[0])
     has_spare_rows = kernel.row_step > 0 and rows > 0

@@ -105,6 +105,8 @@ def gpu_obstacle(index: int) -> str | None:
     """Why the Triton kernels cannot run on this GPU, if they cannot."""
     if torch.version.hip:
         return "there are no kernels for AMD GPUs"
+    if not torch.cuda.is_available():  # so these are fake tensors, which are being exported for another machine
+        return None
     major, minor = torch.cuda.get_device_capability(index)
     return targets.obstacle(10 * major + minor)
 

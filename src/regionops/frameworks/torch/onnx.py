@@ -49,7 +49,7 @@ def expand(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Ten
         raise graph.refusal()
     for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         # The exporter would round scales and thresholds to float32 without a word.
-        if tensor.dtype == torch.float64:
+        if tensor.dtype == torch.float64 and name not in kernel.labels:
             raise graph.refusal(f"{name} must be float32, float16 or bfloat16, got float64")
     specs = execution.result_specs(kernel, options, tensors, like)
     return execution.in_memory_format(kernel.onnx(options, graph, *tensors), specs)

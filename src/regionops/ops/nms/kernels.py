@@ -119,7 +119,9 @@ def _kernel(
     name: str, arrays: tuple[str, ...], options: type, results: Callable[..., Any], count: int = 2, row_step: int = 0
 ) -> Kernel:
     arrays = "boxes", "scores", *arrays
-    return Kernel(name, name, "regionops.ops.nms", name, arrays, options, results, count, row_step=row_step)
+    return Kernel(
+        name, name, "regionops.ops.nms", name, arrays, options, results, count, row_step=row_step, labels=("idxs",)
+    )
 
 
 NMS = _kernel("nms", (), NmsOptions, partial(_kept, "nms"), row_step=BOX_STEP)

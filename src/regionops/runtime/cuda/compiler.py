@@ -1,5 +1,6 @@
 """From a launch to a cubin. Triton's own launcher is not used: it needs a C compiler, and in some versions PyTorch."""
 
+import functools
 import pickle
 import re
 import subprocess
@@ -70,6 +71,7 @@ def build(launch: Launch, capability: int) -> Binary:
     return _binaries[variant]
 
 
+@functools.cache
 def knows(capability: int) -> bool:
     """Whether Triton's assembler lists this target. For any other, LLVM prints a page of errors and aborts."""
     try:
