@@ -1,7 +1,7 @@
 """Calls on meta tensors that record their GPU recipes, and launch nothing."""
 
 from regionops.frameworks.torch import execution
-from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda import compiler, targets
 
 
 def recording(look_at, capability=90):
@@ -16,9 +16,12 @@ def recording(look_at, capability=90):
 
 
 def compiled_names():
-    """Of the kernels that this process has compiled. All must be able to start early, where the GPU can do that."""
+    """Of the kernels that this process has compiled. All must be able to start early, where the GPU can do that.
+
+    A kernel that holds tensor memory must not, which `test_launcher.py` checks.
+    """
     for (*_, capability, _), binary in compiler._binaries.items():
-        assert binary.awaits == (capability >= 90), binary.name
+        assert targets.has_tensor_memory(capability) or binary.awaits == (capability >= 90), binary.name
     return sorted({binary.name for binary in compiler._binaries.values()})
 
 

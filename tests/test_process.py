@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import every_operator
 import pytest
 import torch
 from every_step import step, tensors
@@ -264,10 +265,14 @@ def step_in_worker(seeds):
 @isolated
 def test_forked_and_spawned_data_loader_workers():
     torch.set_num_threads(1)
-    expected = [step_in_worker([seed]) for seed in range(3)]  # starts the parent's threads
+    # Start our threads, but not autograd's: beside a GPU, PyTorch would refuse a backward pass in the forked child.
+    with mock.patch.object(torch, "get_num_threads", lambda: 2):
+        every_operator.results(tensors(0, **LARGE), torch.reshape)
+    found = []
     for method, workers in ("fork", 2), ("spawn", 1):
         options = {"num_workers": workers, "multiprocessing_context": method, "timeout": 120}
-        assert list(torch.utils.data.DataLoader(range(3), collate_fn=step_in_worker, **options)) == expected, method
+        found.append(list(torch.utils.data.DataLoader(range(3), collate_fn=step_in_worker, **options)))
+    assert found[0] == found[1] == [step_in_worker([seed]) for seed in range(3)]
 
 
 def test_eight_threads_at_once(device, thread_count):

@@ -367,7 +367,7 @@ def test_pickles_name_only_public_modules(network):
         assert torch.equal(twin(*arguments), model(*arguments))
 
 
-def test_a_cell_at_the_lowest_float32_never_wins_in_roi_pooling_layer():
+def test_a_cell_at_the_lowest_float32_never_wins_in_tensorflows_roi_pooling_layer():
     from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
 
     lowest = float(np.finfo(np.float32).min)
