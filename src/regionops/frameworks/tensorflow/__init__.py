@@ -9,106 +9,14 @@ import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from regionops.frameworks.base import Framework, Namespace, State
+from regionops.frameworks.base import Framework
 from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.demands import Demand
 from regionops.frameworks.numpy import NUMPY
 from regionops.frameworks.settings import checks_on_device, fall_back
+from regionops.frameworks.tensorflow.namespace import TensorFlowNamespace, static_shape
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
-
-
-class TensorFlowNamespace(Namespace):
-    def __init__(self) -> None:
-        self.abs, self.floor, self.ceil, self.exp = tf.abs, tf.floor, tf.math.ceil, tf.exp
-        self.minimum, self.maximum, self.any, self.argmax = tf.minimum, tf.maximum, tf.reduce_any, tf.argmax
-        self.isfinite, self.isnan, self.where = tf.math.is_finite, tf.math.is_nan, _where
-        self.reshape, self.transpose = tf.reshape, tf.transpose
-        self.concatenate, self.sum = tf.concat, tf.reduce_sum
-
-    def dtype(self, array: Array) -> str:
-        return str(array.dtype.name)
-
-    def shape(self, array: Array) -> Sequence[Any]:
-        sizes = enumerate(_sizes(array))
-        return tuple(tf.shape(array, out_type=tf.int64)[axis] if size is None else size for axis, size in sizes)
-
-    def is_size(self, value: Any) -> bool:
-        return type(value) is int or (tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape == ())
-
-    def astype(self, array: Array, dtype: str) -> Array:
-        return tf.cast(array, dtype)
-
-    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
-        return tf.fill(shape, tf.constant(value, dtype))
-
-    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
-        return tf.convert_to_tensor([[_scalar(value, dtype) for value in row] for row in values], dtype)
-
-    def arange(self, count: int, like: Array) -> Array:
-        return tf.cast(tf.range(count), like.dtype)
-
-    def take(self, array: Array, indices: Array) -> Array:
-        return tf.gather(array, indices)
-
-    def take_along(self, array: Array, indices: Array) -> Array:
-        return tf.gather(array, indices, axis=1, batch_dims=1)
-
-    def argsort(self, array: Array) -> Array:
-        return tf.cast(tf.argsort(array, stable=True), tf.int64)
-
-    def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
-        return tf.tensor_scatter_nd_add(array, indices[..., None], values)
-
-    def matmul(self, left: Array, right: Array) -> Array:
-        # On GPUs TensorFlow rounds float32 factors by default, and a single product has no way to decline.
-        if tf.config.experimental.tensor_float_32_execution_enabled() and tf.config.get_visible_devices("GPU"):
-            return tf.cast(tf.matmul(tf.cast(left, tf.float64), tf.cast(right, tf.float64)), left.dtype)
-        return tf.matmul(left, right)
-
-    def largest(self, counts: Array) -> Any:
-        return tf.cast(tf.maximum(tf.reduce_max(counts), 0), tf.int32)
-
-    def repeat(self, count: Any, body: Callable[[Any, State], State], state: State) -> State:
-        def advance(step: Array, state: State) -> tuple[Array, Any]:
-            return step + 1, _shaped_as(state, body(step, state))
-
-        result: State = tf.while_loop(lambda step, _: step < count, advance, (0, state), parallel_iterations=1)[1]
-        return result
-
-    def repeat_while(self, flags: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
-        def advance(state: State) -> tuple[Any]:
-            return (_shaped_as(state, body(state)),)
-
-        result: State = tf.while_loop(lambda state: tf.reduce_any(flags(state)), advance, (state,))[0]
-        return result
-
-    def equal(self, left: Array, right: Array) -> Array:
-        return tf.equal(left, right)
-
-    def number(self, value: Any, like: Array) -> Array:
-        return _scalar(value, like.dtype)
-
-
-def _shaped_as(before: Sequence[Array], after: Sequence[Array]) -> tuple[Array, ...]:
-    """A loop's state must keep its static shapes, which TensorFlow cannot always infer."""
-    return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(after, before, strict=True))
-
-
-def _scalar(value: Any, dtype: Any) -> Array:
-    """`tf.cast` alone would take a Python float through float32."""
-    return tf.cast(np.float64(value) if isinstance(value, float) else value, dtype)
-
-
-def _sizes(array: Array) -> tuple[Any, ...]:
-    """Ints and None. After `disable_v2_behavior`, a shape's own items are neither."""
-    return tuple(tf.TensorShape(array.shape).as_list())
-
-
-def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:
-    """TensorFlow would make a Python number float32 or int32, whatever the other side is."""
-    dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
-    return tf.where(condition, tf.convert_to_tensor(chosen, dtype), tf.convert_to_tensor(otherwise, dtype))
 
 
 class TensorFlowFramework(Framework):
@@ -204,7 +112,7 @@ def _run(
     for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
         if tensor.shape.rank is None:
             raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
-    given = [Spec(_sizes(tensor), tensor.dtype.name) for tensor in tensors]
+    given = [Spec(static_shape(tensor), tensor.dtype.name) for tensor in tensors]
     specs = kernel.results(options, *given, *map(_static, like))
 
     def portable() -> list[Array]:
