@@ -4,6 +4,10 @@ Every function takes the arrays of any one of these frameworks and returns that 
 same device and with gradients. Importing this package imports no framework and compiles nothing.
 """
 
+import importlib as _importlib
+import typing as _typing
+
+from regionops.frameworks.autograph import leave_unconverted as _leave_unconverted
 from regionops.ops.deform_conv.api import deform_conv2d
 from regionops.ops.nms.api import batched_nms, nms, padded_nms, soft_nms
 from regionops.ops.proposal.api import proposal
@@ -31,3 +35,20 @@ __all__ = [
     "soft_nms",
     "to_rois",
 ]
+
+_leave_unconverted(globals()[name] for name in __all__)
+
+if _typing.TYPE_CHECKING:
+    from regionops import compat as compat
+    from regionops import keras as keras
+    from regionops import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a public subpackage at its first use. `dir` leaves them out, so that a scan loads no framework."""
+        if name not in ("compat", "keras", "torch"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            return _importlib.import_module(f"{__name__}.{name}")
+        except ModuleNotFoundError as error:  # `hasattr` must answer, and not raise
+            raise AttributeError(f"{__name__}.{name} needs {error.name}, which is not installed") from error

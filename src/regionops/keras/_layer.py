@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import keras
 
+from regionops.frameworks.autograph import leave_unconverted
 from regionops.frameworks.contract import Array
 from regionops.ops.checks import map_sizes
 from regionops.runtime.spec import Spec
@@ -24,6 +25,12 @@ def serializable(layer: Class) -> Class:
 
 class MapLayer(keras.layers.Layer):  # type: ignore[misc]
     """A layer that takes feature maps, and beside them coordinates that must keep their precision."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """AutoGraph stops at Keras's `__call__`, but would follow a direct call of one of our methods."""
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("regionops."):
+            leave_unconverted(vars(cls).values())
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

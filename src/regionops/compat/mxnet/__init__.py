@@ -3,6 +3,7 @@
 from regionops.compat.mxnet._convolution import ModulatedDeformableConvolution
 from regionops.compat.mxnet._pooling import DeformablePSROIPooling, PSROIPooling, ROIPooling
 from regionops.compat.mxnet._proposal import MultiProposal, Proposal
+from regionops.frameworks.autograph import leave_unconverted as _leave_unconverted
 
 __all__ = [
     "DeformablePSROIPooling",
@@ -12,3 +13,5 @@ __all__ = [
     "Proposal",
     "ROIPooling",
 ]
+
+_leave_unconverted(globals()[name] for name in __all__)
