@@ -1,6 +1,8 @@
 """What is particular to TensorFlow."""
 
 import functools
+import itertools
+import signal
 
 import every_operator
 import numpy as np
@@ -9,6 +11,7 @@ from cases import ALIGN, MAXIMUM, POOLINGS, PRECISE, assert_close, problem
 from engines import name_of
 
 import regionops
+from regionops.compat import mxnet
 from regionops.frameworks.numpy import NUMPY
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
@@ -50,16 +53,20 @@ def test_eager_bfloat16(tf):
     assert_close([ALIGN(maps, tf.constant(BOXES), (3, 5)).numpy()], expected)
 
 
-def test_second_derivatives(tf):
+@pytest.mark.parametrize(("pooling", "mode"), [(ALIGN, "eager"), (MAXIMUM, "graph")], ids=["eager", "graph"])
+def test_second_derivatives(tf, pooling, mode):
     maps, boxes = tf.constant(MAPS), tf.constant(BOXES)
+    pool = functools.partial(pooling, output_size=(3, 5))
+    if mode == "graph":
+        pool = tf.function(pool, [tf.TensorSpec([None] * 4), tf.TensorSpec([None, 5])])
     with tf.GradientTape() as outer:
         outer.watch(maps)
         with tf.GradientTape() as inner:
             inner.watch(maps)
-            loss = tf.reduce_sum(ALIGN(maps, boxes, (3, 5)) ** 2) / 2
+            loss = tf.reduce_sum(pool(maps, boxes) ** 2) / 2
         total = tf.reduce_sum(inner.gradient(loss, maps))
-    pooled_ones = ALIGN.expected(np.ones_like(MAPS), BOXES, GRADIENT, 1.0)[0]
-    assert_close([outer.gradient(total, maps).numpy()], [ALIGN.expected(MAPS, BOXES, pooled_ones, 1.0)[1]])
+    pooled_ones = pooling.expected(np.ones_like(MAPS), BOXES, GRADIENT, 1.0)[0]
+    assert_close([outer.gradient(total, maps).numpy()], [pooling.expected(MAPS, BOXES, pooled_ones, 1.0)[1]])
 
 
 @each_pooling
@@ -68,6 +75,23 @@ def test_forward_mode_with_numpy_boxes(tf, pooling):
     with tf.autodiff.ForwardAccumulator(maps, maps) as accumulator:
         output = pooling(maps, BOXES, (3, 5))
     assert_close([accumulator.jvp(output).numpy()], [output.numpy()])
+
+
+@pytest.mark.parametrize("traced", ["operator", "accumulator"])
+def test_forward_mode_through_a_graph_of_unknown_sizes(tf, traced):
+    def pool(maps):
+        return MAXIMUM(maps, BOXES, (3, 5))
+
+    def slope(maps):
+        with tf.autodiff.ForwardAccumulator(maps, 2 * maps) as accumulator:
+            output = pool(maps)
+        return accumulator.jvp(output)
+
+    if traced == "operator":
+        pool = tf.function(pool, [tf.TensorSpec([None] * 4)])
+    else:
+        slope = tf.function(slope, [tf.TensorSpec([None] * 4)])
+    assert_close([slope(tf.constant(MAPS)).numpy() / 2], MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0))
 
 
 def all_results(tf):
@@ -101,6 +125,68 @@ def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode
     every_operator.assert_as_in_pytorch(outputs, gradients, 0)
     assert set(ran) == (set() if mode == "xla" else set(outputs))
     assert mode == "xla" or all(ran.count(name) >= 2 for name in every_operator.DIFFERENTIABLE)
+
+
+def test_eager_calls_of_new_sizes_use_no_new_kernel_of_tensorflows(tf):
+    """It keeps one for good, of some 35 KB, for each operation and set of attributes."""
+    from tensorflow.python.framework import op_callbacks
+
+    def operations(*sizes):
+        def note(kind, inputs, attributes, *_, **__):
+            seen.add((kind, str(attributes)))
+
+        seen, arrays = set(), [*map(tf.constant, every_operator.arrays(0, *sizes))]
+        boxes, scores = arrays[1][0], arrays[1][0, :, 0]
+        op_callbacks.add_op_callback(note)
+        try:
+            with_gradients(tf, all_results(tf)[0], *arrays)
+            for backend in "kernel", "portable":
+                regionops.nms(boxes, scores, 0.5, backend=backend)
+            regionops.batched_nms(boxes, scores, tf.zeros_like(scores, tf.int32), 0.5)
+            regionops.soft_nms(boxes, scores)
+        finally:
+            op_callbacks.remove_op_callback(note)
+        return seen
+
+    before = operations(2, 6, 7, 3)
+    assert before and operations(3, 5, 8, 4) - before == set()
+
+
+@pytest.mark.parametrize("calls_before", [0, 1], ids=["forward", "backward"])
+@pytest.mark.usefixtures("heeding_ctrl_c")
+def test_ctrl_c_in_an_eager_call_arrives_as_itself(tf, monkeypatch, calls_before):
+    def pressing(*arguments, **keywords):
+        if next(calls) == calls_before:
+            signal.raise_signal(signal.SIGINT)
+        return run(*arguments, **keywords)
+
+    calls, run = itertools.count(), NUMPY.run
+    monkeypatch.setattr(NUMPY, "run", pressing)
+    arguments = tf, lambda *arrays: MAXIMUM(*arrays, (3, 5)), tf.constant(MAPS), tf.constant(BOXES)
+    with pytest.raises(KeyboardInterrupt):
+        step(*arguments)
+    assert_close([result.numpy() for result in step(*arguments)], MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0))
+
+
+def test_autograph_leaves_every_public_function_alone(tf, monkeypatch):
+    from tensorflow.python.autograph.impl import api
+
+    import regionops.keras
+    from regionops.compat.prroi_pool import PreciseRoIPooling
+
+    def call():
+        for function in functions:
+            try:
+                function()
+            except TypeError:
+                refused.append(function)
+
+    functions = [getattr(module, name) for module in (regionops, mxnet) for name in module.__all__]
+    functions += [getattr(regionops.keras, name).call for name in regionops.keras.__all__] + [PreciseRoIPooling.call]
+    converted, refused, convert = [], [], api._convert_actual
+    monkeypatch.setattr(api, "_convert_actual", lambda entity, *a: converted.append(entity) or convert(entity, *a))
+    tf.function(call)()
+    assert refused == functions and converted == [call]
 
 
 def test_in_a_parallel_dataset_of_images_of_many_sizes(tf):
@@ -137,9 +223,9 @@ def test_errors_are_readable_while_tracing_and_while_running(tf):
         tf.function(pool, [tf.TensorSpec([None, None])])(tf.ones((3, 4)))
 
 
-def test_a_saved_model_differentiates_without_regionops(tf, tmp_path, fresh_process):
+def test_a_model_traced_before_it_was_saved_differentiates_without_regionops(tf, tmp_path, fresh_process):
     module = tf.Module()
-    module.everything = tf.function(*all_results(tf), autograph=False)
+    module.everything = tf.function(*all_results(tf)).get_concrete_function()
     tf.saved_model.save(module, tmp_path)
     np.savez(tmp_path / "given.npz", *every_operator.arrays(1, 3, 5, 8, 2))
     fresh_process(f"""

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from regionops.frameworks.base import Namespace, State
 from regionops.frameworks.contract import Array
+from regionops.runtime.spec import Spec
 
 
 class TensorFlowNamespace(Namespace):
@@ -84,7 +85,7 @@ class TensorFlowNamespace(Namespace):
 
 def _shaped_as(before: Sequence[Array], after: Sequence[Array]) -> tuple[Array, ...]:
     """A loop's state must keep its static shapes, which TensorFlow cannot always infer."""
-    return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(after, before, strict=True))
+    return tuple(with_static_shape(new, old.shape) for new, old in zip(after, before, strict=True))
 
 
 def _scalar(value: Any, dtype: Any) -> Array:
@@ -97,7 +98,20 @@ def static_shape(array: Array) -> tuple[Any, ...]:
     return tuple(tf.TensorShape(array.shape).as_list())
 
 
+def spec_of(array: Array) -> Spec:
+    """With a tensor for each size that is unknown."""
+    return Spec(tuple(NAMESPACE.shape(array)), array.dtype.name)
+
+
+def with_static_shape(array: Array, shape: Sequence[Any]) -> Array:
+    """An eager tensor has one already, and an eager `tf.ensure_shape` keeps a kernel for every shape it has seen."""
+    return array if tf.executing_eagerly() else tf.ensure_shape(array, shape)
+
+
 def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:
     """TensorFlow would make a Python number float32 or int32, whatever the other side is."""
     dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
     return tf.where(condition, tf.convert_to_tensor(chosen, dtype), tf.convert_to_tensor(otherwise, dtype))
+
+
+NAMESPACE = TensorFlowNamespace()

@@ -1,0 +1,127 @@
+"""Running a kernel, eagerly or in a graph: with Numba where that can be done, and else on the portable path."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.frameworks.numpy import NUMPY
+from regionops.frameworks.settings import fall_back
+from regionops.frameworks.tensorflow.assertions import checked
+from regionops.frameworks.tensorflow.callbacks import call_back, call_back_or
+from regionops.frameworks.tensorflow.namespace import NAMESPACE, spec_of, static_shape, with_static_shape
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Spec, Specs
+
+
+def run(
+    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs, is_forward: bool = True
+) -> list[Array]:
+    for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
+        if tensor.shape.rank is None:
+            raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
+    given = [Spec(static_shape(tensor), tensor.dtype.name) for tensor in tensors]
+    specs = kernel.results(options, *given, *map(_static, like))
+
+    if backend == "portable":
+        results = _portable(kernel, options, tensors, like, is_forward)
+    elif obstacle := _obstacle(tensors):
+        fall_back(kernel.operator, backend, obstacle)
+        results = _portable(kernel, options, tensors, like, is_forward)
+    elif tf.executing_eagerly():
+        results = [*map(_from_host, _on_host(kernel, options, [*map(_view, tensors)], like))]
+    else:
+        results = _in_graph(kernel, options, backend, tensors, like, specs, is_forward)
+    return [with_static_shape(result, spec.shape) for result, spec in zip(results, specs, strict=True)]
+
+
+def is_on_host(tensor: Array) -> bool:
+    return "CPU:" in tensor.device
+
+
+def has_tangents(tensors: Sequence[Array]) -> bool:
+    return bool(pack_tangents(list(tensors)).tangents)
+
+
+def _obstacle(tensors: Sequence[Array]) -> str | None:
+    """Why the kernels cannot run, as far as that is known before a graph does."""
+    if in_save_context():
+        return "a SavedModel cannot call back into Python"
+    if not tf.executing_eagerly():
+        return "XLA cannot call back into Python" if get_enclosing_xla_context() else None
+    if not all(map(is_on_host, tensors)):
+        return "TensorFlow has kernels for the CPU only"
+    return "forward-mode derivatives need the portable path" if has_tangents(tensors) else None
+
+
+def _portable(kernel: Kernel, options: Options, tensors: Sequence[Array], like: Specs, is_forward: bool) -> list[Array]:
+    if is_forward and any(None in static_shape(tensor) for tensor in tensors):
+        tensors = checked(kernel.operator, kernel.sizes(options, *map(NAMESPACE.shape, tensors)), tensors)
+    return list(kernel.portable(options, NAMESPACE, *tensors, *like))
+
+
+def _on_host(kernel: Kernel, options: Options, arrays: Sequence[HostArray], like: Specs) -> Sequence[HostArray]:
+    thread_count = tf.config.threading.get_intra_op_parallelism_threads()
+    return NUMPY.run(kernel, options, *arrays, like=like, thread_count=thread_count)
+
+
+def _in_graph(
+    kernel: Kernel,
+    options: Options,
+    backend: str,
+    tensors: Sequence[Array],
+    like: Specs,
+    specs: Specs,
+    is_forward: bool,
+) -> list[Array]:
+    # Each of `like` travels as an empty stack of such arrays. Inside a branch, XLA knows shapes but not values.
+    count, arguments = len(tensors), [*tensors, *map(_empty_stack, like)]
+
+    def on_host(*arrays: HostArray) -> Sequence[HostArray]:
+        stacks = [Spec(array.shape, array.dtype.name) for array in arrays[count:]]
+        return _on_host(kernel, options, arrays[:count], _unstacked(stacks))
+
+    def portable(*arrays: Array) -> list[Array]:
+        return _portable(kernel, options, arrays[:count], _unstacked(map(spec_of, arrays[count:])), is_forward)
+
+    def zeros(*arrays: Array) -> list[Array]:
+        given = [*map(spec_of, arrays)]
+        results = kernel.results(options, *given[:count], *_unstacked(given[count:]))
+        return [tf.zeros(spec.shape, spec.dtype) for spec in results]
+
+    if backend == "kernel":
+        refusal = f"{kernel.operator}: backend 'kernel' cannot run"
+        return call_back(on_host, arguments, [spec.dtype for spec in specs], refusal)
+    return call_back_or(on_host, portable, zeros, arguments)
+
+
+def _empty_stack(spec: Spec) -> Array:
+    return tf.ensure_shape(tf.zeros((0, *spec.shape), spec.dtype), (0, *_static(spec).shape))
+
+
+def _unstacked(stacks: Iterable[Spec]) -> Specs:
+    return tuple(Spec(stack.shape[1:], stack.dtype) for stack in stacks)
+
+
+def _static(spec: Spec) -> Spec:
+    """The spec with `None` for the sizes that are tensors."""
+    shape: list[Any] = [None if tf.is_tensor(size) else size for size in spec.shape]
+    return Spec(tuple(shape), spec.dtype)
+
+
+def _view(tensor: Array) -> HostArray:
+    """`tensor.numpy()` would copy. NumPy's DLPack has no bfloat16, so that travels as its bits."""
+    if tensor.dtype == tf.bfloat16:
+        return _view(tf.bitcast(tensor, tf.uint16)).view(np.dtype("bfloat16"))
+    return np.from_dlpack(tensor)
+
+
+def _from_host(array: HostArray) -> Array:
+    if array.dtype.name == "bfloat16":
+        return tf.bitcast(_from_host(array.view(np.uint16)), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__()) if array.size else tf.constant(array)

@@ -1,0 +1,138 @@
+"""Graphs that were traced with callbacks, and are then saved, frozen, converted, compiled or left running at exit."""
+
+import numpy as np
+import pytest
+from cases import MAXIMUM, assert_close, problem
+
+import regionops
+from regionops.frameworks.numpy import NUMPY
+
+MAPS, BOXES, GRADIENT = problem(0, (2, 3, 6, 7), (3, 5), 1.0)
+EXPECTED = MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0)
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+@pytest.fixture
+def kernels_run(monkeypatch):
+    ran, run = [], NUMPY.run
+    monkeypatch.setattr(NUMPY, "run", lambda kernel, *a, **k: ran.append(kernel.operator) or run(kernel, *a, **k))
+    return ran
+
+
+def pool(maps, **keywords):
+    return MAXIMUM(maps, BOXES, (3, 5), **keywords)
+
+
+def align(maps):
+    return regionops.roi_align(maps, BOXES, 2, sampling_ratio=2)
+
+
+def with_gradient(tf, function, maps):
+    with tf.GradientTape() as tape:
+        tape.watch(maps)
+        output = function(maps)
+    return output, tape.gradient(output, maps, tf.constant(GRADIENT))
+
+
+def check(results):
+    assert_close([np.asarray(result) for result in results], EXPECTED)
+
+
+@pytest.mark.parametrize("place", ["top", "branch", "loop"])
+def test_a_concrete_function_is_saved_without_its_callback(tf, kernels_run, tmp_path, place):
+    def function(maps):
+        if place == "branch":
+            return tf.cond(maps[0, 0, 0, 0] < 9, lambda: pool(maps), lambda: tf.zeros(GRADIENT.shape))
+        return tf.map_fn(pool, maps[None])[0] if place == "loop" else pool(maps)
+
+    maps, concrete = tf.constant(MAPS), tf.function(function).get_concrete_function(tf.TensorSpec(MAPS.shape))
+    tf.saved_model.save(tf.Module(), tmp_path, signatures=concrete)
+    assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(tmp_path)
+    check(with_gradient(tf, lambda maps: loaded.signatures["serving_default"](maps)["output_0"], maps))
+    assert kernels_run == []
+    check([concrete(maps)])
+    assert kernels_run == ["roi_pool"]
+
+
+def test_kernels_that_were_asked_for_by_name_refuse_to_be_saved_or_compiled(tf, tmp_path):
+    concrete = tf.function(lambda: pool(tf.constant(MAPS), backend="kernel")).get_concrete_function()
+    with pytest.raises(RuntimeError, match="roi_pool: backend 'kernel' cannot run: a SavedModel"):
+        tf.saved_model.save(tf.Module(), tmp_path, signatures=concrete)
+    check([concrete()])
+    with pytest.raises(RuntimeError, match="roi_pool: backend 'kernel' cannot run: XLA"):
+        tf.function(pool, jit_compile=True)(tf.constant(MAPS), backend="kernel")
+
+
+def test_xla_compiles_a_concrete_function_of_unknown_sizes(tf):
+    concrete = tf.function(lambda maps: with_gradient(tf, pool, maps)).get_concrete_function(tf.TensorSpec([None] * 4))
+    check(tf.function(lambda maps: concrete(maps), jit_compile=True)(MAPS))
+
+
+def test_a_concrete_function_converts_to_tflite_even_after_it_was_frozen(tf):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    concrete = tf.function(align).get_concrete_function(tf.TensorSpec(MAPS.shape))
+    assert_close([convert_variables_to_constants_v2(concrete)(tf.constant(MAPS))[0].numpy()], [align(MAPS)])
+    interpreter = tf.lite.Interpreter(
+        model_content=tf.lite.TFLiteConverter.from_concrete_functions([concrete]).convert()
+    )
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], MAPS)
+    interpreter.invoke()
+    assert_close([interpreter.get_tensor(interpreter.get_output_details()[0]["index"])], [align(MAPS)])
+
+
+def test_vectorized_map(tf):
+    outputs = tf.vectorized_map(align, tf.stack([MAPS, 2 * MAPS])).numpy()
+    assert_close([outputs], [np.stack([align(MAPS), align(2 * MAPS)])])
+
+
+def run_elsewhere(folder):
+    """Returns an iterator that is still prefetching."""
+    import tensorflow as tf
+
+    maps, boxes = tf.ones([1, 64, 50, 50]), np.float32([[0, 0, 0, 40, 40]] * 300)
+    dataset = tf.data.Dataset.range(10**9).map(lambda step: MAXIMUM(maps + float(step), boxes, 7)[0, 0, 0, 0], 2)
+    iterator = iter(dataset.ignore_errors().prefetch(10**6))
+    assert next(iterator) == 1
+
+    def run(name):
+        graph = tf.compat.v1.GraphDef.FromString((folder / name).read_bytes())
+        # As can happen by chance, the file's callback has the number of this process's first.
+        for node in (node for function in graph.library.function for node in function.node_def):
+            if "token" in node.attr:
+                node.attr["token"].s = b"pyfunc_0"
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            return session.run(tf.import_graph_def(graph, return_elements=["pooled:0"]), {"import/maps:0": MAPS})
+
+    check(run("default"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot run: the graph was traced by another process"):
+        run("kernel")
+    return iterator
+
+
+def test_a_frozen_session_runs_in_a_process_that_exits_while_prefetching(tf, kernels_run, tmp_path, fresh_process):
+    v1 = tf.compat.v1
+    for name, backend in ("default", None), ("kernel", "kernel"):
+        with tf.Graph().as_default(), v1.Session() as session:
+            maps = v1.placeholder(tf.float32, [None, 3, None, None], "maps")
+            pooled = tf.identity(pool(maps * v1.get_variable("gain", initializer=1.0), backend=backend), "pooled")
+            session.run(v1.global_variables_initializer())
+            check([session.run(pooled, {maps: MAPS})])
+            frozen = v1.graph_util.convert_variables_to_constants(session, session.graph_def, ["pooled"])
+        (tmp_path / name).write_bytes(frozen.SerializeToString())
+    assert kernels_run == ["roi_pool"] * 2
+    fresh_process(f"""
+        import pathlib, signal
+        from test_tensorflow_graphs import run_elsewhere
+
+        signal.alarm(180)  # ends an exit that hangs
+        iterator = run_elsewhere(pathlib.Path({str(tmp_path)!r}))
+    """)
