@@ -75,6 +75,6 @@ def _tensorflow(work: Work, jit_compile: bool | None) -> Step:
             output = work.function(*arrays)
         return (output, *tape.gradient(output, variables, gradient)) if variables else output
 
-    function = step if jit_compile is None else tf.function(step, jit_compile=jit_compile, autograph=False)
+    function = step if jit_compile is None else tf.function(step, jit_compile=jit_compile)
     arrays = [None if array is None else tf.constant(array) for array in (work.gradient, *work.arrays)]
     return Step(lambda: function(*arrays))

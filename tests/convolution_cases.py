@@ -187,7 +187,7 @@ def _tensorflow_step(function, wanted, xla):
             output = function(**arrays)
         return output, *(tape.gradient(output, variables, gradient) if wanted else ())
 
-    return tf.function(step, autograph=False, jit_compile=xla)
+    return tf.function(step, jit_compile=xla)
 
 
 _RUNNERS = {

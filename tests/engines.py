@@ -121,7 +121,7 @@ class TensorFlow(Engine):
 
         by_box = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in (boxes, *others)]
         signature = tf.TensorSpec(maps.shape, maps.dtype), *by_box
-        traced = tf.function(step, signature, autograph=False, jit_compile=self.xla)
+        traced = tf.function(step, signature, jit_compile=self.xla)
         return tuple(result.numpy() for result in traced(maps, boxes, *others))
 
 

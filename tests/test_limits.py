@@ -118,7 +118,7 @@ def test_tensorflow_refuses_at_once():
     import tensorflow as tf
 
     def trace(function, specs):
-        traced = tf.function(lambda *arrays: function(*arrays), autograph=False)
+        traced = tf.function(lambda *arrays: function(*arrays))
         traced.get_concrete_function(*(tf.TensorSpec(spec.shape, spec.dtype) for spec in specs))
 
     assert_all_refused(trace)

@@ -46,6 +46,23 @@ def test_recorded_results(engine, name, monkeypatch):
         np.testing.assert_array_equal(results[0], record["output"])
 
 
+@pytest.mark.parametrize("engine", [engine for engine in ENGINES if is_quick(engine)], ids=name_of)
+@pytest.mark.parametrize("name", ["psroi_pooling_groups_edges", "deform_psroi_groups_classes"])
+def test_spare_channels_and_offsets_are_not_read(engine, name, monkeypatch):
+    record = np.load(DATA / f"mxnet_{name}.npz")
+    operator, options = getattr(mxnet, str(record["op"])), json.loads(str(record["params"]))
+    monkeypatch.setenv("REGIONOPS_BACKEND", engine.backend or "")
+
+    def padded(key, axis, value):
+        widths = [(0, 3 * (index == axis)) for index in range(4)]
+        return np.pad(record[key], widths, constant_values=value) if key in record else None
+
+    trans = [padded("trans", 0, np.nan)] if "trans" in record else []
+    arrays = padded("data", 1, np.nan), record["rois"], record["grad_output"], *trans
+    results = engine.run(lambda *arrays: (operator(*arrays, **options),), *arrays)
+    assert_close(results, (record["output"], padded("grad_data", 1, 0), 0 * record["rois"], padded("grad_trans", 0, 0)))
+
+
 def test_keywords_and_defaults():
     def describe(operator):
         parameters = inspect.signature(operator).parameters.values()
@@ -82,7 +99,7 @@ def test_no_trans_ignores_an_empty_array():
         (lambda: mxnet.ROIPooling(DATA_12[0], ROIS, (2, 2), 1), ValueError, r"data must have shape \(N, C, H, W\)"),
         (lambda: mxnet.ROIPooling(DATA_12, ROIS[:, 1:], (2, 2), 1), ValueError, r"rois must have shape \(K, 5\)"),
         (lambda: mxnet.ROIPooling(DATA_12, [ROIS], (2, 2), 1), TypeError, "rois must be a NumPy array like data"),
-        (lambda: mxnet.PSROIPooling(DATA_12, ROIS, 1, 2, 2), ValueError, r"data must have shape \(N, 8, H, W\)"),
+        (lambda: mxnet.PSROIPooling(DATA_12, ROIS, 1, 4, 2), ValueError, r"data must have shape \(N, 16, H, W\)"),
         (lambda: mxnet.PSROIPooling(DATA_12, ROIS, 1, 3, 2, -2), ValueError, "group_size must be between 1 and"),
         (lambda: mxnet.DeformablePSROIPooling(DATA_12, ROIS, **DEFORM), TypeError, "trans must be an array unless"),
         (

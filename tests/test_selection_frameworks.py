@@ -85,7 +85,7 @@ def test_tensorflow_with_unknown_sizes_and_saved(tmp_path):
     def function(scores, deltas):
         return detect(scores, deltas, tf.shape(scores)[2:])
 
-    module.detect = tf.function(function, signature, autograph=False)
+    module.detect = tf.function(function, signature)
     tf.saved_model.save(module, tmp_path)
     assert_as_numpy(tf.saved_model.load(tmp_path).detect(*maps(1, (5, 9))), *maps(1, (5, 9)))
 

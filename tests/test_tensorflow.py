@@ -120,7 +120,7 @@ def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode
     function, signature = all_results(tf)
     step = functools.partial(with_gradients, tf, function)
     if mode != "eager":
-        step = tf.function(step, signature, autograph=False, jit_compile=mode == "xla")
+        step = tf.function(step, signature, jit_compile=mode == "xla")
     outputs, gradients = step(*map(tf.constant, every_operator.arrays(0)))
     every_operator.assert_as_in_pytorch(outputs, gradients, 0)
     assert set(ran) == (set() if mode == "xla" else set(outputs))
@@ -208,7 +208,7 @@ def test_the_kernels_read_nhwc_maps_where_they_lie(tf, monkeypatch, mode):
     seen, run = [], NUMPY.run
     monkeypatch.setattr(NUMPY, "run", lambda *a, **k: seen.append(a[2].ctypes.data) or run(*a, **k))
     maps, function = tf.ones((2, 6, 7, 9)), lambda maps: ALIGN(maps, BOXES, (3, 5), layout="NHWC")
-    (function if mode == "eager" else tf.function(function, autograph=False))(maps)
+    (function if mode == "eager" else tf.function(function))(maps)
     assert seen == [np.from_dlpack(maps).ctypes.data]
 
 

@@ -140,7 +140,7 @@ CALLS = [
         "PSROIPooling",
         lambda maps, boxes: mxnet.PSROIPooling(maps, boxes, 1.0, 2, 2),
         [MAPS, BOXES],
-        [({0: (2, 12, 5, 6)}, "data must have output_dim * group_size**2 channels")],
+        [({0: (2, 4, 5, 6)}, "data must have output_dim * group_size**2 channels")],
     ),
     Call(
         "roi_pool_grad",
@@ -163,8 +163,8 @@ def test_a_wrong_size_raises_in_a_graph_and_under_xla(monkeypatch, call):
     monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
     shapes = [(call.known or {}).get(place, [None] * len(shape)) for place, shape in enumerate(call.shapes)]
     signature = [*map(tf.TensorSpec, shapes)]
-    graph = tf.function(call.function, signature, autograph=False).get_concrete_function()
-    compiled = tf.function(lambda *arrays: graph(*arrays), signature, autograph=False, jit_compile=True)
+    graph = tf.function(call.function, signature).get_concrete_function()
+    compiled = tf.function(lambda *arrays: graph(*arrays), signature, jit_compile=True)
     graph(*zeros(call, {}))
     for changes, rule in call.mistakes:
         message = f"{call.name}: {rule}"
@@ -178,7 +178,7 @@ def test_a_saved_model_keeps_its_checks(tmp_path):
     import tensorflow as tf
 
     module = tf.Module()
-    module.pick = tf.function(regionops.soft_nms, [tf.TensorSpec([None, 4]), tf.TensorSpec([None])], autograph=False)
+    module.pick = tf.function(regionops.soft_nms, [tf.TensorSpec([None, 4]), tf.TensorSpec([None])])
     tf.saved_model.save(module, tmp_path)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"soft_nms: scores must have an entry .*, got\W+2"):
         tf.saved_model.load(tmp_path).pick(tf.zeros((3, 4)), tf.zeros(2))
@@ -192,5 +192,5 @@ def test_xla_accepts_sizes_that_depend_on_the_data():
         return regionops.soft_nms(boxes[:count], scores[:count])
 
     boxes, scores = np.float32([[0, 0, 10, 10], [0, 0, 10, 5], [20, 20, 30, 30]]), np.float32([1, 0.5, 0])
-    indices, decayed = tf.function(pick, autograph=False, jit_compile=True)(boxes, scores)
+    indices, decayed = tf.function(pick, jit_compile=True)(boxes, scores)
     assert indices.numpy().tolist() == [0, 1] and decayed.numpy().tolist() == [1, 0.25]

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 from regionops.frameworks import framework_of
 from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.checks import array, differs, flag, integer, number, with_shape
+from regionops.ops.checks import array, differs, flag, integer, known, number, with_shape
 from regionops.ops.ps_pool.api import deform_ps_roi_pool
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
 from regionops.ops.ps_pool.options import MXNetOptions
@@ -44,7 +44,7 @@ def PSROIPooling(
     the map's last row and column are read.
 
     Args:
-        data: The maps, `(N, output_dim * group_size**2, H, W)`.
+        data: The maps, `(N, output_dim * group_size**2, H, W)`. Further channels are not read.
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         spatial_scale: Cells of the map for each unit of the boxes' coordinates.
         output_dim: The number of output channels.
@@ -79,9 +79,10 @@ def DeformablePSROIPooling(
     """`regionops.deform_ps_roi_pool`. As in MXNet, the four arguments after `trans` are required.
 
     Args:
-        data: The maps, `(N, output_dim * group_size**2, H, W)`.
+        data: The maps, `(N, output_dim * group_size**2, H, W)`. Further channels are not read.
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
-        trans: The offsets, `(K, 2 * classes, part_size, part_size)`. Left out, or ignored, with `no_trans`.
+        trans: The offsets, `(K, 2 * classes, part_size, part_size)`. Further rows are not read. Left out, or
+            ignored, with `no_trans`.
         spatial_scale: Cells of the map for each unit of the boxes' coordinates.
         output_dim: The number of output channels.
         group_size: The number of positions on each axis.
@@ -101,6 +102,8 @@ def DeformablePSROIPooling(
         raise TypeError(f"{name}: trans must be an array unless no_trans is set, got None")
     boxes, groups = _boxes(name, data, rois), _side(name, "group_size", group_size)
     data = _with_channels(name, data, output_dim, groups)
+    if trans is not None:
+        trans = _without_spare_rows(name, trans, boxes)
     return deform_ps_roi_pool(
         data,
         boxes,
@@ -135,11 +138,22 @@ def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False
 
 
 def _with_channels(name: str, data: Array, output_dim: object, groups: int) -> Array:
+    """The channels that MXNet reads. It passes over any others."""
     channels = integer(name, "output_dim", output_dim) * groups**2
-    if differs(data.shape[1], channels):
+    if known(data.shape[1]) and data.shape[1] < channels:
         raise ValueError(
             f"{name}: data must have shape (N, {channels}, H, W) for output_dim {output_dim} and group_size {groups}, "
             f"got {tuple(data.shape)}"
         )
+    if not known(data.shape[1]) or data.shape[1] > channels:
+        data = data[:, :channels]
     rule = "data must have output_dim * group_size**2 channels"
     return with_shape(name, rule, data, framework_of(name, "data", data), "N", channels, "H", "W")
+
+
+def _without_spare_rows(name: str, trans: Array, boxes: Array) -> Array:
+    framework = framework_of(name, "rois", boxes)
+    trans = array(name, "trans", trans, framework, "data")
+    if len(trans.shape) != 4 or (known(trans.shape[0], boxes.shape[0]) and trans.shape[0] <= boxes.shape[0]):
+        return trans
+    return trans[: framework.namespace.shape(boxes)[0]]
