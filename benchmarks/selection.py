@@ -16,7 +16,7 @@ from benchmarks import runtimes
 from benchmarks.measure import Call, Row
 from benchmarks.workloads import Workload
 from regionops.compat.mxnet import MultiProposal
-from regionops.ops.proposal.kernels import mxnet_anchors
+from regionops.ops.proposal.shapes import mxnet_anchors
 
 FIRST_CALLS = {
     "nms": "boxes[:, 1:], boxes[:, 0], 0.7",

@@ -5,16 +5,15 @@ same device and with gradients. Importing this package imports no framework and 
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from regionops.frameworks.autograph import leave_unconverted as _leave_unconverted
 from regionops.ops.deform_conv.api import deform_conv2d
 from regionops.ops.nms.api import batched_nms, nms, padded_nms, soft_nms
-from regionops.ops.proposal.api import proposal
-from regionops.ops.proposal.boxes import anchor_grid, to_rois
-from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
-from regionops.ops.roi_average.api import prroi_pool, roi_align
-from regionops.ops.roi_average.pyramid import multiscale_roi_align
+from regionops.ops.proposal.api import anchor_grid, proposal, to_rois
+from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
+from regionops.ops.roi_align.api import multiscale_roi_align, prroi_pool, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
 __version__ = "0.1.0"
@@ -37,6 +36,12 @@ __all__ = [
 ]
 
 _leave_unconverted(globals()[name] for name in __all__)
+
+# Pickles name a function by its module, and this is the name that will last. Those of 0.1.0 have private names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+for _name in "roi_average", "roi_average.api", "roi_average.pyramid", "ps_pool", "ps_pool.api", "proposal.boxes":
+    _sys.modules[f"{__name__}.ops.{_name}"] = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
     from regionops import compat as compat

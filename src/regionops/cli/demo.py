@@ -13,8 +13,8 @@ FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 
 
 def run(image: Path | None, out: Path) -> int:
-    if obstacle := packages.demo_obstacle():
-        raise CommandError(obstacle)
+    if unavailable_reason := packages.demo_obstacle():
+        raise CommandError(unavailable_reason)
     _check_destination(out, image)
     # These need the extra, which the other commands must do without.
     from regionops.cli import photographs

@@ -86,8 +86,8 @@ def _advice(reports: dict[str, probe.Report], cache_obstacle: str | None) -> Ite
             f"The kernel cache cannot be written ({cache_obstacle}), so every process compiles again: "
             "set REGIONOPS_CACHE_DIR to a writable folder."
         )
-    if obstacle := packages.demo_obstacle():
-        yield f"For `regionops demo`, {obstacle}"
+    if unavailable_reason := packages.demo_obstacle():
+        yield f"For `regionops demo`, {unavailable_reason}"
 
 
 def _framework_advice(module: str, report: probe.Report, gpu: str | None) -> Iterator[str]:
@@ -96,8 +96,8 @@ def _framework_advice(module: str, report: probe.Report, gpu: str | None) -> Ite
         yield f'{name} does not start: reinstall or remove it. `python -c "import {module}"` may say more.'
         return
     for finding in report.findings:
-        if finding.obstacle:
-            yield f"{name} has no kernels on {finding.device}: {finding.obstacle}."
+        if finding.unavailable_reason:
+            yield f"{name} has no kernels on {finding.device}: {finding.unavailable_reason}."
     if not _passed(report):
         if os.environ.get("REGIONOPS_BACKEND"):
             yield f"{name} failed with REGIONOPS_BACKEND set: unset it, and check again."

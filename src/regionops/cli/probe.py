@@ -18,7 +18,7 @@ import numpy as np
 
 from regionops import roi_align
 from regionops.cli.errors import one_line
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 from regionops.frameworks.settings import resolve_backend
 
 _NUMBA, _TRITON, _PORTABLE = "Numba kernels", "Triton kernels", "portable path"
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     device: str
     backend: str
     failure: str | None = None
-    obstacle: str | None = None
+    unavailable_reason: str | None = None
     """Why a GPU that could have had the Triton kernels does not."""
 
 
@@ -80,7 +80,7 @@ def report_on(framework: str) -> None:
     try:
         for device in _DEVICES[framework]():
             backend = _PORTABLE if resolve_backend("info", None) == "portable" else device.backend
-            finding = Finding(device.name, backend, _self_check(device), device.obstacle)
+            finding = Finding(device.name, backend, _self_check(device), device.unavailable_reason)
             print(f"\n{_FINDING}{json.dumps(finding)}", flush=True)
     except Exception as error:
         print(f"\n{_BREAKDOWN}{_describe(error)}", flush=True)
@@ -91,7 +91,7 @@ class _Device(NamedTuple):
     backend: str
     place: Callable[[Array], Array]
     """Copies a NumPy array to the device."""
-    obstacle: str | None = None
+    unavailable_reason: str | None = None
 
 
 def _self_check(device: _Device) -> str | None:
@@ -111,8 +111,8 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {one_line(error)}"
 
 
-def _gpu(name: str, place: Callable[[Array], Array], obstacle: str | None) -> _Device:
-    return _Device(name, _PORTABLE if obstacle else _TRITON, place, obstacle)
+def _gpu(name: str, place: Callable[[Array], Array], unavailable_reason: str | None) -> _Device:
+    return _Device(name, _PORTABLE if unavailable_reason else _TRITON, place, unavailable_reason)
 
 
 def _numpy_devices() -> Iterator[_Device]:
@@ -122,7 +122,7 @@ def _numpy_devices() -> Iterator[_Device]:
 def _torch_devices() -> Iterator[_Device]:
     import torch
 
-    from regionops.frameworks.torch.execution import gpu_obstacle
+    from regionops.frameworks.torch.execution import unavailable_reason
 
     def on(device: str) -> Callable[[Array], Array]:
         return functools.partial(torch.tensor, device=device)
@@ -130,7 +130,7 @@ def _torch_devices() -> Iterator[_Device]:
     yield _Device("cpu", _NUMBA, on("cpu"))
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         name = f"cuda:{index}"
-        yield _gpu(f"{name} ({torch.cuda.get_device_name(index)})", on(name), gpu_obstacle(index))
+        yield _gpu(f"{name} ({torch.cuda.get_device_name(index)})", on(name), unavailable_reason(index))
     if torch.backends.mps.is_available():
         yield _Device("mps", _PORTABLE, on("mps"))
 
@@ -147,9 +147,9 @@ def _jax_devices() -> Iterator[_Device]:
     for device in jax.local_devices():
         name = f"{device.platform}:{device.id} ({device.device_kind})"
         if device.platform == "gpu":
-            from regionops.frameworks.jax.gpu import gpu_obstacle
+            from regionops.frameworks.jax.gpu import unavailable_reason
 
-            yield _gpu(name, on(device), gpu_obstacle())
+            yield _gpu(name, on(device), unavailable_reason())
         elif device.platform != "cpu":
             yield _Device(name, _PORTABLE, on(device))
 

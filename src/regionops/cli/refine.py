@@ -4,7 +4,6 @@ A box in the left photograph of a stereo pair is pooled into a template. Its twi
 the right photograph, and slides downhill on the squared difference between its own bins and the template's.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,8 @@ from regionops import prroi_pool
 from regionops.cli.pooling import Floats
 from regionops.frameworks.numpy import NUMPY
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.roi_average.api import PRROI_POOL
-from regionops.ops.roi_average.options import PreciseOptions
-from regionops.runtime.spec import Spec
+from regionops.ops.roi_align.op import PRROI_POOL_BACKWARD_BOXES
+from regionops.ops.roi_align.shapes import BoxBackwardInputs, PreciseOptions
 
 BOX_SIZE = 48
 MISPLACEMENT = 10
@@ -97,13 +95,11 @@ def descend(reference: Floats, sources: Floats, maps: Floats, boxes: Floats) -> 
     return np.stack(path)
 
 
-def _box_gradient(maps: Floats, boxes: Floats, upstream: Floats) -> Floats:
+def _box_gradient(maps: Floats, boxes: Floats, grad_output: Floats) -> Floats:
     """NumPy has no autograd, so this calls the backward pass that a framework's autograd would call."""
-    options = PreciseOptions(upstream.shape[1], upstream.shape[2], spatial_scale=1.0, layout="NHWC")
-    specs = [Spec(array.shape, array.dtype.name) for array in (maps, boxes)]
-    run = partial(NUMPY.run, backend=resolve_backend("prroi_pool", None))
-    gradients = PRROI_POOL.backward(run, options, (False, True), specs, upstream, boxes=boxes, input=maps)
-    return np.asarray(gradients[1])
+    options = PreciseOptions(grad_output.shape[1], grad_output.shape[2], spatial_scale=1.0, layout="NHWC")
+    inputs = BoxBackwardInputs(grad_output, maps, boxes)
+    return np.asarray(NUMPY.call(PRROI_POOL_BACKWARD_BOXES, options, resolve_backend("prroi_pool", None), inputs)[0])
 
 
 def _moved(boxes: Floats, shifts: NDArray[np.floating]) -> Floats:

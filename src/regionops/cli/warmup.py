@@ -16,15 +16,16 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 
 from regionops.cli.errors import CommandError, one_line
-from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
+from regionops.cli.precompile import OPERATORS, warm_up
+from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.runtime import cache
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda import targets
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import compile_lock
 from regionops.runtime.spec import FLOAT_TYPES
 
 _MOST_PROCESSES = 8  # each holds a compiler, of half a gigabyte
-_MOST_CHANNELS, _LARGEST_OUTPUT = 4096, 64  # the CPU's rehearsal has real arrays
+_MOST_CHANNELS, _LARGEST_OUTPUT = 4096, 64  # warming up the CPU takes real arrays
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _workers(processes) as pool:
         with _ctrl_c_held_back():
             labels = {
-                pool.submit(_rehearse_all, operator, settings, capabilities[device]): f"{operator} for {device}"
+                pool.submit(_warm_up_all, operator, settings, capabilities[device]): f"{operator} for {device}"
                 for device, operator in jobs
             }
         for number, job in enumerate(as_completed(labels), 1):
@@ -80,7 +81,7 @@ def _ctrl_c_held_back() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    with undisturbed():  # or another thread could take the signal, and this one stop with a worker half started
+    with compile_lock():  # or another thread could take the signal, and this one stop with a worker half started
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             yield
@@ -97,9 +98,9 @@ def _start_worker(lifeline: Connection) -> None:
     threading.Thread(target=exit_when_cut, daemon=True).start()
 
 
-def _rehearse_all(operator: str, settings: Sequence[Setting], capability: int | None) -> None:
+def _warm_up_all(operator: str, settings: Sequence[Setting], capability: int | None) -> None:
     for setting in settings:
-        rehearse(operator, setting, capability)
+        warm_up(operator, setting, capability)
 
 
 def _operators(names: Sequence[str]) -> list[str]:
@@ -129,7 +130,7 @@ def _check_sizes(flag: str, sizes: Sequence[int], most: int) -> None:
 
 
 def _own_devices() -> list[str]:
-    return ["cpu", *(f"sm_{each}" for each in targets.capabilities() if targets.obstacle(each) is None)]
+    return ["cpu", *(f"sm_{each}" for each in targets.capabilities() if targets.unavailable_reason(each) is None)]
 
 
 def _capability(device: str) -> int | None:
@@ -137,8 +138,8 @@ def _capability(device: str) -> int | None:
         return None
     if not (match := re.fullmatch(r"sm_([0-9]{2,3})", device)):
         raise CommandError(f"--device must be cpu or a compute capability such as sm_90, got {device!r}")
-    if obstacle := targets.obstacle(int(match[1])):
-        raise CommandError(f"cannot compile for {device}: {obstacle}")
+    if unavailable_reason := targets.unavailable_reason(int(match[1])):
+        raise CommandError(f"cannot compile for {device}: {unavailable_reason}")
     return int(match[1])
 
 

@@ -1,11 +1,13 @@
 """An operator's backward pass as a plain call, which is how the PyTorch extensions offer it."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-import regionops.torch  # noqa: F401  (registers the kernels, for a backward pass that is being traced)
-from regionops.frameworks.contract import Operator, Options
+from regionops.core.op import Op
+from regionops.core.primitive import Options
 from regionops.frameworks.settings import resolve_backend
 from regionops.frameworks.torch import autograd
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES
@@ -13,12 +15,17 @@ from regionops.runtime.spec import Spec, arithmetic_type
 
 
 def backward(
-    operator: Operator, options: Options, grad_output: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]
+    op: Op[Options, Any, Any],
+    options: Options,
+    grad_output: Tensor,
+    tensors: Sequence[Tensor],
+    needs_grad: Sequence[bool],
 ) -> list[Tensor]:
-    """The wanted gradients of the forward kernel's tensors. The operator must keep none of its results."""
+    """The needed gradients of the op's inputs. The op must save none of its outputs."""
     specs = tuple(Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]) for tensor in tensors)
-    backend, kept = resolve_backend(operator.forward.operator, None), dict(operator.keep(wanted, tensors, ()))
-    gradients = autograd.gradients(operator, options, backend, wanted, specs, grad_output, kept)
+    run = partial(autograd.run_backward, resolve_backend(op.forward.operator, None))
+    saved = op.saved_arrays(needs_grad, tensors, [None] * op.output_count)
+    gradients = op.gradients(run, options, needs_grad, specs, saved, grad_output)
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 
 Gradient = Callable[..., Sequence[Array]]
 

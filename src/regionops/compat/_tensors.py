@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from regionops.ops.checks import check_shape
+from regionops.core.check import Check
 
 
 def check_tensor(operator: str, argument: str, value: object, *shape: int | str) -> None:
     """A size that is a string stands for any."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{operator}: {argument} must be a PyTorch tensor, got {type(value).__name__}")
-    check_shape(operator, argument, value, *shape)
+    Check(operator).shape(argument, value, *shape)
 
 
 def with_whole_indices(operator: str, rois: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from regionops.compat.dcn_v2._convolution import Convolution, DCNv2, deform, offset_and_mask, predictor, zeroed
 from regionops.compat.dcn_v2._pooling import Pooling, channels_as_read
-from regionops.ops.checks import flag
+from regionops.ops.common.arguments import flag
 from regionops.ops.deform_conv.api import Pair
 
 __all__ = [

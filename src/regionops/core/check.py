@@ -1,26 +1,84 @@
-"""What operators demand of sizes that a TensorFlow graph learns only as it runs.
+"""The one check of shapes and types, for every framework."""
 
-A kernel checks its arrays again when it is called. Stock operations would broadcast or reshape a wrong size away, so
-each family states its demands in `sizes.py`: `function(options, *shapes)` for each forward kernel's `function`.
-"""
-
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-Shape = Sequence[Any]
-"""Each size is an int, or a scalar array where it is unknown until run time."""
-
-
-class Demand(NamedTuple):
-    rule: str
-    """The error's words, between the operator's name and `shape`."""
-    shape: Shape
-    conditions: Sequence[Any]
-    """Bools, and scalar arrays of them, that must all hold."""
+from regionops.core.namespace import Array
+from regionops.core.sizes import UnknownSize, as_size
+from regionops.runtime.spec import Spec
 
 
-def shaped(rule: str, shape: Shape, *wanted: Any) -> Demand:
-    """A wanted size that is a string stands for any."""
-    # `==` compares identities in TensorFlow's version 1 graphs.
-    pairs = zip(shape, wanted, strict=True)
-    return Demand(rule, shape, [abs(size - other) < 1 for size, other in pairs if not isinstance(other, str)])
+class Check:
+    """Raises where known sizes break a rule. Join conditions with `&` and `|`, since sizes may be `UnknownSize`.
+
+    A rule about unknown sizes goes to `defer`, which skips it: the kernels check again when they get real arrays.
+    TensorFlow's graphs may hold stock operations instead, so its adapter turns such rules into assertions.
+    """
+
+    def __init__(self, operator: str) -> None:
+        self.operator = operator
+        """The public function or layer, which every error names first."""
+
+    def require(self, holds: bool, rule: str, got: Any) -> None:
+        if isinstance(holds, UnknownSize):
+            self.defer(holds, rule, got, None)
+        elif not holds:
+            raise ValueError(f"{self.operator}: {rule}, got {got}")
+
+    def shape(self, argument: str, array: Spec | Array, *wanted: Any, hint: str = "") -> None:
+        """A wanted size that is a string stands for any size."""
+        shape = self.shape_of(array)
+        holds = has_shape(shape, wanted)
+        if holds is True:
+            return
+        sizes = [size if isinstance(size, str) else as_size(size) for size in wanted]
+        rule = f"{argument} must have shape ({', '.join(map(str, sizes))}{',' if len(sizes) == 1 else ''}){hint}"
+        if isinstance(holds, UnknownSize):
+            resolved = [size if isinstance(other, str) else other for size, other in zip(shape, wanted, strict=True)]
+            self.defer(holds, rule, shape, resolved)
+        else:
+            self.require(holds, rule, tuple([as_size(size) for size in shape]))
+
+    def dtype(self, argument: str, spec: Spec, *wanted: str, hint: str = "") -> None:
+        if spec.dtype not in wanted:
+            choices = " or ".join(filter(None, [", ".join(wanted[:-1]), wanted[-1]]))
+            raise TypeError(f"{self.operator}: {argument} must be {choices}{hint}, got {spec.dtype}")
+
+    def at_most(self, limit: int, subject: str, *factors: int) -> None:
+        """Limit the product of some sizes."""
+        total = math.prod(factors)
+        if (total <= limit) is not True:
+            self.require(total <= limit, f"there may be at most {limit} {subject}", total)
+
+    def matches(self, argument: str, given: Spec, wanted: Spec) -> None:
+        """For the arrays that a backward primitive gets from the forward pass."""
+        if given.dtype != wanted.dtype or has_shape(given.shape, wanted.shape) is False:
+            raise ValueError(
+                f"{self.operator}: {argument} must be {wanted.dtype} of shape {wanted.shape}, "
+                f"got {given.dtype} of shape {given.shape}"
+            )
+
+    def shape_of(self, array: Spec | Array) -> Sequence[Any]:
+        return tuple(array.shape)
+
+    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any] | None) -> None:
+        """Take note of a rule that only a running graph can check."""
+
+    def guard(self, array: Array) -> Array:
+        """The array, in a form that a graph cannot use unless the deferred rules hold."""
+        return array
+
+
+def has_shape(shape: Sequence[Any], wanted: Sequence[Any]) -> Any:
+    """`True`, `False` or an `UnknownSize`. A wanted size that is a string stands for any size."""
+    if len(shape) != len(wanted):
+        return False
+    holds: Any = True
+    for size, other in zip(shape, wanted, strict=True):
+        if type(size) is int and type(other) is int:
+            if size != other:
+                return False
+        elif not isinstance(other, str) and size is not other:
+            holds = holds & (as_size(size) == as_size(other))
+    return holds

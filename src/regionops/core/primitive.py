@@ -1,117 +1,131 @@
-"""How an operator describes itself to the frameworks, which know none by name."""
+"""A primitive: one computation from arrays to arrays, with its implementation on every backend."""
 
-import importlib.util
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
-from regionops.frameworks.demands import Demand
+from regionops.core.check import Check
+from regionops.core.fields import Fields
+from regionops.core.namespace import Array, Graph, Namespace
+from regionops.core.sizes import as_size, map_shape, value_of
+from regionops.runtime.cpu import memory
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cuda.recipe import Buffer, Recipe, StridedSpec
 from regionops.runtime.loading import loaded_once
 from regionops.runtime.spec import Spec, Specs
 
-Array = Any
-"""An array of any framework."""
+Options = TypeVar("Options", bound=tuple[Any, ...])
+Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
+Outputs = TypeVar("Outputs", bound=tuple[Any, ...])
 
-Options = Any
-"""A named tuple of the ints, floats, bools and strings that are not arrays."""
+PRIMITIVES: list["AnyPrimitive"] = []
+"""Each adds itself when it is made, and PyTorch's adapter registers them all."""
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """One computation from arrays to arrays, written three times in the modules of `package`:
+@dataclass(eq=False, kw_only=True)
+class Primitive(Generic[Options, Inputs, Outputs]):
+    """Each backend is given as a lambda that returns its function, so that Numba and Triton load at first use.
 
-        cpu.function(options, threads, *arrays, *results)         fills NumPy views, with Numba
-        cuda.function(options, recipe, *arrays, *results)         records Triton launches that fill buffers
-        portable.function(options, namespace, *arrays) -> results uses stock tensor operations
-
-    `results(options, *specs)` gives the results' specs, and refuses whatever those three could not take.
-
-    A kernel that computes an array's gradient may need that array's shape but not its values. It then sets
-    `takes_like`, and `results` and the portable function get the array's spec as one more, last argument.
-
-    A kernel on a pyramid takes the arrays `per_level` for one level after the other, and then its `arrays`. One that
-    computes a pyramid's gradient has `result_count=None`: it takes a spec, and has a result, for each level.
-
-    A kernel whose arrays have a row for each box, and whose results are scalars or have an entry for each, may set
-    `row_step`. Its `cuda` function may then be told the next multiple of that, and passes on `Recipe.actual`.
+    The methods are for the adapters. They take the arrays as a flat list, and apart from them `specs`: the inputs
+    that are needed for their shape alone.
     """
 
-    name: str
+    schema: str
+    """For `torch.ops.regionops`: the arrays, the options, the backend, and the shape and memory format of `specs`.
+
+    Exported models store it, so it never changes. Its arguments go with the named tuples' fields by position.
+    """
     operator: str
     """The public function, which errors name."""
-    package: str
-    function: str
-    arrays: tuple[str, ...]
-    options: type
-    results: Callable[..., tuple[Spec, ...]]
-    result_count: int | None = 1
-    takes_like: bool = False
-    per_level: tuple[str, ...] = ()
+    types: tuple[type[Options], type[Inputs], type[Outputs]]
+    """Named tuples. Options are the plain Python values, and `Fields` describes the other two."""
+    infer: Callable[[Options, Check, Inputs], Outputs]
+    """Checks the inputs' specs, refusing whatever a backend could not take, and gives the outputs' specs."""
+    cpu: Callable[[], Callable[[Options, int, Inputs, Outputs], None]]
+    """Fills NumPy views of the outputs, with Numba on the given number of threads."""
+    cuda: Callable[[], Callable[[Options, Recipe, Inputs, Outputs], None]]
+    """Records the Triton launches that fill the outputs' buffers."""
+    portable: Callable[[], Callable[[Options, Namespace, Inputs], Outputs]]
+    """Computes the outputs in a framework's stock operations."""
+    onnx: Callable[[], Callable[[Options, Graph, Inputs], Outputs]] | None = None
     row_step: int = 0
-    labels: tuple[str, ...] = ()
-    """The arrays whose values are only compared with each other."""
+    """For inputs with a row for each box, and outputs that are scalars or have an entry for each box.
 
-    def names(self, count: int) -> tuple[str, ...]:
-        """What errors call each of a call's `count` arrays."""
-        if not self.per_level:
-            return self.arrays
-        levels = (count - len(self.arrays)) // len(self.per_level)
-        if levels == 1:
-            return (*self.per_level, *self.arrays)
-        return (*(f"{name}[{level}]" for level in range(levels) for name in self.per_level), *self.arrays)
-
-    @loaded_once
-    def cpu(self) -> Callable[..., None]:
-        return self._load("cpu")
-
-    @loaded_once
-    def cuda(self) -> Callable[..., None]:
-        return self._load("cuda")
-
-    @loaded_once
-    def portable(self) -> Callable[..., tuple[Array, ...]]:
-        return self._load("portable")
-
-    @loaded_once
-    def onnx(self) -> Callable[..., tuple[Array, ...]] | None:
-        """`onnx.function(options, graph, *arrays) -> results`, if ONNX's standard operators can express the kernel."""
-        module = f"{self.package}.onnx"
-        if importlib.util.find_spec(module) is None:
-            return None
-        return getattr(importlib.import_module(module), self.function, None)
-
-    @loaded_once
-    def sizes(self) -> Callable[..., Iterable[Demand]]:
-        """Only forward kernels have this. See `demands.py`."""
-        return self._load("sizes")
-
-    def _load(self, module: str) -> Callable[..., Any]:
-        # Importing Numba or Triton takes longer than most calls, so each waits until it is needed.
-        function: Callable[..., Any] = getattr(importlib.import_module(f"{self.package}.{module}"), self.function)
-        return function
-
-
-class Run(Protocol):
-    """Runs a kernel on the device, and with the backend, of the forward pass."""
-
-    def __call__(self, kernel: Kernel, options: Options, *arrays: Array, like: Specs = ()) -> Sequence[Array]: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """A kernel whose first result has gradients.
-
-    `keep` and `backward` only pass arrays on, so an adapter may give them stand-ins, to learn once what goes where.
-    No backward kernel's result may go to another kernel. None of the kernels has a `row_step`.
+    One recipe then serves all box counts up to the next multiple of this, and its kernels get `Recipe.actual`.
     """
+    labels: tuple[str, ...] = ()
+    """The inputs whose values are only compared with each other."""
 
-    forward: Kernel
-    training: Kernel
-    """Runs instead of `forward` when a gradient is wanted. It may add results, for the backward pass alone."""
-    backward_kernels: tuple[Kernel, ...]
-    differentiable: Callable[[Options], tuple[bool, ...]]
-    """Which arrays have a gradient. The others are constants."""
-    keep: Callable[[Sequence[bool], Sequence[Array], Sequence[Array]], Mapping[str, Array]]
-    """`keep(wanted, arrays, results)` names what the backward pass needs for the wanted gradients."""
-    backward: Callable[..., tuple[Array | None, ...]]
-    """`backward(run, options, wanted, specs, gradient, **kept)` gives the gradients, `None` where unwanted."""
+    def __post_init__(self) -> None:
+        self.name = self.schema.partition("(")[0]
+        self.inputs, self.outputs = Fields(self.types[1]), Fields(self.types[2])
+        self.is_backward = self.inputs.names[0] == "grad_output"
+        self._check = Check(self.operator)
+        PRIMITIVES.append(self)
+
+    def output_specs(self, options: Options, given: Sequence[Spec], check: Check | None = None) -> Sequence[Spec]:
+        """Check a call from the specs of all its inputs, in which sizes may be unknown, and describe its outputs."""
+        are_known = {type(size) for spec in given for size in spec.shape} <= {int}
+        given = given if are_known else [map_shape(as_size, spec) for spec in given]
+        outputs = self.outputs.flatten(self.infer(options, check or self._check, self.inputs.pack(given)))
+        return outputs if are_known else [map_shape(value_of, spec) for spec in outputs]
+
+    def run_cpu(
+        self, options: Options, threads: int, arrays: Sequence[HostArray], specs: Specs, outputs: Sequence[HostArray]
+    ) -> None:
+        """Fill freshly allocated outputs."""
+        has_work = False
+        for output in outputs:
+            memory.fault_in(output, threads)
+            has_work |= output.size > 0
+        if has_work:
+            inputs = self.inputs.pack([*map(memory.as_stored, arrays), *specs])
+            self._cpu(options, threads, inputs, self.outputs.pack([*map(memory.as_stored, outputs)]))
+
+    def record(
+        self, options: Options, arrays: Sequence[StridedSpec], specs: Specs, outputs: Sequence[Spec], **settings: Any
+    ) -> Recipe:
+        """A call's GPU launches. The keywords are those of `Recipe`."""
+
+        def write(recipe: Recipe, *buffers: Buffer) -> None:
+            inputs = self.inputs.pack([*buffers[: len(arrays)], *specs])
+            self._cuda(options, recipe, inputs, self.outputs.pack(buffers[len(arrays) :]))
+
+        return Recipe(write, arrays, outputs, **settings)
+
+    def run_portable(self, options: Options, xp: Namespace, arrays: Sequence[Array], specs: Specs) -> list[Array]:
+        return list(self.outputs.flatten(self._portable(options, xp, self.inputs.pack([*arrays, *specs]))))
+
+    def run_onnx(self, options: Options, graph: Graph, arrays: Sequence[Array]) -> Sequence[Array]:
+        if self.onnx is None:
+            raise graph.refusal()
+        return self.outputs.flatten(self.onnx()(options, graph, self.inputs.pack(arrays)))
+
+    @loaded_once
+    def _cpu(self) -> Callable[..., None]:
+        return self.cpu()
+
+    @loaded_once
+    def _cuda(self) -> Callable[..., None]:
+        return self.cuda()
+
+    @loaded_once
+    def _portable(self) -> Callable[..., Any]:
+        return self.portable()
+
+
+AnyPrimitive = Primitive[Any, Any, Any]
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+def lazy_backends(package: str) -> list[Any]:
+    """A family's modules `cpu`, `cuda`, `onnx` and `portable`, each of which is imported at its first use."""
+    return [_LazyModule(f"{package}.{name}") for name in ("cpu", "cuda", "onnx", "portable")]

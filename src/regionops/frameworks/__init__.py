@@ -5,7 +5,7 @@ import sys
 
 from regionops.frameworks.base import Framework, check_unmasked
 from regionops.frameworks.numpy import NUMPY
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import compile_lock
 
 _imported: set[str] = set()
 
@@ -13,12 +13,12 @@ _imported: set[str] = set()
 def framework_of(operator: str, argument: str, array: object) -> Framework:
     """The adapter for an array. A framework that nobody has imported cannot have made it, and stays unloaded."""
     if "torch" in sys.modules and isinstance(array, _array_type("torch", "Tensor")):
-        # The one import that points upwards. torch.compile carries out an import while it traces, so the
-        # operators get registered even when a compiled call is the first in the process.
-        _import_once("regionops.torch")
-        import regionops.torch
+        # torch.compile carries out an import statement while it traces, so the primitives get registered even when
+        # a compiled call is the first in the process.
+        _import_once("regionops.frameworks.torch")
+        from regionops.frameworks.torch import TORCH
 
-        return regionops.torch._FRAMEWORK
+        return TORCH
     if "jax" in sys.modules and isinstance(array, _array_type("jax", "Array")):
         _import_once("regionops.frameworks.jax")
         from regionops.frameworks.jax import JAX
@@ -47,7 +47,7 @@ def _array_type(module: str, name: str) -> type | tuple[()]:
 def _import_once(module: str) -> None:
     """A child that is forked during an import statement would wait for ever for the module's lock."""
     if module not in _imported:
-        with undisturbed():
+        with compile_lock():
             importlib.import_module(module)
             _imported.add(module)
 

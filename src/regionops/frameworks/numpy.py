@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from regionops.frameworks.base import Framework, Namespace, run_on_host
-from regionops.frameworks.contract import Array, Kernel, Operator, Options
+from regionops.core.namespace import Array, Namespace
+from regionops.core.op import AnyOp
+from regionops.core.primitive import AnyPrimitive
+from regionops.frameworks.base import Framework
 from regionops.runtime.cpu import memory, threads
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
@@ -28,14 +30,14 @@ class NumPyNamespace(Namespace):
     def astype(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, dtype, order="C")
 
-    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
+    def full(self, shape: Sequence[Any], value: float, dtype: str, specs: Array) -> Array:
         return self._module.full(shape, value, dtype)
 
-    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, specs: Array) -> Array:
         return self._module.asarray(values, dtype)
 
-    def arange(self, count: int, like: Array) -> Array:
-        return self._module.arange(count, dtype=like.dtype)
+    def arange(self, count: int, specs: Array) -> Array:
+        return self._module.arange(count, dtype=specs.dtype)
 
     def take(self, array: Array, indices: Array) -> Array:
         return array[indices]
@@ -64,31 +66,33 @@ class NumPyFramework(Framework):
     def adopt(self, value: object) -> Array | None:
         return value if isinstance(value, np.ndarray) else None
 
-    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        return self.run(operator.forward, options, *arrays, backend=backend)
-
-    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        return self.run(kernel, options, *arrays, backend=backend)
-
     def peek(self, array: Array) -> HostArray | None:
         return np.asarray(array)
 
-    def run(
-        self,
-        kernel: Kernel,
-        options: Options,
-        *arrays: HostArray,
-        like: Specs = (),
-        backend: str = "auto",
-        thread_count: int = 0,
-    ) -> Sequence[HostArray]:
-        specs = kernel.results(options, *[Spec(array.shape, _name_of(array.dtype)) for array in arrays], *like)
-        if backend == "portable":
-            with np.errstate(all="ignore"):
-                return kernel.portable(options, self.namespace, *map(np.asarray, arrays), *like)
-        results = [memory.aligned_empty(spec.shape, spec.dtype) for spec in specs]
-        run_on_host(kernel, options, thread_count or threads.default_count(), [*map(_native, arrays)], results)
-        return results
+    def _apply(self, op: AnyOp, options: Any, backend: str, arrays: Sequence[Array]) -> Sequence[Array]:
+        return self._call(op.forward, options, backend, arrays, ())
+
+    def _call(
+        self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
+    ) -> Sequence[Array]:
+        if backend != "portable":
+            return run_kernels(primitive, options, arrays, specs)
+        _output_specs(primitive, options, arrays, specs)
+        with np.errstate(all="ignore"):
+            return primitive.run_portable(options, self.namespace, [*map(np.asarray, arrays)], specs)
+
+
+def run_kernels(
+    primitive: AnyPrimitive, options: Any, arrays: Sequence[HostArray], specs: Specs, thread_count: int = 0
+) -> list[HostArray]:
+    described = _output_specs(primitive, options, arrays, specs)
+    outputs = [memory.aligned_empty(spec.shape, spec.dtype) for spec in described]
+    primitive.run_cpu(options, thread_count or threads.default_count(), [*map(_native, arrays)], specs, outputs)
+    return outputs
+
+
+def _output_specs(primitive: AnyPrimitive, options: Any, arrays: Sequence[HostArray], specs: Specs) -> Sequence[Spec]:
+    return primitive.output_specs(options, [*[Spec(array.shape, _name_of(array.dtype)) for array in arrays], *specs])
 
 
 @functools.lru_cache(maxsize=64)

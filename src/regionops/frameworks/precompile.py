@@ -1,20 +1,36 @@
-"""Compiling a call's Triton kernels ahead of time, with no framework and no GPU."""
+"""Compiling a call's kernels ahead of time, with no framework and no GPU."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
-from regionops.frameworks.contract import Kernel, Options
+import numpy as np
+
+from regionops.core.primitive import AnyPrimitive
+from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
 from regionops.runtime.cuda import launcher, targets
-from regionops.runtime.cuda.recipe import Recipe
+from regionops.runtime.cuda.recipe import dense
 from regionops.runtime.spec import Spec, Specs
 
 
 def compile_for_gpu(
-    capability: int, kernel: Kernel, options: Options, *arrays: Spec, like: Specs = ()
+    capability: int, primitive: AnyPrimitive, options: Any, arrays: Sequence[Spec], specs: Specs = ()
 ) -> Sequence[Spec]:
-    """Compile for dense arrays like these, and describe the results."""
-    results = kernel.results(options, *arrays, *like)
-    dense, has_tensor_memory = [(spec, spec.strides(), True) for spec in arrays], targets.has_tensor_memory(capability)
-    recipe = Recipe(partial(kernel.cuda, options), dense, results, has_tensor_memory=has_tensor_memory)
+    """Compile for dense arrays like these, for a GPU of this compute capability, and describe the outputs."""
+    outputs = primitive.output_specs(options, [*arrays, *specs])
+    has_tensor_memory = targets.has_tensor_memory(capability)
+    recipe = primitive.record(options, [*map(dense, arrays)], specs, outputs, has_tensor_memory=has_tensor_memory)
     launcher.prepare(recipe, capability)
-    return results
+    return outputs
+
+
+def compile_for_cpu(primitive: AnyPrimitive, options: Any, arrays: Sequence[Spec], specs: Specs = ()) -> Sequence[Spec]:
+    """The same for this CPU, by a call on zeros."""
+    outputs = primitive.output_specs(options, [*arrays, *specs])
+    primitive.run_cpu(options, 1, [*map(_zeros, arrays)], specs, [*map(_zeros, outputs)])
+    return outputs
+
+
+def _zeros(spec: Spec) -> HostArray:
+    values = np.zeros(math.prod(spec.shape), STORAGE_TYPES.get(spec.dtype, spec.dtype))
+    return np.ndarray(spec.shape, values.dtype, values, 0, [stride * values.itemsize for stride in spec.strides()])

@@ -6,9 +6,12 @@ from typing import Any, Self
 import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
-from regionops.frameworks.contract import Array
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import as_size, known, map_shape
 from regionops.keras._layer import MapLayer, Shape, serializable, shape_of, spec
-from regionops.ops.checks import ABSENT, flag, height_and_width, integer, known, map_sizes
+from regionops.ops.common.arguments import ABSENT, flag, height_and_width, integer
+from regionops.ops.common.maps import map_sizes
 from regionops.ops.deform_conv.api import Pair, deform_conv2d
 from regionops.ops.deform_conv.shapes import check_samples
 from regionops.runtime.spec import arithmetic_type
@@ -181,10 +184,11 @@ class DeformConv2D(_Convolution):
 
     def compute_output_spec(self, inputs: Array, offset: Array, mask: Array | None = None) -> Array:
         shape = self.compute_output_shape(inputs.shape)
-        _, _, rows, columns = map_sizes(shape, self._layout)
-        offset_shape, mask_shape = self._tensor_shape("offset", shape_of(offset)), shape_of(mask) or ABSENT
-        taps = math.prod(self.kernel_size)
-        check_samples(self._layout, spec(inputs.shape), spec(offset_shape), spec(mask_shape), taps, rows, columns)
+        images, channels, _, _ = map_sizes(inputs.shape, self._layout)
+        sizes = [*map(as_size, (images, channels, *map_sizes(shape, self._layout)[2:]))]
+        shapes = self._tensor_shape("offset", shape_of(offset)), shape_of(mask) or ABSENT
+        offset_spec, mask_spec = (map_shape(as_size, spec(each)) for each in shapes)
+        check_samples(Check(self._title), self._layout, offset_spec, mask_spec, sizes, math.prod(self.kernel_size))
         return keras.KerasTensor(shape, self.compute_dtype)
 
 

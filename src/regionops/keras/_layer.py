@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import keras
 
+from regionops.core.namespace import Array
 from regionops.frameworks.autograph import leave_unconverted
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import map_sizes
+from regionops.ops.common.maps import map_sizes
 from regionops.runtime.spec import Spec
 
 Shape = Sequence[Any]

@@ -4,17 +4,21 @@ from typing import Any
 
 from keras import ops
 
-from regionops.frameworks.contract import Array
+from regionops.core.check import Check
+from regionops.core.namespace import Array
 from regionops.keras._layer import Shape, serializable, shape_of, spec
 from regionops.keras._regions import RegionLayer, by_box
-from regionops.ops.checks import check_shape, flag, integer, number
-from regionops.ops.ps_pool import options as position_sensitive
-from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
-from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
-from regionops.ops.regions.arguments import OutputSize, grid
-from regionops.ops.roi_average.api import PRROI_POOL, ROI_ALIGN, prroi_pool, roi_align
-from regionops.ops.roi_average.options import AlignOptions, PreciseOptions
-from regionops.ops.roi_pool.api import ROI_POOL, PoolOptions, roi_pool
+from regionops.ops.common.arguments import flag, integer, number
+from regionops.ops.common.pooling import OutputSize, grid
+from regionops.ops.ps_roi_pool import shapes as position_sensitive
+from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
+from regionops.ops.ps_roi_pool.op import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
+from regionops.ops.roi_align.api import prroi_pool, roi_align
+from regionops.ops.roi_align.op import PRROI_POOL, ROI_ALIGN
+from regionops.ops.roi_align.shapes import AlignOptions, PreciseOptions
+from regionops.ops.roi_pool.api import roi_pool
+from regionops.ops.roi_pool.op import ROI_POOL
+from regionops.ops.roi_pool.shapes import PoolOptions
 from regionops.runtime.spec import Spec
 
 
@@ -82,7 +86,7 @@ class RoIAlign(_Pooling):
 
     def _describe(self, maps: Spec, rois: Spec) -> Spec:
         options = AlignOptions(*self._options, self.sampling_ratio, self.aligned, self.box_grad)
-        return ROI_ALIGN.forward.results(options, maps, rois)[0]
+        return ROI_ALIGN.forward.output_specs(options, [maps, rois])[0]
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("sampling_ratio", "aligned", "box_grad")
@@ -96,7 +100,7 @@ class RoIPool(_Pooling):
         return roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
 
     def _describe(self, maps: Spec, rois: Spec) -> Spec:
-        return ROI_POOL.forward.results(PoolOptions(*self._options), maps, rois)[0]
+        return ROI_POOL.forward.output_specs(PoolOptions(*self._options), [maps, rois])[0]
 
 
 @serializable
@@ -107,7 +111,7 @@ class PrRoIPool(_Pooling):
         return prroi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
 
     def _describe(self, maps: Spec, rois: Spec) -> Spec:
-        return PRROI_POOL.forward.results(PreciseOptions(*self._options), maps, rois)[0]
+        return PRROI_POOL.forward.output_specs(PreciseOptions(*self._options), [maps, rois])[0]
 
 
 @serializable
@@ -118,7 +122,7 @@ class PSRoIPool(_Pooling):
         return ps_roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
 
     def _describe(self, maps: Spec, rois: Spec) -> Spec:
-        return PS_ROI_POOL.forward.results(position_sensitive.PoolOptions(*self._options), maps, rois)[0]
+        return PS_ROI_POOL.forward.output_specs(position_sensitive.PoolOptions(*self._options), [maps, rois])[0]
 
 
 @serializable
@@ -142,7 +146,7 @@ class PSRoIAlign(_Pooling):
 
     def _describe(self, maps: Spec, rois: Spec) -> Spec:
         options = position_sensitive.AlignOptions(*self._options, self.sampling_ratio)
-        return PS_ROI_ALIGN.forward.results(options, maps, rois)[0]
+        return PS_ROI_ALIGN.forward.output_specs(options, [maps, rois])[0]
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("sampling_ratio")
@@ -198,7 +202,7 @@ class DeformPSRoIPool(_Pooling):
     def _check_offset(self, boxes_shape: Shape, offset_shape: Shape) -> None:
         parts = self.part_size or self.output_size
         each = (*parts, "2 * classes") if self._layout == "NHWC" else ("2 * classes", *parts)
-        check_shape(self._title, "offset", spec(offset_shape), *boxes_shape[:-1], *each)
+        Check(self._title).shape("offset", spec(offset_shape), *boxes_shape[:-1], *each)
 
     def _pool(self, maps: Array, rois: Array, offset: Array | None = None) -> Array:
         return deform_ps_roi_pool(
@@ -217,7 +221,7 @@ class DeformPSRoIPool(_Pooling):
     def _describe(self, maps: Spec, rois: Spec, each_offset: Shape = (None, None, None)) -> Spec:
         rows, columns = self.group_size
         options = position_sensitive.DeformOptions(*self._options, rows, columns, self.sample_per_part, self.trans_std)
-        return DEFORM_PS_ROI_POOL.forward.results(options, maps, rois, spec((None, *each_offset)))[0]
+        return DEFORM_PS_ROI_POOL.forward.output_specs(options, [maps, rois, spec((None, *each_offset))])[0]
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("group_size", "part_size", "sample_per_part", "trans_std")

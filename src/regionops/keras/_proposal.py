@@ -7,12 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from regionops.frameworks.contract import Array
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import differs, known
 from regionops.keras._layer import MapLayer, serializable, shape_of, spec
-from regionops.ops.checks import check_shape, differs, integer, known, map_sizes, number, positive_numbers
-from regionops.ops.proposal.api import Proposals, proposal
-from regionops.ops.proposal.boxes import anchor_grid
-from regionops.ops.proposal.kernels import PROPOSAL, ProposalOptions
+from regionops.ops.common.arguments import integer, number, positive_numbers
+from regionops.ops.common.maps import map_sizes
+from regionops.ops.proposal.api import Proposals, anchor_grid, proposal
+from regionops.ops.proposal.op import PROPOSAL
+from regionops.ops.proposal.shapes import ProposalOptions
 from regionops.runtime.spec import arithmetic_type
 
 Numbers = float | Sequence[float]
@@ -88,11 +91,11 @@ class Proposal(MapLayer):
 
     def compute_output_spec(self, scores: Levels, deltas: Levels, image_sizes: Array | None = None) -> Proposals[Array]:
         scores, deltas = self._levels(scores, deltas)
-        images, any_anchors = scores[0].shape[0], (None, None, None, 4)
-        shapes = [shape for level in zip(scores, deltas, strict=True) for shape in (*shape_of(level), any_anchors)]
-        PROPOSAL.results(ProposalOptions(**self._selection(), layout=self._layout), *map(spec, [*shapes, (images, 2)]))
+        images, anchors = scores[0].shape[0], [(None, None, None, 4)] * len(scores)
+        shapes = *shape_of(scores), *shape_of(deltas), *anchors, (images, 2)
+        PROPOSAL.output_specs(ProposalOptions(**self._selection(), layout=self._layout), [*map(spec, shapes)])
         if image_sizes is not None and len(getattr(image_sizes, "shape", ())) > 1:
-            check_shape(self._title, "image_sizes", spec(image_sizes.shape), images, 2)
+            Check(self._title).shape("image_sizes", spec(image_sizes.shape), images, 2)
         score_type, delta_type = (keras.backend.standardize_dtype(levels[0].dtype) for levels in (scores, deltas))
         return Proposals(
             keras.KerasTensor((images, self.post_nms_top_n, 4), arithmetic_type(delta_type)),

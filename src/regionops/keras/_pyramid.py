@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 from regionops.keras._layer import Shape, serializable, shape_of, spec
 from regionops.keras._regions import RegionLayer, by_box
-from regionops.ops.regions.arguments import OutputSize
-from regionops.ops.roi_average.options import PyramidOptions
-from regionops.ops.roi_average.pyramid import MULTISCALE_ROI_ALIGN, multiscale_roi_align, pyramid_options
+from regionops.ops.common.pooling import OutputSize
+from regionops.ops.roi_align.api import multiscale_roi_align, pyramid_options
+from regionops.ops.roi_align.op import MULTISCALE_ROI_ALIGN
+from regionops.ops.roi_align.shapes import PyramidOptions
 
 _SETTINGS = "spatial_scales", "sampling_ratio", "aligned", "canonical_scale", "canonical_level"
 
@@ -47,7 +48,7 @@ class MultiScaleRoIAlign(RegionLayer):
             raise TypeError(f"{self._title}: inputs must be a list with a tensor for each level, got {inputs_shape}")
         self._check_boxes(inputs_shape[0], boxes_shape, counts_shape)
         options = PyramidOptions(*self.output_size, layout=self._layout, **self._settings(*_SETTINGS))
-        (pooled,) = MULTISCALE_ROI_ALIGN.forward.results(options, *map(spec, inputs_shape), spec((None, 5)))
+        (pooled,) = MULTISCALE_ROI_ALIGN.forward.output_specs(options, [*map(spec, inputs_shape), spec((None, 5))])
         return *boxes_shape[:-1], *pooled.shape[1:]
 
     def get_config(self) -> dict[str, Any]:

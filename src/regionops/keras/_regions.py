@@ -4,12 +4,13 @@ from typing import Any
 
 from keras import ops
 
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import differs, known
 from regionops.frameworks import framework_of
-from regionops.frameworks.contract import Array
 from regionops.keras._layer import MapLayer, Shape, spec
-from regionops.ops.checks import check_shape, differs, known, with_shape
-from regionops.ops.proposal.boxes import to_rois
-from regionops.ops.regions.arguments import OutputSize, grid
+from regionops.ops.common.pooling import OutputSize, grid
+from regionops.ops.proposal.api import to_rois
 
 
 class RegionLayer(MapLayer):
@@ -29,14 +30,15 @@ class RegionLayer(MapLayer):
         if counts_shape is not None:
             if is_rows:
                 raise ValueError(f"{self._title}: counts goes with boxes of shape (N, n, 4), got boxes of {shape}")
-            check_shape(self._title, "counts", spec(counts_shape), images)
+            Check(self._title).shape("counts", spec(counts_shape), images)
 
     def _as_rows(self, maps: Array, boxes: Array, counts: Array | None) -> Array:
         if len(boxes.shape) == 2:
             return boxes
         framework = framework_of(self._title, "boxes", boxes)
-        rule, images = "boxes must have a row for each image", framework.namespace.shape(maps)[0]
-        return to_rois(with_shape(self._title, rule, boxes, framework, images, "n", "4"), counts)
+        check = framework.check(self._title)
+        check.shape("boxes", boxes, framework.namespace.shape(maps)[0], "n", 4)
+        return to_rois(check.guard(boxes), counts)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("output_size")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import logging
 import marshal
 import os
@@ -18,7 +17,7 @@ compilations = logging.getLogger("regionops.compile")
 """Gets one INFO record before each kernel that has to be compiled."""
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_KERNEL_PACKAGES = ("regionops.runtime", "regionops.ops")
+_SHARED_PACKAGES = ("regionops.runtime", "regionops.core", "regionops.ops.common")
 
 
 def folder() -> Path:
@@ -27,21 +26,21 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "regionops"
 
 
-def load(name: str, key: str) -> bytes | None:
-    if _fingerprint() is None:
+def load(module: str, name: str, key: str) -> bytes | None:
+    """What was saved for a kernel of this module and name, if its source has not changed since."""
+    if (path := _path(module, name, key)) is None:
         return None
     try:
-        stored = _path(name, key).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
     checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
     return payload if hashlib.sha256(payload).digest() == checksum else None
 
 
-def save(name: str, key: str, payload: bytes) -> None:
-    if _fingerprint() is None:
+def save(module: str, name: str, key: str, payload: bytes) -> None:
+    if (path := _path(module, name, key)) is None:
         return
-    path = _path(name, key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Renaming is atomic, so processes that compile side by side never see half a file.
@@ -51,24 +50,42 @@ def save(name: str, key: str, payload: bytes) -> None:
             draft.replace(path)
 
 
-def _path(name: str, key: str) -> Path:
-    return folder() / f"{_fingerprint()}/{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+def _path(module: str, name: str, key: str) -> Path | None:
+    digest = fingerprint(module)
+    return None if digest is None else folder() / f"{digest}/{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
 @functools.cache
-def _fingerprint() -> str | None:
-    """Kernels inline code from many modules, so a change to any of them starts a new cache.
+def fingerprint(module: str) -> str | None:
+    """Of all code that a kernel in this module can inline: the shared packages, its family, and those that it imports.
 
     It is `None` where the modules cannot be listed or read. Nothing then tells releases apart, so nothing is cached.
     """
-    digest, names = hashlib.sha256(), []
-    for spec in itertools.chain(*(_modules_in(find_spec(package)) for package in _KERNEL_PACKAGES)):
-        code = _code_of(spec.loader, spec.name)
-        if code is None:
+    digest, packages = hashlib.sha256(), [*_SHARED_PACKAGES]
+    packages += sorted(_families_in(module.encode()) - {*packages})
+    for package in packages:  # which grows as imports are found
+        if (summary := _summary(package)) is None:
             return None
-        digest.update(code)
-        names.append(spec.name)
-    return digest.hexdigest()[:16] if __name__ in names else None
+        digest.update(summary[0])
+        packages += sorted(summary[1] - {*packages})
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def _summary(package: str) -> tuple[bytes, set[str]] | None:
+    """The hash of a package's code, and the families that it names."""
+    codes = [_code_of(spec.loader, spec.name) for spec in _modules_in(find_spec(package))]
+    if len(codes) < 2 or None in codes:
+        return None
+    code = b"".join(filter(None, codes))
+    return hashlib.sha256(code).digest(), _families_in(code)
+
+
+def _families_in(code: bytes) -> set[str]:
+    """Imports between families are absolute, so their names stand in source and bytecode alike."""
+    ops: Any = find_spec("regionops.ops")
+    families = pkgutil.iter_modules(ops.submodule_search_locations, "regionops.ops.")
+    return {family.name for family in families if family.name.encode() in code}
 
 
 def _modules_in(spec: Any) -> Iterator[Any]:

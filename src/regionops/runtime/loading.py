@@ -14,7 +14,7 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def compile_lock() -> Iterator[None]:
     """One thread at a time: two that import a package by way of different submodules can deadlock."""
     with ctrl_c_deferred(), _lock:
         yield
@@ -29,7 +29,7 @@ class loaded_once(Generic[Value]):
     def __get__(self, instance: object, owner: type | None = None) -> Value:
         if instance is None:
             return cast(Value, self)
-        with undisturbed():
+        with compile_lock():
             value = vars(instance)[self._load.__name__] = self._load(instance)
         return value
 

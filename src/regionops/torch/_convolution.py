@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from regionops.ops.checks import flag, height_and_width, integer
+from regionops.core.check import Check
+from regionops.ops.common.arguments import flag, height_and_width, integer
 from regionops.ops.deform_conv.api import Pair, conv_options, deform_conv2d
 from regionops.ops.deform_conv.shapes import check_options
 
@@ -37,7 +38,7 @@ class DeformConv2d(nn.Module):
         super().__init__()
         name = type(self).__name__
         options = conv_options(name, stride, padding, dilation, layout)
-        check_options(name, options)
+        check_options(Check(name), options)
         self.stride, self.padding, self.dilation = options[0:2], options[2:4], options[4:6]
         self.kernel_size = height_and_width(name, "kernel_size", kernel_size)
         if min(self.kernel_size) < 1:

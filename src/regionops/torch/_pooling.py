@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from regionops.ops.checks import flag, height_and_width, integer, number
-from regionops.ops.ps_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
-from regionops.ops.regions.arguments import OutputSize, pooling_options
-from regionops.ops.roi_average.api import prroi_pool, roi_align
-from regionops.ops.roi_average.pyramid import multiscale_roi_align, pyramid_options
+from regionops.ops.common.arguments import flag, height_and_width, integer, number
+from regionops.ops.common.pooling import OutputSize, pooling_options
+from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
+from regionops.ops.roi_align.api import multiscale_roi_align, prroi_pool, pyramid_options, roi_align
 from regionops.ops.roi_pool.api import roi_pool
 
 

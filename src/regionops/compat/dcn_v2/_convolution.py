@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from regionops.compat._tensors import check_tensor, read_as
-from regionops.ops.checks import height_and_width, integer, known
+from regionops.core.check import Check
+from regionops.core.sizes import known
+from regionops.ops.common.arguments import height_and_width, integer
 from regionops.ops.deform_conv.api import Pair, conv_options, convolve
-from regionops.ops.deform_conv.shapes import ConvOptions, check_options, result_sides
+from regionops.ops.deform_conv.shapes import ConvOptions, check_options, output_sides
 
 Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 
@@ -101,9 +103,9 @@ def samples_as_read(
         return offset, None
     for argument, tensor in ("offset", offset), ("mask", mask):
         check_tensor(operator, argument, tensor, "N", "C'", "H'", "W'")
-    check_options(operator, options)
+    check_options(Check(operator), options)
     images, _, height, width = input.shape
-    sides = result_sides(options, height, width, kernel_height, kernel_width)
+    sides = output_sides(options, height, width, kernel_height, kernel_width)
     if any(known(side) and side < 1 for side in sides):
         return offset, mask  # the operator says what is wrong
     return (
@@ -132,7 +134,7 @@ class Convolution(nn.Module):
         super().__init__()
         name = type(self).__name__
         options = conv_options(name, stride, padding, dilation, "NCHW")
-        check_options(name, options)
+        check_options(Check(name), options)
         self.stride, self.padding, self.dilation = options[0:2], options[2:4], options[4:6]
         self.in_channels = integer(name, "in_channels", in_channels)
         self.out_channels = integer(name, "out_channels", out_channels)

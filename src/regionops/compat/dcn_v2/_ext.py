@@ -7,10 +7,11 @@ from regionops.compat._backward import as_geometry, backward
 from regionops.compat._tensors import check_tensor, with_whole_indices, write_back
 from regionops.compat.dcn_v2._convolution import deform, reads_by_image, samples_as_read
 from regionops.compat.dcn_v2._pooling import dcn_v2_pooling, offset_as_read
-from regionops.ops.checks import ABSENT
-from regionops.ops.deform_conv.api import DEFORM_CONV, conv_options
-from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL
-from regionops.ops.ps_pool.options import DeformOptions
+from regionops.ops.common.arguments import ABSENT
+from regionops.ops.deform_conv.api import conv_options
+from regionops.ops.deform_conv.op import DEFORM_CONV
+from regionops.ops.ps_roi_pool.op import DEFORM_PS_ROI_POOL
+from regionops.ops.ps_roi_pool.shapes import DeformOptions
 
 __all__ = ["dcn_v2_backward", "dcn_v2_forward", "dcn_v2_psroi_pooling_backward", "dcn_v2_psroi_pooling_forward"]
 

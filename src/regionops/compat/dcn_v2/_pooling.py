@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from regionops.compat._tensors import check_tensor, read_as, with_whole_indices
 from regionops.compat.dcn_v2._convolution import offset_and_mask, zeroed
-from regionops.ops.checks import flag, integer, number
-from regionops.ops.ps_pool.api import deform_ps_roi_pool
+from regionops.ops.common.arguments import flag, integer, number
+from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool
 
 
 def dcn_v2_pooling(

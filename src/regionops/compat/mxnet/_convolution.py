@@ -2,8 +2,9 @@
 
 from typing import TypeVar, cast
 
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import differs, flag, height_and_width, integer
+from regionops.core.namespace import Array
+from regionops.core.sizes import differs
+from regionops.ops.common.arguments import flag, height_and_width, integer
 from regionops.ops.deform_conv.api import Pair, conv_options, convolve
 
 Map = TypeVar("Map")

@@ -2,15 +2,17 @@
 
 from typing import TypeVar, cast
 
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import known
 from regionops.frameworks import framework_of
-from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.checks import array, differs, flag, integer, known, number, with_shape
-from regionops.ops.ps_pool.api import deform_ps_roi_pool
-from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
-from regionops.ops.ps_pool.options import MXNetOptions
-from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import PADDING, OutputSize
+from regionops.ops.common import pooling
+from regionops.ops.common.arguments import array, flag, integer, number
+from regionops.ops.common.pooling import PADDING, OutputSize
+from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool
+from regionops.ops.ps_roi_pool.op import MXNET_PS_ROI_POOL
+from regionops.ops.ps_roi_pool.shapes import Inputs, MXNetOptions
 from regionops.ops.roi_pool.api import roi_pool
 from regionops.runtime.spec import arithmetic_type
 
@@ -30,7 +32,7 @@ def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: f
         `(K, C, height, width)`.
     """
     name = "ROIPooling"
-    size = arguments.grid(name, "pooled_size", pooled_size)
+    size = pooling.grid(name, "pooled_size", pooled_size)
     boxes = _boxes(name, data, rois, strays_are_padding=True)
     return roi_pool(data, boxes, size, number(name, "spatial_scale", spatial_scale))
 
@@ -58,9 +60,11 @@ def PSROIPooling(
     size = _side(name, "pooled_size", pooled_size)
     groups = _side(name, "group_size", integer(name, "group_size", group_size) or size)
     options = MXNetOptions(size, size, number(name, "spatial_scale", spatial_scale), "NCHW", groups)
-    framework, boxes = arguments.map_and_boxes(name, data, _boxes(name, data, rois))
+    framework, boxes = pooling.map_and_boxes(name, data, _boxes(name, data, rois))
     data = _with_channels(name, data, output_dim, groups)
-    return cast(Map, framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend(name, None), data, boxes)[0])
+    return cast(
+        Map, framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend(name, None), Inputs(data, boxes)).output
+    )
 
 
 def DeformablePSROIPooling(
@@ -118,19 +122,17 @@ def DeformablePSROIPooling(
 
 
 def _side(name: str, argument: str, value: object) -> int:
-    return arguments.grid(name, argument, integer(name, argument, value))[0]
+    return pooling.grid(name, argument, integer(name, argument, value))[0]
 
 
 def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False) -> Array:
     """The boxes with their image indices as MXNet reads them."""
     framework = framework_of(name, "data", data)
     xp = framework.namespace
-    if len(data.shape) != 4:
-        raise ValueError(f"{name}: data must have shape (N, C, H, W), got {tuple(data.shape)}")
+    Check(name).shape("data", data, *"NCHW")
     rois = array(name, "rois", rois, framework, "data")
-    if len(rois.shape) != 2 or differs(rois.shape[1], 5):
-        raise ValueError(f"{name}: rois must have shape (K, 5), got {tuple(rois.shape)}")
-    boxes = arguments.convert_boxes(name, framework, rois, arithmetic_type(xp.dtype(data)))
+    Check(name).shape("rois", rois, "K", 5)
+    boxes = pooling.convert_boxes(name, framework, rois, arithmetic_type(xp.dtype(data)))
     index = xp.where(boxes[:, :1] < 0, xp.ceil(boxes[:, :1]), xp.floor(boxes[:, :1]))
     if strays_are_padding:
         index = xp.where((index >= 0) & (index < xp.number(xp.shape(data)[0], index)), index, PADDING)
@@ -140,15 +142,11 @@ def _boxes(name: str, data: Array, rois: Array, strays_are_padding: bool = False
 def _with_channels(name: str, data: Array, output_dim: object, groups: int) -> Array:
     """The channels that MXNet reads. It passes over any others."""
     channels = integer(name, "output_dim", output_dim) * groups**2
-    if known(data.shape[1]) and data.shape[1] < channels:
-        raise ValueError(
-            f"{name}: data must have shape (N, {channels}, H, W) for output_dim {output_dim} and group_size {groups}, "
-            f"got {tuple(data.shape)}"
-        )
     if not known(data.shape[1]) or data.shape[1] > channels:
         data = data[:, :channels]
-    rule = "data must have output_dim * group_size**2 channels"
-    return with_shape(name, rule, data, framework_of(name, "data", data), "N", channels, "H", "W")
+    check = framework_of(name, "data", data).check(name)
+    check.shape("data", data, "N", channels, "H", "W", hint=f" for output_dim {output_dim} and group_size {groups}")
+    return check.guard(data)
 
 
 def _without_spare_rows(name: str, trans: Array, boxes: Array) -> Array:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import as_size
 from regionops.frameworks import framework_of
-from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.nms.kernels import MAX_BOXES
-from regionops.ops.proposal.kernels import MXNET_PROPOSAL, MXNetOptions, check_mxnet
+from regionops.ops.common import arguments
+from regionops.ops.nms.shapes import MAX_BOXES
+from regionops.ops.proposal.op import MXNET_PROPOSAL
+from regionops.ops.proposal.shapes import MXNetInputs, MXNetOptions
 from regionops.runtime.spec import Spec
 
 
@@ -92,25 +95,27 @@ def _propose(
     im_info: Array,
     output_score: Any,
 ) -> Any:
-    output_score = checks.flag(name, "output_score", output_score)
+    output_score = arguments.flag(name, "output_score", output_score)
     if cls_prob is not None and cls_score is not None:
         raise TypeError(f"{name}: cls_score is another name for cls_prob; give only one of them")
     given = {"cls_prob": cls_score if cls_prob is None else cls_prob, "bbox_pred": bbox_pred, "im_info": im_info}
     framework = framework_of(name, "cls_prob", given["cls_prob"])
     arrays = [
-        checks.real(name, argument, checks.array(name, argument, value, framework, "cls_prob"), framework, "float32")
+        arguments.real(
+            name, argument, arguments.array(name, argument, value, framework, "cls_prob"), framework, "float32"
+        )
         for argument, value in given.items()
     ]
-    check_mxnet(name, options, *[Spec(tuple(array.shape), "float32") for array in arrays])
+    MXNET_PROPOSAL.output_specs(options, [Spec(tuple(array.shape), "float32") for array in arrays], Check(name))
     for argument, array in zip(given, arrays, strict=True):
-        checks.check_device(name, argument, array, framework, "cls_prob", arrays[0])
-    if name == "Proposal" and checks.differs(arrays[0].shape[0], 1):
-        raise ValueError(f"{name}: cls_prob must hold one image, got {arrays[0].shape[0]}; MultiProposal takes more")
-    if name == "Proposal":
-        arrays[0] = checks.with_shape(name, "cls_prob must hold one image", arrays[0], framework, 1, "2A", "H", "W")
-
-    rois, scores = framework.evaluate(MXNET_PROPOSAL, options, resolve_backend(name, None), *arrays)
+        arguments.check_device(name, argument, array, framework, "cls_prob", arrays[0])
     xp = framework.namespace
+    if name == "Proposal":
+        check, images = framework.check(name), as_size(xp.shape(arrays[0])[0])
+        check.require(images == 1, "cls_prob must hold one image, unlike in MultiProposal", images)
+        arrays[0] = check.guard(arrays[0])
+
+    rois, scores = framework.call(MXNET_PROPOSAL, options, resolve_backend(name, None), MXNetInputs(*arrays))
     rows = xp.shape(rois)[0] * options.post_nms_top_n
     rois = xp.reshape(rois, (rows, 5))
     return [rois, xp.reshape(scores, (rows, 1))] if output_score else rois
@@ -119,14 +124,14 @@ def _propose(
 def _options(
     name: str, before: Any, after: Any, threshold: Any, size: Any, scales: Any, ratios: Any, stride: Any, iou_loss: Any
 ) -> MXNetOptions:
-    before = checks.integer(name, "rpn_pre_nms_top_n", before)
+    before = arguments.integer(name, "rpn_pre_nms_top_n", before)
     return MXNetOptions(
         before if 0 < before <= MAX_BOXES else None,
-        checks.integer(name, "rpn_post_nms_top_n", after),
-        checks.number(name, "threshold", threshold),
-        checks.number(name, "rpn_min_size", size),
-        checks.positive_numbers(name, "scales", scales),
-        checks.positive_numbers(name, "ratios", ratios),
-        checks.integer(name, "feature_stride", stride),
-        checks.flag(name, "iou_loss", iou_loss),
+        arguments.integer(name, "rpn_post_nms_top_n", after),
+        arguments.number(name, "threshold", threshold),
+        arguments.number(name, "rpn_min_size", size),
+        arguments.positive_numbers(name, "scales", scales),
+        arguments.positive_numbers(name, "ratios", ratios),
+        arguments.integer(name, "feature_stride", stride),
+        arguments.flag(name, "iou_loss", iou_loss),
     )

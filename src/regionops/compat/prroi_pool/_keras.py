@@ -5,10 +5,10 @@ from typing import Any
 
 from keras import ops
 
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 from regionops.keras import PrRoIPool
 from regionops.keras._layer import Shape, serializable
-from regionops.ops.checks import integer
+from regionops.ops.common.arguments import integer
 
 __all__ = ["PreciseRoIPooling"]
 

@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from regionops.compat import _registered_gradients
-from regionops.frameworks.contract import Array
-from regionops.ops.roi_average.api import prroi_pool
+from regionops.core.namespace import Array
+from regionops.ops.roi_align.api import prroi_pool
 
 __all__ = ["precise_ro_i_pooling", "precise_ro_i_pooling_grad"]
 

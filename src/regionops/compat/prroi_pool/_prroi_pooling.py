@@ -11,8 +11,8 @@ from torch import Tensor
 from regionops.compat._backward import as_geometry, backward
 from regionops.compat._tensors import fill, with_whole_indices
 from regionops.compat.prroi_pool._torch import bins, prroi_pool2d
-from regionops.ops.roi_average.api import PRROI_POOL
-from regionops.ops.roi_average.options import PreciseOptions
+from regionops.ops.roi_align.op import PRROI_POOL
+from regionops.ops.roi_align.shapes import PreciseOptions
 
 __all__ = ["prroi_pooling_backward_cuda", "prroi_pooling_coor_backward_cuda", "prroi_pooling_forward_cuda"]
 

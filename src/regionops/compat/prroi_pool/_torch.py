@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from regionops.compat._tensors import check_tensor, with_whole_indices
-from regionops.ops.checks import integer, number
-from regionops.ops.regions.arguments import check_grid
-from regionops.ops.roi_average.api import prroi_pool
+from regionops.ops.common.arguments import integer, number
+from regionops.ops.common.pooling import check_grid
+from regionops.ops.roi_align.api import prroi_pool
 
 
 def prroi_pool2d(features: Tensor, rois: Tensor, pooled_height: int, pooled_width: int, spatial_scale: float) -> Tensor:

@@ -5,7 +5,7 @@ import tensorflow as tf
 from regionops.compat import _registered_gradients
 from regionops.compat.roi_pooling_layer import roi_pooling_op
 from regionops.compat.roi_pooling_layer.roi_pooling_op import RoiPool, roi_pool_grad
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 
 __all__ = ["roi_pool", "roi_pool_grad"]
 

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from regionops.frameworks.contract import Array
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import known
 from regionops.frameworks.settings import resolve_backend
 from regionops.frameworks.tensorflow import TENSORFLOW
-from regionops.ops import checks
-from regionops.ops.regions import arguments
-from regionops.ops.roi_pool.api import ROI_POOL_WITH_WINNERS, PoolOptions
+from regionops.ops.common import arguments, pooling
+from regionops.ops.common.maps import MAX_COUNT
+from regionops.ops.roi_pool.op import FORWARD, ROI_POOL_WITH_ARGMAX
+from regionops.ops.roi_pool.shapes import Inputs, PoolOptions
 from regionops.runtime.spec import Spec, arithmetic_type
 
 __all__ = ["roi_pool", "roi_pool_grad"]
@@ -50,14 +53,16 @@ def roi_pool(
     options = _options(operator, pooled_height, pooled_width, spatial_scale)
     with tf.name_scope(name or "RoiPool") as scope:
         maps, rois = _maps_and_rois(operator, bottom_data, bottom_rois)
-        framework, rois = arguments.map_and_boxes(operator, maps, rois)
-        top_data, cells = framework.apply(ROI_POOL_WITH_WINNERS, options, resolve_backend(operator, None), maps, rois)
+        framework, rois = pooling.map_and_boxes(operator, maps, rois)
+        top_data, pixels = framework.apply(
+            ROI_POOL_WITH_ARGMAX, options, resolve_backend(operator, None), Inputs(maps, rois)
+        )
         if top_data.dtype.size >= 4:
             has_no_winner = (top_data <= _LOWEST) & tf.math.is_finite(top_data)
             top_data = tf.where(has_no_winner, tf.constant(_LOWEST, top_data.dtype), top_data)
-            cells = tf.where(has_no_winner, -1, cells)
+            pixels = tf.where(has_no_winner, -1, pixels)
         channels = tf.shape(maps)[3]
-        argmax = tf.maximum(cells * channels + tf.range(channels), -1)  # cell -1 is negative in every channel
+        argmax = tf.maximum(pixels * channels + tf.range(channels), -1)  # pixel -1 is negative in every channel
         return RoiPool(*tf.identity_n([top_data, argmax], name=scope))
 
 
@@ -84,13 +89,15 @@ def roi_pool_grad(
     options = _options(operator, pooled_height, pooled_width, spatial_scale)
     with tf.name_scope(name or "RoiPoolGrad") as scope:
         maps, rois = _maps_and_rois(operator, bottom_data, bottom_rois)
-        pooled = arguments.pooled_spec(operator, options, _spec(maps), _spec(rois))
-        argmax = checks.whole(operator, "argmax", _tensor(operator, "argmax", argmax, *pooled.shape), TENSORFLOW)
+        (pooled,) = FORWARD.output_specs(options, [_spec(maps), _spec(rois)], Check(operator))
+        argmax = arguments.whole(operator, "argmax", _tensor(operator, "argmax", argmax, *pooled.shape), TENSORFLOW)
         grad = _tensor(operator, "grad", grad, *pooled.shape)
-        grad = checks.real(operator, "grad", grad, TENSORFLOW, arithmetic_type(pooled.dtype))
+        grad = arguments.real(operator, "grad", grad, TENSORFLOW, arithmetic_type(pooled.dtype))
         sizes = TENSORFLOW.namespace.shape(rois)[0], *pooled.shape[1:3], TENSORFLOW.namespace.shape(maps)[3]
-        argmax = checks.with_shape(operator, "argmax must have the shape of top_data", argmax, TENSORFLOW, *sizes)
-        grad = checks.with_shape(operator, "grad must have the shape of top_data", grad, TENSORFLOW, *sizes)
+        check = TENSORFLOW.check(operator)
+        check.shape("argmax", argmax, *sizes)
+        check.shape("grad", grad, *sizes)
+        argmax, grad = check.guard(argmax), check.guard(grad)
 
         # The kernel looks for winners in their own box and channel alone, so it could not follow every argmax.
         shape = tf.shape(maps, tf.int64)
@@ -103,20 +110,20 @@ def roi_pool_grad(
 
 
 def _options(operator: str, height: object, width: object, scale: object) -> PoolOptions:
-    bins = checks.integer(operator, "pooled_height", height), checks.integer(operator, "pooled_width", width)
-    return PoolOptions(*bins, checks.number(operator, "spatial_scale", scale), "NHWC")
+    bins = arguments.integer(operator, "pooled_height", height), arguments.integer(operator, "pooled_width", width)
+    return PoolOptions(*bins, arguments.number(operator, "spatial_scale", scale), "NHWC")
 
 
 def _maps_and_rois(operator: str, bottom_data: Array, bottom_rois: Array) -> tuple[Array, Array]:
     maps = _tensor(operator, "bottom_data", bottom_data, "N", "H", "W", "C")
     sizes = maps.shape.as_list()[1:]
-    if checks.known(*sizes) and math.prod(sizes) > checks.MAX_COUNT:
+    if known(*sizes) and math.prod(sizes) > MAX_COUNT:
         raise ValueError(
-            f"{operator}: an int32 argmax can number {checks.MAX_COUNT} elements in an image of bottom_data, "
+            f"{operator}: an int32 argmax can number {MAX_COUNT} elements in an image of bottom_data, "
             f"got {math.prod(sizes)}"
         )
     rois = _tensor(operator, "bottom_rois", bottom_rois, "K", 5)
-    rois = checks.real(operator, "bottom_rois", rois, TENSORFLOW, arithmetic_type(maps.dtype.name))
+    rois = arguments.real(operator, "bottom_rois", rois, TENSORFLOW, arithmetic_type(maps.dtype.name))
     index = tf.stop_gradient(rois[:, :1])
     return maps, tf.concat([tf.where(index < 0, tf.math.ceil(index), tf.floor(index)), rois[:, 1:]], 1)
 
@@ -125,8 +132,8 @@ def _tensor(operator: str, argument: str, value: object, *wanted: Any) -> Array:
     """A tensor of the wanted shape. Callers' boxes come from `tf.py_func`, whose results have not even a rank."""
     tensor = tf.convert_to_tensor(value)
     if tensor.shape.rank is not None:
-        checks.check_shape(operator, argument, _spec(tensor), *wanted)
-    return tf.ensure_shape(tensor, [size if checks.known(size) else None for size in wanted])
+        Check(operator).shape(argument, _spec(tensor), *wanted)
+    return tf.ensure_shape(tensor, [size if known(size) else None for size in wanted])
 
 
 def _spec(tensor: Array) -> Spec:

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 import regionops
 import regionops.torch  # registers the operators, which TorchScript looks up as it compiles
 from regionops.compat.torchvision._arguments import as_geometry, as_rois, for_every_image, overlap_limit, widened
-from regionops.ops.checks import number
+from regionops.ops.common.arguments import number
 
 if TYPE_CHECKING:
     Side = TypeVar("Side")

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from regionops.compat.torchvision._diversion import Diversion
+from regionops.compat.torchvision._redirect import Diversion
 from regionops.compat.torchvision._warmup import warm_up_nms
 
 _applied: list[Diversion] = []

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import regionops
 from regionops.compat.torchvision._arguments import as_rois, for_every_image, widened
 from regionops.compat.torchvision._functions import roi_align
-from regionops.ops.checks import height_and_width
+from regionops.ops.common.arguments import height_and_width
 
 if TYPE_CHECKING:
     _Base = nn.Module

@@ -10,10 +10,10 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import poolers
 
 from regionops.compat.torchvision import _functions, _proposals, _pyramid
-from regionops.compat.torchvision._diversion import Diversion, exports_onnx
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
+from regionops.compat.torchvision._redirect import Diversion, exports_onnx
 from regionops.compat.torchvision._warmup import visible_capabilities
-from regionops.frameworks.torch.execution import gpu_obstacle
+from regionops.frameworks.torch.execution import unavailable_reason
 from regionops.runtime.cuda import targets
 
 
@@ -44,14 +44,14 @@ def _suits(first: object, *_: object) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_kernels(gpu: int) -> bool:
-    return gpu_obstacle(gpu) is None
+    return unavailable_reason(gpu) is None
 
 
 def _suits_script() -> bool:
     """A script cannot choose for each call, so it keeps torchvision's operators unless every GPU here has kernels."""
     if exports_onnx() or torch.version.hip or torch.backends.mps.is_available() or torch.xpu.is_available():
         return False
-    return not any(map(targets.obstacle, visible_capabilities()))
+    return not any(map(targets.unavailable_reason, visible_capabilities()))
 
 
 def _always(*_: object) -> bool:

@@ -12,7 +12,8 @@ import torch
 import regionops
 from regionops.frameworks.precompile import compile_for_gpu
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.nms.kernels import BATCHED_NMS, CLASS_TYPES, GEOMETRY_TYPES, NMS, NmsOptions
+from regionops.ops.nms.op import BATCHED_NMS, NMS
+from regionops.ops.nms.shapes import CLASS_TYPES, GEOMETRY_TYPES, NmsOptions
 from regionops.runtime.cuda import targets
 from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.spec import Spec
@@ -22,7 +23,7 @@ def warm_up_nms() -> None:
     """Compile or load every kernel that `nms` and `batched_nms` can need in this process. CUDA is not initialised."""
     if resolve_backend("patch", None) == "portable":
         return
-    capabilities = [each for each in visible_capabilities() if targets.obstacle(each) is None]
+    capabilities = [each for each in visible_capabilities() if targets.unavailable_reason(each) is None]
     for dtype in GEOMETRY_TYPES:  # all other types are converted to these
         regionops.nms(np.zeros((2, 4), dtype), np.zeros(2, dtype), 0.5)  # `batched_nms` has the same CPU kernels
         for capability in capabilities:
@@ -38,6 +39,6 @@ def visible_capabilities() -> list[int]:
 
 def _compile_for_gpu(dtype: str, capability: int) -> None:
     options, boxes, scores = NmsOptions(0.5, None, None, 0), Spec((2, 4), dtype), Spec((2,), dtype)
-    compile_for_gpu(capability, NMS, options, boxes, scores)
+    compile_for_gpu(capability, NMS, options, [boxes, scores])
     for class_type in CLASS_TYPES:
-        compile_for_gpu(capability, BATCHED_NMS, options, boxes, scores, Spec((2,), class_type))
+        compile_for_gpu(capability, BATCHED_NMS, options, [boxes, scores, Spec((2,), class_type)])

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from regionops.core.namespace import Array
+from regionops.core.op import AnyOp
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.base import Framework, varying_length
-from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.jax import callbacks, eager
 from regionops.frameworks.jax.arrays import are_on_host, device_of, is_traced, put_beside, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
@@ -29,33 +31,35 @@ class JaxFramework(Framework):
             return jax.device_put(np.array(value, value.dtype.newbyteorder("=")))  # a copy, which JAX may keep
         return value if isinstance(value, jax.Array) else None
 
-    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+    def _apply(self, op: AnyOp, options: Any, backend: str, arrays: Sequence[Array]) -> Sequence[Array]:
         if not any(map(is_traced, arrays)):
-            return _run(backend, operator.forward, options, *arrays)
-        pairs = zip([varying_with(array, arrays) for array in arrays], operator.differentiable(options), strict=True)
-        function = _differentiable(operator, options, backend, *map(spec_of, arrays))
+            return _run(backend, op.forward, options, arrays, ())
+        pairs = zip([varying_with(array, arrays) for array in arrays], op.is_differentiable(options), strict=True)
+        function = _differentiable(op, options, backend, *map(spec_of, arrays))
         if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take symbolic zeros
             function = jax.jit(function)
-        results: Sequence[Array] = function(*(array if varies else _constant(array) for array, varies in pairs))
-        return results
+        outputs: Sequence[Array] = function(*(array if varies else _constant(array) for array, varies in pairs))
+        return outputs
 
-    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        return _run(backend, kernel, options, *map(_constant, arrays))
+    def _call(
+        self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
+    ) -> Sequence[Array]:
+        return _run(backend, primitive, options, arrays if primitive.is_backward else [*map(_constant, arrays)], specs)
 
-    def evaluate_trimmed(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
-        arrays = tuple(map(_constant, arrays))
+    def call_trimmed(self, primitive: AnyPrimitive, options: Any, backend: str, inputs: Any) -> Sequence[Array]:
+        arrays = [*map(_constant, inputs)]
         if backend != "portable" and are_on_host(arrays):
-            return _trim_on_host(eager.on_host(kernel, options, arrays), arrays)
+            return _trim_on_host(eager.on_host(primitive, options, arrays), arrays)
         if backend != "portable" and eager.can_launch(arrays):
             with contextlib.suppress(KernelError):  # `callbacks` will meet it too, and fall back
-                return _trim_on_host(eager.on_gpu(kernel, options, arrays), arrays)
-        return super().evaluate_trimmed(kernel, options, backend, *arrays)
+                return _trim_on_host(eager.on_gpu(primitive, options, arrays), arrays)
+        return super().call_trimmed(primitive, options, backend, arrays)
 
-    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+    def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if is_traced(length):
             raise varying_length(operator, "jit, vmap and JAX's other tracers")
         if device_of(arrays) is None:
-            return super().trim(operator, arrays, length)
+            return super()._trim(operator, arrays, length)
         return _trim_on_host(jax.device_get([*arrays, length]), arrays)
 
     def peek(self, array: Array) -> HostArray | None:
@@ -68,10 +72,10 @@ class JaxFramework(Framework):
 JAX = JaxFramework()
 
 
-def _run(backend: str, kernel: Kernel, options: Options, *arrays: Array, like: Specs = ()) -> Sequence[Array]:
+def _run(backend: str, primitive: AnyPrimitive, options: Any, arrays: Sequence[Array], specs: Specs) -> Sequence[Array]:
     if backend != "portable" and are_on_host(arrays):
-        return [put_beside(result, arrays) for result in eager.on_host(kernel, options, arrays, like)]
-    return callbacks.run(kernel, options, backend, arrays, like)
+        return [put_beside(output, arrays) for output in eager.on_host(primitive, options, arrays, specs)]
+    return callbacks.run(primitive, options, backend, arrays, specs)
 
 
 def _constant(array: Array) -> Array:
@@ -79,38 +83,38 @@ def _constant(array: Array) -> Array:
     return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
-def _trim_on_host(results: Sequence[HostArray], arrays: Sequence[Array]) -> list[Array]:
+def _trim_on_host(outputs: Sequence[HostArray], arrays: Sequence[Array]) -> list[Array]:
     """JAX would compile a slice for each new length."""
-    *padded, length = results
-    return [put_beside(result[: int(length)], arrays) for result in padded]
+    *padded, length = outputs
+    return [put_beside(output[: int(length)], arrays) for output in padded]
 
 
-class _Kept(NamedTuple):
-    arrays: Mapping[str, Array]
-    wanted: Array
-    """Empty, with the flags for a shape: JAX remembers one tree for a function, whichever gradients are wanted."""
+class _Residuals(NamedTuple):
+    saved: tuple[Array | None, ...]
+    needs_grad: Array
+    """Empty, with the flags for a shape: JAX remembers one tree for a function, whichever gradients are needed."""
 
 
 @functools.lru_cache(maxsize=256)
-def _differentiable(operator: Operator, options: Options, backend: str, *specs: Spec) -> Callable[..., Any]:
+def _differentiable(op: AnyOp, options: Any, backend: str, *specs: Spec) -> Callable[..., Any]:
     """Under an eager `grad`, both passes get concrete arrays."""
-    varies, run = operator.differentiable(options), functools.partial(_run, backend)
+    varies, run = op.is_differentiable(options), functools.partial(_run, backend)
 
     @jax.custom_vjp
     def function(*arrays: Array) -> Sequence[Array]:
-        return run(operator.forward, options, *arrays)
+        return run(op.forward, options, arrays, ())
 
-    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Kept]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], _Residuals]:
         arrays = [primal.value for primal in primals]
-        wanted = jax.device_put(np.zeros((0, *(int(primal.perturbed) for primal in primals))))
-        results = run(operator.training, options, *arrays)
-        return results[: operator.forward.result_count], _Kept(operator.keep(varies, arrays, results), wanted)
+        needs_grad = jax.device_put(np.zeros((0, *(int(primal.perturbed) for primal in primals))))
+        outputs = run(op.training_forward, options, arrays, ())
+        return outputs[: op.output_count], _Residuals(op.saved_arrays(varies, arrays, outputs), needs_grad)
 
-    def backward(kept: _Kept, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
+    def backward(residuals: _Residuals, gradients: Sequence[Array]) -> tuple[Array | None, ...]:
         if isinstance(gradients[0], SymbolicZero):
             return (None,) * len(specs)
-        wanted = [*map(bool, kept.wanted.shape[1:])]
-        return operator.backward(run, options, wanted, specs, gradients[0], **kept.arrays)
+        needs_grad = [*map(bool, residuals.needs_grad.shape[1:])]
+        return op.gradients(run, options, needs_grad, specs, residuals.saved, gradients[0])
 
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function

@@ -1,11 +1,12 @@
-"""What JAX's arrays look like, where they are, and how to make more of them there."""
+"""What JAX's arrays look specs, where they are, and how to make more of them there."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.core.namespace import Array
+from regionops.core.primitive import AnyPrimitive
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -14,11 +15,10 @@ def spec_of(array: Array) -> Spec:
     return Spec(tuple(array.shape), array.dtype.name)
 
 
-def result_specs(kernel: Kernel, options: Options, given: Specs) -> list[Spec]:
-    """Check a call, and describe its results. Without JAX's 64-bit mode, kernels write their indices as int32."""
-    return [
-        Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype).name) for spec in kernel.results(options, *given)
-    ]
+def output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> list[Spec]:
+    """Check a call, and describe its outputs. Without JAX's 64-bit mode, kernels write their indices as int32."""
+    outputs = primitive.output_specs(options, given)
+    return [Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype).name) for spec in outputs]
 
 
 def is_traced(array: Array) -> bool:
@@ -46,7 +46,7 @@ def are_on_host(arrays: Sequence[Array]) -> bool:
 
 
 def put_beside(values: HostArray, arrays: Sequence[Array]) -> Array:
-    """The values on the arrays' one device. Like an operation's result, they are committed to it if any array is."""
+    """The values on the arrays' one device. Like an operation's output, they are committed to it if any array is."""
     device = device_of(arrays)
     with jax.ensure_compile_time_eval(), jax.default_device(device):
         return jax.device_put(values, device if any(array.committed for array in arrays) else None)

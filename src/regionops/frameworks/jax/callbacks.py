@@ -11,10 +11,10 @@ import numpy as np
 # Experimental in JAX, so nothing outside this file may use it.
 from jax.experimental.buffer_callback import buffer_callback
 
-from regionops.frameworks.base import run_on_host
-from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.core.namespace import Array
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax import gpu
-from regionops.frameworks.jax.arrays import result_specs, spec_of, varying_with
+from regionops.frameworks.jax.arrays import output_specs, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
 from regionops.frameworks.settings import fall_back
 from regionops.runtime.cpu import threads
@@ -22,82 +22,86 @@ from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.spec import Spec, Specs
 
 
-def run(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array], like: Specs) -> Sequence[Array]:
-    program = _program(kernel, options, backend, tuple(map(spec_of, arrays)), like)
+def run(primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs) -> Sequence[Array]:
+    program = _program(primitive, options, backend, tuple(map(spec_of, arrays)), specs)
     try:
-        results: Sequence[Array] = program(*arrays)
+        outputs: Sequence[Array] = program(*arrays)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         # Of an exception in a callback, XLA passes on only the words.
         if "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         raise
-    return results
+    return outputs
 
 
 @functools.lru_cache(maxsize=256)
-def _program(kernel: Kernel, options: Options, backend: str, given: Specs, like: Specs) -> Callable[..., Any]:
+def _program(primitive: AnyPrimitive, options: Any, backend: str, given: Specs, specs: Specs) -> Callable[..., Any]:
     """Cached, because JAX compiles again for every new function object. Its executable goes when the function does."""
 
     def call(*arrays: Array) -> Sequence[Array]:
-        return _stage(kernel, options, backend, [varying_with(array, arrays) for array in arrays], like)
+        return _stage(primitive, options, backend, [varying_with(array, arrays) for array in arrays], specs)
 
-    kernel.results(options, *given, *like)  # here, an error does not come wrapped in a trace
+    primitive.output_specs(options, (*given, *specs))  # here, an error does not come wrapped in a trace
     return jax.jit(call)
 
 
-def _stage(kernel: Kernel, options: Options, backend: str, arrays: Sequence[Array], like: Specs) -> Sequence[Array]:
+def _stage(
+    primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
+) -> Sequence[Array]:
     given = [*map(spec_of, arrays)]
-    specs = result_specs(kernel, options, (*given, *like))
+    described = output_specs(primitive, options, (*given, *specs))
 
     def portable(*arrays: Array) -> Sequence[Array]:
-        return list(kernel.portable(options, NAMESPACE, *arrays, *like))  # both branches below must give lists
+        return primitive.run_portable(options, NAMESPACE, arrays, specs)
 
     if backend == "portable":
         return portable(*arrays)
-    on_host = functools.partial(_on_host, kernel, options, specs)
+    on_host = functools.partial(_on_host, primitive, options, specs, described)
     platform = jax.default_backend()
     if platform == "cpu":
         return on_host(*arrays)
     on_device: Callable[..., Sequence[Array]] = portable
-    obstacle = gpu.gpu_obstacle() if platform == "gpu" else f"there are no kernels for {platform} devices"
-    if obstacle is None:
+    reason = gpu.unavailable_reason() if platform == "gpu" else f"there are no kernels for {platform} devices"
+    if reason is None:
         try:
-            on_device = _on_gpu(kernel, options, given, specs)
+            on_device = _on_gpu(primitive, options, given, specs, described)
         except KernelError as error:
-            obstacle = str(error)
-    if obstacle is not None:
-        fall_back(kernel.operator, backend, obstacle, mendable=platform == "gpu")
-    # The device is not known until the program is compiled, and only its branch is kept.
-    results: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)
-    return results
+            reason = str(error)
+    if reason is not None:
+        fall_back(primitive.operator, backend, reason, mendable=platform == "gpu")
+    # The device is not known until the program is compiled, and only its branch is saved.
+    outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)
+    return outputs
 
 
-def _on_host(kernel: Kernel, options: Options, specs: Sequence[Spec], *arrays: Array) -> Sequence[Array]:
-    def callback(context: Any, results: Sequence[Any], *buffers: Any) -> None:
-        views = [*map(np.asarray, buffers)], [*map(np.asarray, results)]
-        run_on_host(kernel, options, threads.default_count(), *views)
+def _on_host(
+    primitive: AnyPrimitive, options: Any, specs: Specs, described: Sequence[Spec], *arrays: Array
+) -> Sequence[Array]:
+    def callback(ctx: Any, outputs: Sequence[Any], *buffers: Any) -> None:
+        views = [*map(np.asarray, buffers)]
+        primitive.run_cpu(options, threads.default_count(), views, specs, [*map(np.asarray, outputs)])
 
-    return _call_back(callback, specs, arrays)
+    return _call_back(callback, described, arrays)
 
 
 def _on_gpu(
-    kernel: Kernel, options: Options, given: Sequence[Spec], specs: Sequence[Spec]
+    primitive: AnyPrimitive, options: Any, given: Sequence[Spec], specs: Specs, described: Sequence[Spec]
 ) -> Callable[..., Sequence[Array]]:
     # Loading a kernel waits for its GPU. In the callback, that GPU could be in a collective that waits for this thread.
-    allocations, plans = gpu.plan(kernel, options, given, specs)
+    allocations, plans = gpu.plan(primitive, options, given, specs, described)
 
-    def callback(context: Any, allocated: Sequence[Any], *buffers: Any) -> None:
+    def callback(ctx: Any, allocated: Sequence[Any], *buffers: Any) -> None:
         _, ordinal = allocated[0].__dlpack_device__()
-        plans[ordinal].launch(context.stream, [*map(_address, (*buffers, *allocated))])
+        plans[ordinal].launch(ctx.stream, [*map(_address, (*buffers, *allocated))])
 
-    # XLA lends scratch memory as a further result, which nothing uses.
-    return lambda *arrays: _call_back(callback, allocations, arrays)[: len(specs)]
+    # XLA lends scratch memory as a further output, which nothing uses.
+    return lambda *arrays: _call_back(callback, allocations, arrays)[: len(described)]
 
 
-def _call_back(callback: Callable[..., None], specs: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
-    shapes = tuple(jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs)
-    results = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
-    return [varying_with(result, arrays) for result in results]
+def _call_back(callback: Callable[..., None], described: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
+    shapes = tuple(jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in described)
+    outputs = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
+    return [varying_with(output, arrays) for output in outputs]
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

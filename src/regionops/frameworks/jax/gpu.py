@@ -2,30 +2,38 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
-from regionops.frameworks.contract import Kernel, Options
+from regionops.core.primitive import AnyPrimitive
 from regionops.runtime.cuda import launcher, targets
-from regionops.runtime.cuda.recipe import Recipe
-from regionops.runtime.spec import Spec
+from regionops.runtime.cuda.recipe import dense
+from regionops.runtime.spec import Spec, Specs
 
 
 @functools.cache
-def gpu_obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Why the Triton kernels cannot run on all of JAX's GPUs, if they cannot. A program may be placed on any."""
     if "cuda" not in jax.local_devices()[0].client.platform_version.lower():
         return "there are no kernels for this kind of GPU"
-    return next(filter(None, (targets.obstacle(gpu.capability) for gpu in _gpus().values())), None)
+    return next(filter(None, (targets.unavailable_reason(gpu.capability) for gpu in _gpus().values())), None)
 
 
 def plan(
-    kernel: Kernel, options: Options, given: Sequence[Spec], results: Sequence[Spec], has_spare_rows: bool = False
+    primitive: AnyPrimitive,
+    options: Any,
+    given: Sequence[Spec],
+    specs: Specs,
+    outputs: Sequence[Spec],
+    has_spare_rows: bool = False,
 ) -> tuple[list[Spec], dict[int, launcher.Plan]]:
     """What a call allocates, and its launches for each GPU by ordinal, with their kernels compiled and loaded."""
-    gpus, dense = _gpus(), [(spec, spec.strides(), True) for spec in given]
+    gpus, arrays = _gpus(), [*map(dense, given)]
     has_tensor_memory = any(targets.has_tensor_memory(gpu.capability) for gpu in gpus.values())
-    recipe = Recipe(functools.partial(kernel.cuda, options), dense, results, has_spare_rows, has_tensor_memory)
+    recipe = primitive.record(
+        options, arrays, specs, outputs, has_spare_rows=has_spare_rows, has_tensor_memory=has_tensor_memory
+    )
     return recipe.allocations, {ordinal: launcher.Plan(recipe, gpu) for ordinal, gpu in gpus.items()}
 
 

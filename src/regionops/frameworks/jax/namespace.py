@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regionops.frameworks.base import State
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array, State
 from regionops.frameworks.jax.arrays import are_on_host, put_beside, varying_with
 from regionops.frameworks.numpy import NumPyNamespace
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array
 from regionops.frameworks.tensorflow.saving import refuse_saving, save_as
 from regionops.runtime.cpu.memory import HostArray
 
@@ -40,7 +40,7 @@ def call_back_or(
     `zeros(*tensors)` has the same shapes and types, for a branch that XLA compiles but never takes.
     """
     in_stock, in_zeros = _trace(stock, tensors), _trace(zeros, tensors)
-    dtypes = [result.dtype for result in in_stock.outputs]
+    dtypes = [output.dtype for output in in_stock.outputs]
     in_python = _trace(lambda *arrays: _numpy_function(callback, arrays, dtypes), tensors)
     # Without an argument, the graph optimiser would lose track of the loop that these are in.
     count_markers, zero = _trace(lambda first: [_count_markers()], tensors[:1]), _trace(lambda first: [0], tensors[:1])
@@ -81,16 +81,16 @@ def _trace(function: GraphFunction, tensors: Sequence[Array]) -> Any:
 
 def _call(function: Any, tensors: Sequence[Array]) -> list[Array]:
     """A plain call would count as stateful, and so have to wait for every stateful operation before it."""
-    dtypes = [result.dtype for result in function.outputs]
-    results = tf.raw_ops.PartitionedCall(args=[*map(tf.stop_gradient, tensors)], Tout=dtypes, f=function)
-    with tf.control_dependencies([tf.group(results)]):  # without which, freezing a graph would not inline the call
-        return [*map(tf.identity, results)]
+    dtypes = [output.dtype for output in function.outputs]
+    outputs = tf.raw_ops.PartitionedCall(args=[*map(tf.stop_gradient, tensors)], Tout=dtypes, f=function)
+    with tf.control_dependencies([tf.group(outputs)]):  # without which, freezing a graph would not inline the call
+        return [*map(tf.identity, outputs)]
 
 
 def _by_device(case: GraphFunction, on_cpu: Any, elsewhere: Any, tensors: Sequence[Array]) -> list[Array]:
     """XLA and TFLite's converter keep only `elsewhere`. The converter cannot read what `tf.switch_case` becomes."""
-    index, results = tf.raw_ops.DeviceIndex(device_names=["CPU"]), elsewhere.outputs
-    dtypes, shapes = [result.dtype for result in results], [result.shape for result in results]
+    index, outputs = tf.raw_ops.DeviceIndex(device_names=["CPU"]), elsewhere.outputs
+    dtypes, shapes = [output.dtype for output in outputs], [output.shape for output in outputs]
     return list(
         case(branch_index=index, branches=[on_cpu, elsewhere], input=tensors, Tout=dtypes, output_shapes=shapes)
     )

@@ -1,4 +1,4 @@
-"""Running a kernel, eagerly or in a graph: with Numba where that can be done, and else on the portable path."""
+"""Running a primitive, eagerly or in a graph: with Numba where that can be done, and else on the portable path."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,35 +9,34 @@ from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from regionops.frameworks.contract import Array, Kernel, Options
-from regionops.frameworks.numpy import NUMPY
+from regionops.core.namespace import Array
+from regionops.core.primitive import AnyPrimitive
+from regionops.frameworks.numpy import run_kernels
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.tensorflow.assertions import checked
+from regionops.frameworks.tensorflow.assertions import GraphCheck
 from regionops.frameworks.tensorflow.callbacks import call_back, call_back_or
 from regionops.frameworks.tensorflow.namespace import NAMESPACE, spec_of, static_shape, with_static_shape
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
 
-def run(
-    kernel: Kernel, options: Options, backend: str, tensors: Sequence[Array], like: Specs, is_forward: bool = True
-) -> list[Array]:
-    for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
+def run(primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[Array], specs: Specs) -> list[Array]:
+    for name, tensor in zip(primitive.inputs.flat_names(len(tensors) + len(specs)), tensors, strict=False):
         if tensor.shape.rank is None:
-            raise ValueError(f"{kernel.operator}: {name} must have a known rank; use tf.ensure_shape")
+            raise ValueError(f"{primitive.operator}: {name} must have a known rank; use tf.ensure_shape")
     given = [Spec(static_shape(tensor), tensor.dtype.name) for tensor in tensors]
-    specs = kernel.results(options, *given, *map(_static, like))
+    described = primitive.output_specs(options, [*given, *map(_static, specs)])
 
     if backend == "portable":
-        results = _portable(kernel, options, tensors, like, is_forward)
-    elif obstacle := _obstacle(tensors):
-        fall_back(kernel.operator, backend, obstacle)
-        results = _portable(kernel, options, tensors, like, is_forward)
+        outputs = _portable(primitive, options, tensors, specs)
+    elif reason := _unavailable_reason(tensors):
+        fall_back(primitive.operator, backend, reason)
+        outputs = _portable(primitive, options, tensors, specs)
     elif tf.executing_eagerly():
-        results = [*map(_from_host, _on_host(kernel, options, [*map(_view, tensors)], like))]
+        outputs = [*map(_from_host, _on_host(primitive, options, [*map(_view, tensors)], specs))]
     else:
-        results = _in_graph(kernel, options, backend, tensors, like, specs, is_forward)
-    return [with_static_shape(result, spec.shape) for result, spec in zip(results, specs, strict=True)]
+        outputs = _in_graph(primitive, options, backend, tensors, specs, described)
+    return [with_static_shape(output, spec.shape) for output, spec in zip(outputs, described, strict=True)]
 
 
 def is_on_host(tensor: Array) -> bool:
@@ -48,7 +47,7 @@ def has_tangents(tensors: Sequence[Array]) -> bool:
     return bool(pack_tangents(list(tensors)).tangents)
 
 
-def _obstacle(tensors: Sequence[Array]) -> str | None:
+def _unavailable_reason(tensors: Sequence[Array]) -> str | None:
     """Why the kernels cannot run, as far as that is known before a graph does."""
     if in_save_context():
         return "a SavedModel cannot call back into Python"
@@ -59,44 +58,45 @@ def _obstacle(tensors: Sequence[Array]) -> str | None:
     return "forward-mode derivatives need the portable path" if has_tangents(tensors) else None
 
 
-def _portable(kernel: Kernel, options: Options, tensors: Sequence[Array], like: Specs, is_forward: bool) -> list[Array]:
-    if is_forward and any(None in static_shape(tensor) for tensor in tensors):
-        tensors = checked(kernel.operator, kernel.sizes(options, *map(NAMESPACE.shape, tensors)), tensors)
-    return list(kernel.portable(options, NAMESPACE, *tensors, *like))
+def _portable(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs) -> list[Array]:
+    if not primitive.is_backward and any(None in static_shape(tensor) for tensor in tensors):
+        check = GraphCheck(primitive.operator)
+        primitive.output_specs(options, [*map(spec_of, tensors)], check)
+        tensors = [*map(check.guard, tensors)]
+    return primitive.run_portable(options, NAMESPACE, tensors, specs)
 
 
-def _on_host(kernel: Kernel, options: Options, arrays: Sequence[HostArray], like: Specs) -> Sequence[HostArray]:
+def _on_host(primitive: AnyPrimitive, options: Any, arrays: Sequence[HostArray], specs: Specs) -> Sequence[HostArray]:
     thread_count = tf.config.threading.get_intra_op_parallelism_threads()
-    return NUMPY.run(kernel, options, *arrays, like=like, thread_count=thread_count)
+    return run_kernels(primitive, options, arrays, specs, thread_count)
 
 
 def _in_graph(
-    kernel: Kernel,
-    options: Options,
+    primitive: AnyPrimitive,
+    options: Any,
     backend: str,
     tensors: Sequence[Array],
-    like: Specs,
     specs: Specs,
-    is_forward: bool,
+    described: Sequence[Spec],
 ) -> list[Array]:
-    # Each of `like` travels as an empty stack of such arrays. Inside a branch, XLA knows shapes but not values.
-    count, arguments = len(tensors), [*tensors, *map(_empty_stack, like)]
+    # Each of `specs` travels as an empty stack of such arrays. Inside a branch, XLA knows shapes but not values.
+    count, arguments = len(tensors), [*tensors, *map(_empty_stack, specs)]
 
     def on_host(*arrays: HostArray) -> Sequence[HostArray]:
         stacks = [Spec(array.shape, array.dtype.name) for array in arrays[count:]]
-        return _on_host(kernel, options, arrays[:count], _unstacked(stacks))
+        return _on_host(primitive, options, arrays[:count], _unstacked(stacks))
 
     def portable(*arrays: Array) -> list[Array]:
-        return _portable(kernel, options, arrays[:count], _unstacked(map(spec_of, arrays[count:])), is_forward)
+        return _portable(primitive, options, arrays[:count], _unstacked(map(spec_of, arrays[count:])))
 
     def zeros(*arrays: Array) -> list[Array]:
         given = [*map(spec_of, arrays)]
-        results = kernel.results(options, *given[:count], *_unstacked(given[count:]))
-        return [tf.zeros(spec.shape, spec.dtype) for spec in results]
+        outputs = primitive.output_specs(options, [*given[:count], *_unstacked(given[count:])])
+        return [tf.zeros(spec.shape, spec.dtype) for spec in outputs]
 
     if backend == "kernel":
-        refusal = f"{kernel.operator}: backend 'kernel' cannot run"
-        return call_back(on_host, arguments, [spec.dtype for spec in specs], refusal)
+        refusal = f"{primitive.operator}: backend 'kernel' cannot run"
+        return call_back(on_host, arguments, [spec.dtype for spec in described], refusal)
     return call_back_or(on_host, portable, zeros, arguments)
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from regionops.frameworks.base import Namespace, State
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array, Namespace, State
 from regionops.runtime.spec import Spec
 
 

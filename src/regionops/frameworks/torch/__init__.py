@@ -1,24 +1,25 @@
-"""The PyTorch adapter."""
+"""The PyTorch adapter. Importing it registers every primitive."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from regionops.core.namespace import Array
+from regionops.core.op import AnyOp
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.base import Framework, varying_length
-from regionops.frameworks.contract import Array, Kernel, Operator, Options
 from regionops.frameworks.settings import checks_on_device
-from regionops.frameworks.torch import autograd, execution, library, routines, views
+from regionops.frameworks.torch import autograd, eager, execution, library, views
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.spec import Specs
 
 
 class TorchFramework(Framework):
     name = "PyTorch"
     namespace = NAMESPACE
-
-    def __init__(self, *operators: Operator | Kernel) -> None:
-        library.register(operators)
 
     def adopt(self, value: object) -> Array | None:
         return value if isinstance(value, torch.Tensor) else None
@@ -31,22 +32,26 @@ class TorchFramework(Framework):
         narrows = array.dtype in (torch.float32, torch.float16, torch.bfloat16) and kind != "meta"
         return array.to(torch.get_autocast_dtype(kind)) if narrows and torch.is_autocast_enabled(kind) else array
 
-    def apply(self, operator: Operator, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+    def _apply(self, op: AnyOp, options: Any, backend: str, arrays: Sequence[Array]) -> Sequence[Array]:
         if execution.is_plain_eager(arrays):
             # Going through the dispatcher would cost more than a small call does altogether.
             if arrays[0].is_cuda and forward_ad._current_level < 0:
-                return routines.apply(operator, options, backend, arrays)
-            return autograd.apply(operator, options, backend, arrays, execution.execute)
+                return eager.apply(op, options, backend, arrays)
+            return autograd.apply(op, options, backend, arrays, execution.execute)
         if not torch.compiler.is_compiling() and autograd.needs_stock_operations(arrays):
-            return autograd.apply_stock(operator, options, backend, arrays)
-        return autograd.dispatch(operator.forward, options, backend, arrays, ())
+            return autograd.apply_stock(op, options, backend, arrays)
+        return autograd.dispatch(op.forward, options, backend, arrays, ())
 
-    def evaluate(self, kernel: Kernel, options: Options, backend: str, *arrays: Array) -> Sequence[Array]:
+    def _call(
+        self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
+    ) -> Sequence[Array]:
+        if primitive.is_backward:
+            return autograd.run_backward(backend, primitive, options, arrays, specs)
         if execution.is_plain_eager(arrays) and not autograd.needs_stock_operations(arrays):
-            return execution.execute(kernel, options, backend, arrays, ())
-        return autograd.evaluate(kernel, options, backend, arrays, autograd.dispatch)
+            return execution.execute(primitive, options, backend, arrays, ())
+        return autograd.evaluate(primitive, options, backend, arrays, autograd.dispatch)
 
-    def trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
+    def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if torch.compiler.is_compiling():
             length = length.item()
             torch._check(length >= 0)
@@ -67,3 +72,7 @@ class TorchFramework(Framework):
             return None
         array = array if is_on_host else array.cpu()
         return views.view(array, views.layout(array.shape, array.stride(), array.dtype))
+
+
+TORCH = TorchFramework()
+library.register()

@@ -1,120 +1,124 @@
 """Eager calls on a GPU, cut down to their allocations and launches.
 
 Such a call is bound by Python unless it is large, and its backward pass runs on another thread, with cold caches. So
-all that follows from the tensors' forms is worked out once: the checks, which gradients are wanted, what is kept for
-them, and which kernels get which tensors.
+all that follows from the tensors' shapes, strides and types is worked out once: the checks, which gradients are
+needed, what is saved for them, and which primitives get which tensors.
 """
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from regionops.frameworks.contract import Kernel, Operator, Options
+from regionops.core.op import AnyOp, Run
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import autograd, execution
 from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
 from regionops.runtime.spec import Specs
 
 
-def apply(operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def apply(op: AnyOp, options: Any, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """For plain tensors, of which the first is on a GPU."""
-    key, addresses = _describe([operator, options, backend, torch.is_grad_enabled()], tensors)
-    routine: _Routine | None = execution.plans.get(key)
-    if routine is None:
-        if backend != "portable" and not execution.gpu_obstacle(tensors[0].get_device()):
+    key, addresses = _describe([op, options, backend, torch.is_grad_enabled()], tensors)
+    plan: _OpPlan | None = execution.plans.get(key)
+    if plan is None:
+        if backend != "portable" and not execution.unavailable_reason(tensors[0].get_device()):
             with contextlib.suppress(KernelError):  # `execute` will meet it too, and fall back
-                routine = execution.remember(execution.plans, key, _Routine(operator, options, backend, tensors))
-        if routine is None:
-            return autograd.apply(operator, options, backend, tensors, execution.execute)
-    if not routine.has_gradient:
-        return routine.forward.run(addresses)
-    if routine.constants:
-        tensors = [tensor.detach() if place in routine.constants else tensor for place, tensor in enumerate(tensors)]
-    results: Sequence[Tensor] = _record_operation((routine, addresses), *tensors)
-    return results
+                plan = execution.remember(execution.plans, key, _OpPlan(op, options, backend, tensors))
+        if plan is None:
+            return autograd.apply(op, options, backend, tensors, execution.execute)
+    if not plan.has_gradient:
+        return plan.forward.run(addresses)
+    if plan.constants:
+        tensors = [tensor.detach() if index in plan.constants else tensor for index, tensor in enumerate(tensors)]
+    outputs: Sequence[Tensor] = _record_operation((plan, addresses), *tensors)
+    return outputs
 
 
-def _describe(form: list[object], tensors: Sequence[Tensor]) -> tuple[object, list[int]]:
+def _describe(key: list[object], tensors: Sequence[Tensor]) -> tuple[object, list[int]]:
     """The key of the tensors' plan, and their addresses."""
     addresses = []
     for tensor in tensors:
         address = tensor.data_ptr()
         is_aligned = address % POINTER_ALIGNMENT == 0
-        form += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), is_aligned, tensor.requires_grad
+        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), is_aligned, tensor.requires_grad
         addresses.append(address)
-    return tuple(form), addresses
+    return tuple(key), addresses
 
 
-class _Routine:
-    """An operator's own functions only pass arrays on, so they are given the arrays' places instead."""
+class _OpPlan:
+    """An op's own functions only pass arrays on, so they are given the arrays' indices in a list instead."""
 
-    def __init__(self, operator: Operator, options: Options, backend: str, tensors: Sequence[Tensor]) -> None:
-        self.call = operator, options, backend
+    def __init__(self, op: AnyOp, options: Any, backend: str, tensors: Sequence[Tensor]) -> None:
+        self.op, self._options, self._backend = op, options, backend
         asked = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-        self.wanted = [each and varies for each, varies in zip(asked, operator.differentiable(options), strict=True)]
-        self.constants = [place for place, each in enumerate(asked) if each and not self.wanted[place]]
-        self.has_gradient = any(self.wanted)
-        self.forward = execution.Plan(operator.training if self.has_gradient else operator.forward, options, tensors)
+        self._needs_grad = [each and varies for each, varies in zip(asked, op.is_differentiable(options), strict=True)]
+        self.constants = [index for index, each in enumerate(asked) if each and not self._needs_grad[index]]
+        self.has_gradient = any(self._needs_grad)
+        self.forward = execution.Plan(op.training_forward if self.has_gradient else op.forward, options, tensors)
         if self.has_gradient:
-            self.result_count = operator.forward.result_count
-            self.specs = tuple(map(execution.spec_of, tensors))
-            places = range(len(tensors) + self.forward.result_count)
-            self.kept = operator.keep(self.wanted, places[: len(tensors)], places[len(tensors) :])
+            self._specs = tuple(map(execution.spec_of, tensors))
+            indices = range(len(tensors) + self.forward.output_count)
+            self._saved = op.saved_arrays(self._needs_grad, indices[: len(tensors)], indices[len(tensors) :])
+            self.saved_indices = [index for index in self._saved if index is not None]
 
-    def backward_without_plan(self, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
-        kept = dict(zip(self.kept, saved, strict=True))
-        return autograd.gradients(*self.call, self.wanted, self.specs, gradient, kept)
+    def backward_without_plan(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        return self._gradients(partial(autograd.run_backward, self._backend), *tensors)
 
     def plan_backward(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Sequence[int | None]]:
-        """Each kernel's plan and its arrays' places, and the gradients' places. Results come after the tensors."""
-        operator, options, _ = self.call
+        """Each primitive's plan and its inputs' indices, and the gradients' indices. Outputs come after the tensors."""
         steps: list[tuple[execution.Plan, Sequence[int]]] = []
 
-        def run(kernel: Kernel, options: Options, *places: int, like: Specs = ()) -> Sequence[int]:
-            first = len(tensors) + sum(plan.result_count for plan, _ in steps)
-            plan = execution.Plan(kernel, options, [tensors[place] for place in places], like)
-            steps.append((plan, places))
-            return range(first, first + plan.result_count)
+        def run(primitive: AnyPrimitive, options: Any, indices: Sequence[int], specs: Specs) -> Sequence[int]:
+            first = len(tensors) + sum(plan.output_count for plan, _ in steps)
+            plan = execution.Plan(primitive, options, [tensors[index] for index in indices], specs)
+            steps.append((plan, indices))
+            return range(first, first + plan.output_count)
 
-        kept = {name: place for place, name in enumerate(self.kept, start=1)}
-        return steps, operator.backward(run, options, self.wanted, self.specs, 0, **kept)
+        return steps, self._gradients(run, *range(len(tensors)))
+
+    def _gradients(self, run: Run, grad_output: Any, *arrays: Any) -> tuple[Any, ...]:
+        remaining = iter(arrays)
+        saved = [None if index is None else next(remaining) for index in self._saved]
+        return self.op.gradients(run, self._options, self._needs_grad, self._specs, saved, grad_output)
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: tuple[_Routine, list[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        routine, addresses = call
-        results = routine.forward.run(addresses)
-        arrays = *tensors, *results
-        context.routine = routine
-        context.save_for_backward(*map(arrays.__getitem__, routine.kept.values()))
-        context.set_materialize_grads(False)
-        return tuple(results[: routine.result_count])
+    def forward(ctx: Any, call: tuple[_OpPlan, list[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        plan, addresses = call
+        outputs = plan.forward.run(addresses)
+        arrays = *tensors, *outputs
+        ctx.plan = plan
+        ctx.save_for_backward(*map(arrays.__getitem__, plan.saved_indices))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[: plan.op.output_count])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        routine: _Routine = context.routine
-        if gradient is None:
-            return (None,) * len(context.needs_input_grad)
-        # Hooks and assignments to `data` can change what was kept, so its form is looked at again.
-        tensors = gradient, *context.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        plan: _OpPlan = ctx.plan
+        if grad_output is None:
+            return (None,) * len(ctx.needs_input_grad)
+        # Hooks and assignments to `data` can change what was saved, so its layout is looked at again.
+        tensors = grad_output, *ctx.saved_tensors
         if not execution.is_plain_eager(tensors) or torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return None, *routine.backward_without_plan(*tensors)
-        key, addresses = _describe([routine], tensors)
+            return None, *plan.backward_without_plan(tensors)
+        key, addresses = _describe([plan], tensors)
         try:
-            steps, picks = execution.plans.get(key) or execution.remember(
-                execution.plans, key, routine.plan_backward(tensors)
+            steps, gradient_indices = execution.plans.get(key) or execution.remember(
+                execution.plans, key, plan.plan_backward(tensors)
             )
         except KernelError:
-            return None, *routine.backward_without_plan(*tensors)
+            return None, *plan.backward_without_plan(tensors)
         arrays = [*tensors]
-        for plan, places in steps:
-            arrays += plan.run([*map(addresses.__getitem__, places)])
-        return None, *[None if pick is None else arrays[pick] for pick in picks]
+        for step, indices in steps:
+            arrays += step.run([*map(addresses.__getitem__, indices)])
+        return None, *[None if index is None else arrays[index] for index in gradient_indices]
 
 
 _record_operation = autograd.recorder(_Replay)

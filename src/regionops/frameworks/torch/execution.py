@@ -1,4 +1,4 @@
-"""Running a kernel on real tensors, on whatever device they are."""
+"""Running a primitive on real tensors, on whatever device they are."""
 
 import functools
 from collections.abc import Sequence
@@ -9,8 +9,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from regionops.frameworks.base import run_on_host
-from regionops.frameworks.contract import Kernel, Options
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
@@ -44,25 +43,25 @@ def is_plain_eager(tensors: Sequence[Tensor]) -> bool:
 
 
 def spec_of(tensor: Tensor) -> Spec:
-    """It names the memory format, for results that follow it. A gradient that does saves autograd a copy."""
+    """It names the memory format, for outputs that follow it. A gradient that does saves autograd a copy."""
     shape = tuple(tensor.shape)
     is_permuted = len(shape) == 4 and tensor.layout is torch.strided and not tensor.is_contiguous()
     channels_last = is_permuted and bool(tensor.stride(1) == 1) and bool(tensor.stride(3) <= tensor.stride(2))
     return Spec(shape, DTYPE_NAMES[tensor.dtype], channels_last)
 
 
-def result_specs(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Spec]:
-    """Check a call, and describe its results."""
-    names = kernel.names(len(tensors))
-    for name, tensor in zip(names, tensors, strict=True):
+def output_specs(primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs) -> Sequence[Spec]:
+    """Check a call, and describe its outputs."""
+    names = primitive.inputs.flat_names(len(tensors) + len(specs))
+    for name, tensor in zip(names, tensors, strict=False):
         if tensor.device != tensors[0].device:
             raise ValueError(
-                f"{kernel.operator}: {name} must be on the device of {names[0]}, {tensors[0].device}, "
+                f"{primitive.operator}: {name} must be on the device of {names[0]}, {tensors[0].device}, "
                 f"got {tensor.device}"
             )
         if tensor.layout != torch.strided:
-            raise TypeError(f"{kernel.operator}: {name} must be a dense tensor, got {tensor.layout}")
-    return kernel.results(options, *map(spec_of, tensors), *like)
+            raise TypeError(f"{primitive.operator}: {name} must be a dense tensor, got {tensor.layout}")
+    return primitive.output_specs(options, [*map(spec_of, tensors), *specs])
 
 
 def allocate(spec: Spec, device: torch.device) -> Tensor:
@@ -70,91 +69,97 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
     return torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=device, memory_format=memory_format)
 
 
-def execute(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
-    """The kernel's results. Gradients are the caller's business."""
+def execute(
+    primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[Tensor], specs: Specs
+) -> Sequence[Tensor]:
+    """The kernel's outputs. Gradients are the caller's business."""
     first = tensors[0]
     if first.is_cuda and backend != "portable":
-        obstacle = gpu_obstacle(first.get_device())
-        if obstacle is None:
+        reason = unavailable_reason(first.get_device())
+        if reason is None:
             try:
-                return _launch(kernel, options, tensors, like)
+                return _launch(primitive, options, tensors, specs)
             except KernelError as error:
-                obstacle = str(error)
-        fall_back(kernel.operator, backend, obstacle, mendable=True)
+                reason = str(error)
+        fall_back(primitive.operator, backend, reason, mendable=True)
     if first.is_cpu and backend != "portable":
-        return _compute_on_host(kernel, options, tensors, like)
+        return _compute_on_host(primitive, options, tensors, specs)
 
-    specs = result_specs(kernel, options, tensors, like)
+    described = output_specs(primitive, options, tensors, specs)
     if first.is_meta:
-        return [allocate(spec, first.device) for spec in specs]
+        return [allocate(spec, first.device) for spec in described]
     if backend != "portable":
-        fall_back(kernel.operator, backend, f"there are no kernels for {first.device.type} devices")
+        fall_back(primitive.operator, backend, f"there are no kernels for {first.device.type} devices")
     with torch.no_grad():
-        return in_memory_format(kernel.portable(options, NAMESPACE, *tensors, *like), specs)
+        return in_memory_format(primitive.run_portable(options, NAMESPACE, tensors, specs), described)
 
 
-def in_memory_format(results: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+def in_memory_format(outputs: Sequence[Tensor], described: Sequence[Spec]) -> list[Tensor]:
     return [
-        result.contiguous(memory_format=torch.channels_last) if spec.channels_last else result
-        for result, spec in zip(results, specs, strict=True)
+        output.contiguous(memory_format=torch.channels_last) if spec.channels_last else output
+        for output, spec in zip(outputs, described, strict=True)
     ]
 
 
 @functools.cache
-def gpu_obstacle(index: int) -> str | None:
+def unavailable_reason(index: int) -> str | None:
     """Why the Triton kernels cannot run on this GPU, if they cannot."""
     if torch.version.hip:
         return "there are no kernels for AMD GPUs"
     if not torch.cuda.is_available():  # so these are fake tensors, which are being exported for another machine
         return None
     major, minor = torch.cuda.get_device_capability(index)
-    return targets.obstacle(10 * major + minor)
+    return targets.unavailable_reason(10 * major + minor)
 
 
-def _compute_on_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
-    form = [kernel, options, like]
+def _compute_on_host(
+    primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs
+) -> Sequence[Tensor]:
+    form = [primitive, options, specs]
     for tensor in tensors:
         is_ordinary = tensor.is_cpu and tensor.layout is torch.strided
         form += (tensor.shape, tensor.stride(), tensor.dtype) if is_ordinary else (None,)
     key = tuple(form)
-    allocations, layouts, result_layouts = _host_plans.get(key) or remember(
-        _host_plans, key, _plan_for_host(kernel, options, tensors, like)
+    allocations, layouts, output_layouts = _host_plans.get(key) or remember(
+        _host_plans, key, _plan_for_host(primitive, options, tensors, specs)
     )
-    results = [_empty_on_host(*allocation) for allocation in allocations]
+    outputs = [_empty_on_host(*allocation) for allocation in allocations]
     arrays = [*map(views.view, tensors, layouts)]
-    run_on_host(kernel, options, torch.get_num_threads(), arrays, [*map(views.view, results, result_layouts)])
-    return results
+    primitive.run_cpu(options, torch.get_num_threads(), arrays, specs, [*map(views.view, outputs, output_layouts)])
+    return outputs
 
 
-def _plan_for_host(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> tuple[Any, Any, Any]:
-    """How to allocate each result, and how NumPy sees each tensor and each result."""
-    specs = result_specs(kernel, options, tensors, like)
-    allocations = [(tuple(spec.shape), spec.strides(), DTYPES[spec.dtype]) for spec in specs]
+def _plan_for_host(
+    primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs
+) -> tuple[Any, Any, Any]:
+    """How to allocate each output, and how NumPy sees each tensor and each output."""
+    described = output_specs(primitive, options, tensors, specs)
+    allocations = [(tuple(spec.shape), spec.strides(), DTYPES[spec.dtype]) for spec in described]
     layouts = [views.layout(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
     return allocations, layouts, [views.layout(*allocation) for allocation in allocations]
 
 
-def _launch(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
-    rows = kernel.row_step and _row_count(kernel, tensors)
-    form, addresses = [kernel, options, like], []
+def _launch(primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs) -> Sequence[Tensor]:
+    rows = primitive.row_step and _row_count(primitive, tensors)
+    form, addresses = [primitive, options, specs], []
     for tensor in tensors:
         address = tensor.data_ptr()
-        shape = _with_spare_rows(kernel, rows, tensor) if rows else tensor.shape
+        shape = _with_spare_rows(primitive, rows, tensor) if rows else tensor.shape
         form += shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % POINTER_ALIGNMENT == 0
         addresses.append(address)
     key = tuple(form)
-    plan: Plan = plans.get(key) or remember(plans, key, Plan(kernel, options, tensors, like))
+    plan: Plan = plans.get(key) or remember(plans, key, Plan(primitive, options, tensors, specs))
     return plan.run(addresses, rows)
 
 
 class Plan:
     """A kernel's allocations and launches on a GPU, for all tensors of the same form as these. It checks them."""
 
-    def __init__(self, kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs = ()) -> None:
+    def __init__(self, primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs = ()) -> None:
         self._device, self._index = tensors[0].device, tensors[0].get_device()
         gpu = launcher.device(self._index)
-        recipe = record(kernel, options, tensors, like, gpu.capability)
-        self.result_count = recipe.result_count
+        recipe = record(primitive, options, tensors, specs, gpu.capability)
+        self.output_count = recipe.output_count
         self._allocations = [
             (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
             for place, spec in enumerate(recipe.allocations)
@@ -162,7 +167,7 @@ class Plan:
         self._launches = launcher.Plan(recipe, gpu)
 
     def run(self, addresses: list[int], rows: int = 0) -> list[Tensor]:
-        """The results. The list of the tensors' addresses is used up."""
+        """The outputs. The list of the tensors' addresses is used up."""
         empty: Any = _empty_on_current_gpu
         if empty is None or self._index != torch._C._cuda_getDevice():
             empty = functools.partial(_empty_on, self._device)
@@ -174,16 +179,16 @@ class Plan:
             addresses.append(tensor.data_ptr())
         addresses.append(rows)
         self._launches.launch(torch._C._cuda_getCurrentRawStream(self._index), addresses)
-        return made[: self.result_count]
+        return made[: self.output_count]
 
 
 def _empty_on(device: torch.device, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(size, strides, dtype=dtype, device=device)
 
 
-def _row_count(kernel: Kernel, tensors: Sequence[Tensor]) -> int:
-    """The number of rows if the kernel is planned for a multiple of its `row_step`, and otherwise 0."""
-    if not kernel.row_step:
+def _row_count(primitive: AnyPrimitive, tensors: Sequence[Tensor]) -> int:
+    """The number of rows if the primitive is planned for a multiple of its `row_step`, and otherwise 0."""
+    if not primitive.row_step:
         return 0
     for tensor in tensors:
         if tensor.ndim == 0:
@@ -191,10 +196,10 @@ def _row_count(kernel: Kernel, tensors: Sequence[Tensor]) -> int:
     return tensors[0].shape[0]
 
 
-def _with_spare_rows(kernel: Kernel, rows: int, tensor: Tensor) -> tuple[int, ...]:
+def _with_spare_rows(primitive: AnyPrimitive, rows: int, tensor: Tensor) -> tuple[int, ...]:
     """Lengths that differ still do, and so find no plan that would let them past the checks."""
     length, *others = tensor.shape
-    return length + -rows % kernel.row_step, *others
+    return length + -rows % primitive.row_step, *others
 
 
 def remember(table: dict[object, Any], key: object, plan: Any) -> Any:
@@ -204,16 +209,17 @@ def remember(table: dict[object, Any], key: object, plan: Any) -> Any:
     return plan
 
 
-def record(kernel: Kernel, options: Options, tensors: Sequence[Tensor], like: Specs, capability: int) -> Recipe:
-    results, specs = result_specs(kernel, options, tensors, like), [*map(spec_of, tensors)]
-    if rows := _row_count(kernel, tensors):
-        shapes = [_with_spare_rows(kernel, rows, tensor) for tensor in tensors]
-        specs = [spec._replace(shape=shape) for spec, shape in zip(specs, shapes, strict=True)]
-        results = kernel.results(options, *specs)
+def record(primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs, capability: int) -> Recipe:
+    outputs, described = output_specs(primitive, options, tensors, specs), [*map(spec_of, tensors)]
+    if rows := _row_count(primitive, tensors):
+        shapes = [_with_spare_rows(primitive, rows, tensor) for tensor in tensors]
+        described = [spec._replace(shape=shape) for spec, shape in zip(described, shapes, strict=True)]
+        outputs = primitive.output_specs(options, described)
     arrays = [
         (spec, tensor.stride(), tensor.data_ptr() % POINTER_ALIGNMENT == 0)
-        for spec, tensor in zip(specs, tensors, strict=True)
+        for spec, tensor in zip(described, tensors, strict=True)
     ]
-    return Recipe(
-        functools.partial(kernel.cuda, options), arrays, results, rows > 0, targets.has_tensor_memory(capability)
+    has_tensor_memory = targets.has_tensor_memory(capability)
+    return primitive.record(
+        options, arrays, specs, outputs, has_spare_rows=rows > 0, has_tensor_memory=has_tensor_memory
     )

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array, Namespace
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)

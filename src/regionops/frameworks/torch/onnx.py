@@ -1,7 +1,7 @@
 """Exporting to ONNX, with no translation table from the user.
 
-`torch.onnx.export` first captures a program, in which each kernel is one operator, and then traces that again to
-make it functional. In the second pass each kernel gives way to its ONNX form. So it does not matter who called the
+`torch.onnx.export` first captures a program, in which each primitive is one operator, and then traces that again to
+make it functional. In the second pass each primitive gives way to its ONNX form. So it does not matter who called the
 operator, nor whether the program was captured long before.
 """
 
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array, Kernel, Options
+from regionops.core.namespace import Array, Graph
+from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
 from regionops.runtime.spec import Specs
@@ -29,7 +29,7 @@ def is_exporting() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def register(kernel: Kernel, expanded: Callable[..., Any], library: torch.library.Library) -> None:
+def register(primitive: AnyPrimitive, expanded: Callable[..., Any], library: torch.library.Library) -> None:
     """`expanded` is `expand` with the arguments of the kernel's schema. Eager calls never come here."""
 
     def make_functional(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -39,20 +39,22 @@ def register(kernel: Kernel, expanded: Callable[..., Any], library: torch.librar
             return expanded(*arguments)
 
     torch.library.register_torch_dispatch(
-        f"regionops::{kernel.name}", FunctionalTensorMode, make_functional, lib=library
+        f"regionops::{primitive.name}", FunctionalTensorMode, make_functional, lib=library
     )
 
 
-def expand(kernel: Kernel, options: Options, backend: str, tensors: Sequence[Tensor], like: Specs) -> Sequence[Tensor]:
-    graph = TorchGraph(kernel.operator)
-    if kernel.onnx is None:
+def expand(
+    primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[Tensor], specs: Specs
+) -> Sequence[Tensor]:
+    graph = TorchGraph(primitive.operator)
+    if primitive.onnx is None:
         raise graph.refusal()
-    for name, tensor in zip(kernel.names(len(tensors)), tensors, strict=True):
+    for name, tensor in zip(primitive.inputs.flat_names(len(tensors) + len(specs)), tensors, strict=True):
         # The exporter would round scales and thresholds to float32 without a word.
-        if tensor.dtype == torch.float64 and name not in kernel.labels:
+        if tensor.dtype == torch.float64 and name not in primitive.labels:
             raise graph.refusal(f"{name} must be float32, float16 or bfloat16, got float64")
-    specs = execution.result_specs(kernel, options, tensors, like)
-    return execution.in_memory_format(kernel.onnx(options, graph, *tensors), specs)
+    described = execution.output_specs(primitive, options, tensors, specs)
+    return execution.in_memory_format(primitive.run_onnx(options, graph, tensors), described)
 
 
 class TorchGraph(TorchNamespace, Graph):
@@ -63,8 +65,8 @@ class TorchGraph(TorchNamespace, Graph):
 
     def node(self, kind: str, inputs: Sequence[Array], shape: Sequence[Any], dtype: str, **attributes: Any) -> Array:
         sizes = [_unknown_size() if size is None else size for size in shape]
-        result = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=DTYPES[dtype], shape=sizes)
-        return result.to(inputs[0].device)
+        output = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=DTYPES[dtype], shape=sizes)
+        return output.to(inputs[0].device)
 
     def take(self, array: Array, indices: Array) -> Array:
         return self.node("Gather", [array, indices], (*indices.shape, *array.shape[1:]), self.dtype(array))

@@ -1,4 +1,4 @@
-"""The checks of options and shapes that all operators share."""
+"""Converting arguments, as users bring them, to plain Python values and to one framework's arrays."""
 
 import contextlib
 import math
@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from regionops.core.namespace import Array
 from regionops.frameworks.base import Framework, check_unmasked
-from regionops.frameworks.contract import Array
-from regionops.frameworks.demands import shaped
-from regionops.runtime.spec import FLOAT_TYPES, Spec
-
-MAX_MAP_SIDE = 2**20  # float32 still resolves an eighth of a cell there
-MAX_COUNT = 2**31 - 1  # of cells in an image, of channels, and of bins in a call
+from regionops.runtime.spec import FLOAT_TYPES
 
 ABSENT = (0,)
-"""Kernels take a fixed list of arrays. One that is left out has this shape."""
+"""Primitives take a fixed list of arrays. One that is left out has this shape."""
 
 
 def integer(operator: str, argument: str, value: Any) -> int:
@@ -76,15 +72,10 @@ def height_and_width(operator: str, argument: str, value: Any) -> tuple[int, int
 
 
 def layout_name(operator: str, value: Any) -> str:
-    """Which string it is, `check_layout` tests with the kernel's other options."""
+    """Which string it is, `check_layout` tests with the primitive's other options."""
     if not isinstance(value, str):
         raise TypeError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {value!r}")
     return value
-
-
-def check_layout(operator: str, layout: str) -> None:
-    if layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"{operator}: layout must be 'NCHW' or 'NHWC', got {layout!r}")
 
 
 def adopt(operator: str, argument: str, value: object, framework: Framework) -> Array | None:
@@ -129,67 +120,10 @@ def is_integer(dtype: str) -> bool:
     return dtype.startswith(("int", "uint"))
 
 
-def map_sizes(shape: Sequence[Any], layout: str) -> tuple[Any, Any, Any, Any]:
-    """A shape as `(N, C, H, W)`."""
-    first, second, third, fourth = shape
-    return (first, second, third, fourth) if layout == "NCHW" else (first, fourth, second, third)
-
-
-def in_layout(layout: str, images: Any, channels: Any, height: Any, width: Any) -> tuple[Any, Any, Any, Any]:
-    """The reverse of `map_sizes`."""
-    return (images, channels, height, width) if layout == "NCHW" else (images, height, width, channels)
-
-
-def like_maps(maps: Spec, layout: str) -> Spec:
-    """A result with the shape, type and memory format of some maps. Kernels write rows of adjacent cells.
-
-    PyTorch's channels-last format moves axis 1, which in NHWC maps is not the channels but the rows.
-    """
-    return Spec(maps.shape, maps.dtype, maps.channels_last and layout == "NCHW")
-
-
-def check_shape(operator: str, argument: str, given: Spec | Array, *wanted: Any) -> None:
-    """A wanted size that is a string stands for any."""
-    if len(given.shape) != len(wanted) or any(map(differs, given.shape, wanted)):
-        sizes = ", ".join(map(str, wanted)) + ("," if len(wanted) == 1 else "")
-        raise ValueError(f"{operator}: {argument} must have shape ({sizes}), got {tuple(given.shape)}")
-
-
-def with_shape(operator: str, rule: str, given: Array, framework: Framework, *wanted: Any) -> Array:
-    """The array, checked at run time for what `check_shape` could not see. For arrays that meet in stock operations."""
-    if not framework.has_unknown_sizes:
-        return given
-    return framework.demand(operator, [shaped(rule, framework.namespace.shape(given), *wanted)], [given])[0]
-
-
 def check_device(operator: str, argument: str, given: Array, framework: Framework, like: str, other: Array) -> None:
-    """For arrays that meet in stock operations. A kernel's are checked by the framework's adapter."""
+    """For arrays that meet in stock operations. A primitive's are checked by the framework's adapter."""
     if framework.device(given) != framework.device(other):
         raise ValueError(
             f"{operator}: {argument} must be on the device of {like}, {framework.device(other)}, "
             f"got {framework.device(given)}"
         )
-
-
-def check_type(operator: str, argument: str, given: Spec, *wanted: str) -> None:
-    if given.dtype not in wanted:
-        raise TypeError(f"{operator}: {argument} must be {' or '.join(wanted)}, got {given.dtype}")
-
-
-def check_matches(operator: str, argument: str, given: Spec, wanted: Spec) -> None:
-    """For the arrays that a backward kernel gets from the forward pass."""
-    same_rank = len(given.shape) == len(wanted.shape)
-    if given.dtype != wanted.dtype or not same_rank or any(map(differs, given.shape, wanted.shape)):
-        raise ValueError(
-            f"{operator}: {argument} must be {wanted.dtype} of shape {wanted.shape}, "
-            f"got {given.dtype} of shape {given.shape}"
-        )
-
-
-def known(*sizes: object) -> bool:
-    """Limits are tested on plain ints alone. Testing a symbolic size would tie the traced graph to the answer."""
-    return all(isinstance(size, int) for size in sizes)
-
-
-def differs(size: Any, wanted: Any) -> bool:
-    return isinstance(size, int) and isinstance(wanted, int) and size != wanted

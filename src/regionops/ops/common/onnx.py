@@ -2,9 +2,8 @@
 
 import math
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
-from regionops.ops.regions.portable import Regions, down
+from regionops.core.namespace import Array, Graph
+from regionops.ops.common.portable import Regions, down
 
 
 def channels_first(graph: Graph, maps: Array, layout: str) -> Array:

@@ -1,31 +1,19 @@
 """The arguments that every pooling operator takes, checked and brought into one form."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.core.sizes import as_size
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array
-from regionops.frameworks.demands import shaped
-from regionops.ops.checks import (
-    MAX_COUNT,
-    MAX_MAP_SIDE,
-    adopt,
-    check_device,
-    check_layout,
-    differs,
-    height_and_width,
-    known,
-    layout_name,
-    map_sizes,
-    number,
-    real,
-)
-from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
+from regionops.ops.common.arguments import adopt, check_device, height_and_width, layout_name, number, real
+from regionops.ops.common.maps import MAX_COUNT, check_map_limits, check_maps, in_layout, map_sizes
+from regionops.runtime.spec import Spec, arithmetic_type
 
 Boxes = Array | Sequence[Array]
 OutputSize = int | Sequence[int]
@@ -40,6 +28,9 @@ FARTHEST = 2.0**120
 
 MAX_OUTPUT_SIDE = 4096
 MAX_IMAGES = 2**24  # float32 holds no larger image index
+
+OPTIONS_SCHEMA = "int pooled_height, int pooled_width, float spatial_scale, str layout"
+"""The fields of `Pooling` in a schema."""
 
 _FEW_BOXES = 128  # are checked sooner by Python than by NumPy
 _FEW_IMAGES = 128
@@ -101,22 +92,18 @@ def convert_boxes(operator: str, framework: Framework, value: object, dtype: str
 
 def _join(operator: str, framework: Framework, input: Array, per_image: Sequence[Array], dtype: str) -> Array:
     xp = framework.namespace
-    rows = []
+    check, rows = framework.check(operator), []
     for image, given in enumerate(per_image):
         corners = convert_boxes(operator, framework, given, dtype)
-        if len(corners.shape) != 2 or differs(corners.shape[1], 4):
-            raise ValueError(f"{operator}: boxes[{image}] must have shape (K, 4), got {tuple(corners.shape)}")
+        check.shape(f"boxes[{image}]", corners, "K", 4)
         check_device(operator, f"boxes[{image}]", corners, framework, "input", input)
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
-    if len(input.shape) == 4 and differs(input.shape[0], len(rows)):
-        raise ValueError(
-            f"{operator}: a list of boxes must have one array for each of the {input.shape[0]} images, got {len(rows)}"
+    if len(input.shape) == 4:
+        images = as_size(xp.shape(input)[0])
+        check.require(
+            images == len(rows), f"a list of boxes must have one array for each of the {images} images", len(rows)
         )
-    boxes = xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input)
-    if len(input.shape) == 4 and input.shape[0] is None:
-        rule = f"input must have an image for each of the {len(rows)} arrays in the list of boxes"
-        (boxes,) = framework.demand(operator, [shaped(rule, xp.shape(input), len(rows), "any", "any", "any")], [boxes])
-    return boxes
+    return check.guard(xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input))
 
 
 def _check_image_indices(operator: str, indices: Any, images: int) -> None:
@@ -136,39 +123,26 @@ def _usual_indices(images: int) -> frozenset[int]:
     return frozenset(range(PADDING, images))
 
 
-def pooled_spec(operator: str, options: Pooling, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
-    """Check a pooling call, and describe its result. `argument` is what errors call the map."""
-    _check_options(operator, options)
-    if len(input.shape) != 4:
-        raise ValueError(f"{operator}: {argument} must have shape ({', '.join(options.layout)}), got {input.shape}")
-    if input.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{operator}: {argument} must be float32, float64, float16 or bfloat16, got {input.dtype}")
-    if len(boxes.shape) != 2 or differs(boxes.shape[1], 5):
-        hint = "; put the image index in column 0, or pass a list" if boxes.shape[1:] == (4,) else ""
-        raise ValueError(f"{operator}: boxes must have shape (K, 5), got {boxes.shape}{hint}")
-    if boxes.dtype != arithmetic_type(input.dtype):
-        raise TypeError(
-            f"{operator}: boxes must be {arithmetic_type(input.dtype)} for {input.dtype} input, got {boxes.dtype}"
+def pooled_spec(options: Pooling, check: Check, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
+    """Check a pooling call, and describe its output. `argument` is what errors call the map."""
+    bins = check_grid(check.operator, "output_size", (options.pooled_height, options.pooled_width))
+    scale = options.spatial_scale
+    check.require(0 < scale <= FARTHEST, "spatial_scale must be positive and finite", scale)
+    check_maps(check, argument, input, options.layout)
+    if boxes.shape[1:] == (4,):
+        check.require(
+            False, "boxes must have shape (K, 5)", f"{boxes.shape}; put the image index in column 0, or pass a list"
         )
+    check.shape("boxes", boxes, "K", 5)
+    check.dtype("boxes", boxes, arithmetic_type(input.dtype), hint=f" for {input.dtype} input")
+
+    count = boxes.shape[0]
     images, channels, height, width = map_sizes(input.shape, options.layout)
-    count, bins = boxes.shape[0], (options.pooled_height, options.pooled_width)
-    if known(height, width) and height * width == 0 and differs(count, 0):
-        raise ValueError(f"{operator}: {argument} must have at least one cell to pool from, got {input.shape}")
-    for subject, sizes, limit in (
-        (f"images in {argument}", (images,), MAX_IMAGES),
-        (f"channels in {argument}", (channels,), MAX_COUNT),
-        (f"rows in {argument}", (height,), MAX_MAP_SIDE),
-        (f"columns in {argument}", (width,), MAX_MAP_SIDE),
-        (f"cells in an image of {argument}", (height, width), MAX_COUNT),
-        ("bins in all boxes together", (count, *bins), MAX_COUNT),
-    ):
-        if known(*sizes) and math.prod(sizes) > limit:
-            raise ValueError(f"{operator}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
-    return Spec((count, channels, *bins) if options.layout == "NCHW" else (count, *bins, channels), input.dtype)
-
-
-def _check_options(operator: str, options: Pooling) -> None:
-    check_grid(operator, "output_size", (options.pooled_height, options.pooled_width))
-    if not 0 < options.spatial_scale <= FARTHEST:
-        raise ValueError(f"{operator}: spatial_scale must be positive and finite, got {options.spatial_scale}")
-    check_layout(operator, options.layout)
+    check.require(
+        (height * width > 0) | (count == 0), f"{argument} must have at least one pixel to pool from", input.shape
+    )
+    check.at_most(MAX_IMAGES, f"images in {argument}", images)
+    check.at_most(MAX_COUNT, f"channels in {argument}", channels)
+    check_map_limits(check, argument, height, width)
+    check.at_most(MAX_COUNT, "bins in all boxes together", count, *bins)
+    return Spec(in_layout(options.layout, count, channels, *bins), input.dtype)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from regionops.frameworks.base import Namespace, State
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import MAX_COUNT, known, map_sizes
-from regionops.ops.regions.arguments import FARTHEST, MAX_OUTPUT_SIDE, PADDING
+from regionops.core.namespace import Array, Namespace, State
+from regionops.core.sizes import known
+from regionops.ops.common.maps import MAX_COUNT, map_sizes
+from regionops.ops.common.pooling import FARTHEST, MAX_OUTPUT_SIDE, PADDING
 
 
 class Regions(NamedTuple):

@@ -1,18 +1,17 @@
-"""`deform_conv2d`: signature, arguments and gradients."""
+"""`deform_conv2d`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, TypeVar, cast
 
+from regionops.core.namespace import Array
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array, Kernel, Operator, Run
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.checks import ABSENT, height_and_width, is_absent, layout_name
-from regionops.ops.deform_conv import shapes
-from regionops.ops.deform_conv.shapes import NAME, ConvOptions, GradientOptions
-from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
+from regionops.ops.common import arguments
+from regionops.ops.common.arguments import ABSENT, height_and_width, is_absent, layout_name
+from regionops.ops.deform_conv.op import DEFORM_CONV
+from regionops.ops.deform_conv.shapes import NAME, ConvOptions, Inputs
+from regionops.runtime.spec import FLOAT_TYPES, arithmetic_type
 
 Map = TypeVar("Map")
 Pair = int | Sequence[int]
@@ -89,11 +88,11 @@ def convolve(
     absent = framework.namespace.full(ABSENT, 0, dtype, input) if bias is None or mask is None else None
     bias = absent if bias is None else framework.as_factor(_adopt(framework, "bias", bias))
     mask = absent if mask is None else _as_geometry(framework, "mask", _adopt(framework, "mask", mask), dtype)
-    return framework.apply(DEFORM_CONV, options, backend, input, offset, weight, bias, mask)[0]
+    return framework.apply(DEFORM_CONV, options, backend, Inputs(input, offset, weight, bias, mask)).output
 
 
 def _adopt(framework: Framework, argument: str, value: object) -> Array:
-    array = checks.array(NAME, argument, value, framework, "input")
+    array = arguments.array(NAME, argument, value, framework, "input")
     if argument in ("bias", "mask") and is_absent(array.shape):
         raise ValueError(f"{NAME}: {argument} must be None if there is none, got an array of shape {ABSENT}")
     return array
@@ -107,50 +106,3 @@ def _as_geometry(framework: Framework, argument: str, array: Array, dtype: str) 
     if given not in FLOAT_TYPES and not given.startswith(("int", "uint", "bool")):
         raise TypeError(f"{NAME}: {argument} must hold real numbers, got {given}")
     return framework.namespace.astype(array, arithmetic_type(dtype))
-
-
-_kernel = partial(Kernel, operator=NAME, package="regionops.ops.deform_conv")
-_FORWARD = _kernel(
-    NAME,
-    function="forward",
-    arrays=("input", "offset", "weight", "bias", "mask"),
-    options=ConvOptions,
-    results=shapes.convolved,
-)
-# One kernel for all gradients, since they share their copies of the arrays and, on the CPU, a matrix product.
-_BACKWARD = _kernel(
-    "_deform_conv2d_gradients",
-    function="backward",
-    arrays=("gradient", "input", "offset", "weight", "mask"),
-    options=GradientOptions,
-    results=shapes.gradients,
-    result_count=5,
-)
-
-
-def _differentiable(options: ConvOptions) -> tuple[bool, ...]:
-    return (True,) * 5
-
-
-def _keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:
-    input, offset, weight, _, mask = arrays
-    return {"input": input, "offset": offset, "weight": weight, "mask": mask}
-
-
-def _backward(
-    run: Run,
-    options: ConvOptions,
-    wanted: Sequence[bool],
-    specs: Sequence[Spec],
-    gradient: Array,
-    input: Array,
-    offset: Array,
-    weight: Array,
-    mask: Array,
-) -> tuple[Array | None, ...]:
-    wanted = [asked and not is_absent(spec.shape) for asked, spec in zip(wanted, specs, strict=True)]
-    found = run(_BACKWARD, GradientOptions._make([*options, *wanted]), gradient, input, offset, weight, mask)
-    return tuple(result if asked else None for result, asked in zip(found, wanted, strict=True))
-
-
-DEFORM_CONV = Operator(_FORWARD, _FORWARD, (_BACKWARD,), _differentiable, _keep, _backward)

@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import is_absent
+from regionops.core.namespace import Array, Graph
+from regionops.ops.common.arguments import is_absent
+from regionops.ops.common.onnx import channels_first, in_layout
 from regionops.ops.deform_conv.shapes import ConvOptions
-from regionops.ops.regions.onnx import channels_first, in_layout
 
 _FIRST_OPSET_WITH_DEFORM_CONV = 19
 

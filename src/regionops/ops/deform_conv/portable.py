@@ -5,11 +5,11 @@ It loops over the kernel's taps and takes all positions at once, so it never hol
 
 from typing import Any, NamedTuple
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import ABSENT, MAX_COUNT, is_absent, map_sizes
-from regionops.ops.deform_conv.shapes import AnyOptions, ConvOptions, GradientOptions, result_sides
-from regionops.ops.regions.portable import channels_last, in_layout
+from regionops.core.namespace import Array, Namespace
+from regionops.ops.common.arguments import ABSENT, is_absent
+from regionops.ops.common.maps import MAX_COUNT, map_sizes
+from regionops.ops.common.portable import channels_last, in_layout
+from regionops.ops.deform_conv.shapes import AnyOptions, BackwardOptions, ConvOptions, output_sides
 from regionops.runtime.spec import arithmetic_type
 
 
@@ -40,7 +40,7 @@ class Sampler:
         _, _, kernel_height, self.kernel_width = xp.shape(weight)
         self.taps = kernel_height * self.kernel_width
         self.groups = map_sizes(xp.shape(offset), options.layout)[1] // (2 * self.taps)
-        self.rows, self.columns = result_sides(options, self.height, self.width, kernel_height, self.kernel_width)
+        self.rows, self.columns = output_sides(options, self.height, self.width, kernel_height, self.kernel_width)
         self.count = self.images * self.rows * self.columns
         self.offsets = self._by_tap(offset, 2)
         self.masks = None if is_absent(mask.shape) else self._by_tap(mask, 1)[:, 0]
@@ -150,7 +150,7 @@ def forward(
 
 
 def backward(
-    options: GradientOptions, xp: Namespace, gradient: Array, input: Array, offset: Array, weight: Array, mask: Array
+    options: BackwardOptions, xp: Namespace, gradient: Array, input: Array, offset: Array, weight: Array, mask: Array
 ) -> tuple[Array, ...]:
     sampler = Sampler(xp, options, input, offset, weight, mask)
     filters = _filters_by_tap(sampler, weight)
@@ -163,16 +163,16 @@ def backward(
     to_input, to_offset, to_weight, to_bias, to_mask = (
         xp.full(ABSENT, 0, xp.dtype(array), input) for array in (input, offset, weight, weight, mask)
     )
-    if options.to_input:
+    if options.needs_grad_input:
         maps = xp.reshape(to_cells[:-1], (sampler.images, sampler.height, sampler.width, sampler.channels))
         to_input = in_layout(xp, maps, options.layout, dtype)
-    if options.to_offset:
+    if options.needs_grad_offset:
         to_offset = sampler.from_taps(slopes[:, :2], xp.dtype(offset))
-    if options.to_weight:
+    if options.needs_grad_weight:
         to_weight = xp.astype(xp.reshape(xp.transpose(to_filters, (1, 2, 3, 0)), xp.shape(weight)), dtype)
-    if options.to_bias:
+    if options.needs_grad_bias:
         to_bias = xp.astype(xp.reshape(xp.sum(upstream, 1), (groups * group_outputs,)), dtype)
-    if options.to_mask and sampler.masks is not None:
+    if options.needs_grad_mask and sampler.masks is not None:
         to_mask = sampler.from_taps(slopes[:, 2:], xp.dtype(mask))
     return to_input, to_offset, to_weight, to_bias, to_mask
 
@@ -186,32 +186,32 @@ def _filters_by_tap(sampler: Sampler, weight: Array) -> Array:
     return xp.transpose(split, (3, 0, 1, 2))
 
 
-def _sum_over_taps(options: GradientOptions, sampler: Sampler, upstream: Array, filters: Array) -> tuple[Array, ...]:
+def _sum_over_taps(options: BackwardOptions, sampler: Sampler, upstream: Array, filters: Array) -> tuple[Array, ...]:
     """The gradients of the cells, of the samples' rows, columns and masks, and of the filters, where wanted."""
     xp, groups = sampler.xp, filters.shape[1]
-    wants_slopes = options.to_offset or options.to_mask
+    wants_slopes = options.needs_grad_offset or options.needs_grad_mask
     taps = xp.arange(sampler.taps, upstream)[:, None, None, None]
 
     def add_tap(tap: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
         to_cells, slopes, to_filters = state
         corners, is_this_tap = sampler.corners(tap), xp.equal(taps, xp.number(tap, taps))
-        if options.to_input or wants_slopes:
+        if options.needs_grad_input or wants_slopes:
             shares = xp.matmul(upstream, filters[tap])
             shares = sampler.from_matrices(shares, sampler.groups, sampler.channels // sampler.groups)
-        if options.to_input:
+        if options.needs_grad_input:
             for corner in corners:
                 to_cells = xp.scatter_add(to_cells, corner.cell, corner.factor * shares)
         if wants_slopes:
             slopes = xp.where(is_this_tap, sampler.slopes(tap, corners, shares), slopes)
-        if options.to_weight:
+        if options.needs_grad_weight:
             samples = sampler.as_matrices(sampler.read(corners), groups, sampler.channels)
             products = xp.matmul(xp.transpose(upstream, (0, 2, 1)), samples)
             to_filters = xp.where(is_this_tap, products, to_filters)
         return to_cells, slopes, to_filters
 
     shapes = (
-        xp.shape(sampler.cells) if options.to_input else ABSENT,
+        xp.shape(sampler.cells) if options.needs_grad_input else ABSENT,
         (sampler.taps, 3, sampler.count, sampler.groups) if wants_slopes else ABSENT,
-        xp.shape(filters) if options.to_weight else ABSENT,
+        xp.shape(filters) if options.needs_grad_weight else ABSENT,
     )
     return xp.repeat(sampler.taps, add_tap, tuple(xp.full(shape, 0, sampler.dtype, upstream) for shape in shapes))

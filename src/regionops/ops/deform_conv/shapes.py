@@ -1,31 +1,33 @@
-"""The options of a deformable convolution, the sizes that follow from its arrays, and the checks on both.
+"""The options, inputs and outputs of a deformable convolution, with their checks.
 
 A missing bias or mask is an array of shape `ABSENT`.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from regionops.ops.checks import (
-    ABSENT,
+from regionops.core.check import Check, has_shape
+from regionops.core.sizes import known, value_of
+from regionops.ops.common.arguments import ABSENT, is_absent
+from regionops.ops.common.maps import (
     MAX_COUNT,
     MAX_MAP_SIDE,
     check_layout,
-    check_matches,
-    differs,
+    check_map_limits,
+    check_maps,
     in_layout,
-    known,
     like_maps,
     map_sizes,
 )
-from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
+from regionops.runtime.spec import Spec, arithmetic_type
+
+T = TypeVar("T")
 
 NAME = "deform_conv2d"
 
 MAX_TAPS = 2**14  # each takes a CPU thread up to 37 KB of scratch, however small the maps are
 MAX_SAMPLES = 2**29 - 1  # of one offset group in one image; the GPU numbers up to four uses of each in an int32
-MAX_TAP_CELLS = 2**33  # and keeps five more for each tap and 64 cells
+MAX_TAP_PIXELS = 2**33  # and keeps five more for each tap and 64 pixels
 
 
 class ConvOptions(NamedTuple):
@@ -37,10 +39,10 @@ class ConvOptions(NamedTuple):
     dilation_width: int
     layout: str
     slope_at_border: bool
-    """Whether a sample exactly at -1 has the slope towards cell 0, as in torchvision, or none, as in DCNv2."""
+    """Whether a sample exactly at -1 has the derivative towards pixel 0, as in torchvision, or none, as in DCNv2."""
 
 
-class GradientOptions(NamedTuple):
+class BackwardOptions(NamedTuple):
     """The fields of `ConvOptions`, then which gradients to compute. The others come back with the shape `ABSENT`."""
 
     stride_height: int
@@ -51,59 +53,86 @@ class GradientOptions(NamedTuple):
     dilation_width: int
     layout: str
     slope_at_border: bool
-    to_input: bool
-    to_offset: bool
-    to_weight: bool
-    to_bias: bool
-    to_mask: bool
+    needs_grad_input: bool
+    needs_grad_offset: bool
+    needs_grad_weight: bool
+    needs_grad_bias: bool
+    needs_grad_mask: bool
 
 
-AnyOptions = ConvOptions | GradientOptions
+AnyOptions = ConvOptions | BackwardOptions
 
 
-def convolved(options: AnyOptions, input: Spec, offset: Spec, weight: Spec, bias: Spec, mask: Spec) -> tuple[Spec]:
-    """Check a call, and describe its result."""
-    check_options(NAME, options)
-    _check_types(input, offset, weight, bias, mask)
-    _check_filters(options, input, weight, bias)
-    images, _, height, width = map_sizes(input.shape, options.layout)
-    outputs, _, kernel_height, kernel_width = weight.shape
-    rows, columns = result_sides(options, height, width, kernel_height, kernel_width)
-    if any(known(size) and size < 1 for size in (height, width, rows, columns)):
-        raise ValueError(
-            f"{NAME}: input must have at least one cell and, once padded, cover the dilated "
-            f"{kernel_height}×{kernel_width} kernel, got {input.shape}"
-        )
+class Inputs(NamedTuple, Generic[T]):
+    input: T
+    offset: T
+    weight: T
+    bias: T
+    mask: T
+
+
+class Outputs(NamedTuple, Generic[T]):
+    output: T
+
+
+class BackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    input: T
+    offset: T
+    weight: T
+    mask: T
+
+
+class Grads(NamedTuple, Generic[T]):
+    grad_input: T
+    grad_offset: T
+    grad_weight: T
+    grad_bias: T
+    grad_mask: T
+
+
+def forward(options: AnyOptions, check: Check, x: Inputs[Spec]) -> Outputs[Spec]:
+    check_options(check, options)
+    check_maps(check, "input", x.input, options.layout)
+    _check_types(check, x)
+    images, channels, height, width = map_sizes(x.input.shape, options.layout)
+    _check_filters(check, x, channels)
+    outputs, _, kernel_height, kernel_width = x.weight.shape
+    rows, columns = output_sides(options, height, width, kernel_height, kernel_width)
+    rule = (
+        f"input must have at least one pixel and, once padded, cover the dilated {kernel_height}×{kernel_width} kernel"
+    )
+    check.require((height > 0) & (width > 0) & (rows > 0) & (columns > 0), rule, x.input.shape)
+
     taps = kernel_height * kernel_width
-    check_samples(options.layout, input, offset, mask, taps, rows, columns)
-    for subject, sizes, limit in (
-        ("rows in input", (height,), MAX_MAP_SIDE),
-        ("columns in input", (width,), MAX_MAP_SIDE),
-        ("cells in an image of input", (height, width), MAX_COUNT),
-        ("taps in the kernel", (taps,), MAX_TAPS),
-        ("elements in weight", weight.shape, MAX_COUNT),
-        ("taps times cells in an image of input", (taps, height, width), MAX_TAP_CELLS),
-        ("taps times positions in an image", (taps, rows, columns), MAX_SAMPLES),
-    ):
-        if known(*sizes) and math.prod(sizes) > limit:
-            raise ValueError(f"{NAME}: there may be at most {limit} {subject}, got {math.prod(sizes)}")
+    check_samples(check, options.layout, x.offset, x.mask, (images, channels, rows, columns), taps)
+    check_map_limits(check, "input", height, width)
+    check.at_most(MAX_TAPS, "taps in the kernel", taps)
+    check.at_most(MAX_COUNT, "elements in weight", *x.weight.shape)
+    check.at_most(MAX_TAP_PIXELS, "taps times pixels in an image of input", taps, height, width)
+    check.at_most(MAX_SAMPLES, "taps times positions in an image", taps, rows, columns)
     shape = in_layout(options.layout, images, outputs, rows, columns)
-    return (like_maps(input, options.layout)._replace(shape=shape),)
+    return Outputs(like_maps(x.input, options.layout)._replace(shape=shape))
 
 
-def gradients(
-    options: GradientOptions, gradient: Spec, input: Spec, offset: Spec, weight: Spec, mask: Spec
-) -> tuple[Spec, ...]:
-    """Check a backward call, and describe the gradients of input, offset, weight, bias and mask."""
-    bias = Spec(weight.shape[:1], weight.dtype)
-    check_matches(NAME, "gradient", gradient, *convolved(options, input, offset, weight, bias, mask))
-    wanted = options.to_input, options.to_offset, options.to_weight, options.to_bias, options.to_mask
-    input, offset, mask = (like_maps(maps, options.layout) for maps in (input, offset, mask))
-    pairs = zip((input, offset, weight, bias, mask), wanted, strict=True)
-    return tuple(spec if asked else Spec(ABSENT, spec.dtype) for spec, asked in pairs)
+def backward(options: BackwardOptions, check: Check, x: BackwardInputs[Spec]) -> Grads[Spec]:
+    bias = Spec(x.weight.shape[:1], x.weight.dtype)
+    y = forward(options, check, Inputs(x.input, x.offset, x.weight, bias, x.mask))
+    check.matches("grad_output", x.grad_output, y.output)
+
+    def spec_if(is_needed: bool, spec: Spec) -> Spec:
+        return spec if is_needed else Spec(ABSENT, spec.dtype)
+
+    return Grads(
+        spec_if(options.needs_grad_input, like_maps(x.input, options.layout)),
+        spec_if(options.needs_grad_offset, like_maps(x.offset, options.layout)),
+        spec_if(options.needs_grad_weight, x.weight),
+        spec_if(options.needs_grad_bias, bias),
+        spec_if(options.needs_grad_mask, like_maps(x.mask, options.layout)),
+    )
 
 
-def result_sides(
+def output_sides(
     options: AnyOptions, height: Any, width: Any, kernel_height: Any, kernel_width: Any
 ) -> tuple[Any, Any]:
     return (
@@ -113,64 +142,51 @@ def result_sides(
 
 
 def _positions(length: Any, kernel: Any, stride: int, padding: int, dilation: int) -> Any:
-    return None if length is None else (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+    return (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 
 
-def check_options(operator: str, options: AnyOptions) -> None:
+def check_options(check: Check, options: AnyOptions) -> None:
     for name, pair, lowest in ("stride", options[0:2], 1), ("padding", options[2:4], 0), ("dilation", options[4:6], 1):
         if min(pair) < lowest or max(pair) > MAX_MAP_SIDE:
-            raise ValueError(f"{operator}: {name} must be between {lowest} and {MAX_MAP_SIDE} on both axes, got {pair}")
-    check_layout(operator, options.layout)
+            check.require(False, f"{name} must be between {lowest} and {MAX_MAP_SIDE} on both axes", pair)
+    check_layout(check, options.layout)
 
 
-def _check_types(input: Spec, offset: Spec, weight: Spec, bias: Spec, mask: Spec) -> None:
-    if input.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{NAME}: input must be float32, float64, float16 or bfloat16, got {input.dtype}")
-    for name, spec in ("weight", weight), ("bias", bias):
-        if spec.dtype != input.dtype:
-            raise TypeError(f"{NAME}: {name} must be {input.dtype} like input, got {spec.dtype}")
-    allowed = dict.fromkeys([input.dtype, arithmetic_type(input.dtype)])
-    for name, spec in ("offset", offset), ("mask", mask):
-        if spec.dtype not in allowed:
-            raise TypeError(f"{NAME}: {name} must be {' or '.join(allowed)} for {input.dtype} input, got {spec.dtype}")
+def _check_types(check: Check, x: Inputs[Spec]) -> None:
+    dtype = x.input.dtype
+    check.dtype("weight", x.weight, dtype, hint=" like input")
+    check.dtype("bias", x.bias, dtype, hint=" like input")
+    allowed = dict.fromkeys([dtype, arithmetic_type(dtype)])
+    check.dtype("offset", x.offset, *allowed, hint=f" for {dtype} input")
+    check.dtype("mask", x.mask, *allowed, hint=f" for {dtype} input")
 
 
-def _check_filters(options: AnyOptions, input: Spec, weight: Spec, bias: Spec) -> None:
-    if len(input.shape) != 4:
-        raise ValueError(f"{NAME}: input must have shape ({', '.join(options.layout)}), got {input.shape}")
-    channels = map_sizes(input.shape, options.layout)[1]
-    if channels is None or (known(channels) and channels < 1):
-        raise ValueError(f"{NAME}: input must have a known number of channels, at least one, got {input.shape}")
-    wanted = f"{NAME}: weight must have shape (O, {channels} / groups, kernel height, kernel width)"
-    if len(weight.shape) != 4 or any(size is None or (known(size) and size < 1) for size in weight.shape):
-        raise ValueError(f"{wanted} with no empty or unknown axis, got {weight.shape}")
-    outputs, group_channels = weight.shape[:2]
-    if known(channels, outputs, group_channels) and (
-        channels % group_channels or outputs % (channels // group_channels)
-    ):
-        raise ValueError(f"{wanted}, where groups divides both {channels} and O, got {weight.shape}")
-    if not _fits(bias.shape, ABSENT) and not _fits(bias.shape, (outputs,)):
-        raise ValueError(f"{NAME}: bias must have shape ({outputs},), got {bias.shape}")
+def _check_filters(check: Check, x: Inputs[Spec], channels: int) -> None:
+    check.require(_is_given(channels), "input must have a known number of channels, at least one", x.input.shape)
+    shape, rule = x.weight.shape, f"weight must have shape (O, {channels} / groups, kernel height, kernel width)"
+    check.require(len(shape) == 4 and all(map(_is_given, shape)), f"{rule} with no empty or unknown axis", shape)
+    outputs, group_channels = shape[:2]
+    if known(channels, outputs, group_channels):
+        divides = channels % group_channels == 0 and outputs % (channels // group_channels) == 0
+        check.require(divides, f"{rule}, where groups divides both {channels} and O", shape)
+    if not is_absent(x.bias.shape):
+        check.shape("bias", x.bias, outputs)
 
 
-def check_samples(layout: str, input: Spec, offset: Spec, mask: Spec, taps: Any, rows: Any, columns: Any) -> None:
-    images, channels, _, _ = map_sizes(input.shape, layout)
-    given = map_sizes(offset.shape, layout)[1] if len(offset.shape) == 4 else None
-    groups = None if given is None else given // (2 * taps)
-    if (
-        groups is None
-        or (known(groups, channels) and (groups < 1 or channels % groups))
-        or not _fits(offset.shape, in_layout(layout, images, 2 * taps * groups, rows, columns))
-    ):
-        wanted = ", ".join(map(str, in_layout(layout, images, f"{2 * taps} × offset groups", rows, columns)))
-        raise ValueError(
-            f"{NAME}: offset must have shape ({wanted}), where the offset groups divide the {channels} channels of "
-            f"input, got {offset.shape}"
-        )
-    mask_shape = in_layout(layout, images, taps * groups, rows, columns)
-    if not _fits(mask.shape, ABSENT) and not _fits(mask.shape, mask_shape):
-        raise ValueError(f"{NAME}: mask must have shape {mask_shape}, got {mask.shape}")
+def check_samples(check: Check, layout: str, offset: Spec, mask: Spec, sizes: Sequence[Any], taps: int) -> None:
+    """`sizes` are the input's images and channels, and the output's rows and columns."""
+    images, channels, rows, columns = sizes
+    wanted = ", ".join(map(str, in_layout(layout, images, f"{2 * taps} × offset groups", rows, columns)))
+    rule = f"offset must have shape ({wanted}), where the offset groups divide the {channels} channels of input"
+    groups = map_sizes(offset.shape, layout)[1] // (2 * taps) if len(offset.shape) == 4 else 0
+    check.require(_is_given(groups) and channels % groups == 0, rule, offset.shape)
+    check.require(
+        has_shape(offset.shape, in_layout(layout, images, 2 * taps * groups, rows, columns)), rule, offset.shape
+    )
+    if not is_absent(mask.shape):
+        check.shape("mask", mask, *in_layout(layout, images, taps * groups, rows, columns))
 
 
-def _fits(shape: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    return len(shape) == len(wanted) and not any(map(differs, shape, wanted))
+def _is_given(size: int) -> bool:
+    """Whether it is positive or a symbol. The portable path cannot work with `None`."""
+    return size > 0 if known(size) else value_of(size) is not None

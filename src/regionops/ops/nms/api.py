@@ -2,19 +2,20 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+from regionops.core.check import Check
+from regionops.core.namespace import Array
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.nms.kernels import (
-    BATCHED_NMS,
+from regionops.ops.common import arguments
+from regionops.ops.nms.op import BATCHED_NMS, NMS, PADDED_NMS, SOFT_NMS
+from regionops.ops.nms.shapes import (
     CLASS_TYPES,
     MAX_BOXES,
-    NMS,
-    PADDED_NMS,
-    SOFT_NMS,
+    BatchedInputs,
+    Inputs,
     NmsOptions,
+    PaddedInputs,
     SoftOptions,
     check_count,
 )
@@ -71,7 +72,7 @@ def nms(
     name = "nms"
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    (indices,) = framework.evaluate_trimmed(NMS, options, resolve_backend(name, backend), boxes, scores)
+    (indices,) = framework.call_trimmed(NMS, options, resolve_backend(name, backend), Inputs(boxes, scores))
     return cast(Values, indices)
 
 
@@ -105,8 +106,9 @@ def batched_nms(
     name = "batched_nms"
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    idxs = _classes(name, checks.array(name, "idxs", idxs, framework, "boxes"), framework)
-    (indices,) = framework.evaluate_trimmed(BATCHED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs)
+    idxs = _classes(name, arguments.array(name, "idxs", idxs, framework, "boxes"), framework)
+    inputs = BatchedInputs(boxes, scores, idxs)
+    (indices,) = framework.call_trimmed(BATCHED_NMS, options, resolve_backend(name, backend), inputs)
     return cast(Values, indices)
 
 
@@ -145,12 +147,13 @@ def padded_nms(
         Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
     """
     name = "padded_nms"
-    check_count(name, "max_output", checks.integer(name, "max_output", max_output))
+    check_count(Check(name), "max_output", arguments.integer(name, "max_output", max_output))
     options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
     idxs = _classes(name, _optional(name, "idxs", idxs, framework, boxes), framework)
-    counts = checks.whole(name, "counts", _optional(name, "counts", counts, framework, boxes), framework)
-    return Kept(*framework.evaluate(PADDED_NMS, options, resolve_backend(name, backend), boxes, scores, idxs, counts))
+    counts = arguments.whole(name, "counts", _optional(name, "counts", counts, framework, boxes), framework)
+    inputs = PaddedInputs(boxes, scores, idxs, counts)
+    return Kept(*framework.call(PADDED_NMS, options, resolve_backend(name, backend), inputs))
 
 
 def soft_nms(
@@ -193,37 +196,37 @@ def soft_nms(
     if not isinstance(method, str):
         raise TypeError(f"{name}: method must be 'linear' or 'gaussian', got {method!r}")
     shared = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
-    options = SoftOptions(*shared, method, checks.number(name, "sigma", sigma))
+    options = SoftOptions(*shared, method, arguments.number(name, "sigma", sigma))
     framework, boxes, wide = _boxes_and_scores(name, boxes, scores)
-    indices, decayed = framework.evaluate_trimmed(SOFT_NMS, options, resolve_backend(name, backend), boxes, wide)
+    indices, decayed = framework.call_trimmed(SOFT_NMS, options, resolve_backend(name, backend), Inputs(boxes, wide))
     given = framework.namespace.dtype(framework.adopt(scores))
     return Rescored(indices, framework.namespace.astype(decayed, given) if given in FLOAT_TYPES else decayed)
 
 
 def _options(operator: str, iou_threshold: Any, max_output: Any, score_threshold: Any, pixel_offset: Any) -> NmsOptions:
     return NmsOptions(
-        checks.number(operator, "iou_threshold", iou_threshold),
-        None if max_output is None else min(checks.integer(operator, "max_output", max_output), MAX_BOXES),
-        None if score_threshold is None else checks.number(operator, "score_threshold", score_threshold),
-        checks.integer(operator, "pixel_offset", pixel_offset),
+        arguments.number(operator, "iou_threshold", iou_threshold),
+        None if max_output is None else min(arguments.integer(operator, "max_output", max_output), MAX_BOXES),
+        None if score_threshold is None else arguments.number(operator, "score_threshold", score_threshold),
+        arguments.integer(operator, "pixel_offset", pixel_offset),
     )
 
 
 def _boxes_and_scores(operator: str, boxes: Array, scores: Array) -> tuple[Framework, Array, Array]:
     """Each in the type of its own arithmetic. Integer scores become float64, where more of them stay distinct."""
     framework = framework_of(operator, "boxes", boxes)
-    scores = checks.array(operator, "scores", scores, framework, "boxes")
+    scores = arguments.array(operator, "scores", scores, framework, "boxes")
     box_type, score_type = framework.namespace.dtype(boxes), framework.namespace.dtype(scores)
     score_type = arithmetic_type(score_type) if score_type in FLOAT_TYPES else "float64"
-    boxes = checks.real(operator, "boxes", boxes, framework, arithmetic_type(box_type))
-    return framework, boxes, checks.real(operator, "scores", scores, framework, score_type)
+    boxes = arguments.real(operator, "boxes", boxes, framework, arithmetic_type(box_type))
+    return framework, boxes, arguments.real(operator, "scores", scores, framework, score_type)
 
 
 def _optional(operator: str, argument: str, value: object, framework: Framework, boxes: Array) -> Array:
     if value is None:
-        return framework.namespace.full(checks.ABSENT, 0, "int32", boxes)
-    array = checks.array(operator, argument, value, framework, "boxes")
-    if checks.is_absent(array.shape) and not checks.is_absent(boxes.shape[:1]):
+        return framework.namespace.full(arguments.ABSENT, 0, "int32", boxes)
+    array = arguments.array(operator, argument, value, framework, "boxes")
+    if arguments.is_absent(array.shape) and not arguments.is_absent(boxes.shape[:1]):
         raise ValueError(f"{operator}: {argument} must be None if there are none, got an array of shape (0,)")
     return array
 
@@ -233,4 +236,4 @@ def _classes(operator: str, idxs: Array, framework: Framework) -> Array:
     dtype = framework.namespace.dtype(idxs)
     if dtype in CLASS_TYPES:
         return idxs
-    return checks.real(operator, "idxs", idxs, framework, "float32" if dtype in FLOAT_TYPES else "int64")
+    return arguments.real(operator, "idxs", idxs, framework, "float32" if dtype in FLOAT_TYPES else "int64")

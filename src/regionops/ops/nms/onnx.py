@@ -6,11 +6,10 @@ That operator leaves ties and NaN scores open, so it gets boxes that are already
 import math
 from typing import Any
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import is_absent, is_integer
-from regionops.ops.nms.kernels import MAX_BOXES, NmsOptions
+from regionops.core.namespace import Array, Graph
+from regionops.ops.common.arguments import is_absent, is_integer
 from regionops.ops.nms.portable import candidates, padded, survivors
+from regionops.ops.nms.shapes import MAX_BOXES, NmsOptions
 
 
 def nms(options: NmsOptions, graph: Graph, boxes: Array, scores: Array, classes: Array = None) -> tuple[Array, Array]:

@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import is_absent, known
-from regionops.ops.nms.kernels import MAX_BOXES, NmsOptions, SoftOptions
+from regionops.core.namespace import Array, Namespace
+from regionops.core.sizes import known
+from regionops.ops.common.arguments import is_absent
+from regionops.ops.nms.shapes import MAX_BOXES, NmsOptions, SoftOptions
 
 _PAIRS_PER_STEP = 2**23
 _MOST_BOXES_PER_STEP = 128

@@ -1,21 +1,29 @@
-"""`proposal`."""
+"""`proposal`, and `anchor_grid` and `to_rois` for the boxes that go in and come out, which are stock operations."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from regionops.core.check import Check
+from regionops.core.fields import level_names
+from regionops.core.namespace import Array
+from regionops.core.sizes import differs, known
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.nms.kernels import MAX_BOXES
-from regionops.ops.proposal.kernels import NAME, PROPOSAL, ProposalOptions
+from regionops.ops.common import arguments
+from regionops.ops.common.maps import MAX_MAP_SIDE
+from regionops.ops.common.pooling import PADDING
+from regionops.ops.nms.shapes import MAX_BOXES, check_box_count
+from regionops.ops.proposal.op import PROPOSAL
+from regionops.ops.proposal.shapes import NAME, Inputs, ProposalOptions
 from regionops.runtime.spec import arithmetic_type
 
 Values = TypeVar("Values")
+
+_MAX_PIXEL_ANCHORS = 2**16  # each is worked out in Python
 
 
 class Proposals(NamedTuple, Generic[Values]):
@@ -77,15 +85,15 @@ def proposal(
                [ 0.,  0.,  8.,  8.],
                [ 0.,  0.,  0.,  0.]], dtype=float32)
     """
-    layout = checks.layout_name(NAME, layout)
+    layout = arguments.layout_name(NAME, layout)
     options = ProposalOptions(
-        None if pre_nms_top_n is None else min(checks.integer(NAME, "pre_nms_top_n", pre_nms_top_n), MAX_BOXES),
-        checks.integer(NAME, "post_nms_top_n", post_nms_top_n),
-        checks.number(NAME, "iou_threshold", iou_threshold),
-        checks.number(NAME, "min_size", min_size),
-        None if score_threshold is None else checks.number(NAME, "score_threshold", score_threshold),
-        checks.number(NAME, "max_log_scale", max_log_scale),
-        checks.integer(NAME, "pixel_offset", pixel_offset),
+        None if pre_nms_top_n is None else min(arguments.integer(NAME, "pre_nms_top_n", pre_nms_top_n), MAX_BOXES),
+        arguments.integer(NAME, "post_nms_top_n", post_nms_top_n),
+        arguments.number(NAME, "iou_threshold", iou_threshold),
+        arguments.number(NAME, "min_size", min_size),
+        None if score_threshold is None else arguments.number(NAME, "score_threshold", score_threshold),
+        arguments.number(NAME, "max_log_scale", max_log_scale),
+        arguments.integer(NAME, "pixel_offset", pixel_offset),
         layout,
     )
     lists = [list(given) if isinstance(given, (list, tuple)) else [given] for given in (scores, deltas, anchors)]
@@ -95,25 +103,28 @@ def proposal(
 
     framework = framework_of(NAME, "scores", lists[0][0])
     xp = framework.namespace
-    names = PROPOSAL.names(3 * lengths[0] + 1)
-    arrays = [array for level in zip(*lists, strict=True) for array in level]
-    arrays = [checks.array(NAME, names[place], array, framework, "scores") for place, array in enumerate(arrays)]
-    geometry = arithmetic_type(xp.dtype(arrays[1]))
-    for place in range(2, len(arrays), 3):
-        arrays[place] = checks.real(NAME, names[place], arrays[place], framework, geometry)
-    sizes = _image_sizes(framework, image_sizes, geometry, arrays[0])
 
-    boxes, best, counts = framework.evaluate(PROPOSAL, options, resolve_backend(NAME, backend), *arrays, sizes)
-    return Proposals(boxes, checks.real(NAME, "scores", best, framework, xp.dtype(arrays[0])), counts)
+    def adopt(argument: str, levels: list[Array], dtype: str | None = None) -> tuple[Array, ...]:
+        arrays = []
+        for name, level in zip(level_names(argument, len(levels)), levels, strict=True):
+            array = arguments.array(NAME, name, level, framework, "scores")
+            arrays.append(array if dtype is None else arguments.real(NAME, name, array, framework, dtype))
+        return tuple(arrays)
+
+    scores, deltas = adopt("scores", lists[0]), adopt("deltas", lists[1])
+    box_type = arithmetic_type(xp.dtype(deltas[0]))
+    anchors, sizes = adopt("anchors", lists[2], box_type), _image_sizes(framework, image_sizes, box_type, scores[0])
+    y = framework.call(PROPOSAL, options, resolve_backend(NAME, backend), Inputs(scores, deltas, anchors, sizes))
+    return Proposals(y.boxes, arguments.real(NAME, "scores", y.scores, framework, xp.dtype(scores[0])), y.counts)
 
 
 def _image_sizes(framework: Framework, given: Any, dtype: str, scores: Array) -> Array:
     xp = framework.namespace
-    sizes = checks.adopt(NAME, "image_sizes", given, framework)
+    sizes = arguments.adopt(NAME, "image_sizes", given, framework)
     sizes = _from_numbers(framework, given, dtype, scores) if sizes is None else sizes
-    sizes = checks.real(NAME, "image_sizes", sizes, framework, dtype)
-    if len(sizes.shape) == 1 and not checks.differs(sizes.shape[0], 2) and len(scores.shape):
-        checks.check_device(NAME, "image_sizes", sizes, framework, "scores", scores)
+    sizes = arguments.real(NAME, "image_sizes", sizes, framework, dtype)
+    if len(sizes.shape) == 1 and not differs(sizes.shape[0], 2) and len(scores.shape):
+        arguments.check_device(NAME, "image_sizes", sizes, framework, "scores", scores)
         return xp.full((xp.shape(scores)[0], 1), 0, dtype, scores) + sizes
     return sizes
 
@@ -137,3 +148,102 @@ def _from_numbers(framework: Framework, given: Any, dtype: str, scores: Array) -
             f"or a list of such tuples, got {given!r}"
         )
     return xp.constant(given, dtype, scores) if given else xp.full((0, 2), 0, dtype, scores)
+
+
+def anchor_grid(
+    map_size: int | Sequence[int] | Array,
+    stride: float | Sequence[float],
+    sizes: float | Sequence[float],
+    aspect_ratios: float | Sequence[float] = (0.5, 1, 2),
+    *,
+    like: Array | None = None,
+) -> Array:
+    """The anchors of one feature map, as torchvision's `AnchorGenerator` makes them.
+
+    Each cell has an anchor for each aspect ratio and, within that, for each size. They are centred on the cell's
+    top left corner, and their half widths and half heights are rounded to whole pixels.
+
+    Args:
+        map_size: The map's `(height, width)`, or one int for both.
+        stride: Pixels from one cell to the next, as one number or as `(down, across)`.
+        sizes: The square roots of the anchors' areas, in pixels.
+        aspect_ratios: Heights over widths.
+        like: An array whose framework and device the result gets. Without it the result is NumPy's.
+
+    Returns:
+        `(H, W, A, 4)` boxes `(x1, y1, x2, y2)`: float64 if `like` is, and otherwise float32.
+
+    Example:
+        >>> anchor_grid((2, 3), 16, [32], [0.5, 1])[1, 2]
+        array([[ 9.,  5., 55., 27.],
+               [16.,  0., 48., 32.]], dtype=float32)
+    """
+    name = "anchor_grid"
+    like = np.empty(0, np.float32) if like is None else like
+    framework = framework_of(name, "like", like)
+    xp = framework.namespace
+    given: Any = map_size
+    if ((len(given),) if isinstance(given, (list, tuple)) else getattr(given, "shape", ())) == (2,):
+        # In a TensorFlow graph a side may be a tensor with no value yet.
+        sides = given[0], given[1]
+        height, width = (side if xp.is_size(side) else arguments.integer(name, "map_size", side) for side in sides)
+    else:
+        height, width = arguments.height_and_width(name, "map_size", map_size)
+    strides = arguments.positive_numbers(name, "stride", stride)
+    if len(strides) > 2:
+        raise ValueError(f"{name}: stride must be a number or (down, across), got {stride!r}")
+    ratios = arguments.positive_numbers(name, "aspect_ratios", aspect_ratios)
+    sizes = arguments.positive_numbers(name, "sizes", sizes)
+    check = Check(name)
+    check.at_most(_MAX_PIXEL_ANCHORS, "anchors at a pixel", len(ratios), len(sizes))
+    reaches = [
+        (round(size / math.sqrt(ratio) / 2), round(size * math.sqrt(ratio) / 2)) for ratio in ratios for size in sizes
+    ]
+    if known(height, width):
+        if min(height, width) < 0 or max(height, width) > MAX_MAP_SIDE:
+            raise ValueError(f"{name}: map_size must be between 0 and {MAX_MAP_SIDE}, got {(height, width)}")
+        check_box_count(check, height * width * len(reaches))
+
+    rows: list[Sequence[Any]] = [(strides[-1], 0, strides[-1], 0), (0, strides[0], 0, strides[0])]
+    rows += [(-across, -down, across, down) for across, down in reaches]
+    table = xp.constant(rows, arithmetic_type(xp.dtype(like)), like)
+    shifts = xp.arange(height, table)[:, None, None] * table[1] + xp.arange(width, table)[:, None] * table[0]
+    return shifts[:, :, None] + table[2:]
+
+
+def to_rois(boxes: Values, counts: Array | None = None) -> Values:
+    """A padded batch of boxes in the form that the pooling operators take.
+
+    Args:
+        boxes: `(N, n, 4)`, as from `proposal`.
+        counts: `(N,)` integers: how many of each image's boxes are real. The others get the image index -1, for
+            which pooling gives zeros and no gradient.
+
+    Returns:
+        `(N * n, 5)` rows of `(image index, x1, y1, x2, y2)`: float64 if `boxes` is, and otherwise float32.
+
+    Example:
+        >>> import numpy as np
+        >>> to_rois(np.ones((2, 2, 4), np.float32), np.array([2, 1]))[:, 0]
+        array([ 0.,  0.,  1., -1.], dtype=float32)
+    """
+    name = "to_rois"
+    framework = framework_of(name, "boxes", boxes)
+    xp = framework.namespace
+    if getattr(boxes, "ndim", 0) is None:
+        raise ValueError(f"{name}: boxes must have a known rank; use tf.ensure_shape")
+    check = framework.check(name)
+    check.shape("boxes", boxes, "N", "n", 4)
+    dtype = arithmetic_type(xp.dtype(boxes))
+    corners = check.guard(arguments.real(name, "boxes", framework.adopt(boxes), framework, dtype))
+    images, count, _ = xp.shape(corners)
+    index = xp.arange(images, corners)[:, None]
+    if counts is None:
+        index = index + xp.full((1, count), 0, dtype, corners)
+    else:
+        counts = arguments.whole(name, "counts", arguments.array(name, "counts", counts, framework, "boxes"), framework)
+        check.shape("counts", counts, images)
+        arguments.check_device(name, "counts", counts, framework, "boxes", corners)
+        counts = check.guard(counts)
+        index = xp.where(xp.arange(count, counts) < counts[:, None], index, PADDING)
+    return cast(Values, xp.reshape(xp.concatenate([index[:, :, None], corners], 2), (images * count, 5)))

@@ -7,8 +7,8 @@ import numpy as np
 
 from regionops.ops.nms.cpu.batches import share_images
 from regionops.ops.nms.cpu.greedy import suppress
-from regionops.ops.nms.cpu.ranking import rank
-from regionops.ops.proposal.kernels import (
+from regionops.ops.nms.cpu.sort import rank
+from regionops.ops.proposal.shapes import (
     DEMOTED,
     Level,
     MXNetOptions,

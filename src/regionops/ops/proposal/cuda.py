@@ -6,27 +6,20 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.iou import Box, load_box
 from regionops.ops.nms.cuda.arrays import Grid, Rows, as_grid, as_rows, load_entries, locate
 from regionops.ops.nms.cuda.greedy import suppress
-from regionops.ops.nms.cuda.overlap import Box, load_box
-from regionops.ops.nms.cuda.queue import Admission
-from regionops.ops.nms.cuda.ranking import rank
-from regionops.ops.proposal import kernels
-from regionops.ops.proposal.kernels import (
-    MXNetOptions,
-    ProposalOptions,
-    channels_last,
-    levels_of,
-    nms_options,
-    selected,
-)
+from regionops.ops.nms.cuda.sort import rank
+from regionops.ops.nms.cuda.sorted_boxes import Admission
+from regionops.ops.proposal import shapes
+from regionops.ops.proposal.shapes import MXNetOptions, ProposalOptions, channels_last, levels_of, nms_options, selected
 from regionops.runtime.cuda.exponential import exp
-from regionops.runtime.cuda.language import await_earlier_kernels, divide, jit
+from regionops.runtime.cuda.language import divide, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
 _BLOCK = 128
-_DEMOTED = tl.constexpr(kernels.DEMOTED)
+_DEMOTED = tl.constexpr(shapes.DEMOTED)
 
 
 class Candidates(NamedTuple):
@@ -61,9 +54,7 @@ def propose(options: ProposalOptions, recipe: Recipe, *buffers: Buffer) -> None:
     for label, (level, length) in enumerate(zip(levels, lengths, strict=True), 1):
         level_scores, level_deltas = level.scores.permute(*axes), level.deltas.permute(*axes)
         blocks = ceil_divide(length, _BLOCK)
-        recipe.launch(
-            decode_best,
-            images * blocks,
+        recipe.launch(decode_best, images * blocks)(
             *(rank(recipe, level_scores, length), length, as_grid(level_scores), as_grid(level_deltas)),
             *(as_grid(level.anchors.permute(3, 0, 1, 2)), as_rows(sizes), limits),
             *(candidates, labels, ranks, first, label, blocks),
@@ -89,16 +80,14 @@ def propose_as_mxnet(
     rois: Buffer,
     scores: Buffer,
 ) -> None:
-    anchors = kernels.mxnet_anchors(options.stride, options.scales, options.ratios)
+    anchors = shapes.mxnet_anchors(options.stride, options.scales, options.ratios)
     images, _, height, width = cls_prob.shape
     total = height * width * len(anchors)
     candidates = _allocate(recipe, images, total, "float32", "float32")
     foreground = cls_prob.permute(1, 0, 2, 3).part(len(anchors), len(anchors)).permute(1, 2, 3, 0)
     foreground = replace(foreground, aligned=False)  # or the map's size would decide which kernel is compiled
     blocks = ceil_divide(total, _BLOCK)
-    recipe.launch(
-        decode_all,
-        images * blocks,
+    recipe.launch(decode_all, images * blocks)(
         *(as_grid(foreground), as_grid(bbox_pred.permute(0, 2, 3, 1)), as_rows(im_info)),
         tuple(Scalar(corner, "float32") for anchor in anchors for corner in anchor),
         *(Scalar(options.stride, "float32"), Scalar(options.min_size, "float32"), candidates, blocks),
@@ -128,7 +117,7 @@ def _emit(
     images, width = scores.shape
     blocks = ceil_divide(width, _BLOCK)
     arguments = candidates, indices, counts, boxes, scores, width, blocks
-    recipe.launch(emit_proposals, images * blocks, *arguments, AS_MXNET=as_mxnet, BLOCK=_BLOCK)
+    recipe.launch(emit_proposals, images * blocks)(*arguments, AS_MXNET=as_mxnet, BLOCK=_BLOCK)
 
 
 @jit
@@ -151,7 +140,7 @@ def decode_best(
     BLOCK: tl.constexpr,
 ) -> None:
     """Make a level's `length` best into the candidates from `first` on. `anchors` has its corners for images."""
-    await_earlier_kernels()
+    pdl_wait()
     image, places = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists = places < length
     y, x, anchor = locate(scores, tl.load(order + image * length + places, exists, 0))
@@ -191,7 +180,7 @@ def decode_all(
     BLOCK: tl.constexpr,
 ) -> None:
     """MXNet demotes small boxes before it selects, so all are decoded. `anchors` are the corners for cell (0, 0)."""
-    await_earlier_kernels()
+    pdl_wait()
     image, places = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists = places < candidates.length
     y, x, anchor = locate(scores, places)
@@ -233,7 +222,7 @@ def emit_proposals(
     BLOCK: tl.constexpr,
 ) -> None:
     """A short list is padded with zeros. MXNet's repeats itself, and has the image's index before each box."""
-    await_earlier_kernels()
+    pdl_wait()
     image, slots = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     exists, rows = slots < width, image * width + slots
     if AS_MXNET:

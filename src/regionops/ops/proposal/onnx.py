@@ -1,10 +1,9 @@
 """Proposals as stock operations around ONNX's `NonMaxSuppression`."""
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array, Graph
 from regionops.ops.nms.onnx import suppress
-from regionops.ops.proposal.kernels import ProposalOptions, nms_options
 from regionops.ops.proposal.portable import candidates, picked
+from regionops.ops.proposal.shapes import ProposalOptions, nms_options
 
 
 def propose(options: ProposalOptions, graph: Graph, *arrays: Array) -> tuple[Array, Array, Array]:

@@ -2,10 +2,9 @@
 
 import math
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
+from regionops.core.namespace import Array, Namespace
 from regionops.ops.nms.portable import padded, rank, suppress
-from regionops.ops.proposal.kernels import (
+from regionops.ops.proposal.shapes import (
     DEMOTED,
     MXNetOptions,
     ProposalOptions,

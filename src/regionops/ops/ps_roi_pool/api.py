@@ -2,14 +2,14 @@
 
 from typing import TypeVar, cast
 
+from regionops.core.namespace import Array
 from regionops.frameworks.base import Framework
-from regionops.frameworks.contract import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.ps_pool.operators import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
-from regionops.ops.ps_pool.options import AlignOptions, DeformOptions, PoolOptions
-from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import Boxes, OutputSize
+from regionops.ops.common import arguments, pooling
+from regionops.ops.common.maps import check_layout, in_layout
+from regionops.ops.common.pooling import Boxes, OutputSize
+from regionops.ops.ps_roi_pool.op import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
+from regionops.ops.ps_roi_pool.shapes import AlignOptions, DeformInputs, DeformOptions, Inputs, PoolOptions
 
 Map = TypeVar("Map")
 
@@ -49,9 +49,9 @@ def ps_roi_pool(
                [2., 3.]], dtype=float32)
     """
     name = "ps_roi_pool"
-    options = PoolOptions(*arguments.pooling_options(name, output_size, spatial_scale, layout))
-    framework, boxes = arguments.map_and_boxes(name, input, boxes)
-    return cast(Map, framework.apply(PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes)[0])
+    options = PoolOptions(*pooling.pooling_options(name, output_size, spatial_scale, layout))
+    framework, boxes = pooling.map_and_boxes(name, input, boxes)
+    return cast(Map, framework.apply(PS_ROI_POOL, options, resolve_backend(name, backend), Inputs(input, boxes)).output)
 
 
 def ps_roi_align(
@@ -92,11 +92,13 @@ def ps_roi_align(
     """
     name = "ps_roi_align"
     options = AlignOptions(
-        *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        checks.integer(name, "sampling_ratio", sampling_ratio),
+        *pooling.pooling_options(name, output_size, spatial_scale, layout),
+        arguments.integer(name, "sampling_ratio", sampling_ratio),
     )
-    framework, boxes = arguments.map_and_boxes(name, input, boxes)
-    return cast(Map, framework.apply(PS_ROI_ALIGN, options, resolve_backend(name, backend), input, boxes)[0])
+    framework, boxes = pooling.map_and_boxes(name, input, boxes)
+    return cast(
+        Map, framework.apply(PS_ROI_ALIGN, options, resolve_backend(name, backend), Inputs(input, boxes)).output
+    )
 
 
 def deform_ps_roi_pool(
@@ -148,18 +150,18 @@ def deform_ps_roi_pool(
     """
     name = "deform_ps_roi_pool"
     options = DeformOptions(
-        *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        *checks.height_and_width(name, "group_size", group_size),
-        checks.integer(name, "sample_per_part", sample_per_part),
-        checks.number(name, "trans_std", trans_std),
+        *pooling.pooling_options(name, output_size, spatial_scale, layout),
+        *arguments.height_and_width(name, "group_size", group_size),
+        arguments.integer(name, "sample_per_part", sample_per_part),
+        arguments.number(name, "trans_std", trans_std),
     )
-    parts = arguments.grid(name, "output_size", output_size)
+    parts = pooling.grid(name, "output_size", output_size)
     if part_size is not None:
-        parts = arguments.grid(name, "part_size", part_size)
-    framework, boxes = arguments.map_and_boxes(name, input, boxes)
+        parts = pooling.grid(name, "part_size", part_size)
+    framework, boxes = pooling.map_and_boxes(name, input, boxes)
     offset = _offset(name, framework, offset, boxes, parts, layout)
-    results = framework.apply(DEFORM_PS_ROI_POOL, options, resolve_backend(name, backend), input, boxes, offset)
-    return cast(Map, results[0])
+    inputs = DeformInputs(input, boxes, offset)
+    return cast(Map, framework.apply(DEFORM_PS_ROI_POOL, options, resolve_backend(name, backend), inputs).output)
 
 
 def _offset(name: str, framework: Framework, given: object, boxes: Array, parts: tuple[int, int], layout: str) -> Array:
@@ -169,21 +171,13 @@ def _offset(name: str, framework: Framework, given: object, boxes: Array, parts:
     if given is None:
         count = xp.shape(boxes)[0] if len(boxes.shape) else 0
         return xp.full((count, 2, 1, 1) if layout == "NCHW" else (count, 1, 1, 2), 0, dtype, boxes)
-    offset = checks.adopt(name, "offset", given, framework)
+    offset = arguments.adopt(name, "offset", given, framework)
     if offset is None:
         raise TypeError(
             f"{name}: offset must be a {framework.name} array like input, or None, "
             f"got {type(given).__module__}.{type(given).__name__}"
         )
-    offset = checks.real(name, "offset", offset, framework, dtype)
-    shape = tuple(offset.shape)
-    if layout in ("NCHW", "NHWC") and (
-        len(shape) != 4 or any(map(checks.differs, checks.map_sizes(shape, layout)[2:], parts))
-    ):
-        grid = f"{parts[0]}, {parts[1]}"
-        wanted = f"(K, 2 * classes, {grid})" if layout == "NCHW" else f"(K, {grid}, 2 * classes)"
-        raise ValueError(f"{name}: offset must have shape {wanted} for part_size {parts}, got {shape}")
-    if framework.has_unknown_sizes and layout in ("NCHW", "NHWC"):
-        sizes = checks.in_layout(layout, "K", "2 * classes", *parts)
-        offset = checks.with_shape(name, f"offset must have the grid of part_size {parts}", offset, framework, *sizes)
-    return offset
+    check = framework.check(name)
+    check_layout(check, layout)
+    check.shape("offset", offset, *in_layout(layout, "K", "2 * classes", *parts), hint=f" for part_size {parts}")
+    return check.guard(arguments.real(name, "offset", offset, framework, dtype))

@@ -1,14 +1,13 @@
 """Position-sensitive RoI align as ONNX's `RoiAlign` of all channels, of which each bin keeps its own."""
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
-from regionops.ops.ps_pool.options import AlignOptions, PositionSensitive
-from regionops.ops.regions.onnx import channels_first, in_layout
-from regionops.ops.roi_average import onnx as averaging
-from regionops.ops.roi_average.options import AlignOptions as AveragingOptions
+from regionops.core.namespace import Array, Graph
+from regionops.ops.common.onnx import channels_first, in_layout
+from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions
+from regionops.ops.roi_align import onnx as averaging
+from regionops.ops.roi_align.shapes import AlignOptions as AveragingOptions
 
 
-def forward(options: PositionSensitive, graph: Graph, input: Array, boxes: Array) -> tuple[Array]:
+def forward(options: AnyOptions, graph: Graph, input: Array, boxes: Array) -> tuple[Array]:
     if not isinstance(options, AlignOptions):
         raise graph.refusal()
     dtype, sides = graph.dtype(input), (options.pooled_height, options.pooled_width)

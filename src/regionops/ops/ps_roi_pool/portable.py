@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
-from regionops.ops.ps_pool.options import CELLS, SMALLEST_MXNET_EXTENT, AlignOptions, DeformOptions, PositionSensitive
-from regionops.ops.regions import portable as common
-from regionops.ops.regions.arguments import FARTHEST
-from regionops.ops.regions.portable import Regions, for_each_cell, round_half_away, rounded, zero_row
-from regionops.ops.roi_average import options as averaging
-from regionops.ops.roi_average.portable import Axis
+from regionops.core.namespace import Array, Namespace
+from regionops.ops.common import portable as common
+from regionops.ops.common.pooling import FARTHEST
+from regionops.ops.common.portable import Regions, for_each_cell, round_half_away, rounded, zero_row
+from regionops.ops.ps_roi_pool.shapes import CELLS, SMALLEST_MXNET_EXTENT, AlignOptions, AnyOptions, DeformOptions
+from regionops.ops.roi_align import shapes as averaging
+from regionops.ops.roi_align.portable import Axis
 from regionops.runtime.spec import Spec
 
 
@@ -32,7 +31,7 @@ class Tap(NamedTuple):
 class Cells:
     """The taps of bins of whole cells, along the rows (axis 0) or the columns (axis 1)."""
 
-    def __init__(self, xp: Namespace, options: PositionSensitive, regions: Regions, axis: int) -> None:
+    def __init__(self, xp: Namespace, options: AnyOptions, regions: Regions, axis: int) -> None:
         self.xp, self.axis = xp, axis
         bins = (options.pooled_height, options.pooled_width)[axis]
         low, high = regions.ends[axis]
@@ -111,7 +110,7 @@ class Items:
     """Where the items' cells are, in maps that are arranged as `(N, classes, positions, H, W, class's channels)`."""
 
     def __init__(
-        self, options: PositionSensitive, xp: Namespace, boxes: Array, offset: Array, map_shape: Sequence[Any]
+        self, options: AnyOptions, xp: Namespace, boxes: Array, offset: Array, map_shape: Sequence[Any]
     ) -> None:
         self.xp, self.layout, self.dtype, rule = xp, options.layout, xp.dtype(boxes), options.rule()
         scale = options.spatial_scale if rule.kind == CELLS or isinstance(options, AlignOptions) else 1.0
@@ -196,13 +195,11 @@ class Items:
         return by_bin[:, 1::2], by_bin[:, 0::2]
 
 
-def forward(options: PositionSensitive, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
+def forward(options: AnyOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
     return deformed_forward(options, xp, input, boxes, None)
 
 
-def deformed_forward(
-    options: PositionSensitive, xp: Namespace, input: Array, boxes: Array, offset: Array
-) -> tuple[Array]:
+def deformed_forward(options: AnyOptions, xp: Namespace, input: Array, boxes: Array, offset: Array) -> tuple[Array]:
     items = Items(options, xp, boxes, offset, xp.shape(input))
     cells = items.arrange(input)
 
@@ -217,12 +214,12 @@ def deformed_forward(
     return (items.as_pooled(xp.where(items.broken[..., None], math.nan, values), xp.dtype(input)),)
 
 
-def map_gradient(options: PositionSensitive, xp: Namespace, gradient: Array, boxes: Array, like: Spec) -> tuple[Array]:
+def map_gradient(options: AnyOptions, xp: Namespace, gradient: Array, boxes: Array, like: Spec) -> tuple[Array]:
     return deformed_map_gradient(options, xp, gradient, boxes, None, like)
 
 
 def deformed_map_gradient(
-    options: PositionSensitive, xp: Namespace, gradient: Array, boxes: Array, offset: Array, like: Spec
+    options: AnyOptions, xp: Namespace, gradient: Array, boxes: Array, offset: Array, like: Spec
 ) -> tuple[Array]:
     items = Items(options, xp, boxes, offset, like.shape)
     upstream = items.by_item(gradient)

@@ -1,6 +1,16 @@
-"""The operators' options, and the rule for weights that each comes down to."""
+"""Options, inputs and outputs, with their checks, and the rule for weights that each operator comes down to."""
 
-from typing import NamedTuple
+import math
+from typing import Generic, NamedTuple, TypeVar
+
+from regionops.core.check import Check
+from regionops.core.sizes import known
+from regionops.ops.common.maps import MAX_COUNT, in_layout, like_maps, map_sizes
+from regionops.ops.common.pooling import FARTHEST, check_grid, pooled_spec
+from regionops.ops.roi_align.shapes import MAX_SAMPLING_RATIO
+from regionops.runtime.spec import Spec, arithmetic_type
+
+T = TypeVar("T")
 
 # How a box becomes weights:
 CELLS = 0
@@ -78,4 +88,109 @@ class DeformOptions(NamedTuple):
         return Rule(DEFORMED, self.sample_per_part, *bins, self.group_height, self.group_width)
 
 
-PositionSensitive = PoolOptions | MXNetOptions | AlignOptions | DeformOptions
+AnyOptions = PoolOptions | MXNetOptions | AlignOptions | DeformOptions
+
+
+class Inputs(NamedTuple, Generic[T]):
+    input: T
+    boxes: T
+
+    @property
+    def offset(self) -> None:
+        return None
+
+
+class DeformInputs(NamedTuple, Generic[T]):
+    input: T
+    boxes: T
+    offset: T
+
+
+class Outputs(NamedTuple, Generic[T]):
+    output: T
+
+
+class BackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    boxes: T
+    input: Spec
+
+    @property
+    def offset(self) -> None:
+        return None
+
+
+class DeformBackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    boxes: T
+    offset: T
+    input: Spec
+
+
+class GradInput(NamedTuple, Generic[T]):
+    grad_input: T
+
+
+class OffsetBackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    input: T
+    boxes: T
+    offset: T
+
+
+class GradOffset(NamedTuple, Generic[T]):
+    grad_offset: T
+
+
+def forward(options: AnyOptions, check: Check, x: Inputs[Spec] | DeformInputs[Spec]) -> Outputs[Spec]:
+    count, channels, *bins = map_sizes(pooled_spec(options, check, x.input, x.boxes).shape, options.layout)
+    rule = options.rule()
+    groups = check_grid(check.operator, "group_size", (rule.group_rows, rule.group_columns))
+    if isinstance(options, DeformOptions):
+        is_in_range = 1 <= rule.samples <= MAX_SAMPLING_RATIO
+        check.require(is_in_range, f"sample_per_part must be between 1 and {MAX_SAMPLING_RATIO}", rule.samples)
+        check.require(abs(options.trans_std) <= FARTHEST, "trans_std must be finite", options.trans_std)
+    elif rule.samples > MAX_SAMPLING_RATIO:
+        check.require(False, f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}", rule.samples)
+
+    positions = math.prod(groups)
+    grid = "output_size" if isinstance(options, (PoolOptions, AlignOptions)) else "group_size"
+    wanted = f"({', '.join(options.layout)}) with C a multiple of {positions} for {grid} {groups}"
+    check.require(channels % positions == 0, f"input must have shape {wanted}", x.input.shape)
+    output = Spec(in_layout(options.layout, count, channels // positions, *bins), x.input.dtype)
+    if x.offset is not None:
+        _check_offset(check, x.offset, output, options.layout)
+    return Outputs(output)
+
+
+def backward_input(
+    options: AnyOptions, check: Check, x: BackwardInputs[Spec] | DeformBackwardInputs[Spec]
+) -> GradInput[Spec]:
+    inputs = Inputs(x.input, x.boxes) if x.offset is None else DeformInputs(x.input, x.boxes, x.offset)
+    check.matches("grad_output", x.grad_output, forward(options, check, inputs).output)
+    return GradInput(like_maps(x.input, options.layout))
+
+
+def backward_offset(options: DeformOptions, check: Check, x: OffsetBackwardInputs[Spec]) -> GradOffset[Spec]:
+    check.matches(
+        "grad_output", x.grad_output, forward(options, check, DeformInputs(x.input, x.boxes, x.offset)).output
+    )
+    return GradOffset(Spec(x.offset.shape, x.offset.dtype))
+
+
+def _check_offset(check: Check, offset: Spec, output: Spec, layout: str) -> None:
+    check.dtype("offset", offset, arithmetic_type(output.dtype), hint=f" for {output.dtype} input")
+    check.shape("offset", offset, "K", *layout[1:])
+    count, outputs, *bins = map_sizes(output.shape, layout)
+    rows, channels, *parts = map_sizes(offset.shape, layout)
+    wanted = ", ".join(map(str, in_layout(layout, count, "2 * classes", *parts)))
+    fits = (rows == count) & (channels > 0) & (channels % 2 == 0)
+    check.require(fits, f"offset must have shape ({wanted})", offset.shape)
+    if known(*parts):
+        check_grid(check.operator, "part_size", (parts[0], parts[1]))
+    rule = (
+        f"offset must have two channels for each class, and the classes must share the {outputs} output channels evenly"
+    )
+    check.require(2 * outputs % channels == 0, rule, offset.shape)
+    check.at_most(MAX_COUNT, "bins in all boxes and classes together", count, channels // 2, *bins)
+    check.at_most(MAX_COUNT, "parts in all boxes and classes together", count, channels // 2, *parts)

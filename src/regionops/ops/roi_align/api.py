@@ -1,16 +1,21 @@
-"""`roi_align` and `prroi_pool`: signatures, checks, result shapes and gradients."""
+"""`roi_align`, `prroi_pool` and `multiscale_roi_align`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TypeVar, cast
 
-from regionops.frameworks.contract import Array, Kernel, Operator, Run
+from regionops.frameworks import framework_of
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import Boxes, OutputSize
-from regionops.ops.roi_average.options import MAX_SAMPLING_RATIO, AlignOptions, PreciseOptions, SingleMap
-from regionops.runtime.spec import Spec, Specs
+from regionops.ops.common import arguments, pooling
+from regionops.ops.common.pooling import Boxes, OutputSize
+from regionops.ops.roi_align.op import MULTISCALE_ROI_ALIGN, PRROI_POOL, ROI_ALIGN
+from regionops.ops.roi_align.shapes import (
+    AlignOptions,
+    Inputs,
+    PreciseOptions,
+    PyramidInputs,
+    PyramidOptions,
+    check_level_count,
+)
 
 Map = TypeVar("Map")
 
@@ -58,13 +63,13 @@ def roi_align(
     """
     name = "roi_align"
     options = AlignOptions(
-        *arguments.pooling_options(name, output_size, spatial_scale, layout),
-        checks.integer(name, "sampling_ratio", sampling_ratio),
-        checks.flag(name, "aligned", aligned),
-        checks.flag(name, "box_grad", box_grad),
+        *pooling.pooling_options(name, output_size, spatial_scale, layout),
+        arguments.integer(name, "sampling_ratio", sampling_ratio),
+        arguments.flag(name, "aligned", aligned),
+        arguments.flag(name, "box_grad", box_grad),
     )
-    framework, boxes = arguments.map_and_boxes(name, input, boxes)
-    return cast(Map, framework.apply(ROI_ALIGN, options, resolve_backend(name, backend), input, boxes)[0])
+    framework, boxes = pooling.map_and_boxes(name, input, boxes)
+    return cast(Map, framework.apply(ROI_ALIGN, options, resolve_backend(name, backend), Inputs(input, boxes)).output)
 
 
 def prroi_pool(
@@ -103,65 +108,88 @@ def prroi_pool(
                [6.5, 7.5]], dtype=float32)
     """
     name = "prroi_pool"
-    options = PreciseOptions(*arguments.pooling_options(name, output_size, spatial_scale, layout))
-    framework, boxes = arguments.map_and_boxes(name, input, boxes)
-    return cast(Map, framework.apply(PRROI_POOL, options, resolve_backend(name, backend), input, boxes)[0])
+    options = PreciseOptions(*pooling.pooling_options(name, output_size, spatial_scale, layout))
+    framework, boxes = pooling.map_and_boxes(name, input, boxes)
+    return cast(Map, framework.apply(PRROI_POOL, options, resolve_backend(name, backend), Inputs(input, boxes)).output)
 
 
-def pooled_spec(name: str, options: SingleMap, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
-    if isinstance(options, AlignOptions) and options.sampling_ratio > MAX_SAMPLING_RATIO:
-        raise ValueError(f"{name}: sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {options.sampling_ratio}")
-    return arguments.pooled_spec(name, options, input, boxes, argument)
+def multiscale_roi_align(
+    inputs: Sequence[Map],
+    boxes: Boxes,
+    output_size: OutputSize,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 2,
+    aligned: bool = False,
+    *,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+    layout: str = "NCHW",
+    backend: str | None = None,
+) -> Map:
+    """`roi_align` on a feature pyramid, each box from the level that suits its size.
 
+    From "Feature Pyramid Networks for Object Detection" (Lin et al., 2017), with the numbers of torchvision's
+    `MultiScaleRoIAlign`. Level `k` is the map of scale `2**-k`. A box of area `canonical_scale**2` belongs to level
+    `canonical_level`, and each doubling of its sides moves it one level on. It is pooled from the coarsest map that
+    is not beyond its level, or else from the finest.
 
-def _operator(name: str, options_type: type[SingleMap]) -> Operator:
-    def pooled(options: SingleMap, input: Spec, boxes: Spec) -> tuple[Spec]:
-        return (pooled_spec(name, options, input, boxes),)
+    Args:
+        inputs: The maps, finest first, each `(N, C, H_i, W_i)` and all of one type: float32, float64, float16 or
+            bfloat16. Each may have its own strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
+            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
+        output_size: The number of bins, as an int or as `(height, width)`.
+        spatial_scales: For each map, its cells for each unit of the boxes' coordinates.
+        sampling_ratio: As in `roi_align`.
+        aligned: As in `roi_align`.
+        canonical_scale: The side of the smallest square box at `canonical_level`.
+        canonical_level: See above.
+        layout: `"NCHW"` or `"NHWC"`, the axis order of the maps and of the result.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
 
-    def like_map(options: SingleMap, gradient: Spec, boxes: Spec, like: Spec) -> tuple[Spec]:
-        checks.check_matches(name, "gradient", gradient, *pooled(options, like, boxes))
-        return (checks.like_maps(like, options.layout),)
+    Returns:
+        `(K, C, height, width)` in the order of the boxes, contiguous, in the framework, type and device of the maps.
 
-    def like_boxes(options: SingleMap, gradient: Spec, input: Spec, boxes: Spec) -> tuple[Spec]:
-        checks.check_matches(name, "gradient", gradient, *pooled(options, input, boxes))
-        return (Spec(boxes.shape, boxes.dtype),)
-
-    kernel = partial(Kernel, operator=name, package="regionops.ops.roi_average", options=options_type)
-    forward = kernel(name, function="forward", arrays=("input", "boxes"), results=pooled)
-    to_map = kernel(
-        f"_{name}_map_gradient",
-        function="map_gradient",
-        arrays=("gradient", "boxes"),
-        results=like_map,
-        takes_like=True,
+    Example:
+        >>> import numpy as np
+        >>> maps = [np.full((1, 1, 512 >> level, 512 >> level), level, np.float32) for level in (3, 4, 5)]
+        >>> boxes = np.array([[0, 0, 0, side, side] for side in (20, 223, 224, 500)])
+        >>> multiscale_roi_align(maps, boxes, 1, [1 / 8, 1 / 16, 1 / 32]).ravel()
+        array([3., 3., 4., 5.], dtype=float32)
+    """
+    name = "multiscale_roi_align"
+    options = pyramid_options(
+        name, output_size, spatial_scales, sampling_ratio, aligned, canonical_scale, canonical_level, layout
     )
-    to_boxes = kernel(
-        f"_{name}_box_gradient", function="box_gradient", arrays=("gradient", "input", "boxes"), results=like_boxes
+    if not isinstance(inputs, (list, tuple)):
+        raise TypeError(f"{name}: inputs must be a list of maps, got {type(inputs).__module__}.{type(inputs).__name__}")
+    check_level_count(name, options, len(inputs))
+    framework = framework_of(name, "inputs[0]", inputs[0])
+    maps = [
+        arguments.array(name, f"inputs[{level}]", each, framework, "inputs[0]") for level, each in enumerate(inputs)
+    ]
+    _, boxes = pooling.map_and_boxes(name, maps[0], boxes)
+    backend = resolve_backend(name, backend)
+    return cast(Map, framework.apply(MULTISCALE_ROI_ALIGN, options, backend, PyramidInputs(tuple(maps), boxes)).output)
+
+
+def pyramid_options(
+    operator: str,
+    output_size: object,
+    spatial_scales: object,
+    sampling_ratio: object,
+    aligned: object,
+    canonical_scale: object,
+    canonical_level: object,
+    layout: object,
+) -> PyramidOptions:
+    """As plain Python values."""
+    return PyramidOptions(
+        *arguments.height_and_width(operator, "output_size", output_size),
+        arguments.positive_numbers(operator, "spatial_scales", spatial_scales),
+        arguments.layout_name(operator, layout),
+        arguments.integer(operator, "sampling_ratio", sampling_ratio),
+        arguments.flag(operator, "aligned", aligned),
+        arguments.number(operator, "canonical_scale", canonical_scale),
+        arguments.integer(operator, "canonical_level", canonical_level),
     )
-
-    def differentiable(options: SingleMap) -> tuple[bool, bool]:
-        return True, isinstance(options, PreciseOptions) or options.box_grad
-
-    def keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:
-        input, boxes = arrays
-        return {"input": input, "boxes": boxes} if wanted[1] else {"boxes": boxes}
-
-    def backward(
-        run: Run,
-        options: SingleMap,
-        wanted: Sequence[bool],
-        specs: Specs,
-        gradient: Array,
-        boxes: Array,
-        input: Array = None,
-    ) -> tuple[Array | None, Array | None]:
-        return (
-            run(to_map, options, gradient, boxes, like=specs[:1])[0] if wanted[0] else None,
-            run(to_boxes, options, gradient, input, boxes)[0] if wanted[1] else None,
-        )
-
-    return Operator(forward, forward, (to_map, to_boxes), differentiable, keep, backward)
-
-
-ROI_ALIGN = _operator("roi_align", AlignOptions)
-PRROI_POOL = _operator("prroi_pool", PreciseOptions)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from regionops.frameworks.base import Graph
-from regionops.frameworks.contract import Array
-from regionops.ops.regions import onnx as common
-from regionops.ops.regions.portable import read_boxes
-from regionops.ops.roi_average.options import AlignOptions, Averaging, PreciseOptions, PyramidOptions
+from regionops.core.namespace import Array, Graph
+from regionops.ops.common import onnx as common
+from regionops.ops.common.portable import read_boxes
+from regionops.ops.roi_align.shapes import AlignOptions, AnyOptions, PreciseOptions, PyramidOptions
 
 
-def forward(options: Averaging, graph: Graph, *arrays: Array) -> tuple[Array]:
+def forward(options: AnyOptions, graph: Graph, *arrays: Array) -> tuple[Array]:
     if isinstance(options, PreciseOptions):
         raise graph.refusal()
     *inputs, boxes = arrays

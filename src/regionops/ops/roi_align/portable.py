@@ -4,12 +4,11 @@ import math
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
-from regionops.ops.checks import map_sizes
-from regionops.ops.regions import portable as common
-from regionops.ops.regions.portable import Regions, across, as_cells, cell_numbers, down, for_each_cell
-from regionops.ops.roi_average.options import NEARBY_SAMPLES, AlignOptions, Averaging
+from regionops.core.namespace import Array, Namespace
+from regionops.ops.common import portable as common
+from regionops.ops.common.maps import map_sizes
+from regionops.ops.common.portable import Regions, across, as_cells, cell_numbers, down, for_each_cell
+from regionops.ops.roi_align.shapes import NEARBY_SAMPLES, AlignOptions, AnyOptions
 from regionops.runtime.spec import Spec
 
 
@@ -30,7 +29,7 @@ class Tap(NamedTuple):
 class Axis:
     """The taps of all boxes along the rows (axis 0) or the columns (axis 1)."""
 
-    def __init__(self, xp: Namespace, options: Averaging, regions: Regions, axis: int) -> None:
+    def __init__(self, xp: Namespace, options: AnyOptions, regions: Regions, axis: int) -> None:
         self.xp, self.rule, self.scale = xp, options.rule(), options.levels()[0].scale
         self._taps: dict[int, Tap] = {}
         self.bins = (options.pooled_height, options.pooled_width)[axis]
@@ -133,7 +132,7 @@ class Axis:
         return terms
 
 
-def forward(options: Averaging, xp: Namespace, *arrays: Array) -> tuple[Array]:
+def forward(options: AnyOptions, xp: Namespace, *arrays: Array) -> tuple[Array]:
     *inputs, boxes = arrays
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, *map(xp.shape, inputs))
@@ -160,7 +159,7 @@ def forward(options: Averaging, xp: Namespace, *arrays: Array) -> tuple[Array]:
     return (common.in_layout(xp, pooled, options.layout, xp.dtype(inputs[0])),)
 
 
-def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Array, *like: Spec) -> tuple[Array, ...]:
+def map_gradient(options: AnyOptions, xp: Namespace, gradient: Array, boxes: Array, *like: Spec) -> tuple[Array, ...]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, *(spec.shape for spec in like))
     pyramid = [map_sizes(spec.shape, options.layout) for spec in like]
@@ -182,7 +181,7 @@ def map_gradient(options: Averaging, xp: Namespace, gradient: Array, boxes: Arra
     return tuple(results)
 
 
-def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Array, boxes: Array) -> tuple[Array]:
+def box_gradient(options: AnyOptions, xp: Namespace, gradient: Array, input: Array, boxes: Array) -> tuple[Array]:
     dtype = xp.dtype(boxes)
     regions, rows, columns = _geometry(options, xp, boxes, xp.shape(input))
     cells = as_cells(xp, [input], options.layout, dtype)
@@ -204,6 +203,6 @@ def box_gradient(options: Averaging, xp: Namespace, gradient: Array, input: Arra
     return (xp.concatenate([xp.full((count, 1), 0, dtype, boxes), corners], 1),)
 
 
-def _geometry(options: Averaging, xp: Namespace, boxes: Array, *shapes: Any) -> tuple[Regions, Axis, Axis]:
+def _geometry(options: AnyOptions, xp: Namespace, boxes: Array, *shapes: Any) -> tuple[Regions, Axis, Axis]:
     regions = common.read_pyramid_boxes(xp, boxes, options.levels(), shapes, options.layout)
     return regions, Axis(xp, options, regions, 0), Axis(xp, options, regions, 1)

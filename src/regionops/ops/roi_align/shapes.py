@@ -1,12 +1,19 @@
-"""The operators' options, and the rule for weights that each comes down to."""
+"""Options, inputs and outputs, with their checks, and the rule for weights that each operator comes down to."""
 
 import math
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Generic, NamedTuple, TypeVar
 
-from regionops.ops.regions.arguments import FARTHEST
+from regionops.core.check import Check
+from regionops.ops.common.maps import in_layout, like_maps, map_sizes
+from regionops.ops.common.pooling import FARTHEST, pooled_spec
+from regionops.runtime.spec import Spec, Specs
+
+T = TypeVar("T")
 
 MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16
+_FARTHEST_LEVEL = 64
 
 NEARBY_SAMPLES = 7
 """Adaptive samples lie over half a cell apart, so at most five weigh on one cell. Two more allow for rounding."""
@@ -85,5 +92,110 @@ class PyramidOptions(NamedTuple):
         return AlignOptions(*bins, self.spatial_scales[level], self.layout, self.sampling_ratio, self.aligned, False)
 
 
-SingleMap = AlignOptions | PreciseOptions
-Averaging = SingleMap | PyramidOptions
+SingleMapOptions = AlignOptions | PreciseOptions
+AnyOptions = SingleMapOptions | PyramidOptions
+
+
+class Inputs(NamedTuple, Generic[T]):
+    input: T
+    boxes: T
+
+    @property
+    def inputs(self) -> tuple[T, ...]:
+        """A single map is a pyramid of one level."""
+        return (self.input,)
+
+
+class PyramidInputs(NamedTuple, Generic[T]):
+    inputs: tuple[T, ...]
+    boxes: T
+
+
+class Outputs(NamedTuple, Generic[T]):
+    output: T
+
+
+class BackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    boxes: T
+    input: Spec
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return (self.input,)
+
+
+class PyramidBackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    boxes: T
+    inputs: Specs
+
+
+class GradInput(NamedTuple, Generic[T]):
+    grad_input: T
+
+    @property
+    def grad_inputs(self) -> tuple[T, ...]:
+        return (self.grad_input,)
+
+
+class GradInputs(NamedTuple, Generic[T]):
+    grad_inputs: tuple[T, ...]
+
+
+class BoxBackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    input: T
+    boxes: T
+
+
+class GradBoxes(NamedTuple, Generic[T]):
+    grad_boxes: T
+
+
+def forward(options: SingleMapOptions, check: Check, x: Inputs[Spec], argument: str = "input") -> Outputs[Spec]:
+    samples = options.rule().samples
+    check.require(samples <= MAX_SAMPLING_RATIO, f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}", samples)
+    return Outputs(pooled_spec(options, check, x.input, x.boxes, argument))
+
+
+def backward_input(options: SingleMapOptions, check: Check, x: BackwardInputs[Spec]) -> GradInput[Spec]:
+    check.matches("grad_output", x.grad_output, forward(options, check, Inputs(x.input, x.boxes)).output)
+    return GradInput(like_maps(x.input, options.layout))
+
+
+def backward_boxes(options: SingleMapOptions, check: Check, x: BoxBackwardInputs[Spec]) -> GradBoxes[Spec]:
+    check.matches("grad_output", x.grad_output, forward(options, check, Inputs(x.input, x.boxes)).output)
+    return GradBoxes(Spec(x.boxes.shape, x.boxes.dtype))
+
+
+def pyramid_forward(options: PyramidOptions, check: Check, x: PyramidInputs[Spec]) -> Outputs[Spec]:
+    check_level_count(check.operator, options, len(x.inputs))
+    scales, scale, level = options.spatial_scales, options.canonical_scale, options.canonical_level
+    is_falling = all(finer > coarser for finer, coarser in pairwise(scales))
+    check.require(is_falling, "spatial_scales must fall from each level to the next", scales)
+    check.require(0 < scale <= FARTHEST, "canonical_scale must be positive and finite", scale)
+    check.require(abs(level) <= _FARTHEST_LEVEL, f"canonical_level must be within ±{_FARTHEST_LEVEL}", level)
+
+    finest, outputs = x.inputs[0], []
+    for level, maps in enumerate(x.inputs):
+        name = f"inputs[{level}]"
+        check.dtype(name, maps, finest.dtype)
+        outputs.append(forward(options.of_level(level), check, Inputs(maps, x.boxes), name))
+        images, channels, _, _ = map_sizes(finest.shape, options.layout)
+        check.shape(name, maps, *in_layout(options.layout, images, channels, "H", "W"))
+    return outputs[0]
+
+
+def pyramid_backward(options: PyramidOptions, check: Check, x: PyramidBackwardInputs[Spec]) -> GradInputs[Spec]:
+    y = pyramid_forward(options, check, PyramidInputs(x.inputs, x.boxes))
+    check.matches("grad_output", x.grad_output, y.output)
+    return GradInputs(tuple(like_maps(maps, options.layout) for maps in x.inputs))
+
+
+def check_level_count(operator: str, options: PyramidOptions, count: int) -> None:
+    scales = len(options.spatial_scales)
+    if count != scales:
+        raise ValueError(f"{operator}: inputs must have a map for each of the {scales} spatial_scales, got {count}")
+    if not 0 < count <= MAX_LEVELS:
+        raise ValueError(f"{operator}: there must be between 1 and {MAX_LEVELS} levels, got {count}")

@@ -1,26 +1,17 @@
-"""`roi_pool`: signature, checks, result shapes and gradient."""
+"""`roi_pool`."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
-from regionops.frameworks.contract import Array, Kernel, Operator, Run
+from regionops.core.namespace import Array
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops import checks
-from regionops.ops.regions import arguments
-from regionops.ops.regions.arguments import Boxes, OutputSize
-from regionops.runtime.spec import Spec, Specs
+from regionops.ops.common import arguments, pooling
+from regionops.ops.common.pooling import Boxes, OutputSize
+from regionops.ops.roi_pool.op import ROI_POOL, ROI_POOL_WITH_ARGMAX
+from regionops.ops.roi_pool.shapes import Inputs, PoolOptions
 
 Map = TypeVar("Map")
 
 _NAME = "roi_pool"
-
-
-class PoolOptions(NamedTuple):
-    pooled_height: int
-    pooled_width: int
-    spatial_scale: float
-    layout: str
 
 
 class Pooled(NamedTuple, Generic[Map]):
@@ -87,64 +78,12 @@ def roi_pool(
         array([[ 5.,  7.],
                [13., 15.]], dtype=float32)
     """
-    options = PoolOptions(*arguments.pooling_options(_NAME, output_size, spatial_scale, layout))
+    options = PoolOptions(*pooling.pooling_options(_NAME, output_size, spatial_scale, layout))
     backend = resolve_backend(_NAME, backend)
-    framework, boxes = arguments.map_and_boxes(_NAME, input, boxes)
-    if not checks.flag(_NAME, "return_indices", return_indices):
-        return framework.apply(ROI_POOL, options, backend, input, boxes)[0]
-    output, winners = framework.apply(ROI_POOL_WITH_WINNERS, options, backend, input, boxes)
+    framework, boxes = pooling.map_and_boxes(_NAME, input, boxes)
+    if not arguments.flag(_NAME, "return_indices", return_indices):
+        return framework.apply(ROI_POOL, options, backend, Inputs(input, boxes)).output
+    output, argmax = framework.apply(ROI_POOL_WITH_ARGMAX, options, backend, Inputs(input, boxes))
     if layout == "NCHW":
-        winners = framework.namespace.transpose(winners, (0, 3, 1, 2))
-    return Pooled(output, framework.namespace.astype(winners, "int64"))
-
-
-def _pooled(options: PoolOptions, input: Spec, boxes: Spec) -> tuple[Spec]:
-    return (arguments.pooled_spec(_NAME, options, input, boxes),)
-
-
-def _pooled_and_winners(options: PoolOptions, input: Spec, boxes: Spec) -> tuple[Spec, Spec]:
-    """Winners are int32 and have their channels last in either layout: that is how kernels make and use them."""
-    pooled = arguments.pooled_spec(_NAME, options, input, boxes)
-    count, channels, height, width = checks.map_sizes(pooled.shape, options.layout)
-    return pooled, Spec((count, height, width, channels), "int32")
-
-
-def _like_map(options: PoolOptions, gradient: Spec, boxes: Spec, winners: Spec, like: Spec) -> tuple[Spec]:
-    expected = _pooled_and_winners(options, like, boxes)
-    checks.check_matches(_NAME, "gradient", gradient, expected[0])
-    checks.check_matches(_NAME, "winners", winners, expected[1])
-    return (checks.like_maps(like, options.layout),)
-
-
-_kernel = partial(
-    Kernel, operator=_NAME, package="regionops.ops.roi_pool", options=PoolOptions, arrays=("input", "boxes")
-)
-_FORWARD = _kernel("roi_pool", function="forward", results=_pooled)
-_WITH_WINNERS = _kernel(
-    "roi_pool_with_winners", function="forward_with_winners", results=_pooled_and_winners, result_count=2
-)
-_TO_MAP = _kernel(
-    "_roi_pool_map_gradient",
-    function="map_gradient",
-    arrays=("gradient", "boxes", "winners"),
-    results=_like_map,
-    takes_like=True,
-)
-
-
-def _differentiable(options: PoolOptions) -> tuple[bool, bool]:
-    return True, False
-
-
-def _keep(wanted: Sequence[bool], arrays: Sequence[Array], results: Sequence[Array]) -> dict[str, Array]:
-    return {"boxes": arrays[1], "winners": results[1]}
-
-
-def _backward(
-    run: Run, options: PoolOptions, wanted: Sequence[bool], specs: Specs, gradient: Array, boxes: Array, winners: Array
-) -> tuple[Array, None]:
-    return run(_TO_MAP, options, gradient, boxes, winners, like=specs[:1])[0], None
-
-
-ROI_POOL = Operator(_FORWARD, _WITH_WINNERS, (_TO_MAP,), _differentiable, _keep, _backward)
-ROI_POOL_WITH_WINNERS = Operator(_WITH_WINNERS, _WITH_WINNERS, (_TO_MAP,), _differentiable, _keep, _backward)
+        argmax = framework.namespace.transpose(argmax, (0, 3, 1, 2))
+    return Pooled(output, framework.namespace.astype(argmax, "int64"))

@@ -3,19 +3,18 @@
 import math
 from typing import Any
 
-from regionops.frameworks.base import Namespace
-from regionops.frameworks.contract import Array
-from regionops.ops.regions import portable as common
-from regionops.ops.regions.portable import Regions, cell_numbers, down
-from regionops.ops.roi_pool.api import PoolOptions
-from regionops.runtime.spec import Spec
+from regionops.core.namespace import Array, Namespace
+from regionops.ops.common import portable as common
+from regionops.ops.common.portable import Regions, cell_numbers, down
+from regionops.ops.roi_pool.shapes import BackwardInputs, Grads, Inputs, Outputs, OutputsWithArgmax, PoolOptions
 
 
-def forward(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
-    return forward_with_winners(options, xp, input, boxes)[:1]
+def forward(options: PoolOptions, xp: Namespace, x: Inputs[Array]) -> Outputs[Array]:
+    return Outputs(forward_with_argmax(options, xp, x).output)
 
 
-def forward_with_winners(options: PoolOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array, Array]:
+def forward_with_argmax(options: PoolOptions, xp: Namespace, x: Inputs[Array]) -> OutputsWithArgmax[Array]:
+    input, boxes = x
     dtype = xp.dtype(boxes)
     regions = common.read_boxes(xp, boxes, options.spatial_scale, xp.shape(input), options.layout)
     cells = common.as_cells(xp, [input], options.layout, dtype)
@@ -42,12 +41,11 @@ def forward_with_winners(options: PoolOptions, xp: Namespace, input: Array, boxe
     state = first, index + xp.full((regions.sizes[1],), 0, "int32", boxes)
     best, winners = common.for_each_cell(xp, (xp.largest(heights), xp.largest(widths)), challenge, state)
     best = xp.where(down(regions.broken), math.nan, best)
-    return common.in_layout(xp, best, options.layout, xp.dtype(input)), winners
+    return OutputsWithArgmax(common.in_layout(xp, best, options.layout, xp.dtype(input)), winners)
 
 
-def map_gradient(
-    options: PoolOptions, xp: Namespace, gradient: Array, boxes: Array, winners: Array, like: Spec
-) -> tuple[Array]:
+def backward(options: PoolOptions, xp: Namespace, x: BackwardInputs[Array]) -> Grads[Array]:
+    gradient, boxes, winners, like = x
     dtype = xp.dtype(boxes)
     regions = common.read_boxes(xp, boxes, options.spatial_scale, like.shape, options.layout)
     images, channels, height, width = regions.sizes
@@ -59,7 +57,7 @@ def map_gradient(
     zeros = xp.full(((images * height * width + 1) * channels,), 0, dtype, boxes)
     elements = xp.scatter_add(zeros, element, upstream)[: images * height * width * channels]
     maps = xp.reshape(elements, (images, height, width, channels))
-    return (common.in_layout(xp, maps, options.layout, like.dtype),)
+    return Grads(common.in_layout(xp, maps, options.layout, like.dtype))
 
 
 def _bins(xp: Namespace, regions: Regions, axis: int, bins: int) -> tuple[Array, Array]:

@@ -21,7 +21,7 @@ def clear(result: HostArray, thread_count: int) -> None:
         for first, last in turns:
             _zero(values[first * job : last * job], result.nbytes >= STREAMED_BYTES)
 
-    threads.share(worker, ceil_divide(len(values), job), thread_count)
+    threads.parallel_for(worker, ceil_divide(len(values), job), thread_count)
 
 
 @kernel

@@ -20,7 +20,7 @@ _TIME_UTC = 1
 
 
 @intrinsic
-def checkpoint(_: Any) -> Lowering:
+def poll_interrupt(_: Any) -> Lowering:
     """One step of a loop that may run for long. About eight times a second it takes the GIL, and may then raise.
 
     It counts on the stack of the function that calls it, so the loop must be in that same function.

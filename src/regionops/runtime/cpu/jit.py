@@ -11,7 +11,7 @@ from numba import types
 from numba.core import caching, compiler, serialize
 
 from regionops.runtime import cache
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import compile_lock
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ class kernel(Generic[Arguments, Result]):
 
     def _compile(self, variant: object, arguments: tuple[Any, ...]) -> Callable[..., Result]:
         # The threads of a first call all arrive here at once.
-        with undisturbed():
+        with compile_lock():
             if variant not in self._entry_points:
                 dispatcher = numba.njit(**_OPTIONS)(self._function)
                 dispatcher._cache = _DiskCache(self._function)
@@ -115,14 +115,14 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        if payload := cache.load(self._name, self._key(signature, context)):
+        if payload := cache.load(self._module, self._name, self._key(signature, context)):
             return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
         cache.compilations.info("compiling %s for the CPU", self._name)
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         key = self._key(signature, compiled.target_context)
-        cache.save(self._name, key, serialize.dumps(compiled._reduce()))
+        cache.save(self._module, self._name, key, serialize.dumps(compiled._reduce()))
 
     def _key(self, signature: Any, context: Any) -> str:
         versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK

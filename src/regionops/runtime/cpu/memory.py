@@ -60,7 +60,7 @@ def fault_in(result: HostArray, thread_count: int) -> None:
             advise(base + first * _HUGE_PAGE, base + last * _HUGE_PAGE, _MADV_POPULATE_WRITE)
 
     advise(start, stop, mmap.MADV_HUGEPAGE)
-    threads.share(worker, ceil_divide(stop - base, _HUGE_PAGE), thread_count)
+    threads.parallel_for(worker, ceil_divide(stop - base, _HUGE_PAGE), thread_count)
 
 
 def _is_resident(start: int, stop: int) -> bool:

@@ -20,7 +20,7 @@ class Window(NamedTuple):
     columns: int
 
 
-class Slab(NamedTuple):
+class PackedBuffer(NamedTuple):
     """A window of one image and one block of channels, or as many of its rows as fit."""
 
     data: Pointer
@@ -43,20 +43,20 @@ def lanes_for(channels: int, item_size: int) -> int:
 
 
 @inlined
-def row_of(slab: Slab, row: int) -> Pointer:
+def row_of(slab: PackedBuffer, row: int) -> Pointer:
     """Where the map's cell `(row, 0)` would be."""
     return advance(slab.data, row_offset(slab, row))
 
 
 @inlined
-def row_offset(slab: Slab, row: int) -> int:
+def row_offset(slab: PackedBuffer, row: int) -> int:
     line = (row - slab.window.top) & (slab.capacity - 1)
     return (line * slab.window.columns - slab.window.left) * slab.lanes
 
 
 @unspecialised
 @helper
-def load_rows(maps: HostArray, slab: Slab, loaded: int, top: int, bottom: int) -> int:
+def load_rows(maps: HostArray, slab: PackedBuffer, loaded: int, top: int, bottom: int) -> int:
     """Make a slab hold rows `top` to `bottom`. `top` may never fall. Returns the new `loaded`, which starts at 0."""
     if bottom <= loaded:
         return loaded
@@ -69,7 +69,7 @@ def load_rows(maps: HostArray, slab: Slab, loaded: int, top: int, bottom: int) -
 
 
 @helper
-def flush_rows(slab: Slab, maps: HostArray, row: int, stop: int) -> None:
+def flush_rows(slab: PackedBuffer, maps: HostArray, row: int, stop: int) -> None:
     """Write finished rows to the maps, and zero their places for the rows that take them next."""
     while row < stop:
         place, window = _run_of_rows(slab, row, stop)
@@ -79,7 +79,7 @@ def flush_rows(slab: Slab, maps: HostArray, row: int, stop: int) -> None:
 
 
 @inlined
-def _run_of_rows(slab: Slab, row: int, stop: int) -> tuple[Pointer, Window]:
+def _run_of_rows(slab: PackedBuffer, row: int, stop: int) -> tuple[Pointer, Window]:
     """The rows from `row` on that follow each other in the slab."""
     top, left, _, columns = slab.window
     rows = min(stop - row, slab.capacity - ((row - top) & (slab.capacity - 1)))

@@ -35,7 +35,7 @@ def worth_using(threads: int, elements: int) -> int:
     return max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
 
 
-def share(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
+def parallel_for(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
     """Call `worker` on up to `threads` threads, this one included, which between them get every job once."""
     threads = min(threads, jobs)
     if threads <= 1:

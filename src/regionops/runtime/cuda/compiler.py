@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from regionops.runtime import cache
 from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, RowCount, rebuilt
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import compile_lock
 
 HIDDEN_POINTERS = 2
 """Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
@@ -53,11 +53,11 @@ def build(launch: Launch, capability: int) -> Binary:
         return binary
     if variant in _failures:
         raise KernelError(_failures[variant])
-    with undisturbed():
+    with compile_lock():
         import triton
 
-        name, key = launch.kernel.__name__, repr((variant, triton.__version__))
-        if payload := cache.load(name, key):
+        module, name, key = launch.kernel.__module__, launch.kernel.__name__, repr((variant, triton.__version__))
+        if payload := cache.load(module, name, key):
             _binaries[variant] = pickle.loads(payload)
         else:
             cache.compilations.info("compiling %s for the GPU", name)
@@ -67,7 +67,7 @@ def build(launch: Launch, capability: int) -> Binary:
                 reason = str(error).strip().rpartition("\n")[2] or type(error).__name__  # Triton's cause comes last
                 _failures[variant] = f"Triton {triton.__version__} cannot compile {name} for sm_{capability}: {reason}"
                 raise KernelError(_failures[variant]) from error
-            cache.save(name, key, pickle.dumps(_binaries[variant]))
+            cache.save(module, name, key, pickle.dumps(_binaries[variant]))
     return _binaries[variant]
 
 
@@ -96,10 +96,10 @@ def compile_with_triton(launch: Launch, capability: int) -> Any:
     }
     source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
     options = {
-        "num_warps": launch.warps,
+        "num_warps": launch.num_warps,
         "num_stages": 1,
-        "enable_fp_fusion": launch.fused,
-        "maxnreg": launch.registers or None,
+        "enable_fp_fusion": launch.enable_fp_fusion,
+        "maxnreg": launch.max_registers or None,
     }
     try:
         return triton.compile(source, target, options)
@@ -136,8 +136,8 @@ def _awaits(assembly: str) -> bool:
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
-    kernel = launch.kernel
-    return kernel.__module__, kernel.__name__, launch.warps, launch.fused, launch.registers, capability, launch.forms
+    settings = launch.num_warps, launch.enable_fp_fusion, launch.max_registers
+    return launch.kernel.__module__, launch.kernel.__name__, *settings, capability, launch.forms
 
 
 def _paths(arguments: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:

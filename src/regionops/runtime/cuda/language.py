@@ -16,16 +16,16 @@ def jit(function: Function) -> Function:
 
 
 @jit
-def await_earlier_kernels() -> None:
+def pdl_wait() -> None:
     """Every kernel's first step. It can then be set up while the one before it in the stream is still finishing.
 
     From Hopper on, that saves 1 to 2 µs a launch. Letting the next kernel in any earlier than the end saves less.
     """
-    _await_if_supported()
+    _pdl_wait_if_supported()
 
 
 @tl.core.builtin  # type: ignore[untyped-decorator]
-def _await_if_supported(_semantic: Any = None) -> None:
+def _pdl_wait_if_supported(_semantic: Any = None) -> None:
     if int(_semantic.builder.options.arch.removeprefix("sm")) >= 90:
         gdc_wait(_semantic=_semantic)
 

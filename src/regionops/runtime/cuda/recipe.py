@@ -6,10 +6,10 @@ the classes here are not frozen, which would double the cost of making them, but
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from regionops.runtime.spec import ITEM_SIZES, Spec, ceil_divide
 
@@ -17,6 +17,14 @@ POINTER_ALIGNMENT = 16
 ALLOCATION_ALIGNMENT = 256
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
+Arguments = ParamSpec("Arguments")
+
+StridedSpec = tuple[Spec, tuple[int, ...], bool]
+"""An array's spec, its strides, and whether its address is a multiple of `POINTER_ALIGNMENT`."""
+
+
+def dense(spec: Spec) -> StridedSpec:
+    return spec, spec.strides(), True
 
 
 @dataclass(slots=True)
@@ -85,55 +93,55 @@ def as_constants(fields: Fields) -> Fields:
 class Launch(NamedTuple):
     kernel: Any
     programs: int
-    warps: int
+    num_warps: int
     arguments: tuple[Any, ...]
     """Buffers, constants, scalars, row counts, ints for int32 scalars, and tuples of these."""
     forms: tuple[Any, ...]
     """What is compiled in of each of these, in a flat list: a constant's value, or a type and a known divisor."""
     parameters: Sequence[Buffer | Scalar | RowCount | int]
     """Those that are not constants."""
-    fused: bool
+    enable_fp_fusion: bool
     """Whether products may be fused with sums. That would move bin edges away from the CPU's."""
-    registers: int
+    max_registers: int
     """The most that a thread may use, so that more programs run at once; or 0, to leave that to the compiler."""
 
 
 class Recipe:
-    """What `write(recipe, *arrays, *results)` asks for. Each array is given as `(spec, strides, aligned)`.
+    """The allocations and launches that `write(recipe, *arrays, *outputs)` asks for.
 
-    Buffers' slots number the arrays and then `allocations`: first the results, then one block for all scratch.
+    Buffers' slots number the arrays and then `allocations`: first the outputs, then one block for all scratch.
 
-    With `has_spare_rows`, the recipe also serves calls whose arrays and results have fewer rows than their specs say.
+    With `has_spare_rows`, the recipe also serves calls whose arrays and outputs have fewer rows than their specs say.
     With `has_tensor_memory`, its blocks must fit a GPU that keeps the sums of matrix products there.
+    `forced` overrides choices of `either`, by name.
     """
 
     def __init__(
         self,
         write: Callable[..., None],
-        arrays: Sequence[tuple[Spec, tuple[int, ...], bool]],
-        results: Sequence[Spec],
+        arrays: Sequence[StridedSpec],
+        outputs: Sequence[Spec],
         has_spare_rows: bool = False,
         has_tensor_memory: bool = False,
-        *,
-        forced: tuple[bool, ...] = (),
+        forced: Mapping[str, bool] | None = None,
     ) -> None:
         self.launches: list[Launch] = []
-        self.result_count = len(results)
+        self.output_count = len(outputs)
         self._has_spare_rows = has_spare_rows
         self.has_tensor_memory = has_tensor_memory
-        self._given = write, arrays, results, has_spare_rows, has_tensor_memory
+        self._given = write, arrays, outputs, has_spare_rows, has_tensor_memory
         self.traits: tuple[int, ...] = ()
-        self._forced = forced
-        self._choices: list[bool] = []
-        given = [*arrays, *[(spec, spec.strides(), True) for spec in results]]
+        self._forced = forced or {}
+        self.choices: dict[str, bool] = {}
+        given = [*arrays, *map(dense, outputs)]
         self._scratch_slot, self._scratch_bytes = len(given), 0
         buffers = [
             Buffer(slot, spec.shape, strides, spec.dtype, aligned)
             for slot, (spec, strides, aligned) in enumerate(given)
         ]
-        if any(all(spec.shape) for spec in results):
+        if any(all(spec.shape) for spec in outputs):
             write(self, *buffers)
-        self.allocations = [*results, *([Spec((self._scratch_bytes // 4,), "int32")] if self._scratch_bytes else [])]
+        self.allocations = [*outputs, *([Spec((self._scratch_bytes // 4,), "int32")] if self._scratch_bytes else [])]
 
     def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
         start, size = self._scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]
@@ -142,23 +150,28 @@ class Recipe:
 
     def launch(
         self,
-        kernel: Any,
+        kernel: Callable[Arguments, None],
         programs: int,
-        *arguments: Any,
-        warps: int = 4,
-        fused: bool = False,
-        registers: int = 0,
-        **constants: Any,
-    ) -> None:
-        """Run `programs` programs, numbered along one axis. Keywords give the kernel's last, constant arguments."""
+        num_warps: int = 4,
+        enable_fp_fusion: bool = False,
+        max_registers: int = 0,
+    ) -> Callable[Arguments, None]:
+        """Like Triton's `kernel[(programs,)]`. Call the result with the arguments, the last constants by keyword."""
         if programs >= 2**31:
             raise ValueError(f"regionops: this call needs {programs} GPU programs; split it to stay below 2^31")
-        if programs:
-            arguments += tuple([Constant(constants[name]) for name in kernel.arg_names[len(arguments) :]])
+
+        def record(*arguments: Any, **constants: Any) -> None:
+            if not programs:
+                return
+            constant_names = cast(Any, kernel).arg_names[len(arguments) :]
+            arguments += tuple([Constant(constants[name]) for name in constant_names])
             forms: list[Any] = []
             parameters: list[Any] = []
             _flatten(arguments, forms, parameters)
-            self.launches.append(Launch(kernel, programs, warps, arguments, tuple(forms), parameters, fused, registers))
+            settings = enable_fp_fusion, max_registers
+            self.launches.append(Launch(kernel, programs, num_warps, arguments, tuple(forms), parameters, *settings))
+
+        return record
 
     def actual(self, rows: int) -> int | RowCount:
         """The arrays' number of rows, as an argument for a kernel that must stop at the last one that exists."""
@@ -166,24 +179,27 @@ class Recipe:
 
     def has_row_count(self, allocation: int) -> bool:
         """Whether this is a vector of results whose length is each call's own number of rows."""
-        return self._has_spare_rows and allocation < self.result_count and bool(self.allocations[allocation].shape)
+        return self._has_spare_rows and allocation < self.output_count and bool(self.allocations[allocation].shape)
 
-    def either(self, choice: bool, *traits: int) -> bool:
+    def either(self, name: str, choice: bool, *traits: int) -> bool:
         """Mark a choice of kernels that depends on sizes, so that both sides get compiled at the first call.
 
-        `traits` are whatever one side may be compiled for and the other not.
+        The name says what `True` means. `traits` are whatever one side may be compiled for and the other not.
         """
+        assert name not in self.choices, f"{name} names two choices"
         self.traits += traits
-        place = len(self._choices)
-        self._choices.append(self._forced[place] if place < len(self._forced) else choice)
-        return self._choices[place]
+        self.choices[name] = self._forced.get(name, choice)
+        return self.choices[name]
 
     def alternatives(self) -> Iterator["Recipe"]:
-        """This recipe with its choices made in every other way."""
-        for place in range(len(self._forced), len(self._choices)):
-            other = Recipe(*self._given, forced=(*self._choices[:place], not self._choices[place]))
-            yield other
-            yield from other.alternatives()
+        """This recipe with its free choices made in every other way."""
+        earlier = dict(self._forced)
+        for name, choice in self.choices.items():
+            if name not in self._forced:
+                other = Recipe(*self._given, forced=earlier | {name: not choice})
+                yield other
+                yield from other.alternatives()
+                earlier[name] = choice
 
 
 def _flatten(arguments: tuple[Any, ...], forms: list[Any], parameters: list[Any]) -> None:

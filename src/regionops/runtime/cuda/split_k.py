@@ -9,29 +9,31 @@ from dataclasses import replace
 
 import triton.language as tl
 
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import arithmetic_type, ceil_divide
 
 _BLOCK = 512
 
 
-def allocate_sums(recipe: Recipe, result: Buffer, slices: int) -> Buffer:
+def allocate_partials(recipe: Recipe, result: Buffer, slices: int) -> Buffer:
     """Copies of a dense result, one after the other along its first axis."""
     sums = recipe.allocate((slices * result.shape[0], *result.shape[1:]), arithmetic_type(result.dtype))
     return replace(sums, strides=(math.prod(result.shape[1:]), *result.strides[1:]))
 
 
-def add_up(recipe: Recipe, sums: Buffer, result: Buffer) -> None:
+def reduce_partials(recipe: Recipe, sums: Buffer, result: Buffer) -> None:
     size, slices = math.prod(result.shape), sums.shape[0] // result.shape[0]
     # Alignment would depend on the size, and so decide which kernel is compiled.
     arguments = replace(sums, aligned=False), slices, Scalar(size, "int64"), replace(result, aligned=False)
-    recipe.launch(add_slices, ceil_divide(size, _BLOCK), *arguments, BLOCK=_BLOCK)
+    recipe.launch(reduce_partials_kernel, ceil_divide(size, _BLOCK))(*arguments, BLOCK=_BLOCK)
 
 
 @jit
-def add_slices(sums: tl.tensor, slices: tl.tensor, size: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
-    await_earlier_kernels()
+def reduce_partials_kernel(
+    sums: tl.tensor, slices: tl.tensor, size: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    pdl_wait()
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), sums.dtype.element_ty)
     for slice in tl.range(slices, loop_unroll_factor=4):

@@ -9,7 +9,7 @@ import sys
 from ctypes import byref, c_int, c_uint, c_void_p
 
 from regionops.runtime.cuda import compiler
-from regionops.runtime.loading import undisturbed
+from regionops.runtime.loading import compile_lock
 
 _KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90)
 
@@ -38,7 +38,7 @@ def has_tensor_memory(capability: int) -> bool:
     return 100 <= capability < 120
 
 
-def obstacle(capability: int) -> str | None:
+def unavailable_reason(capability: int) -> str | None:
     """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
     if capability < 80:
         return f"Triton needs compute capability 8.0 or later, and this GPU has {capability / 10}"
@@ -47,7 +47,7 @@ def obstacle(capability: int) -> str | None:
     tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
     if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
         return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
-    with undisturbed():
+    with compile_lock():
         import triton
 
         if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import share_jobs, ways
-from regionops.ops.regions.cpu.taps import Reading, Taps
-from regionops.ops.regions.cpu.ways import Way
+from regionops.ops.common.cpu import strategy
+from regionops.ops.common.cpu.jobs import run_in_parallel
+from regionops.ops.common.cpu.strategy import Way
+from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.ops.common.pooling import BROKEN
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.clearing import clear
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.moves import TRANSPOSE_SIDE
@@ -38,7 +39,7 @@ def average(
     def in_place(part: slice) -> None:
         boxes, planes = order[part], _planes(pooled.shape[2:], reading.grid)
         arguments = boxes, _lanes(pooled), maps, pooled, reading.images, reading.taps, planes
-        share_jobs(average_in_place, len(boxes), _threads_for(thread_count, reading, pooled), *arguments)
+        run_in_parallel(average_in_place, len(boxes), _threads_for(thread_count, reading, pooled), *arguments)
 
     _take_the_quicker(in_place, through_slabs, _READ_COST * reading.reads, reading.copies, pooled)
 
@@ -53,10 +54,10 @@ def spread(
         lanes, planes = _lanes(gradient), _planes(gradient.shape[2:], reading.grid)
         arguments = order[part], lanes, maps, gradient, reading.images, reading.taps, planes
         blocks = ceil_divide(gradient.shape[1], lanes.value)
-        share_jobs(spread_in_place, blocks, _threads_for(thread_count, reading, gradient), *arguments)
+        run_in_parallel(spread_in_place, blocks, _threads_for(thread_count, reading, gradient), *arguments)
 
     if maps.itemsize == 2:  # too short to hold running sums
-        through_slabs(ways.ALL)
+        through_slabs(strategy.ALL)
     else:
         _take_the_quicker(in_place, through_slabs, _ADD_COST * reading.reads, maps.size / gradient.shape[1], gradient)
 
@@ -64,11 +65,11 @@ def spread(
 def _take_the_quicker(in_place: Way, through_slabs: Way, cost: float, copies: float, pooled: HostArray) -> None:
     """The `cost` of the first and the `copies` of the second are for one channel."""
     if _lanes(pooled) is _ONE_LANE:  # a slab would have no vectors to gain from
-        in_place(ways.ALL)
+        in_place(strategy.ALL)
         return
     channels = pooled.shape[1]
     is_sparse = cost < copies * (_SCALAR_COPY_COST if channels < TRANSPOSE_SIDE else 1) + _SLAB_OVERHEAD / channels
-    ways.take_the_quicker(in_place, through_slabs, is_sparse, pooled)
+    strategy.take_the_quicker(in_place, through_slabs, is_sparse, pooled)
 
 
 def _lanes(pooled: HostArray) -> Constant:
@@ -110,7 +111,7 @@ def average_in_place(
         row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
         column_taps = advance(row_taps, bin_rows)
         for channel in range(0, channels, lanes):
-            checkpoint()
+            poll_interrupt()
             present = channels - channel
             image = advance(address(maps), images[box] * source.image + channel * source.channel)
             bins = advance(address(pooled), box * target.image + channel * target.channel)
@@ -152,7 +153,7 @@ def spread_in_place(
         row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
         column_taps = advance(row_taps, bin_rows)
         for channel in range(first * lanes, last * lanes, lanes):
-            checkpoint()
+            poll_interrupt()
             present = channels - channel
             image = advance(address(maps), images[box] * target.image + channel * target.channel)
             bins = advance(address(gradient), box * source.image + channel * source.channel)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.arguments import BROKEN, FARTHEST, PADDING
+from regionops.ops.common.pooling import BROKEN, FARTHEST, PADDING
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import helper, inlined, kernel, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.moves import WIDE_SIDE
+from regionops.runtime.cpu.packing import PackedBuffer, Window
 from regionops.runtime.cpu.simd import address
-from regionops.runtime.cpu.slabs import Slab, Window
 from regionops.runtime.spec import ceil_divide
 
 # Copying a row costs about this many cells more than it holds: its ends take whole cache lines.
@@ -61,7 +61,7 @@ def sum_type(maps: HostArray) -> np.dtype[Any]:
     return np.dtype(np.float64 if maps.itemsize == 8 else np.float32)
 
 
-def share_jobs(work: Callable[..., None], jobs: int, thread_count: int, *arguments: Any) -> None:
+def run_in_parallel(work: Callable[..., None], jobs: int, thread_count: int, *arguments: Any) -> None:
     """Call `work(first, last, *arguments)` for all jobs, which need no scratch."""
     if thread_count == 1:
         work(0, jobs, *arguments)
@@ -71,7 +71,7 @@ def share_jobs(work: Callable[..., None], jobs: int, thread_count: int, *argumen
         for first, last in turns:
             work(first, last, *arguments)
 
-    threads.share(worker, jobs, thread_count)
+    threads.parallel_for(worker, jobs, thread_count)
 
 
 def run_jobs(
@@ -125,21 +125,21 @@ def run_jobs(
         for first, last in turns:
             work(first, last, groups, space, *arrays, maps, tiles, *arguments)
 
-    threads.share(worker, group_count * blocks, thread_count)
+    threads.parallel_for(worker, group_count * blocks, thread_count)
 
 
 @inlined
-def job_of(number: int, groups: Groups, space: HostArray, channels: int, lanes: int) -> tuple[Slab, int, int]:
+def job_of(number: int, groups: Groups, space: HostArray, channels: int, lanes: int) -> tuple[PackedBuffer, int, int]:
     """A job's slab, and where its boxes start and stop in `groups.order`."""
     blocks = (channels + lanes - 1) // lanes
     table, group = groups.table, number // blocks
     window = Window(table[group, 3], table[group, 4], table[group, 5], table[group, 6])
-    slab = Slab(address(space), int(lanes), table[group, 0], number % blocks * lanes, window, table[group, 7])
+    slab = PackedBuffer(address(space), int(lanes), table[group, 0], number % blocks * lanes, window, table[group, 7])
     return slab, table[group, 1], table[group, 2]
 
 
 @inlined
-def rows_of(groups: Groups, box: int, slab: Slab) -> tuple[int, int]:
+def rows_of(groups: Groups, box: int, slab: PackedBuffer) -> tuple[int, int]:
     """The first of the window's rows that a box reads, and the one after the last."""
     top, bottom = slab.window.top, slab.window.top + slab.window.rows
     return min(max(groups.reach[box, 0, 0], top), bottom), min(max(groups.reach[box, 0, 1], top), bottom)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions import arguments
-from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
+from regionops.ops.common import pooling
+from regionops.runtime.cuda.language import clip, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
-PADDING = tl.constexpr(arguments.PADDING)
-BROKEN = tl.constexpr(arguments.BROKEN)
-FARTHEST = tl.constexpr(arguments.FARTHEST)
+PADDING = tl.constexpr(pooling.PADDING)
+BROKEN = tl.constexpr(pooling.BROKEN)
+FARTHEST = tl.constexpr(pooling.FARTHEST)
 INFINITY = tl.constexpr(math.inf)
 
 # Elements in the widest load of the narrowest type.
@@ -104,7 +104,7 @@ def for_gathering(recipe: Recipe, pyramid: Sequence[Buffer], pooled: Buffer, lau
     cells = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in pyramid if not _is_ready_to_gather(maps))
     worth = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
     pays = channels * (count * bin_rows * bin_columns * worth - cells) > launch_cost
-    if all(map(_is_ready_to_gather, pyramid)) or not recipe.either(pays, channels):
+    if all(map(_is_ready_to_gather, pyramid)) or not recipe.either("channels_last_copy", pays, channels):
         return list(pyramid)
     return [maps if _is_ready_to_gather(maps) else _channels_last_copy(recipe, maps) for maps in pyramid]
 
@@ -118,13 +118,13 @@ def _channels_last_copy(recipe: Recipe, maps: Buffer) -> Buffer:
 def launch_copy(recipe: Recipe, source: Maps, target: Maps) -> None:
     images, channels, height, width = source.data.shape
     programs = images * ceil_divide(height * width, _COPY_BLOCK) * ceil_divide(channels, _COPY_BLOCK)
-    recipe.launch(copy_maps, programs, source, target, BLOCK=_COPY_BLOCK)
+    recipe.launch(copy_maps, programs)(source, target, BLOCK=_COPY_BLOCK)
 
 
 @jit
 def copy_maps(source: Maps, target: Maps, BLOCK: tl.constexpr) -> None:
     """One program copies a run of cells for a block of channels."""
-    await_earlier_kernels()
+    pdl_wait()
     channel_blocks = tl.cdiv(source.channels, BLOCK)
     cell_blocks = (source.height * source.width - 1) // BLOCK + 1  # `tl.cdiv` would overflow near the limit
     program = tl.program_id(0)

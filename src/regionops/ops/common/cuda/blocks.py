@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import BROKEN, Maps, element, is_channels_last
+from regionops.ops.common.cuda.arrays import BROKEN, Maps, element, is_channels_last
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
@@ -34,16 +34,8 @@ class Share(NamedTuple):
         """Run `kernel(share, *arguments)` on all of `pooled`."""
         count, _, bin_rows, bin_columns = pooled.shape
         recipe.launch(
-            kernel,
-            count * self.programs_per_box(pooled),
-            as_constants(self),
-            *arguments,
-            warps=self.warps,
-            registers=self.registers,
-            BIN_ROWS=bin_rows,
-            BIN_COLUMNS=bin_columns,
-            **constants,
-        )
+            kernel, count * self.programs_per_box(pooled), num_warps=self.warps, max_registers=self.registers
+        )(as_constants(self), *arguments, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns, **constants)
 
     def fit(self, pooled: Buffer) -> "Share":
         """This share, cut down if there are few bins or channels."""
@@ -76,7 +68,7 @@ class Shares(NamedTuple):
 
     def pick_for_any_bins(self, recipe: Recipe, maps: Buffer, pooled: Buffer) -> Share:
         """For a kernel that reads all of a bin, however large. In a small call, each thread gets one result."""
-        if not recipe.either(math.prod(pooled.shape) < _FEW_RESULTS, pooled.shape[1]):
+        if not recipe.either("few_outputs", math.prod(pooled.shape) < _FEW_RESULTS, pooled.shape[1]):
             return self.pick(maps, pooled)
         bins = min(4 if is_channels_last(maps) else 64, next_power_of_two(math.prod(pooled.shape[2:])))
         return Share(bins, 1, 128 // bins, warps=4, unrolled=8).fit(pooled)

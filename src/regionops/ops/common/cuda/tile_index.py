@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Boxes
-from regionops.ops.regions.cuda.crowds import Crowds, cast_vote, is_crowded, is_voter, load_vote, own_part
+from regionops.ops.common.cuda.arrays import Boxes
+from regionops.ops.common.cuda.hot_tiles import Crowds, cast_vote, is_crowded, is_voter, load_vote, own_part
 from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
-from regionops.runtime.cuda.slices import add_up, allocate_sums
+from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ceil_divide
 
 _BLOCK_BOXES = tl.constexpr(512)
@@ -116,7 +116,11 @@ class Tiles:
         programs = tiles * ceil_divide(channels, tiling.channels)
         most = count * bin_rows * bin_columns // (batch * _SHORTEST_SLICE * tiling.warps * tiling.steps)
         slices = max(min(tiling.enough // programs, most), 1)
-        self.sums = [allocate_sums(recipe, maps, slices) for maps in pyramid] if recipe.either(slices > 1) else pyramid
+        self.sums = (
+            [allocate_partials(recipe, maps, slices) for maps in pyramid]
+            if recipe.either("split_k", slices > 1)
+            else pyramid
+        )
         """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
         slices = self.sums[0].shape[0] // batch
         crowds = Crowds.allocate(recipe, pooled, slices * tiles, math.prod(sides), tiling.channels)
@@ -130,20 +134,12 @@ class Tiles:
     def launch(self, kernel: Any, *arguments: Any) -> None:
         """Run `kernel(tiling, index, *arguments)` on the tiles of all levels, once the index is filled."""
         tiling, (_, _, bin_rows, bin_columns) = self._tiling, self._pooled.shape
-        self._recipe.launch(
-            kernel,
-            self._programs,
-            as_constants(tiling),
-            self.index,
-            *arguments,
-            warps=tiling.warps,
-            registers=tiling.registers,
-            BIN_ROWS=bin_rows,
-            BIN_COLUMNS=bin_columns,
+        self._recipe.launch(kernel, self._programs, num_warps=tiling.warps, max_registers=tiling.registers)(
+            as_constants(tiling), self.index, *arguments, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
         )
         if self.sums is not self._pyramid:
             for sums, maps in zip(self.sums, self._pyramid, strict=True):
-                add_up(self._recipe, sums, maps)
+                reduce_partials(self._recipe, sums, maps)
 
 
 @jit

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from regionops.ops.checks import is_absent
-from regionops.ops.deform_conv.cpu.convolving import convolve
-from regionops.ops.deform_conv.cpu.gradients import Results, differentiate
+from regionops.ops.common.arguments import is_absent
+from regionops.ops.common.cpu.jobs import channels_first
+from regionops.ops.deform_conv.cpu.backward import Results, differentiate
+from regionops.ops.deform_conv.cpu.forward import convolve
 from regionops.ops.deform_conv.cpu.layer import describe, tap_shifts
-from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
-from regionops.ops.regions.cpu import channels_first
+from regionops.ops.deform_conv.shapes import BackwardOptions, ConvOptions
 from regionops.runtime.cpu.memory import HostArray
 
 
@@ -27,7 +27,7 @@ def forward(
 
 
 def backward(
-    options: GradientOptions,
+    options: BackwardOptions,
     threads: int,
     gradient: HostArray,
     input: HostArray,

@@ -19,18 +19,25 @@ from regionops.ops.deform_conv.cpu.layer import (
     overlap,
     threads_for,
 )
-from regionops.ops.deform_conv.cpu.pieces import Pieces, add_up, add_up_planes, count_pieces, cut_pieces, planes_of
 from regionops.ops.deform_conv.cpu.planes import pack, plane_cells
 from regionops.ops.deform_conv.cpu.samples import Geometry, Pull, Strip
+from regionops.ops.deform_conv.cpu.split_k import (
+    Pieces,
+    add_up_planes,
+    count_pieces,
+    cut_pieces,
+    planes_of,
+    reduce_partials,
+)
 from regionops.ops.deform_conv.cpu.tiles import Span, clear, load_tile, span_of, store_tile, tile_length
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.casts import dense_as
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL, PITCH, add_dot_products, multiply
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import copy_matrix
 from regionops.runtime.spec import ceil_divide
 
 
@@ -120,11 +127,11 @@ def differentiate(
         if wanted.input:
             add_up_planes(pieces, cuts, results.input[wave], thread_count)
         if parts > 1:
-            add_up(terms[0], slopes[0], thread_count)
-            add_up(terms[1], slopes[1], thread_count)
+            reduce_partials(terms[0], slopes[0], thread_count)
+            reduce_partials(terms[1], slopes[1], thread_count)
         del pieces, terms  # before the next wave's are made
-    add_up(to_weight, results.weight, thread_count)
-    add_up(to_bias, results.bias, thread_count)
+    reduce_partials(to_weight, results.weight, thread_count)
+    reduce_partials(to_bias, results.bias, thread_count)
 
 
 def _run_jobs(
@@ -148,7 +155,7 @@ def _run_jobs(
         for first, last in turns:
             _pull_back_pieces(first, last, layer, shifts, cuts, pieces, wanted, sources, sums, geometry, *scratch)
 
-    threads.share(worker, len(pieces.rows) * (len(cuts.blocks) - 1), thread_count)
+    threads.parallel_for(worker, len(pieces.rows) * (len(cuts.blocks) - 1), thread_count)
 
 
 @kernel
@@ -184,7 +191,7 @@ def _pull_back_pieces(
         begin, end = pieces.edges[piece], pieces.edges[piece + 1]
         length = tile_length(end - begin)
         for position in range(begin, end, length):
-            checkpoint()
+            poll_interrupt()
             span = span_of(position, end, length)
             load_tile(sources.gradient, output, output_count, span, block.upstream)
             if wanted.bias:

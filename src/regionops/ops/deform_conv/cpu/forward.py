@@ -20,7 +20,7 @@ from regionops.ops.deform_conv.cpu.samples import Geometry, Strip
 from regionops.ops.deform_conv.cpu.tiles import span_of, store_tile, tile_length
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.casts import dense_as
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.products import PANEL, PITCH, multiply
@@ -74,7 +74,7 @@ def _run_jobs(layer: Layer, shifts: HostArray, cuts: Cuts, operands: Operands, t
             begin, end = first * _JOB_POSITIONS, min(last * _JOB_POSITIONS, positions)
             _convolve_tiles(begin, end, layer, shifts, cuts, operands, geometry, *tiles)
 
-    threads.share(worker, ceil_divide(positions, _JOB_POSITIONS), thread_count)
+    threads.parallel_for(worker, ceil_divide(positions, _JOB_POSITIONS), thread_count)
 
 
 @kernel
@@ -100,7 +100,7 @@ def _convolve_tiles(
             for place in range(span.columns):
                 sums[output * PITCH + place] = initial
         for block in range(len(cuts.blocks) - 1):
-            checkpoint()
+            poll_interrupt()
             start, stop = cuts.strips[cuts.blocks[block]], cuts.strips[cuts.blocks[block + 1]]
             for index in range(cuts.blocks[block], cuts.blocks[block + 1]):
                 channel = cuts.strips[index]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.deform_conv.shapes import AnyOptions, result_sides
+from regionops.ops.deform_conv.shapes import AnyOptions, output_sides
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import inlined
 from regionops.runtime.cpu.memory import HostArray
@@ -58,7 +58,7 @@ def describe(options: AnyOptions, maps: HostArray, offset: HostArray, weight: Ho
     return Layer(
         height,
         width,
-        *result_sides(options, height, width, kernel_height, kernel_width),
+        *output_sides(options, height, width, kernel_height, kernel_width),
         options.stride_height,
         options.stride_width,
         taps,

@@ -10,9 +10,9 @@ from regionops.ops.deform_conv.cpu.tiles import clear, place_in
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL
 from regionops.runtime.cpu.simd import address, advance
-from regionops.runtime.cpu.slabs import copy_matrix
 from regionops.runtime.spec import ceil_divide
 
 OFF_MAP = 0
@@ -34,7 +34,7 @@ def pack(maps: HostArray, planes: HostArray, cuts: Cuts, thread_count: int) -> N
             _pack_rows(first, last, maps, planes, cuts.strips)
 
     bands = ceil_divide(TOP_ROWS + len(maps) * (maps.shape[2] + 1) + 1, BAND_ROWS)
-    threads.share(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
+    threads.parallel_for(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
 
 
 @inlined

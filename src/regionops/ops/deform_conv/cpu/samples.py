@@ -16,9 +16,9 @@ from regionops.runtime.cpu import simd
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.moves import TRANSPOSE_SIDE, move_transposed
+from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import Pointer, address, advance, load, multiply_add, store
-from regionops.runtime.cpu.slabs import copy_matrix
 
 CORNERS = 4
 """In row-major order, wherever there is one of something for each."""

@@ -15,9 +15,9 @@ from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.casts import dense_as
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import copy_matrix
 from regionops.runtime.spec import ceil_divide
 
 # Pieces are cut until there are this many jobs, or until they would be shorter than this many positions.
@@ -55,7 +55,7 @@ def cut_pieces(
             _find_rows(first, last, layer, shifts, vertical, edges, tile, rows)
 
     if channels:
-        threads.share(worker, count, threads.worth_using(thread_count, vertical.size))
+        threads.parallel_for(worker, count, threads.worth_using(thread_count, vertical.size))
     # Offsets that reach far would give every piece a copy of the whole wave. Fewer pieces bound that, and the choice
     # depends on the arrays alone.
     row_bytes = channels * (layer.width + 1) * shifts.itemsize
@@ -68,7 +68,7 @@ def cut_pieces(
     return Pieces(edges, rows, starts, aligned_empty((channels * int(starts[-1]),), shifts.dtype))
 
 
-def add_up(terms: HostArray, result: HostArray, thread_count: int) -> None:
+def reduce_partials(terms: HostArray, result: HostArray, thread_count: int) -> None:
     """Write the sum of arrays of the result's size, which lie one after the other in `terms` and are overwritten."""
     if not result.size:
         return
@@ -84,7 +84,7 @@ def add_up(terms: HostArray, result: HostArray, thread_count: int) -> None:
             result[part] = dense_as(total, result.dtype)
 
     # NumPy's calls are short and each takes the GIL, so a thread needs more work than usual to pay.
-    threads.share(worker, result.shape[axis], threads.worth_using(thread_count, terms.size // 8))
+    threads.parallel_for(worker, result.shape[axis], threads.worth_using(thread_count, terms.size // 8))
 
 
 def add_up_planes(pieces: Pieces, cuts: Cuts, maps: HostArray, thread_count: int) -> None:
@@ -94,7 +94,7 @@ def add_up_planes(pieces: Pieces, cuts: Cuts, maps: HostArray, thread_count: int
             _add_up_rows(first, last, pieces, cuts.strips, line, maps)
 
     bands = ceil_divide(len(maps) * maps.shape[2], BAND_ROWS)
-    threads.share(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
+    threads.parallel_for(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
 
 
 @inlined

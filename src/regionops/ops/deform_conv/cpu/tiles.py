@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import copy_matrix
 
 
 class Span(NamedTuple):

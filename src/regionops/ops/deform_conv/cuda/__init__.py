@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from regionops.ops.checks import ABSENT
+from regionops.ops.common.arguments import ABSENT
+from regionops.ops.common.cuda.arrays import channels_first
+from regionops.ops.deform_conv.cuda.backward_input import InputGradient, is_stored
+from regionops.ops.deform_conv.cuda.backward_offset import sample_gradients
+from regionops.ops.deform_conv.cuda.backward_weight import BiasGradient, WeightGradient
 from regionops.ops.deform_conv.cuda.batches import Staging, runs_of
 from regionops.ops.deform_conv.cuda.blocks import Grouping
-from regionops.ops.deform_conv.cuda.convolving import Convolution
 from regionops.ops.deform_conv.cuda.filters import pack
+from regionops.ops.deform_conv.cuda.forward import Convolution
 from regionops.ops.deform_conv.cuda.samples import Samples, as_samples
-from regionops.ops.deform_conv.cuda.slopes import sample_gradients
-from regionops.ops.deform_conv.cuda.spreading import InputGradient, is_stored
-from regionops.ops.deform_conv.cuda.weighing import BiasGradient, WeightGradient
-from regionops.ops.deform_conv.shapes import ConvOptions, GradientOptions
-from regionops.ops.regions.cuda.arrays import channels_first
+from regionops.ops.deform_conv.shapes import BackwardOptions, ConvOptions
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 
@@ -38,7 +38,7 @@ def forward(
 
 
 def backward(
-    options: GradientOptions,
+    options: BackwardOptions,
     recipe: Recipe,
     gradient: Buffer,
     input: Buffer,
@@ -54,22 +54,22 @@ def backward(
     gradient, input, offset, mask = _channels_first(options.layout, gradient, input, offset, mask)
     to_input, to_offset, to_mask = _channels_first(options.layout, to_input, to_offset, to_mask)
     grouping = Grouping.of(input, offset, weight)
-    to_samples = options.to_offset or options.to_mask
-    reads_input = to_samples or options.to_weight
-    stores = options.to_input and is_stored(recipe, grouping, gradient, to_samples)
+    to_samples = options.needs_grad_offset or options.needs_grad_mask
+    reads_input = to_samples or options.needs_grad_weight
+    stores = options.needs_grad_input and is_stored(recipe, grouping, gradient, to_samples)
     staged_bytes = Staging.bytes_per_image(gradient, grouping.group_outputs)
     staged_bytes += reads_input * Staging.bytes_per_image(input, grouping.span)
-    spread_bytes = options.to_input * InputGradient.bytes_per_plane(grouping, input, offset, stores)
+    spread_bytes = options.needs_grad_input * InputGradient.bytes_per_plane(grouping, input, offset, stores)
     run, firsts = runs_of(input.shape[0], staged_bytes + grouping.offset_groups * spread_bytes)
     # Each run adds to the sums of weight and bias once more, so these go by runs only for the sake of the copies.
     summed_run = run if staged_bytes else max(input.shape[0], 1)
 
-    filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.to_input else None
+    filters = pack(recipe, grouping, weight, outputs_last=True) if to_samples or options.needs_grad_input else None
     gradients = Staging(recipe, gradient, grouping.group_outputs, run)
     inputs = Staging(recipe, input, grouping.span, run) if reads_input else None
-    spreading = InputGradient(recipe, grouping, to_input, offset, run, stores) if options.to_input else None
-    weighing = WeightGradient(recipe, grouping, gradient, summed_run) if options.to_weight else None
-    summing = BiasGradient(recipe, gradient, summed_run) if options.to_bias else None
+    spreading = InputGradient(recipe, grouping, to_input, offset, run, stores) if options.needs_grad_input else None
+    weighing = WeightGradient(recipe, grouping, gradient, summed_run) if options.needs_grad_weight else None
+    summing = BiasGradient(recipe, gradient, summed_run) if options.needs_grad_bias else None
 
     def add_to_sums(upstream: Buffer, maps: Buffer, samples: Samples) -> None:
         if weighing:

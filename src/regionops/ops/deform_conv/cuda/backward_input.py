@@ -12,17 +12,17 @@ import math
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda import batches
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import PROCESSORS, Blocks, Grouping, slice_channels, zeros_for
 from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
-from regionops.ops.deform_conv.cuda.listing import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
 from regionops.ops.deform_conv.cuda.samples import Samples, locate
-from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
+from regionops.ops.deform_conv.cuda.tile_lists import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
+from regionops.runtime.cuda.language import clip, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Recipe
-from regionops.runtime.cuda.slices import add_up, allocate_sums
+from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide
 
 _CELLS = tl.constexpr(TILE.value**2)
@@ -53,7 +53,9 @@ def is_stored(recipe: Recipe, grouping: Grouping, gradient: Buffer, is_computed_
     if grouping.span <= _NARROW.value:
         return True
     pays = is_computed_anyway and gradient.dtype == "float32" and grouping.group_outputs > 128
-    return pays and recipe.either(_stored_bytes(grouping, gradient.dtype, gradient) <= batches.SCRATCH_BYTES)
+    return pays and recipe.either(
+        "store_grad_samples", _stored_bytes(grouping, gradient.dtype, gradient) <= batches.SCRATCH_BYTES
+    )
 
 
 def _stored_bytes(grouping: Grouping, dtype: str, output: Buffer) -> int:
@@ -85,8 +87,8 @@ class InputGradient:
         warps = run * self._listing.tiles * blocks.slices(grouping, grouping.channels) * blocks.warps
         own_taps = ceil_divide(grouping.taps, ceil_divide(_ENOUGH_WARPS, max(warps, 1)))
         self._shares = ceil_divide(grouping.taps, own_taps)
-        is_shared = grouping.taps > 1 and recipe.either(self._shares > 1)
-        self._sums = allocate_sums(recipe, result.part(0, run), self._shares) if is_shared else None
+        is_shared = grouping.taps > 1 and recipe.either("split_k", self._shares > 1)
+        self._sums = allocate_partials(recipe, result.part(0, run), self._shares) if is_shared else None
 
     @staticmethod
     def bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer, stores: bool) -> int:
@@ -104,7 +106,7 @@ class InputGradient:
             arguments = grouping, *arrays, own_shares, does_jobs
             self._blocks.launch(self._recipe, spread_samples, programs, *arguments, STORED=self.stored is not None)
         if self._sums and groups == self.group_runs[-1]:
-            add_up(self._recipe, sums, result)
+            reduce_partials(self._recipe, sums, result)
 
 
 @jit
@@ -125,7 +127,7 @@ def spread_samples(
 
     With `STORED`, `gradient` is that of the samples rather than the upstream one.
     """
-    await_earlier_kernels()
+    pdl_wait()
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     own_slice, share = tl.program_id(0) % slices, tl.program_id(0) // slices % shares
     own = tl.program_id(0) // slices // shares

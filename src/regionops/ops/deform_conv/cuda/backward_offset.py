@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
     PROCESSORS,
@@ -15,8 +16,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners, sample_element
-from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_parts, split
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
@@ -96,7 +96,7 @@ def weigh_corners(
     VECTOR: tl.constexpr,
 ) -> None:
     """One program has a block of positions, one offset group and some taps."""
-    await_earlier_kernels()
+    pdl_wait()
     slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
     tap_shares = tl.cdiv(grouping.taps, own_taps)
     start, program = tl.program_id(0) % tap_shares * own_taps, tl.program_id(0) // tap_shares

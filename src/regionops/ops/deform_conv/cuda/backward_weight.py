@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.arrays import Maps, as_maps, element
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
     PROCESSORS,
@@ -17,8 +18,7 @@ from regionops.ops.deform_conv.cuda.blocks import (
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, as_filters, filter_element, size_of, weight_element
 from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, element
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import awaited, multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
@@ -64,8 +64,8 @@ class _Sum:
         # The larger a gradient, the fewer parts it has.
         size = size_of(self._grouping)
         block = min(max(next_power_of_two(size // 1024), 8), _ADDED_TILE // 4)
-        self._recipe.launch(
-            add_parts, ceil_divide(size, block), *arguments, BLOCK=block, BLOCK_PARTS=_ADDED_TILE // block
+        self._recipe.launch(add_parts, ceil_divide(size, block))(
+            *arguments, BLOCK=block, BLOCK_PARTS=_ADDED_TILE // block
         )
 
 
@@ -112,7 +112,7 @@ def weigh_samples(
     resumes: tl.tensor,
 ) -> None:
     """One program has one part's positions, a slice, a block of taps and a block of outputs."""
-    await_earlier_kernels()
+    pdl_wait()
     slices: tl.constexpr = grouping.channels // grouping.span * blocks.span_slices
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
@@ -175,7 +175,7 @@ def sum_outputs(
     resumes: tl.tensor,
 ) -> None:
     """One program has one part's positions and a block of outputs."""
-    await_earlier_kernels()
+    pdl_wait()
     part = tl.program_id(0) // blocks.output_blocks
     output = tl.program_id(0) % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs)
     total = zeros_for(gradient.data, blocks.positions, blocks.outputs)
@@ -195,7 +195,7 @@ def _add_to(places: tl.tensor, total: tl.tensor, mask: tl.tensor, resumes: tl.te
 def add_parts(
     grouping: Grouping, sums: Filters, parts: tl.tensor, weight: Maps, BLOCK: tl.constexpr, BLOCK_PARTS: tl.constexpr
 ) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = zeros_for(sums.data, BLOCK_PARTS, BLOCK)
     for first_part in range(0, parts, BLOCK_PARTS):

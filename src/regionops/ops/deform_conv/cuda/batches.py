@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, is_channels_last, launch_copy
+from regionops.ops.common.cuda.arrays import Maps, as_maps, is_channels_last, launch_copy
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.checks import MAX_COUNT
+from regionops.ops.common.maps import MAX_COUNT
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
@@ -115,7 +115,9 @@ class Blocks(NamedTuple):
     ) -> None:
         """Run `kernel(blocks, grouping, *arguments)`."""
         arguments = as_constants(self), as_constants(grouping), *arguments
-        recipe.launch(kernel, programs, *arguments, warps=self.warps, fused=True, registers=self.registers, **constants)
+        recipe.launch(kernel, programs, num_warps=self.warps, enable_fp_fusion=True, max_registers=self.registers)(
+            *arguments, **constants
+        )
 
 
 @jit

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.arrays import Maps, as_maps
 from regionops.ops.deform_conv.cuda.blocks import Grouping
-from regionops.ops.regions.cuda.arrays import Maps, as_maps
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.spec import Spec, ceil_divide
@@ -43,13 +43,13 @@ def pack(recipe: Recipe, grouping: Grouping, weight: Buffer, *, outputs_last: bo
         return as_filters(weight, grouping, outputs_last)
     filters = as_filters(recipe.allocate((parts, size_of(grouping)), weight.dtype), grouping, outputs_last)
     programs = ceil_divide(size_of(grouping), _BLOCK)
-    recipe.launch(pack_filters, programs, as_constants(grouping), as_maps(weight), filters, BLOCK=_BLOCK)
+    recipe.launch(pack_filters, programs)(as_constants(grouping), as_maps(weight), filters, BLOCK=_BLOCK)
     return filters
 
 
 @jit
 def pack_filters(grouping: Grouping, weight: Maps, filters: Filters, BLOCK: tl.constexpr) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     places, exists = weight_element(grouping, weight, filters, number)
     parts = split(tl.load(places, exists, 0))

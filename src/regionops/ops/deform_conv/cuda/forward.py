@@ -2,7 +2,8 @@
 
 import triton.language as tl
 
-from regionops.ops.checks import ABSENT
+from regionops.ops.common.arguments import ABSENT
+from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
     PROCESSORS,
@@ -16,11 +17,10 @@ from regionops.ops.deform_conv.cuda.blocks import (
 )
 from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
 from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
-from regionops.ops.regions.cuda.arrays import Maps, element
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import awaited, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
-from regionops.runtime.cuda.slices import add_up, allocate_sums
+from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES
 
 # In a share. On an H200, shares take 512 channels on two maps of 25×38 from 105 µs to 49.
@@ -47,8 +47,8 @@ class Convolution:
         self._programs = self._per_image * grouping.outputs // grouping.group_outputs * blocks.output_blocks
         most = blocks.steps(grouping) // _FEWEST_STEPS
         self._shares = max(min(2 * PROCESSORS // (run * self._programs), most), 1)
-        is_shared = most > 1 and recipe.either(self._shares > 1)
-        self._sums = allocate_sums(recipe, output.part(0, run), self._shares) if is_shared else None
+        is_shared = most > 1 and recipe.either("split_k", self._shares > 1)
+        self._sums = allocate_partials(recipe, output.part(0, run), self._shares) if is_shared else None
 
     def fill(self, input: Buffer, samples: Samples, filters: Filters, bias: Buffer, output: Buffer) -> None:
         copies = self._shares * output.shape[0]
@@ -59,7 +59,7 @@ class Convolution:
             self._recipe, convolve_samples, copies * self._programs, *arguments, WITH_BIAS=bias.shape != ABSENT
         )
         if self._sums:
-            add_up(self._recipe, sums, output)
+            reduce_partials(self._recipe, sums, output)
 
 
 @jit
@@ -77,7 +77,7 @@ def convolve_samples(
     WITH_BIAS: tl.constexpr,
 ) -> None:
     """One program has a block of positions, a block of one group's outputs and a share of the steps."""
-    await_earlier_kernels()
+    pdl_wait()
     groups: tl.constexpr = grouping.outputs // grouping.group_outputs
     program = tl.program_id(0)
     output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]

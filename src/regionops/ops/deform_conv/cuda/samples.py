@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import Blocks, Grouping
 from regionops.ops.deform_conv.shapes import AnyOptions
-from regionops.ops.regions.cuda.arrays import Maps, element
 from regionops.runtime.cuda.language import clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant
 

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.sorting import sort_in_place
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
@@ -84,7 +84,7 @@ class Listing:
         most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
         part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
         self.jobs = capacity // part_size
-        self._sorts = recipe.either(self._positions >= _FEWEST_SCATTERED)
+        self._sorts = recipe.either("sort_lists", self._positions >= _FEWEST_SCATTERED)
 
         count = taps * self.tiles
         zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, planes * self.tiles, 1
@@ -106,13 +106,13 @@ class Listing:
     def fill(self, samples: Samples, first_plane: int, planes: int) -> Lists:
         lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
         arguments, taps = (as_constants(self._grouping), samples, lists), planes * self._grouping.taps
-        self._recipe.launch(clear_counts, ceil_divide(zeroed, _BLOCK), self._zeroed, zeroed, BLOCK=_BLOCK)
+        self._recipe.launch(clear_counts, ceil_divide(zeroed, _BLOCK))(self._zeroed, zeroed, BLOCK=_BLOCK)
         blocks, count = taps * ceil_divide(self._positions, _BLOCK), taps * self.tiles
-        self._recipe.launch(widen_windows, blocks, *arguments, BLOCK=_BLOCK)
-        self._recipe.launch(search_windows, count, *arguments, warps=1, BLOCK=_SEARCH_BLOCK)
+        self._recipe.launch(widen_windows, blocks)(*arguments, BLOCK=_BLOCK)
+        self._recipe.launch(search_windows, count, num_warps=1)(*arguments, BLOCK=_SEARCH_BLOCK)
         if self._sorts:
-            self._recipe.launch(add_far_samples, blocks, *arguments, BLOCK=_BLOCK)
-            self._recipe.launch(sort_scattered, min(count, _MOST_SORTERS), samples, lists, count, warps=1)
+            self._recipe.launch(add_far_samples, blocks)(*arguments, BLOCK=_BLOCK)
+            self._recipe.launch(sort_scattered, min(count, _MOST_SORTERS), num_warps=1)(samples, lists, count)
         return lists
 
 
@@ -137,14 +137,14 @@ def unpack_entry(lists: Lists, entry: tl.tensor) -> tl.tensor:
 
 @jit
 def clear_counts(counts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(counts + number, 0, number < size)
 
 
 @jit
 def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     _, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
     reaches = samples.offset.height - row, row + 1, samples.offset.width - column, column + 1
     for corner in tl.static_range(_TILES_TOUCHED):
@@ -195,7 +195,7 @@ def _tile_touched(
 @jit
 def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
     """One program makes one list. It searches twice, since it must count before it can take memory."""
-    await_earlier_kernels()
+    pdl_wait()
     tiles, own = lists.tile_rows * lists.tile_columns, tl.program_id(0)
     plane_tap, tile = own // tiles, own % tiles
     plane, tap = plane_tap // grouping.taps, plane_tap % grouping.taps
@@ -262,7 +262,7 @@ def _post_jobs(lists: Lists, tile: tl.tensor, count: tl.tensor) -> None:
 
 @jit
 def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     if tl.load(lists.any_scattered) != 0:
         plane_tap, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
         for corner in tl.static_range(_TILES_TOUCHED):
@@ -274,7 +274,7 @@ def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: t
 
 @jit
 def sort_scattered(samples: Samples, lists: Lists, count: tl.tensor) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     if tl.load(lists.any_scattered) != 0:
         for own in range(tl.program_id(0), count, tl.num_programs(0)):
             if tl.load(lists.far + own) >= 0:

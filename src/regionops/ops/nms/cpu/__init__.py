@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from regionops.ops.checks import is_absent
+from regionops.ops.common.arguments import is_absent
 from regionops.ops.nms.cpu.batches import share_images
 from regionops.ops.nms.cpu.classes import FEWEST_TO_SHARE, suppress_by_class
 from regionops.ops.nms.cpu.greedy import suppress
-from regionops.ops.nms.cpu.ranking import rank
 from regionops.ops.nms.cpu.soft import soft_nms
-from regionops.ops.nms.kernels import NmsOptions, most_kept
+from regionops.ops.nms.cpu.sort import rank
+from regionops.ops.nms.shapes import NmsOptions, most_kept
 from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.memory import HostArray
 

@@ -19,4 +19,4 @@ def share_images(work: Callable[[slice], None], images: int, boxes: int, thread_
             for job in range(first, last):
                 work(slice(images * job // jobs, images * (job + 1) // jobs))
 
-    threads.share(worker, jobs, thread_count)
+    threads.parallel_for(worker, jobs, thread_count)

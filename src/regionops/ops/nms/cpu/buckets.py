@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regionops.ops.common.cpu.iou import Box, iou, make_box
 from regionops.ops.nms.cpu import grid as grids
 from regionops.ops.nms.cpu.grid import Extents, Grid
-from regionops.ops.nms.cpu.overlap import Box, iou, make_box
 from regionops.runtime.cpu.arithmetic import from_bits, to_bits
 from regionops.runtime.cpu.jit import inlined
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray

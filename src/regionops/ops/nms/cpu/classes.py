@@ -3,7 +3,7 @@
 import numpy as np
 
 from regionops.ops.nms.cpu.greedy import as_labels, suppress
-from regionops.ops.nms.kernels import NmsOptions
+from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import next_power_of_two
@@ -40,6 +40,6 @@ def suppress_by_class(
                 suppress(options, boxes[None], classes[None], regrouped[own], indices[own], kept_count)
                 is_kept[indices[own][0, : kept_count[0]]] = True
 
-    threads.share(worker, share_count, thread_count)
+    threads.parallel_for(worker, share_count, thread_count)
     kept = order[is_kept.take(order)]
     indices[: len(kept)], indices[len(kept) :], count[...] = kept, -1, len(kept)

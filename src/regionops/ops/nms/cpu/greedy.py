@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from regionops.ops.common.cpu.iou import Box, iou
+from regionops.ops.nms.cpu import buckets as shelving
 from regionops.ops.nms.cpu import grid as grids
-from regionops.ops.nms.cpu import shelves as shelving
+from regionops.ops.nms.cpu.buckets import LANES, Shelves, boxes_in, is_standing, labels_in
 from regionops.ops.nms.cpu.grid import Extents, Grid
-from regionops.ops.nms.cpu.overlap import Box, iou
-from regionops.ops.nms.cpu.shelves import LANES, Shelves, boxes_in, is_standing, labels_in
-from regionops.ops.nms.kernels import NmsOptions, most_kept
+from regionops.ops.nms.shapes import NmsOptions, most_kept
 from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 
@@ -133,7 +133,7 @@ def _keep(
             kept += 1
             if spot >= first_idle:
                 continue
-            checkpoint()
+            poll_interrupt()
             striker = _Striker(shelving.queued_box(shelves, place, rule.offset), shelves.queued_labels[place], rule)
             # With no box in the grid, those before this one have had their turn.
             first = spot + 1 if first_loose == 0 else 0

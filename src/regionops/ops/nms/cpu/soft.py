@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from regionops.ops.nms.cpu.overlap import Box, iou, read_box
-from regionops.ops.nms.cpu.ranking import key_of
-from regionops.ops.nms.kernels import SoftOptions, most_kept
+from regionops.ops.common.cpu.iou import Box, iou, read_box
+from regionops.ops.nms.cpu.sort import key_of
+from regionops.ops.nms.shapes import SoftOptions, most_kept
 from regionops.runtime.cpu.arithmetic import exp, from_bits
 from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.jit import Constant, inlined, kernel

@@ -1,11 +1,11 @@
 """NMS with Triton: sort, line the boxes up, and suppress. No step waits for the host."""
 
-from regionops.ops.checks import is_absent
+from regionops.ops.common.arguments import is_absent
 from regionops.ops.nms.cuda.greedy import suppress
-from regionops.ops.nms.cuda.queue import Admission
-from regionops.ops.nms.cuda.ranking import rank
 from regionops.ops.nms.cuda.soft import soft_nms
-from regionops.ops.nms.kernels import NmsOptions
+from regionops.ops.nms.cuda.sort import rank
+from regionops.ops.nms.cuda.sorted_boxes import Admission
+from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 __all__ = ["batched_nms", "nms", "padded_nms", "soft_nms"]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.nms.cuda.overlap import Box, iou, load_box, shared_area
-from regionops.ops.nms.cuda.queue import (
+from regionops.ops.common.cuda.iou import Box, iou, load_box, shared_area
+from regionops.ops.nms.cuda.sorted_boxes import (
     FIELDS,
     WORD,
     Admission,
@@ -27,8 +27,8 @@ from regionops.ops.nms.cuda.queue import (
     state_of,
     unpack,
 )
-from regionops.ops.nms.kernels import NmsOptions, most_kept
-from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, jit
+from regionops.ops.nms.shapes import NmsOptions, most_kept
+from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -83,10 +83,10 @@ def suppress(
         chunk, splits = Chunk(first, words, rivals, notes), min(first + words, _MOST_SPLITS)
         arguments = queue, progress, chunk
         programs = images * words
-        recipe.launch(
-            find_rivals, programs * splits, *arguments, splits, threshold, warps=1, OFFSET=options.pixel_offset
+        recipe.launch(find_rivals, programs * splits, num_warps=1)(
+            *arguments, splits, threshold, OFFSET=options.pixel_offset
         )
-        recipe.launch(settle_chunk, programs, *arguments, order, length, indices, width, warps=1, WORDS=_MOST_WORDS)
+        recipe.launch(settle_chunk, programs, num_warps=1)(*arguments, order, length, indices, width, WORDS=_MOST_WORDS)
 
 
 def _chunks(total: int, step: int, limit: int) -> Iterator[tuple[int, int]]:
@@ -103,7 +103,7 @@ def find_rivals(
     queue: Queue, progress: Progress, chunk: Chunk, splits: tl.tensor, threshold: tl.tensor, OFFSET: tl.constexpr
 ) -> None:
     """A program tests one word against one in every `splits` of the words that come before it."""
-    await_earlier_kernels()
+    pdl_wait()
     split, word = tl.program_id(0) % splits, tl.program_id(0) // splits % chunk.words
     image = (tl.program_id(0) // splits // chunk.words).to(tl.int64)
     count = tl.load(progress.counts + image).to(tl.int32)
@@ -206,7 +206,7 @@ def settle_chunk(
     It waits for earlier words only. Words are dealt by ticket, so their programs are running or done, in whatever
     order the GPU starts them.
     """
-    await_earlier_kernels()
+    pdl_wait()
     ticket = tl.atomic_add(chunk.notes, 1, sem="relaxed")
     image, word = (ticket // chunk.words).to(tl.int64), ticket % chunk.words
     count = tl.load(chunk.notes + 1 + image)

@@ -4,12 +4,12 @@ import math
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.iou import iou, load_box
 from regionops.ops.nms.cuda.arrays import Rows, as_rows, entries
-from regionops.ops.nms.cuda.overlap import iou, load_box
-from regionops.ops.nms.cuda.ranking import key_of, key_type, last_key, score_of
-from regionops.ops.nms.kernels import SoftOptions, most_kept
+from regionops.ops.nms.cuda.sort import key_of, key_type, last_key, score_of
+from regionops.ops.nms.shapes import SoftOptions, most_kept
 from regionops.runtime.cuda.exponential import exp
-from regionops.runtime.cuda.language import await_earlier_kernels, divide, jit
+from regionops.runtime.cuda.language import divide, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 
 _BLOCK = 1024
@@ -23,12 +23,9 @@ def soft_nms(
     scratch = recipe.allocate((4, length), boxes.dtype), recipe.allocate((length,), key_type(scores))
     parameter = Scalar(options.sigma if is_gaussian else options.iou_threshold, boxes.dtype)
     floor = Scalar(-math.inf if options.score_threshold is None else options.score_threshold, scores.dtype)
-    recipe.launch(
-        pick_and_decay,
-        1,
+    recipe.launch(pick_and_decay, 1, num_warps=_WARPS)(
         *(as_rows(boxes.as_batch()), as_rows(scores.as_batch()), length, most_kept(options, length), parameter, floor),
         *(*scratch, indices, decayed, count),
-        warps=_WARPS,
         IS_GAUSSIAN=is_gaussian,
         OFFSET=options.pixel_offset,
         BLOCK=_BLOCK,
@@ -53,7 +50,7 @@ def pick_and_decay(
     BLOCK: tl.constexpr,
 ) -> None:
     """Scores are held as their keys. A box that is picked or dropped has the key `gone`."""
-    await_earlier_kernels()
+    pdl_wait()
     lanes = tl.arange(0, BLOCK)
     gone = last_key(tl.zeros((), keys.dtype.element_ty))
     bests, winners = tl.zeros((BLOCK,), gone.dtype) + gone, lanes

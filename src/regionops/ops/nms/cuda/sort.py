@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.nms.cuda.arrays import Grid, as_grid, load_entries, locate
-from regionops.ops.nms.kernels import BOX_STEP
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.ops.nms.shapes import BOX_STEP
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide
 
@@ -56,16 +56,16 @@ def rank(recipe: Recipe, scores: Buffer, limit: int) -> Buffer:
     merged = allocate(_FIRST_RUN)
     blocks = ceil_divide(total, _COUNTING_BLOCK)
     arguments: tuple[Any, ...] = as_grid(scores), merged, recipe.actual(total), blocks
-    recipe.launch(rank_in_runs, images * blocks, *arguments, RUN=_FIRST_RUN, BLOCK=_COUNTING_BLOCK)
+    recipe.launch(rank_in_runs, images * blocks)(*arguments, RUN=_FIRST_RUN, BLOCK=_COUNTING_BLOCK)
     # Merging a single run only copies it, which is how an alternative recipe gets that kernel compiled.
-    goes_on = recipe.either(merged.runs > 1)
+    goes_on = recipe.either("merge_runs", merged.runs > 1)
     while goes_on:
         source, merged = merged, allocate(min(merged.span * _RUNS_PER_MERGE, total))
         blocks = ceil_divide(source.room, _MERGING_BLOCK)
         arguments = source, merged, recipe.actual(total), blocks, source.room.bit_length()
         programs = images * source.runs * blocks
-        recipe.launch(
-            merge_runs, programs, *arguments, warps=_MERGING_WARPS, RUNS=_RUNS_PER_MERGE, BLOCK=_MERGING_BLOCK
+        recipe.launch(merge_runs, programs, num_warps=_MERGING_WARPS)(
+            *arguments, RUNS=_RUNS_PER_MERGE, BLOCK=_MERGING_BLOCK
         )
         goes_on = merged.runs > 1
     order: Buffer = merged.indices
@@ -104,7 +104,7 @@ def rank_in_runs(
     scores: Grid, target: Runs, total: tl.tensor, blocks: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """A program places `BLOCK` scores by comparing them with all of their run."""
-    await_earlier_kernels()
+    pdl_wait()
     image, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
     run, lanes = first // RUN, tl.arange(0, BLOCK)
     own = first + lanes
@@ -130,7 +130,7 @@ def merge_runs(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program places `BLOCK` neighbours of one run. Their searches take much the same way, and so share loads."""
-    await_earlier_kernels()
+    pdl_wait()
     block, run = tl.program_id(0) % blocks, tl.program_id(0) // blocks % source.runs
     image = tl.program_id(0) // blocks // source.runs
     is_needed = block * BLOCK < _length(source, run, total)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from regionops.ops.common.cuda.iou import area_of, load_box
 from regionops.ops.nms.cuda.arrays import Rows, as_rows, entries
-from regionops.ops.nms.cuda.overlap import area_of, load_box
-from regionops.ops.nms.kernels import NmsOptions
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.ops.nms.shapes import NmsOptions
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -71,9 +71,7 @@ def line_up(
     optional = [as_rows(order if array is None else array) for array in (classes, admission.counts, admission.marks)]
     bar = Scalar(admission.bar, (admission.marks or order).dtype)
     blocks = ceil_divide(max(length, width, 1), _WORDS_PER_PROGRAM * WORD.value)
-    recipe.launch(
-        fill_queue,
-        images * blocks,
+    recipe.launch(fill_queue, images * blocks)(
         *(as_rows(boxes), *optional, bar, order, recipe.actual(length), fraction, least_share, queue),
         *(indices, recipe.actual(width), counts, blocks),
         OFFSET=options.pixel_offset,
@@ -106,7 +104,7 @@ def fill_queue(
     WORDS: tl.constexpr,
 ) -> None:
     """A box that takes no part starts as settled and not kept."""
-    await_earlier_kernels()
+    pdl_wait()
     image, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     words, bits = block * WORDS + tl.arange(0, WORDS), tl.arange(0, WORD)[None, :]
     places = words[:, None] * WORD + bits

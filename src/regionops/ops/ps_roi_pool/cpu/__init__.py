@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.jobs import (
+from regionops.ops.common.cpu import direct
+from regionops.ops.common.cpu.jobs import channels_first
+from regionops.ops.common.pooling import BROKEN, PADDING
+from regionops.ops.ps_roi_pool.cpu.jobs import (
     Jobs,
     Scratch,
     job_of,
@@ -13,30 +16,28 @@ from regionops.ops.ps_pool.cpu.jobs import (
     run_jobs,
     window_of,
 )
-from regionops.ops.ps_pool.cpu.stage import empty_stage, from_stage, item_in, to_stage
-from regionops.ops.ps_pool.cpu.taps import EXTENT, Items, find_taps, items_of, read_boxes
-from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive
-from regionops.ops.regions.arguments import BROKEN, PADDING
-from regionops.ops.regions.cpu import channels_first, in_place
-from regionops.runtime.cpu import simd, slabs
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.ops.ps_roi_pool.cpu.stage import empty_stage, from_stage, item_in, to_stage
+from regionops.ops.ps_roi_pool.cpu.taps import EXTENT, Items, find_taps, items_of, read_boxes
+from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions
+from regionops.runtime.cpu import packing, simd
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import address, load, multiply_add, store
-from regionops.runtime.cpu.slabs import Window
 
 
-def forward(options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
+def forward(options: AnyOptions, threads: int, input: HostArray, boxes: HostArray, pooled: HostArray) -> None:
     def through_slabs(part: slice) -> None:
         _average(threads, items_of(options, reading._replace(images=reading.images[part]), spans), maps, pooled[part])
 
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
     reading, spans = read_boxes(options, boxes, maps.shape)
-    in_place.average(threads, maps, pooled, reading, np.arange(len(boxes)), through_slabs)
+    direct.average(threads, maps, pooled, reading, np.arange(len(boxes)), through_slabs)
 
 
 def deformed_forward(
-    options: PositionSensitive, threads: int, input: HostArray, boxes: HostArray, offset: HostArray, pooled: HostArray
+    options: AnyOptions, threads: int, input: HostArray, boxes: HostArray, offset: HostArray, pooled: HostArray
 ) -> None:
     maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
     _average(threads, items_of(options, *read_boxes(options, boxes, maps.shape), offset), maps, pooled)
@@ -50,24 +51,17 @@ def _average(threads: int, items: Items, maps: HostArray, pooled: HostArray) -> 
     from_stage(stage, pooled, threads)
 
 
-def map_gradient(
-    options: PositionSensitive, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray
-) -> None:
+def map_gradient(options: AnyOptions, threads: int, gradient: HostArray, boxes: HostArray, result: HostArray) -> None:
     def through_slabs(part: slice) -> None:
         _spread(threads, items_of(options, reading._replace(images=reading.images[part]), spans), maps, gradient[part])
 
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     reading, spans = read_boxes(options, boxes, maps.shape)
-    in_place.spread(threads, maps, gradient, reading, np.arange(len(boxes)), through_slabs)
+    direct.spread(threads, maps, gradient, reading, np.arange(len(boxes)), through_slabs)
 
 
 def deformed_map_gradient(
-    options: PositionSensitive,
-    threads: int,
-    gradient: HostArray,
-    boxes: HostArray,
-    offset: HostArray,
-    result: HostArray,
+    options: AnyOptions, threads: int, gradient: HostArray, boxes: HostArray, offset: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     _spread(threads, items_of(options, *read_boxes(options, boxes, maps.shape), offset), maps, gradient)
@@ -117,15 +111,15 @@ def average_items(
         maps, window = planes[job.position, :, job.channels], Window(0, 0, *sides)
         is_sparse = reads_little(items, job, jobs.order[start:stop], window)
         if not is_sparse:
-            slabs.pack(maps, job.image, 0, window, slab, lanes)
+            packing.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
-            checkpoint()
+            poll_interrupt()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     down, rows, across, columns = find_taps(items, box, job.class_, row, column, sides, room)
                     if is_sparse and min(rows, columns) > 0:
                         window = window_of(down, rows, across, columns)
-                        slabs.pack(maps, job.image, 0, window, slab, lanes)
+                        packing.pack(maps, job.image, 0, window, slab, lanes)
                     total = simd.full(zero, np.nan) if rows == BROKEN else zero
                     for y in range(rows):
                         line = row_in(slab, window, down.cells[y], lanes)
@@ -156,9 +150,9 @@ def spread_items(
         job = job_of(number, jobs, items.rule, lanes)
         top, bottom = piece_of(0, sides[0], jobs, job)
         window = Window(top, 0, bottom - top, sides[1])
-        slabs.clear(slab, window, lanes)
+        packing.clear(slab, window, lanes)
         for box in jobs.order[jobs.starts[job.image] : jobs.starts[job.image + 1]]:
-            checkpoint()
+            poll_interrupt()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, zero)
@@ -171,7 +165,7 @@ def spread_items(
                             simd.keep_rolled()
                             weight, cell = down.weights[y] * across.weights[x], across.cells[x] * lanes
                             store(line, cell, multiply_add(weight, upstream, load(line, cell, zero)))
-        slabs.unpack(slab, lanes, planes[job.position, :, job.channels], job.image, 0, window)
+        packing.unpack(slab, lanes, planes[job.position, :, job.channels], job.image, 0, window)
 
 
 @kernel
@@ -197,16 +191,16 @@ def weigh_item_slopes(
         maps, window = planes[job.position, :, job.channels], Window(0, 0, *sides)
         is_sparse = reads_little(items, job, jobs.order[start:stop], window)
         if not is_sparse:
-            slabs.pack(maps, job.image, 0, window, slab, lanes)
+            packing.pack(maps, job.image, 0, window, slab, lanes)
         for box in jobs.order[start:stop]:
-            checkpoint()
+            poll_interrupt()
             for row in range(*job.rows):
                 for column in range(*job.columns):
                     upstream = load(item_in(stage, job.class_, job.block, box, row, column), 0, wide)
                     down, rows, across, columns = find_taps(items, box, job.class_, row, column, sides, room)
                     if is_sparse and min(rows, columns) > 0:
                         window = window_of(down, rows, across, columns)
-                        slabs.pack(maps, job.image, 0, window, slab, lanes)
+                        packing.pack(maps, job.image, 0, window, slab, lanes)
                     by_x = by_y = zero
                     for y in range(rows):
                         line = row_in(slab, window, down.cells[y], lanes)

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.cpu.taps import BIN_SIZE, Band, Items
-from regionops.ops.ps_pool.options import Rule
-from regionops.ops.regions.cpu import SCRATCH_BYTES
-from regionops.ops.regions.cpu.taps import room_for_a_bin
+from regionops.ops.common.cpu.jobs import SCRATCH_BYTES
+from regionops.ops.common.cpu.taps import room_for_a_bin
+from regionops.ops.ps_roi_pool.cpu.taps import BIN_SIZE, Band, Items
+from regionops.ops.ps_roi_pool.shapes import Rule
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import Constant, helper, inlined
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
 # Cells that a typical item reads, for judging how many threads pay.
@@ -95,7 +95,7 @@ def run_jobs(
         for first, last in turns:
             work(first, last, jobs, Constant(lanes), scratch, items, planes, stage, *arguments)
 
-    threads.share(worker, count * pieces, max(min(thread_count, affordable), 1))
+    threads.parallel_for(worker, count * pieces, max(min(thread_count, affordable), 1))
 
 
 @helper

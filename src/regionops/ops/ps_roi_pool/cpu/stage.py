@@ -4,14 +4,14 @@ A job may have only one bin of each box. In an NCHW array it would touch a cache
 line with the jobs of 15 other positions. Copying a whole box at a time is cheaper, and ends strides and half types.
 """
 
-from regionops.ops.ps_pool.cpu.taps import Items
-from regionops.ops.regions.cpu import share_jobs
-from regionops.runtime.cpu import memory, slabs, threads
+from regionops.ops.common.cpu.jobs import run_in_parallel
+from regionops.ops.ps_roi_pool.cpu.taps import Items
+from regionops.runtime.cpu import memory, packing, threads
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.moves import TRANSPOSE_SIDE
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
 
@@ -19,7 +19,7 @@ def empty_stage(items: Items, pooled: HostArray, thread_count: int) -> HostArray
     count, outputs, height, width = pooled.shape
     classes, dtype = items.offset.shape[1] // 2, items.spans.dtype
     channels = outputs // classes
-    lanes = slabs.lanes_for(channels, dtype.itemsize)
+    lanes = packing.lanes_for(channels, dtype.itemsize)
     if 3 <= channels <= 32:
         lanes = ceil_divide(channels, TRANSPOSE_SIDE) * TRANSPOSE_SIDE  # one block, so that items are placed once
     stage = memory.aligned_empty((classes, ceil_divide(channels, lanes), count, height, width, lanes), dtype)
@@ -46,7 +46,7 @@ def item_in(stage: HostArray, class_: int, block: int, box: int, row: int, colum
 
 
 def _copy(stage: HostArray, pooled: HostArray, inwards: bool, thread_count: int) -> None:
-    share_jobs(copy_boxes, len(pooled), threads.worth_using(thread_count, 2 * pooled.size), stage, pooled, inwards)
+    run_in_parallel(copy_boxes, len(pooled), threads.worth_using(thread_count, 2 * pooled.size), stage, pooled, inwards)
 
 
 @kernel
@@ -58,6 +58,6 @@ def copy_boxes(first: int, last: int, stage: HostArray, pooled: HostArray, inwar
             own = pooled[:, class_ * channels : (class_ + 1) * channels]
             for block in range(blocks):
                 if inwards:
-                    slabs.pack(own, box, block * lanes, window, item_in(stage, class_, block, box, 0, 0), lanes)
+                    packing.pack(own, box, block * lanes, window, item_in(stage, class_, block, box, 0, 0), lanes)
                 else:
-                    slabs.unpack(item_in(stage, class_, block, box, 0, 0), lanes, own, box, block * lanes, window)
+                    packing.unpack(item_in(stage, class_, block, box, 0, 0), lanes, own, box, block * lanes, window)

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ps_pool.options import (
+from regionops.ops.common.cpu.jobs import channels_first, image_of, round_half_away, scaled_ends
+from regionops.ops.common.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
+from regionops.ops.common.pooling import BROKEN, FARTHEST
+from regionops.ops.ps_roi_pool.shapes import (
     ALIGNED,
     CELLS,
     DEFORMED,
     MXNET_CELLS,
     SMALLEST_MXNET_EXTENT,
+    AnyOptions,
     DeformOptions,
-    PositionSensitive,
     Rule,
 )
-from regionops.ops.regions.arguments import BROKEN, FARTHEST
-from regionops.ops.regions.cpu import channels_first, image_of, round_half_away, scaled_ends
-from regionops.ops.regions.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import Pointer, address, advance, keep_rolled
@@ -53,7 +53,7 @@ class Band(NamedTuple):
     """The weights' derivatives by a shift in cells."""
 
 
-def read_boxes(options: PositionSensitive, boxes: HostArray, map_shape: tuple[int, ...]) -> tuple[Reading, HostArray]:
+def read_boxes(options: AnyOptions, boxes: HostArray, map_shape: tuple[int, ...]) -> tuple[Reading, HostArray]:
     """Also returns `Items.spans`. The `Reading` of deformed items has no taps."""
     rule, real, count = options.rule(), boxes.dtype.type, len(boxes)
     images, spans = np.empty(count, np.int32), np.empty((count, 2, 3), real)
@@ -68,7 +68,7 @@ def read_boxes(options: PositionSensitive, boxes: HostArray, map_shape: tuple[in
         capacity = needed
 
 
-def items_of(options: PositionSensitive, reading: Reading, spans: HostArray, offset: HostArray | None = None) -> Items:
+def items_of(options: AnyOptions, reading: Reading, spans: HostArray, offset: HostArray | None = None) -> Items:
     rule, real = options.rule(), spans.dtype.type
     offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
     parts = _parts((rule.bin_rows, rule.bin_columns), offset.shape[2:], spans.dtype)
@@ -100,7 +100,7 @@ def _read_boxes(
     tap = slot = 0
     reads = 0.0
     for box in range(len(boxes)):
-        checkpoint()
+        poll_interrupt()
         images[box] = image_of(boxes, box, shape[0])
         read = 1.0
         for axis in range(2):

@@ -6,25 +6,33 @@ is cut into slices.
 
 import triton.language as tl
 
-from regionops.ops.ps_pool.cuda import blocks
-from regionops.ops.ps_pool.cuda.blocks import Tiling
-from regionops.ops.ps_pool.cuda.items import Axis, Items, as_items, count_classes, count_steps, split_positions, weigh
-from regionops.ops.ps_pool.cuda.marks import WORD, Marks, find_bits, identify, load_axis, load_marks, mark
-from regionops.ops.ps_pool.options import PositionSensitive, Rule
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element
-from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, jit
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element
+from regionops.ops.ps_roi_pool.cuda import blocks
+from regionops.ops.ps_roi_pool.cuda.blocks import Tiling
+from regionops.ops.ps_roi_pool.cuda.items import (
+    Axis,
+    Items,
+    as_items,
+    count_classes,
+    count_steps,
+    split_positions,
+    weigh,
+)
+from regionops.ops.ps_roi_pool.cuda.tile_masks import WORD, Marks, find_bits, identify, load_axis, load_marks, mark
+from regionops.ops.ps_roi_pool.shapes import AnyOptions, Rule
+from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
-from regionops.runtime.cuda.slices import add_up, allocate_sums
+from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ceil_divide, tightest
 
 
-def map_gradient(options: PositionSensitive, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
+def map_gradient(options: AnyOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, result: Buffer) -> None:
     deformed_map_gradient(options, recipe, gradient, boxes, None, result)
 
 
 def deformed_map_gradient(
-    options: PositionSensitive, recipe: Recipe, gradient: Buffer, boxes: Buffer, offset: Buffer | None, result: Buffer
+    options: AnyOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, offset: Buffer | None, result: Buffer
 ) -> None:
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     rule, items = options.rule(), as_items(options, boxes, offset, maps)
@@ -36,14 +44,14 @@ def deformed_map_gradient(
     programs = images * marks.tile_rows * marks.tile_columns * planes * ceil_divide(channels // planes, tiling.channels)
     most_slices = max(marks.words * WORD.value // blocks.SHORTEST_SLICE, 1)
     slices = min(ceil_divide(tiling.enough, programs), most_slices)
-    sums = allocate_sums(recipe, maps, slices) if recipe.either(slices > 1) else maps
-    run = marks.tile_columns if recipe.either(programs > blocks.MOST_PROGRAMS) else None
+    sums = allocate_partials(recipe, maps, slices) if recipe.either("split_k", slices > 1) else maps
+    run = marks.tile_columns if recipe.either("row_per_program", programs > blocks.MOST_PROGRAMS) else None
     arguments = as_constants(tiling), marks, as_constants(rule), items, slices, run or Constant(1), as_maps(gradient)
-    recipe.launch(
-        spread_items, slices * programs // (run or 1), *arguments, *split_positions(rule, sums), warps=tiling.warps
+    recipe.launch(spread_items, slices * programs // (run or 1), num_warps=tiling.warps)(
+        *arguments, *split_positions(rule, sums)
     )
     if sums is not maps:
-        add_up(recipe, sums, maps)
+        reduce_partials(recipe, sums, maps)
 
 
 @jit
@@ -59,7 +67,7 @@ def spread_items(
     position_stride: tl.tensor,
 ) -> None:
     """One program sums one slice of one plane's items, for some channels and one tile or a whole row of them."""
-    await_earlier_kernels()
+    pdl_wait()
     rest, first_column = _divide(tl.program_id(0), marks.tile_columns // run)
     rest, tile_row = _divide(rest, marks.tile_rows)
     rest, copy = _divide(rest, sums.images)

@@ -8,9 +8,11 @@ from typing import Any
 
 import triton.language as tl
 
-from regionops.ops.ps_pool.cuda import blocks
-from regionops.ops.ps_pool.cuda.blocks import Share
-from regionops.ops.ps_pool.cuda.items import (
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering, is_channels_last
+from regionops.ops.common.cuda.blocks import mark_broken
+from regionops.ops.ps_roi_pool.cuda import blocks
+from regionops.ops.ps_roi_pool.cuda.blocks import Share
+from regionops.ops.ps_roi_pool.cuda.items import (
     Axis,
     Items,
     Offsets,
@@ -27,10 +29,8 @@ from regionops.ops.ps_pool.cuda.items import (
     split_positions,
     weigh,
 )
-from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering, is_channels_last
-from regionops.ops.regions.cuda.shares import mark_broken
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions, Rule
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
@@ -39,13 +39,7 @@ class _Gathering:
     """The launch of a gathering kernel."""
 
     def __init__(
-        self,
-        kind: str,
-        options: PositionSensitive,
-        recipe: Recipe,
-        input: Buffer,
-        offset: Buffer | None,
-        pooled: Buffer,
+        self, kind: str, options: AnyOptions, recipe: Recipe, input: Buffer, offset: Buffer | None, pooled: Buffer
     ) -> None:
         self.options, self.recipe, self.offset = options, recipe, offset
         self.maps, self.pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
@@ -67,6 +61,9 @@ class _Gathering:
         self.recipe.launch(
             kernel,
             ceil_divide(self.item_count, self.share.items) * self.channel_blocks,
+            num_warps=self.share.warps,
+            max_registers=0 if self.maps.dtype == "float64" else self.share.registers,
+        )(
             as_constants(self.share),
             as_constants(self.options.rule()),
             as_items(self.options, boxes, self.offset, self.maps),
@@ -74,17 +71,15 @@ class _Gathering:
             *split_positions(self.options.rule(), self.maps),
             as_maps(self.pooled),
             *arguments,
-            warps=self.share.warps,
-            registers=0 if self.maps.dtype == "float64" else self.share.registers,
         )
 
 
-def forward(options: PositionSensitive, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
+def forward(options: AnyOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
     deformed_forward(options, recipe, input, boxes, None, pooled)
 
 
 def deformed_forward(
-    options: PositionSensitive, recipe: Recipe, input: Buffer, boxes: Buffer, offset: Buffer | None, pooled: Buffer
+    options: AnyOptions, recipe: Recipe, input: Buffer, boxes: Buffer, offset: Buffer | None, pooled: Buffer
 ) -> None:
     _Gathering("forward", options, recipe, input, offset, pooled).launch(average_items, boxes)
 
@@ -103,9 +98,7 @@ def offset_gradient(
     gathering.launch(weigh_item_slopes, boxes, shares, gathering.channel_blocks)
     count, shifts, part_rows, part_columns = channels_first(result, options.layout).shape
     parts = count * shifts // 2 * part_rows * part_columns
-    recipe.launch(
-        add_parts,
-        ceil_divide(parts, blocks.PARTS_BLOCK),
+    recipe.launch(add_parts, ceil_divide(parts, blocks.PARTS_BLOCK))(
         *(shares, gathering.channel_blocks, as_offsets(options, result), shifts // 2, parts),
         BIN_ROWS=options.pooled_height,
         BIN_COLUMNS=options.pooled_width,
@@ -117,7 +110,7 @@ def offset_gradient(
 def average_items(
     share: Share, rule: Rule, items: Items, item_count: tl.tensor, maps: Maps, position_stride: tl.tensor, pooled: Maps
 ) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     _, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
     corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
@@ -138,7 +131,7 @@ def weigh_item_slopes(
     channel_blocks: tl.tensor,
 ) -> None:
     """One block of channels' share of the gradient for some items' shifts."""
-    await_earlier_kernels()
+    pdl_wait()
     item, box, class_, row, column, channel, exists = _own_items(share, rule, items, item_count)
     image, down, across = place_items(rule, items, box, class_, row, column)
     corner = element(maps, image, channel, down.first, across.first) + position_of(rule, row, column) * position_stride
@@ -163,7 +156,7 @@ def add_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program adds up the shares of some parts, over their bins and over the blocks of channels."""
-    await_earlier_kernels()
+    pdl_wait()
     dtype: tl.constexpr = shares.dtype.element_ty
     part, axis = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None, None], tl.arange(0, 2)[None, None, :]
     line = part // result.part_columns

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.ps_pool import options
-from regionops.ops.ps_pool.options import DeformOptions, PositionSensitive, Rule
-from regionops.ops.regions.cuda.arrays import (
+from regionops.ops.common.cuda.arrays import (
     BROKEN,
     FARTHEST,
     Boxes,
@@ -18,14 +16,16 @@ from regionops.ops.regions.cuda.arrays import (
     load_box,
     round_half_away,
 )
+from regionops.ops.ps_roi_pool import shapes
+from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 
-CELLS = tl.constexpr(options.CELLS)
-MXNET_CELLS = tl.constexpr(options.MXNET_CELLS)
-ALIGNED = tl.constexpr(options.ALIGNED)
-DEFORMED = tl.constexpr(options.DEFORMED)
-SMALLEST_MXNET_EXTENT = tl.constexpr(options.SMALLEST_MXNET_EXTENT)
+CELLS = tl.constexpr(shapes.CELLS)
+MXNET_CELLS = tl.constexpr(shapes.MXNET_CELLS)
+ALIGNED = tl.constexpr(shapes.ALIGNED)
+DEFORMED = tl.constexpr(shapes.DEFORMED)
+SMALLEST_MXNET_EXTENT = tl.constexpr(shapes.SMALLEST_MXNET_EXTENT)
 
 
 class Offsets(NamedTuple):
@@ -74,18 +74,18 @@ class Axis(NamedTuple):
     """With `first`, a band of cells outside which all weights are zero."""
 
 
-def count_classes(options: PositionSensitive, offset: Buffer | None) -> int:
-    return 1 if offset is None else channels_first(offset, options.layout).shape[1] // 2
+def count_classes(options: AnyOptions, offset: Buffer | None) -> int:
+    return 1 if offset is None else channels_first(offset, shapes.layout).shape[1] // 2
 
 
-def as_items(options: PositionSensitive, boxes: Buffer, offset: Buffer | None, maps: Buffer) -> Items:
-    rule, classes = options.rule(), count_classes(options, offset)
+def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Buffer) -> Items:
+    rule, classes = shapes.rule(), count_classes(options, offset)
     images, channels, height, width = maps.shape
     class_channels = channels // (rule.group_rows * rule.group_columns * classes)
     return Items(
         as_boxes(boxes, 1.0),  # MXNet rounds before it scales
         as_offsets(options, offset) if isinstance(options, DeformOptions) and offset else Constant(0),
-        Scalar(options.spatial_scale, boxes.dtype),
+        Scalar(shapes.spatial_scale, boxes.dtype),
         images,
         height,
         width,
@@ -95,10 +95,10 @@ def as_items(options: PositionSensitive, boxes: Buffer, offset: Buffer | None, m
 
 
 def as_offsets(options: DeformOptions, offset: Buffer) -> Offsets:
-    offset = channels_first(offset, options.layout)
+    offset = channels_first(offset, shapes.layout)
     box_stride, channel_stride, row_stride, column_stride = (Scalar(stride, "int64") for stride in offset.strides)
     _, _, rows, columns = offset.shape
-    trans_std = Scalar(options.trans_std, offset.dtype)
+    trans_std = Scalar(shapes.trans_std, offset.dtype)
     return Offsets(offset, rows, columns, box_stride, channel_stride, row_stride, column_stride, trans_std)
 
 

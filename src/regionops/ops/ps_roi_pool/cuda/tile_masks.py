@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.ps_pool.cuda.items import Axis, Items, place_items, position_of
-from regionops.ops.ps_pool.options import Rule
-from regionops.runtime.cuda.language import await_earlier_kernels, count_bits, find_ranks, jit
+from regionops.ops.ps_roi_pool.cuda.items import Axis, Items, place_items, position_of
+from regionops.ops.ps_roi_pool.shapes import Rule
+from regionops.runtime.cuda.language import count_bits, find_ranks, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
@@ -43,14 +43,14 @@ def mark(recipe: Recipe, rule: Rule, items: Items, planes: int, tile_height: int
     bits = recipe.allocate((planes, sum(lines), words), "int32")
     marks = Marks(bits, recipe.allocate((planes, words, 2, _FIELDS.value, WORD.value), boxes.dtype), words, *lines)
     arguments = marks, as_constants(rule), items
-    recipe.launch(mark_items, planes * words, *arguments, warps=1, TILE_HEIGHT=tile_height, TILE_WIDTH=tile_width)
+    recipe.launch(mark_items, planes * words, num_warps=1)(*arguments, TILE_HEIGHT=tile_height, TILE_WIDTH=tile_width)
     return marks
 
 
 @jit
 def mark_items(marks: Marks, rule: Rule, items: Items, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr) -> None:
     """One program places 32 items of one plane, and writes their word in all lines."""
-    await_earlier_kernels()
+    pdl_wait()
     plane, word, bit = tl.program_id(0) // marks.words, tl.program_id(0) % marks.words, tl.arange(0, WORD)
     box, row, column = identify(rule, plane, word * WORD + bit)
     position, class_ = plane % (rule.group_rows * rule.group_columns), plane // (rule.group_rows * rule.group_columns)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.arguments import PADDING
-from regionops.ops.regions.cpu import Regions, channels_first, in_place
-from regionops.ops.regions.cpu.taps import Reading
-from regionops.ops.roi_average.cpu import averaging, gradients, whole_cells
-from regionops.ops.roi_average.cpu.taps import find_taps
-from regionops.ops.roi_average.options import Averaging, SingleMap
+from regionops.ops.common.cpu import direct
+from regionops.ops.common.cpu.jobs import Regions, channels_first
+from regionops.ops.common.cpu.taps import Reading
+from regionops.ops.common.pooling import PADDING
+from regionops.ops.roi_align.cpu import backward, forward, forward_channels_last
+from regionops.ops.roi_align.cpu.taps import find_taps
+from regionops.ops.roi_align.shapes import AnyOptions, SingleMapOptions
 from regionops.runtime.cpu.memory import HostArray
 
 
@@ -22,7 +23,7 @@ class _Level(NamedTuple):
     """Of the boxes that belong to this level."""
 
 
-def forward(options: Averaging, threads: int, *arrays: HostArray) -> None:
+def forward(options: AnyOptions, threads: int, *arrays: HostArray) -> None:
     *inputs, boxes, pooled = arrays
     for level in _levels(options, inputs, boxes):
         _average(threads, channels_first(pooled, options.layout), *level)
@@ -32,15 +33,15 @@ def _average(
     threads: int, pooled: HostArray, maps: HostArray, regions: Regions, reading: Reading, order: HostArray
 ) -> None:
     def through_slabs(part: slice) -> None:
-        averaging.average(threads, regions, order[part], maps, pooled, reading)
+        forward.average(threads, regions, order[part], maps, pooled, reading)
 
-    if whole_cells.suits(maps):
-        whole_cells.average(threads, maps, pooled, reading, regions, order, through_slabs)
+    if forward_channels_last.suits(maps):
+        forward_channels_last.average(threads, maps, pooled, reading, regions, order, through_slabs)
     else:
-        in_place.average(threads, maps, pooled, reading, order, through_slabs)
+        direct.average(threads, maps, pooled, reading, order, through_slabs)
 
 
-def map_gradient(options: Averaging, threads: int, gradient: HostArray, boxes: HostArray, *results: HostArray) -> None:
+def map_gradient(options: AnyOptions, threads: int, gradient: HostArray, boxes: HostArray, *results: HostArray) -> None:
     for level in _levels(options, results, boxes):
         _spread(threads, channels_first(gradient, options.layout), *level)
 
@@ -49,12 +50,12 @@ def _spread(
     threads: int, gradient: HostArray, maps: HostArray, regions: Regions, reading: Reading, order: HostArray
 ) -> None:
     def through_slabs(part: slice) -> None:
-        gradients.spread(threads, regions, order[part], maps, gradient, reading)
+        backward.spread(threads, regions, order[part], maps, gradient, reading)
 
-    in_place.spread(threads, maps, gradient, reading, order, through_slabs)
+    direct.spread(threads, maps, gradient, reading, order, through_slabs)
 
 
-def _levels(options: Averaging, pyramid: Sequence[HostArray], boxes: HostArray) -> Iterator[_Level]:
+def _levels(options: AnyOptions, pyramid: Sequence[HostArray], boxes: HostArray) -> Iterator[_Level]:
     levels = options.levels()
     if len(levels) > 1:
         with np.errstate(all="ignore"):
@@ -69,8 +70,8 @@ def _levels(options: Averaging, pyramid: Sequence[HostArray], boxes: HostArray) 
 
 
 def box_gradient(
-    options: SingleMap, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
+    options: SingleMapOptions, threads: int, gradient: HostArray, input: HostArray, boxes: HostArray, result: HostArray
 ) -> None:
     maps, gradient = channels_first(input, options.layout), channels_first(gradient, options.layout)
     regions, reading, slopes = find_taps(options, options.spatial_scale, boxes, maps.shape, with_slopes=True)
-    gradients.weigh(threads, regions, maps, gradient, reading, slopes, result)
+    backward.weigh(threads, regions, maps, gradient, reading, slopes, result)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from regionops.ops.regions.cpu import Groups, Regions, job_of, rows_of, run_jobs, sum_type
-from regionops.ops.regions.cpu.taps import Reading, Taps
-from regionops.runtime.cpu import simd, slabs
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.ops.common.cpu.jobs import Groups, Regions, job_of, rows_of, run_jobs, sum_type
+from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.runtime.cpu import packing, simd
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, kernel
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import address, advance, load, multiply_add, store
-from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
 
@@ -57,7 +57,7 @@ def weigh(
 def _lanes_and_tile(gradient: HostArray) -> tuple[int, tuple[int, type]]:
     """A slab's lanes, and the size and type of the tile for one box's gradient."""
     dtype, (_, channels, rows, columns) = sum_type(gradient), gradient.shape
-    lanes = slabs.lanes_for(channels, dtype.itemsize)
+    lanes = packing.lanes_for(channels, dtype.itemsize)
     return lanes, (rows * columns * lanes, dtype.type)
 
 
@@ -81,31 +81,31 @@ def spread_bins(
         slab, start, stop = job_of(number, groups, space, channels, lanes)
         flushed = slab.window.top
         for position in range(start, stop):
-            checkpoint()
+            poll_interrupt()
             box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
             top, bottom = rows_of(groups, box, slab)
             if top == bottom:
                 continue
             if bottom > flushed + slab.capacity:
-                slabs.flush_rows(slab, maps, flushed, top)
+                packing.flush_rows(slab, maps, flushed, top)
                 flushed = top
-            slabs.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+            packing.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
             column_taps = advance(row_taps, bin_rows)
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
                     bin = bin_row * bin_columns + bin_column
-                    slabs.prefetch_part(gradient, following, slab.channel, bin, lanes)
+                    packing.prefetch_part(gradient, following, slab.channel, bin, lanes)
                     upstream = load(address(tile), bin * lanes, zero)
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
                         if not top <= cells[down] < bottom:
                             continue
-                        row = slabs.row_of(slab, cells[down])
+                        row = packing.row_of(slab, cells[down])
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
                             simd.keep_rolled()
                             weight, cell = weights[down] * weights[across], cells[across] * lanes
                             store(row, cell, multiply_add(weight, upstream, load(row, cell, zero)))
-        slabs.flush_rows(slab, maps, flushed, slab.window.top + slab.window.rows)
+        packing.flush_rows(slab, maps, flushed, slab.window.top + slab.window.rows)
 
 
 @kernel
@@ -132,20 +132,20 @@ def weigh_slopes(
         slab, start, stop = job_of(number, groups, space, channels, lanes)
         loaded = 0
         for position in range(start, stop):
-            checkpoint()
+            poll_interrupt()
             box, following = groups.order[position], groups.order[min(position + 1, stop - 1)]
-            loaded = slabs.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
-            slabs.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
+            loaded = packing.load_rows(maps, slab, loaded, *rows_of(groups, box, slab))
+            packing.pack(gradient, box, slab.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
             column_taps = advance(row_taps, bin_rows)
             left = top = right = bottom = zero
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
                     bin = bin_row * bin_columns + bin_column
-                    slabs.prefetch_part(gradient, following, slab.channel, bin, lanes)
+                    packing.prefetch_part(gradient, following, slab.channel, bin, lanes)
                     upstream = load(address(tile), bin * lanes, wide)
                     for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        row = slabs.row_of(slab, cells[down])
+                        row = packing.row_of(slab, cells[down])
                         weighted = by_left = by_right = zero
                         for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
                             simd.keep_rolled()

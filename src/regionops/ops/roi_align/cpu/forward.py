@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import Groups, Regions, job_of, rows_of, run_jobs, sum_type
-from regionops.ops.regions.cpu.taps import Reading, Taps
-from regionops.runtime.cpu import simd, slabs
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.ops.common.cpu.jobs import Groups, Regions, job_of, rows_of, run_jobs, sum_type
+from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.ops.common.pooling import BROKEN
+from regionops.runtime.cpu import packing, simd
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
+from regionops.runtime.cpu.packing import PackedBuffer, Window
 from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, multiply_add, store
-from regionops.runtime.cpu.slabs import Slab, Window
 
 # With 16 lanes of float32 that is eight AVX2 registers. A slab of 64 lanes outgrows the second-level cache on a map 304
 # cells wide, and then takes 9.8 ms instead of 6.5 to fill with 124 MB.
@@ -89,10 +89,10 @@ def average_bins(
         loaded = 0
         initial = simd.full(zeros, np.nan) if slab.image == BROKEN else zeros
         for position in range(start, stop):
-            checkpoint()
+            poll_interrupt()
             index = groups.order[position]
             top, bottom = rows_of(groups, index, slab)
-            loaded = slabs.load_rows(maps, slab, loaded, top, bottom)
+            loaded = packing.load_rows(maps, slab, loaded, top, bottom)
             box = _box_of(taps, index, bin_rows, bin_columns, top, bottom)
             _locate_rows(box, slab, address(offsets))
             for lane in range(0, min(slab.lanes, channels - slab.channel), lanes):
@@ -103,7 +103,7 @@ def average_bins(
                     for row in range(bin_rows):
                         total = _sum_down(box, row, address(lines), lanes, initial)
                         store(address(tile), (row * bin_columns + left) * lanes, total)
-                slabs.unpack(address(tile), lanes, pooled, index, slab.channel + lane, all_bins)
+                packing.unpack(address(tile), lanes, pooled, index, slab.channel + lane, all_bins)
 
 
 @inlined
@@ -115,19 +115,19 @@ def _box_of(taps: Taps, index: int, bin_rows: int, bin_columns: int, top: int, b
 
 
 @inlined
-def _locate_rows(box: _Box, slab: Slab, offsets: Pointer) -> None:
+def _locate_rows(box: _Box, slab: PackedBuffer, offsets: Pointer) -> None:
     """Where in the slab each line's row is. The last is repeated to fill its group."""
     for line in range(box.lines + _TOGETHER - 1 if box.lines else 0):
         keep_rolled()
         own = min(line, box.lines - 1)
-        offsets[line] = slabs.row_offset(slab, box.top + own if box.is_dense else box.cells[box.row_taps[0] + own])
+        offsets[line] = packing.row_offset(slab, box.top + own if box.is_dense else box.cells[box.row_taps[0] + own])
 
 
 @inlined
 def _sum_across(
     box: _Box,
     columns: tuple[int, int],
-    slab: Slab,
+    slab: PackedBuffer,
     lane: int,
     offsets: Pointer,
     lines: Pointer,

@@ -8,16 +8,17 @@ import math
 
 import numpy as np
 
-from regionops.ops.regions.arguments import BROKEN
-from regionops.ops.regions.cpu import SCRATCH_BYTES, Regions, ways
-from regionops.ops.regions.cpu.taps import Reading, Taps
-from regionops.ops.regions.cpu.ways import Way
-from regionops.runtime.cpu import simd, slabs, threads
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.ops.common.cpu import strategy
+from regionops.ops.common.cpu.jobs import SCRATCH_BYTES, Regions
+from regionops.ops.common.cpu.strategy import Way
+from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.ops.common.pooling import BROKEN
+from regionops.runtime.cpu import packing, simd, threads
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, multiply_add, store
-from regionops.runtime.cpu.slabs import Window
 from regionops.runtime.spec import ceil_divide
 
 _VECTOR_BYTES = 256  # eight AVX2 registers
@@ -61,9 +62,9 @@ def average(
         vectors = min(ceil_divide(maps.shape[1], lanes), _VECTORS)
         affordable = max(maps.nbytes, SCRATCH_BYTES) // (vectors * math.prod(pooled.shape[2:]) * _VECTOR_BYTES)
         elements = pooled.size + int(reading.reads) * maps.shape[1] // _VECTORS
-        threads.share(worker, len(boxes), threads.worth_using(max(min(thread_count, affordable), 1), elements))
+        threads.parallel_for(worker, len(boxes), threads.worth_using(max(min(thread_count, affordable), 1), elements))
 
-    ways.take_the_quicker(in_place, through_slabs, reading.reads < _READS_PER_COPY * reading.copies, pooled)
+    strategy.take_the_quicker(in_place, through_slabs, reading.reads < _READS_PER_COPY * reading.copies, pooled)
 
 
 @kernel
@@ -85,7 +86,7 @@ def average_whole_cells(
         initial = simd.full(zero, np.nan) if images[box] == BROKEN else zero
         row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
         for first in range(0, channels, _VECTORS * lanes):
-            checkpoint()
+            poll_interrupt()
             vectors = min((channels - first + lanes - 1) // lanes, _VECTORS)
             for row in range(bin_rows):
                 for column in range(bin_columns):
@@ -100,7 +101,7 @@ def average_whole_cells(
                     advance(address(tiles), vector * tile_size),
                     min(first + vector * lanes, channels - lanes),
                 )
-                slabs.unpack(tile, lanes, pooled, box, channel, Window(0, 0, bin_rows, bin_columns))
+                packing.unpack(tile, lanes, pooled, box, channel, Window(0, 0, bin_rows, bin_columns))
 
 
 @inlined

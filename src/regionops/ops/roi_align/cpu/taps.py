@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regionops.ops.regions.cpu import ROW_OVERHEAD, Regions, image_of, scaled_ends
-from regionops.ops.regions.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
-from regionops.ops.roi_average.options import Averaging, Rule
-from regionops.runtime.cpu.interrupts import checkpoint
+from regionops.ops.common.cpu.jobs import ROW_OVERHEAD, Regions, image_of, scaled_ends
+from regionops.ops.common.cpu.taps import USUAL_TAPS, Reading, Real, Taps, merge_sample, rising_samples, room_for_a_bin
+from regionops.ops.roi_align.shapes import AnyOptions, Rule
+from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import Pointer, address, advance, keep_rolled
@@ -32,7 +32,7 @@ class Band(NamedTuple):
 
 
 def find_taps(
-    options: Averaging, scale: float, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
+    options: AnyOptions, scale: float, boxes: HostArray, map_shape: tuple[int, ...], with_slopes: bool = False
 ) -> tuple[Regions, Reading, HostArray]:
     """The last result is, if asked for, `(taps, 2)`: each weight's derivative by the box's two ends on its axis."""
     rule, bins, real = options.rule(), (options.pooled_height, options.pooled_width), boxes.dtype.type
@@ -66,7 +66,7 @@ def _fill_taps(
     tap = slot = 0
     reads = copies = 0.0
     for box in range(len(boxes)):
-        checkpoint()
+        poll_interrupt()
         regions.images[box] = image_of(boxes, box, shape[0])
         read = copied = 1.0
         for axis in range(2):

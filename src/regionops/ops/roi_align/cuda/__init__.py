@@ -1,7 +1,7 @@
 """RoI align and precise RoI pooling on the GPU."""
 
-from regionops.ops.roi_average.cuda.averaging import forward
-from regionops.ops.roi_average.cuda.slopes import box_gradient
-from regionops.ops.roi_average.cuda.spreading import map_gradient
+from regionops.ops.roi_align.cuda.backward_boxes import box_gradient
+from regionops.ops.roi_align.cuda.backward_input import map_gradient
+from regionops.ops.roi_align.cuda.forward import forward
 
 __all__ = ["box_gradient", "forward", "map_gradient"]

@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering
-from regionops.ops.regions.cuda.shares import Share, Shares, own_share
-from regionops.ops.roi_average.cuda.weights import Weights, load_band, tabulate
-from regionops.ops.roi_average.options import SingleMap
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering
+from regionops.ops.common.cuda.blocks import Share, Shares, own_share
+from regionops.ops.roi_align.cuda.weights import Weights, load_band, tabulate
+from regionops.ops.roi_align.shapes import SingleMapOptions
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 _SHARES = Shares(Share(64, 1, 8, 2), Share(8, 2, 32, 2), Share(8, 2, 32, 2))
 
 
 def box_gradient(
-    options: SingleMap, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
+    options: SingleMapOptions, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
 ) -> None:
     gradient = channels_first(gradient, options.layout)
     (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], gradient)
@@ -22,7 +22,7 @@ def box_gradient(
     count, parts = boxes.shape[0], share.programs_per_box(gradient)
     shares = recipe.allocate((count, parts, 4), boxes.dtype)
     share.launch(recipe, weigh_slopes, gradient, as_maps(maps), weights, as_maps(gradient), shares, parts)
-    recipe.launch(add_shares, count, shares, parts, result, warps=1, BLOCK=32)
+    recipe.launch(add_shares, count, num_warps=1)(shares, parts, result, BLOCK=32)
 
 
 @jit
@@ -37,7 +37,7 @@ def weigh_slopes(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """One program's share of one box's gradient."""
-    await_earlier_kernels()
+    pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, gradient.images, bins)
     image = tl.load(weights.bands.images + box)
@@ -87,7 +87,7 @@ def _load_slopes(weights: Weights, place: tl.tensor, mask: tl.tensor) -> tl.tens
 @jit
 def add_shares(shares: tl.tensor, parts: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
     """One program adds up one box's shares. Column 0, the image index, gets zero."""
-    await_earlier_kernels()
+    pdl_wait()
     box, column = tl.program_id(0).to(tl.int64), tl.arange(0, 8)
     total = tl.zeros((BLOCK, 8), result.dtype.element_ty)
     for first_part in range(0, parts, BLOCK):

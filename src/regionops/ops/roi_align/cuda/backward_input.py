@@ -2,9 +2,9 @@
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Maps, as_pooled, channels_first, element, element_in
-from regionops.ops.regions.cuda.crowds import WIDEST_PART, merge_parts
-from regionops.ops.regions.cuda.tiles import (
+from regionops.ops.common.cuda.arrays import Maps, as_pooled, channels_first, element, element_in
+from regionops.ops.common.cuda.hot_tiles import WIDEST_PART, merge_parts
+from regionops.ops.common.cuda.tile_index import (
     TileIndex,
     Tiles,
     Tiling,
@@ -16,10 +16,10 @@ from regionops.ops.regions.cuda.tiles import (
     take_bins,
     voter_work,
 )
-from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, layer_of, sides_of
-from regionops.ops.roi_average.cuda.weights import Weights, tabulate
-from regionops.ops.roi_average.options import Averaging
-from regionops.runtime.cuda.language import await_earlier_kernels, clip, jit
+from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, layer_of, sides_of
+from regionops.ops.roi_align.cuda.weights import Weights, tabulate
+from regionops.ops.roi_align.shapes import AnyOptions
+from regionops.runtime.cuda.language import clip, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
@@ -30,7 +30,7 @@ _NARROW_TILING = Tiling(height=4, width=8, channels=8, bins=16, warps=1, enough=
 _HALF_SCALE = tl.constexpr(2.0**15)
 
 
-def map_gradient(options: Averaging, recipe: Recipe, gradient: Buffer, boxes: Buffer, *results: Buffer) -> None:
+def map_gradient(options: AnyOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, *results: Buffer) -> None:
     pyramid = [channels_first(result, options.layout) for result in results]
     gradient = channels_first(gradient, options.layout)
     tiles = Tiles(recipe, _tiling(pyramid[0]), pyramid, gradient)
@@ -60,7 +60,7 @@ def spread_bins(
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
+    pdl_wait()
     if tl.program_id(0) < index.owners:
         level, owner = _own_level(tiling, maps, coarser)
         height, width = sides_of(level, maps.height, maps.width, coarser)

@@ -4,10 +4,10 @@ import math
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
-from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
-from regionops.ops.roi_average.cuda.levels import as_coarser, as_finest, find_image, layer_of, load_box_and_level
-from regionops.ops.roi_average.cuda.weights import (
+from regionops.ops.common.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
+from regionops.ops.common.cuda.blocks import Share, Shares, mark_broken, own_share, store_bins
+from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, find_image, layer_of, load_box_and_level
+from regionops.ops.roi_align.cuda.weights import (
     Weights,
     count_taps,
     divide_axis,
@@ -16,8 +16,8 @@ from regionops.ops.roi_average.cuda.weights import (
     place_samples,
     tabulate,
 )
-from regionops.ops.roi_average.options import Averaging, Rule
-from regionops.runtime.cuda.language import await_earlier_kernels, jit
+from regionops.ops.roi_align.shapes import AnyOptions, Rule
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 
 # Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
@@ -35,7 +35,7 @@ _PLANE_SHARE = Share(32, 1, 1, 2)
 _PLANE_COLUMNS = 8
 
 
-def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
+def forward(options: AnyOptions, recipe: Recipe, *buffers: Buffer) -> None:
     *inputs, boxes, pooled = buffers
     pooled, rule = channels_first(pooled, options.layout), options.rule()
     is_inline = 0 < rule.samples <= _MOST_INLINE_SAMPLES
@@ -48,7 +48,7 @@ def forward(options: Averaging, recipe: Recipe, *buffers: Buffer) -> None:
         return
     tabulated = *maps, tabulate(recipe, options, boxes, pyramid, pooled), as_maps(pooled)
     has_large_bins = math.prod(pyramid[0].shape[2:]) > _LARGE_BIN * math.prod(pooled.shape[2:])
-    if pooled.shape[1] <= _FEW_CHANNELS and recipe.either(has_large_bins, pooled.shape[1]):
+    if pooled.shape[1] <= _FEW_CHANNELS and recipe.either("large_bins", has_large_bins, pooled.shape[1]):
         _PLANE_SHARE.launch(recipe, average_planes, pooled, *tabulated, COLUMNS=_PLANE_COLUMNS)
     else:
         _BAND_SHARES.pick_for_any_bins(recipe, pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
@@ -66,7 +66,7 @@ def average_samples(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """A few samples a bin, whose weights cost less to work out than to look up."""
-    await_earlier_kernels()
+    pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     box, first_bin, channel = own_share(share, boxes.total, bins)
     level, image, top, left, bottom, right = load_box_and_level(boxes, box, maps.images, coarser)
@@ -107,7 +107,7 @@ def average_bands(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Any rule, reading each cell of a bin once."""
-    await_earlier_kernels()
+    pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)
@@ -144,7 +144,7 @@ def average_planes(
     COLUMNS: tl.constexpr,
 ) -> None:
     """`average_bands` for one channel. Neighbouring threads take neighbouring cells of a bin, and so share loads."""
-    await_earlier_kernels()
+    pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
     box, first_bin, channel = own_share(share, pooled.images, bins)

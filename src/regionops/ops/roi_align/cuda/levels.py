@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Boxes, Maps, as_maps, load_box
-from regionops.ops.roi_average.options import Averaging
+from regionops.ops.common.cuda.arrays import Boxes, Maps, as_maps, load_box
+from regionops.ops.roi_align.shapes import AnyOptions
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 from regionops.runtime.spec import arithmetic_type
@@ -44,7 +44,7 @@ def as_finest(pyramid: Sequence[Buffer]) -> Maps:
     return finest
 
 
-def as_coarser(options: Averaging, pyramid: Sequence[Buffer]) -> tuple[Coarser, ...]:
+def as_coarser(options: AnyOptions, pyramid: Sequence[Buffer]) -> tuple[Coarser, ...]:
     dtype, coarser = arithmetic_type(pyramid[0].dtype), []
     for maps, level in zip(map(as_maps, pyramid[1:]), options.levels()[1:], strict=True):
         layer = Layer(*(_variable(getattr(maps, field)) for field in Layer._fields))

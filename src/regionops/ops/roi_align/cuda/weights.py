@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import Boxes, as_boxes
-from regionops.ops.regions.cuda.tiles import Bands, TileIndex, Tiles, index_axis, index_image
-from regionops.ops.roi_average.cuda.levels import as_coarser, load_box_and_level, sides_of
-from regionops.ops.roi_average.options import NEARBY_SAMPLES, Averaging, Rule
-from regionops.runtime.cuda.language import await_earlier_kernels, clip, divide, jit
+from regionops.ops.common.cuda.arrays import Boxes, as_boxes
+from regionops.ops.common.cuda.tile_index import Bands, TileIndex, Tiles, index_axis, index_image
+from regionops.ops.roi_align.cuda.levels import as_coarser, load_box_and_level, sides_of
+from regionops.ops.roi_align.shapes import NEARBY_SAMPLES, AnyOptions, Rule
+from regionops.runtime.cuda.language import clip, divide, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
 
 def tabulate(
     recipe: Recipe,
-    options: Averaging,
+    options: AnyOptions,
     boxes: Buffer,
     pyramid: Sequence[Buffer],
     pooled: Buffer,
@@ -49,8 +49,8 @@ def tabulate(
     weights = Weights(bands, origins, table, Scalar(table.strides[0], "int64"), plane)
     block_bins = min(next_power_of_two(max(bin_rows, bin_columns)), 32)
     recipe.launch(
-        fill_weights,
-        2 * count + (images if tiles else 0),
+        fill_weights, 2 * count + (images if tiles else 0), num_warps=ceil_divide(block_bins * _BLOCK_CELLS, 32)
+    )(
         weights,
         tiles.index if tiles else Constant(0),
         as_boxes(boxes, options.levels()[0].scale),
@@ -59,7 +59,6 @@ def tabulate(
         height,
         width,
         as_coarser(options, pyramid),
-        warps=ceil_divide(block_bins * _BLOCK_CELLS, 32),
         BIN_ROWS=bin_rows,
         BIN_COLUMNS=bin_columns,
         WITH_SLOPES=with_slopes,
@@ -88,7 +87,7 @@ def fill_weights(
     BLOCK_CELLS: tl.constexpr,
 ) -> None:
     """One program fills in one axis of one box. With an index, the first ones have an image each."""
-    await_earlier_kernels()
+    pdl_wait()
     program = tl.program_id(0)
     if WITH_INDEX:
         if program < images:

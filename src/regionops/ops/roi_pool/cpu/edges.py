@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from regionops.ops.regions.cpu import Regions, image_of, round_half_away, scaled_ends
-from regionops.ops.roi_pool.api import PoolOptions
+from regionops.ops.common.cpu.jobs import Regions, image_of, round_half_away, scaled_ends
+from regionops.ops.roi_pool.shapes import PoolOptions
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.packing import Window
 from regionops.runtime.cpu.simd import Pointer, address, advance
-from regionops.runtime.cpu.slabs import Window
 
 
 def find_edges(options: PoolOptions, boxes: HostArray, map_shape: tuple[int, ...]) -> tuple[Regions, HostArray, float]:

@@ -1,9 +1,8 @@
-"""RoI pool on the GPU."""
+"""The backward pass."""
 
 import triton.language as tl
 
-from regionops.ops.regions.cuda.arrays import (
-    INFINITY,
+from regionops.ops.common.cuda.arrays import (
     Boxes,
     Maps,
     as_boxes,
@@ -11,13 +10,10 @@ from regionops.ops.regions.cuda.arrays import (
     as_pooled,
     channels_first,
     element,
-    for_gathering,
     load_box,
-    round_half_away,
 )
-from regionops.ops.regions.cuda.crowds import merge_parts
-from regionops.ops.regions.cuda.shares import Share, Shares, mark_broken, own_share, store_bins
-from regionops.ops.regions.cuda.tiles import (
+from regionops.ops.common.cuda.hot_tiles import merge_parts
+from regionops.ops.common.cuda.tile_index import (
     Bands,
     TileIndex,
     Tiles,
@@ -32,12 +28,11 @@ from regionops.ops.regions.cuda.tiles import (
     take_bins,
     voter_work,
 )
-from regionops.ops.roi_pool.api import PoolOptions
-from regionops.runtime.cuda.language import await_earlier_kernels, clip, divide, jit
+from regionops.ops.roi_pool.cuda.forward import _edges
+from regionops.ops.roi_pool.shapes import BackwardInputs, Grads, PoolOptions
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import tightest
-
-_SHARES = Shares(Share(64, 1, 32, 2), Share(16, 4, 32, 4, 2, registers=80), Share(16, 2, 64, 4, 2, registers=80))
 
 # By the most channels that they serve, and the last serves all more. Every bin is compared with every cell of its tile,
 # so tiles are small unless most of them are empty. With little to do a tile takes one warp, which waits for no other:
@@ -63,91 +58,27 @@ _WIDE_LARGE_TILING = Tiling(4, 4, 32, 2, 1, 3072, boxes=256, queue=32, steps=4, 
 _LARGE_MAP = 2**15  # cells
 
 
-def forward(options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer) -> None:
-    forward_with_winners(options, recipe, input, boxes, pooled, None)
-
-
-def forward_with_winners(
-    options: PoolOptions, recipe: Recipe, input: Buffer, boxes: Buffer, pooled: Buffer, winners: Buffer | None
-) -> None:
-    pooled = channels_first(pooled, options.layout)
-    (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], pooled)
-    results = as_maps(pooled), as_maps(channels_first(winners, "NHWC") if winners else pooled)
-    arguments = as_maps(maps), as_boxes(boxes, options.spatial_scale), *results
-    share = _SHARES.pick_for_any_bins(recipe, maps, pooled)
-    share.launch(recipe, take_maxima, pooled, *arguments, WITH_WINNERS=winners is not None)
-
-
-def map_gradient(
-    options: PoolOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, winners: Buffer, result: Buffer
-) -> None:
+def backward(options: PoolOptions, recipe: Recipe, x: BackwardInputs[Buffer], out: Grads[Buffer]) -> None:
+    gradient, boxes, winners, result = x.grad_output, x.boxes, x.argmax, out.grad_input
     maps, gradient = channels_first(result, options.layout), channels_first(gradient, options.layout)
     images, _, height, width = maps.shape
     count, _, bin_rows, bin_columns = gradient.shape
     tiles = Tiles(recipe, _tiling(recipe, maps, count * bin_rows * bin_columns), [maps], gradient)
     arguments = tiles.bands, tiles.index, as_boxes(boxes, options.spatial_scale), images, height, width
-    recipe.launch(fill_bands, images + 2 * count, *arguments, warps=1, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
+    recipe.launch(fill_bands, images + 2 * count, num_warps=1)(*arguments, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns)
     tiles.launch(reward_winners, as_pooled(gradient), as_maps(channels_first(winners, "NHWC")), as_maps(tiles.sums[0]))
 
 
 def _tiling(recipe: Recipe, maps: Buffer, bins: int) -> Tiling:
     images, channels, height, width = maps.shape
-    if recipe.either(2 * bins < images * height * width, channels):
+    if recipe.either("sparse", 2 * bins < images * height * width, channels):
         return tightest(_SPARSE_TILINGS, channels)
     tiling = tightest(_DENSE_TILINGS, channels)
     if tiling.channels < 32:
         return tiling
     if maps.dtype == "float64":
         return _WIDE_FLOAT64_TILING
-    return _WIDE_LARGE_TILING if recipe.either(height * width >= _LARGE_MAP) else tiling
-
-
-@jit
-def _edges(start: tl.tensor, end: tl.tensor, bin: tl.tensor, length: tl.tensor, bins: tl.tensor) -> tl.tensor:
-    """A bin's first cell along one axis, and the one after its last."""
-    start, end = round_half_away(start), round_half_away(end)
-    size = divide(tl.maximum(end - start + 1, 1), bins)
-    first, stop = tl.floor(bin * size) + start, tl.ceil((bin + 1) * size) + start
-    return clip(first, 0, length).to(tl.int32), clip(stop, 0, length).to(tl.int32)
-
-
-@jit
-def take_maxima(
-    share: Share,
-    maps: Maps,
-    boxes: Boxes,
-    pooled: Maps,
-    winners: Maps,
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
-    WITH_WINNERS: tl.constexpr,
-) -> None:
-    """All bins step through their cells together, in row-major order."""
-    await_earlier_kernels()
-    bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
-    box, first_bin, channel = own_share(share, boxes.total, bins)
-    image, box_top, box_left, box_bottom, box_right = load_box(boxes, box, maps.images)
-    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
-    top, bottom = _edges(box_top, box_bottom, bin // BIN_COLUMNS, maps.height, BIN_ROWS)
-    left, right = _edges(box_left, box_right, bin % BIN_COLUMNS, maps.width, BIN_COLUMNS)
-    filled = (image >= 0) & (bin < bins) & (top < bottom) & (left < right)
-
-    best = tl.full((share.bins, share.groups, share.lanes), -INFINITY, box_top.dtype)
-    winner = tl.broadcast_to(tl.where(filled, top * maps.width + left, -1), best.shape)
-    row, column = top, left
-    cells = tl.max(tl.where(filled, (bottom - top) * (right - left), 1))
-    for _ in range((cells - 1) // share.unrolled + 1):  # `tl.cdiv` would overflow near the limit
-        for _step in tl.static_range(share.unrolled):
-            mask = filled & (row < bottom) & (channel < maps.channels)
-            values = tl.load(element(maps, image, channel, row, column), mask, -INFINITY).to(best.dtype)
-            stays = (values <= best) | (best != best)  # so the first NaN wins
-            best, winner = tl.where(stays, best, values), tl.where(stays, winner, row * maps.width + column)
-            wraps = column + 1 == right
-            row, column = tl.where(wraps, row + 1, row), tl.where(wraps, left, column + 1)
-    empty = mark_broken(tl.zeros((), best.dtype), image)
-    store_bins(pooled, box, bin, channel, tl.where(filled, best, empty), bins)
-    if WITH_WINNERS:
-        store_bins(winners, box, bin, channel, winner, bins)
+    return _WIDE_LARGE_TILING if recipe.either("large_map", height * width >= _LARGE_MAP) else tiling
 
 
 @jit
@@ -162,7 +93,7 @@ def fill_bands(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """The first programs have an image each, and the others one axis of one box."""
-    await_earlier_kernels()
+    pdl_wait()
     if tl.program_id(0) < images:
         index_image(index, boxes, tl.program_id(0))
         return
@@ -191,7 +122,7 @@ def reward_winners(
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
     """Each cell of a tile takes the gradient of the bins that it won."""
-    await_earlier_kernels()
+    pdl_wait()
     if tl.program_id(0) < index.owners:
         tile, is_crowded = owner_work(index, 0, tl.program_id(0), index.tile_rows, index.tile_columns)
         if not is_crowded:
