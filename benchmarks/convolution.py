@@ -73,14 +73,14 @@ def _row(
     ]
 
     def call(function: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) -> Call:
-        *arrays, upstream = (tensor.detach() for tensor in tensors)
+        *arrays, grad_output = (tensor.detach() for tensor in tensors)
         forward = partial(function, *arrays[:4], 1, 1, 1, arrays[4])
         if passes == "forward":
             return forward
         backward = partial(
             torch.autograd.grad,
             inputs=[array.requires_grad_() for array in arrays],
-            grad_outputs=upstream,
+            grad_outputs=grad_output,
             allow_unused=True,
         )
         if passes == "backward":

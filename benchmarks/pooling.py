@@ -50,10 +50,12 @@ def _row(operator: str, name: str, dtype: torch.dtype, channels_last: bool, pass
         maps = maps.detach().requires_grad_("box gradient" not in passes)
         boxes = boxes.detach().requires_grad_(operator == "prroi_pool")
         variables = [tensor for tensor in (maps, boxes) if tensor.requires_grad]
-        upstream = gradient.to(maps.dtype)
+        grad_output = gradient.to(maps.dtype)
         if passes == "backward":
-            return partial(torch.autograd.grad, function(maps, boxes, *options), variables, upstream, retain_graph=True)
-        return lambda: torch.autograd.grad(function(maps, boxes, *options), variables, upstream)
+            return partial(
+                torch.autograd.grad, function(maps, boxes, *options), variables, grad_output, retain_graph=True
+            )
+        return lambda: torch.autograd.grad(function(maps, boxes, *options), variables, grad_output)
 
     trips = 3 if "both" in passes else 2 if " and " in passes else 1
     variant = variant_name(dtype, channels_last)
@@ -95,8 +97,8 @@ def _pyramid_row(operator: str, dtype: torch.dtype, channels_last: bool, passes:
     def call(function: Callable[..., torch.Tensor], maps: list[torch.Tensor]) -> Call:
         if passes == "forward":
             return partial(function, maps)
-        maps, upstream = [level.detach().requires_grad_() for level in maps], gradient.to(maps[0].dtype)
-        return lambda: torch.autograd.grad(function(maps), maps, upstream)
+        maps, grad_output = [level.detach().requires_grad_() for level in maps], gradient.to(maps[0].dtype)
+        return lambda: torch.autograd.grad(function(maps), maps, grad_output)
 
     moved = (1 if passes == "forward" else 2) * sum(array.nbytes for array in (*pyramid, gradient))
     row = Row(operator, "pyramid", variant_name(dtype, channels_last), passes, call(ours, pyramid), moved)

@@ -32,7 +32,7 @@ class Pooling(NamedTuple):
     output: tuple[int, int] = (7, 7)
     cells: tuple[int, int] = (50, 76)
     sides: tuple[int, int] = (32, 512)
-    """In pixels, at 16 to a cell."""
+    """In image pixels, at 16 to a pixel of the map."""
     piled: bool = False
     channels_last: bool = False
     dtype: torch.dtype = torch.float32

@@ -146,7 +146,7 @@ class _Convolution(MapLayer):
         sides = self._positions(0, height), self._positions(1, width)
         if any(known(side) and side < 1 for side in sides):
             raise ValueError(
-                f"{self._title}: inputs must cover the kernel's {self._reach(0)}×{self._reach(1)} cells, "
+                f"{self._title}: inputs must cover the kernel's {self._reach(0)}×{self._reach(1)} pixels, "
                 f"got {tuple(input_shape)}"
             )
         shape = [images, *sides]

@@ -31,10 +31,10 @@ class Proposal(MapLayer):
     layers take as they are. Nothing is cast to the compute type, and nothing gets a gradient.
 
     Args:
-        strides: Pixels from one cell to the next: a number, or for a pyramid a list with one for each level.
-        sizes: The square roots of the anchors' areas, in pixels. For a pyramid, a list with one size or one list of
-            sizes for each level.
-        aspect_ratios: Heights over widths, for all levels. A cell has an anchor for each and, within that, for each
+        strides: The map's stride in image pixels: a number, or for a pyramid a list with one for each level.
+        sizes: The square roots of the anchors' areas, in image pixels. For a pyramid, a list with one size or one
+            list of sizes for each level.
+        aspect_ratios: Heights over widths, for all levels. A pixel has an anchor for each and, within that, for each
             size. The other arguments are those of `regionops.proposal`.
     """
 

@@ -27,7 +27,7 @@ def dcn_v2_conv(
     dilation: Pair,
     deformable_groups: int,
 ) -> Tensor:
-    """`regionops.deform_conv2d` with one group of weights, where a sample exactly at -1 has no slope.
+    """`regionops.deform_conv2d` with one group of weights, where a sample exactly at -1 has a zero offset gradient.
 
     An `offset` or `mask` that is too large is read as the original reads it: see `reads_by_image`.
 

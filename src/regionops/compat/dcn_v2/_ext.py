@@ -65,9 +65,9 @@ def convolution_backward(
     settings: Geometry,
     *,
     by_image: bool = True,
-    wanted: tuple[bool, ...] = (True,) * 5,
+    needs_grad: tuple[bool, ...] = (True,) * 5,
 ) -> list[Tensor]:
-    """The wanted gradients of these five tensors, each in its tensor's shape and type."""
+    """The needed gradients of these five tensors, each in its tensor's shape and type."""
     options = conv_options(operator, *settings[:3], "NCHW", slope_at_border=False)
     samples = samples_as_read(operator, options, input, offset, mask, weight, settings[3], by_image)
     # Under autocast the forward pass had the type of its result.
@@ -76,9 +76,9 @@ def convolution_backward(
         absent if each is None else each if each.dtype == dtype else as_geometry(each, grad_output) for each in samples
     )
     tensors = input.to(dtype), read_offset, weight.to(dtype), absent if bias is None else bias.to(dtype), read_mask
-    originals = zip((input, offset, weight, bias, mask), wanted, strict=True)
+    originals = zip((input, offset, weight, bias, mask), needs_grad, strict=True)
     given = [tensor for tensor, asked in originals if asked and tensor is not None]
-    gradients = backward(DEFORM_CONV, options, grad_output, tensors, wanted)
+    gradients = backward(DEFORM_CONV, options, grad_output, tensors, needs_grad)
     return [write_back(gradient, tensor, by_row=by_image) for gradient, tensor in zip(gradients, given, strict=True)]
 
 

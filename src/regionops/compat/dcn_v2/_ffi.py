@@ -124,9 +124,9 @@ def deform_conv_backward_input_cuda(
     columns: Tensor,
     *sizes: int,
 ) -> None:
-    name, wanted = "deform_conv_backward_input_cuda", (True, True, False, False, False)
+    name, needs_grad = "deform_conv_backward_input_cuda", (True, True, False, False, False)
     settings = _width_first(name, weight, sizes[:-1])
-    found = convolution_backward(name, grad_output, input, offset, weight, None, None, settings, wanted=wanted)
+    found = convolution_backward(name, grad_output, input, offset, weight, None, None, settings, needs_grad=needs_grad)
     grad_input.add_(found[0])
     grad_offset.copy_(found[1])
 
@@ -135,10 +135,12 @@ def deform_conv_backward_parameters_cuda(
     input: Tensor, offset: Tensor, grad_output: Tensor, grad_weight: Tensor, columns: Tensor, ones: Tensor, *sizes: Any
 ) -> None:
     """A factor for the gradient comes before `im2col_step`."""
-    name, wanted = "deform_conv_backward_parameters_cuda", (False, False, True, False, False)
+    name, needs_grad = "deform_conv_backward_parameters_cuda", (False, False, True, False, False)
     weight = grad_weight.new_zeros(grad_weight.shape)  # its gradient depends on its shape alone
     settings = _width_first(name, weight, sizes[:-2])
-    (found,) = convolution_backward(name, grad_output, input, offset, weight, None, None, settings, wanted=wanted)
+    (found,) = convolution_backward(
+        name, grad_output, input, offset, weight, None, None, settings, needs_grad=needs_grad
+    )
     grad_weight.add_(found, alpha=sizes[-2])
 
 

@@ -31,7 +31,7 @@ def dcn_v2_pooling(
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         offset: `(K, 2 * classes, part_size, part_size)`. Ignored with `no_trans`. Of a larger tensor, such as one
             with spare rows, the first numbers are read as if they had this shape.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         pooled_size: The number of bins on each axis.
         output_dim: The number of output channels.
         no_trans: Whether to pool without offsets.

@@ -28,7 +28,9 @@ def ModulatedDeformableConvolution(
     im2col_step: int = 64,
     layout: str | None = None,
 ) -> Map:
-    """`regionops.deform_conv2d`, where a sample exactly at -1 has no slope. `kernel` and `num_filter` are required.
+    """`regionops.deform_conv2d`, where a sample exactly at -1 has a zero offset gradient.
+
+    `kernel` and `num_filter` are required.
 
     Args:
         data: The maps, `(N, C, H, W)`.

@@ -26,7 +26,7 @@ def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: f
         data: The maps, `(N, C, H, W)`.
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         pooled_size: The number of bins, as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
 
     Returns:
         `(K, C, height, width)`.
@@ -40,7 +40,7 @@ def ROIPooling(data: Map, rois: Array, pooled_size: OutputSize, spatial_scale: f
 def PSROIPooling(
     data: Map, rois: Array, spatial_scale: float, output_dim: int, pooled_size: int, group_size: int = 0
 ) -> Map:
-    """Average whole cells in each bin, over the channels of the bin's position.
+    """Average whole pixels in each bin, over the channels of the bin's position.
 
     Unlike in `regionops.ps_roi_pool`, corners are rounded before they are scaled, both ends belong to the box, and
     the map's last row and column are read.
@@ -48,7 +48,7 @@ def PSROIPooling(
     Args:
         data: The maps, `(N, output_dim * group_size**2, H, W)`. Further channels are not read.
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         output_dim: The number of output channels.
         pooled_size: The number of bins on each axis.
         group_size: The number of positions on each axis, or 0 for as many as there are bins.
@@ -87,7 +87,7 @@ def DeformablePSROIPooling(
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         trans: The offsets, `(K, 2 * classes, part_size, part_size)`. Further rows are not read. Left out, or
             ignored, with `no_trans`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         output_dim: The number of output channels.
         group_size: The number of positions on each axis.
         pooled_size: The number of bins on each axis.

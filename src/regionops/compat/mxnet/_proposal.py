@@ -34,7 +34,7 @@ def MultiProposal(
     """Region proposals for a batch, exactly as MXNet makes them. The three arrays are required.
 
     Unlike in `regionops.proposal`, both ends belong to a box. One that is too small is enlarged, and it and those of
-    cells outside the image stay in the running with the score -1. A short list of survivors repeats itself.
+    pixels outside the image stay in the running with the score -1. A short list of survivors repeats itself.
 
     Args:
         cls_prob: `(N, 2A, H, W)`, of which the second half of the channels are the scores.
@@ -46,9 +46,9 @@ def MultiProposal(
         rpn_min_size: The least width and height, before multiplying by the image's scale.
         scales: The anchors' sizes, in strides.
         ratios: Their heights over their widths. `A` is the number of ratios times that of scales.
-        feature_stride: Pixels from one cell to the next.
+        feature_stride: The map's stride, in image pixels.
         output_score: Whether to return the scores too.
-        iou_loss: Whether the deltas are pixels to add to the anchor's four coordinates.
+        iou_loss: Whether the deltas are image pixels to add to the anchor's four coordinates.
         cls_score: The name of `cls_prob` in old releases.
 
     Returns:

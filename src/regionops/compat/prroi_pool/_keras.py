@@ -20,7 +20,7 @@ class PreciseRoIPooling(PrRoIPool):
     Args:
         pooled_height: The number of rows of bins.
         pooled_width: The number of columns of bins.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         data_format: The axis order of the features and of the result. Keras's own default has no effect on this one.
     """
 

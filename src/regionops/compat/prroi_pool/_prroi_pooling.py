@@ -42,14 +42,14 @@ def _backward(
     features: Tensor,
     rois: Tensor,
     grad_output: Tensor,
-    wanted: tuple[bool, bool],
+    needs_grad: tuple[bool, bool],
     pooled_height: int,
     pooled_width: int,
     spatial_scale: float,
 ) -> Tensor:
     options = PreciseOptions(*bins(operator, pooled_height, pooled_width), float(spatial_scale), "NCHW")
     tensors = features, as_geometry(with_whole_indices(operator, rois), features)
-    return backward(PRROI_POOL, options, grad_output.to(features.dtype), tensors, wanted)[0]
+    return backward(PRROI_POOL, options, grad_output.to(features.dtype), tensors, needs_grad)[0]
 
 
 def _deliver(values: Tensor, result: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ def prroi_pool2d(features: Tensor, rois: Tensor, pooled_height: int, pooled_widt
         rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         pooled_height: The number of rows of bins.
         pooled_width: The number of columns of bins.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
 
     Returns:
         `(K, C, pooled_height, pooled_width)`.

@@ -35,19 +35,19 @@ def roi_pool(
     spatial_scale: float,
     name: str | None = None,
 ) -> RoiPool:
-    """`regionops.roi_pool` with channels last, and with the original's numbering of winners.
+    """`regionops.roi_pool` with channels last, and with the original's argmax.
 
     Args:
         bottom_data: The maps, `(N, H, W, C)`.
         bottom_rois: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`. The index is truncated to an integer.
         pooled_height: The number of rows of bins.
         pooled_width: The number of columns of bins.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         name: The name in a graph of the operation that gives the results.
 
     Returns:
         The named tuple `(top_data, argmax)`, both `(K, pooled_height, pooled_width, C)`. `argmax` is int32, and
-        holds `(y * W + x) * C + c` for each bin's winner, or -1 if it has none.
+        holds `(y * W + x) * C + c` for each bin's maximum, or -1 if it has none.
     """
     operator = "roi_pool"
     options = _options(operator, pooled_height, pooled_width, spatial_scale)
@@ -58,9 +58,9 @@ def roi_pool(
             ROI_POOL_WITH_ARGMAX, options, resolve_backend(operator, None), Inputs(maps, rois)
         )
         if top_data.dtype.size >= 4:
-            has_no_winner = (top_data <= _LOWEST) & tf.math.is_finite(top_data)
-            top_data = tf.where(has_no_winner, tf.constant(_LOWEST, top_data.dtype), top_data)
-            pixels = tf.where(has_no_winner, -1, pixels)
+            has_no_maximum = (top_data <= _LOWEST) & tf.math.is_finite(top_data)
+            top_data = tf.where(has_no_maximum, tf.constant(_LOWEST, top_data.dtype), top_data)
+            pixels = tf.where(has_no_maximum, -1, pixels)
         channels = tf.shape(maps)[3]
         argmax = tf.maximum(pixels * channels + tf.range(channels), -1)  # pixel -1 is negative in every channel
         return RoiPool(*tf.identity_n([top_data, argmax], name=scope))
@@ -99,7 +99,7 @@ def roi_pool_grad(
         check.shape("grad", grad, *sizes)
         argmax, grad = check.guard(argmax), check.guard(grad)
 
-        # The kernel looks for winners in their own box and channel alone, so it could not follow every argmax.
+        # The kernel looks for an argmax in its own box and channel alone, so it could not follow every argmax.
         shape = tf.shape(maps, tf.int64)
         image, element, elements = rois[:, :1, None, None], tf.cast(argmax, tf.int64), tf.reduce_prod(shape[1:])
         is_named = (image >= 0) & (image < tf.cast(shape[0], image.dtype)) & (element >= 0) & (element < elements)

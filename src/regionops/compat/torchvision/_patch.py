@@ -4,10 +4,10 @@ import threading
 
 import torch
 
-from regionops.compat.torchvision._redirect import Diversion
+from regionops.compat.torchvision._redirect import Redirect
 from regionops.compat.torchvision._warmup import warm_up_nms
 
-_applied: list[Diversion] = []
+_applied: list[Redirect] = []
 _lock = threading.Lock()
 
 
@@ -27,12 +27,12 @@ def patch() -> None:
         from regionops.compat.torchvision._layout import check_layout
 
         check_layout()
-        from regionops.compat.torchvision._replacements import diversions
+        from regionops.compat.torchvision._replacements import redirects
 
         warm_up_nms()
-        _applied.extend(diversions())
-        for diversion in _applied:
-            diversion.apply()
+        _applied.extend(redirects())
+        for redirect in _applied:
+            redirect.apply()
         _forget_scripts()
 
 

@@ -10,7 +10,7 @@ import torch
 Call = Callable[..., Any]
 
 
-class Diversion:
+class Redirect:
     """Changes a function's code, and leaves the function itself in its place.
 
     Binding its name to another function would miss `from torchvision.ops import nms` in a module that is loaded

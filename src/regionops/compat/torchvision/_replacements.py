@@ -11,23 +11,20 @@ from torchvision.ops import poolers
 
 from regionops.compat.torchvision import _functions, _proposals, _pyramid
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
-from regionops.compat.torchvision._redirect import Diversion, exports_onnx
+from regionops.compat.torchvision._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision._warmup import visible_capabilities
 from regionops.frameworks.torch.execution import unavailable_reason
 from regionops.runtime.cuda import targets
 
 
-def diversions() -> list[Diversion]:
+def redirects() -> list[Redirect]:
     functions = {name: getattr(importlib.import_module(f"torchvision.{module}"), name) for module, name in OPERATORS}
     return [
-        *(
-            Diversion(function, getattr(_functions, name), _suits, _suits_script)
-            for name, function in functions.items()
-        ),
-        Diversion(poolers._multiscale_roi_align, _multiscale_roi_align, _suits_pyramid, _suits_script),
-        Diversion(poolers._infer_scale, _infer_scale, _always, _always),
+        *(Redirect(function, getattr(_functions, name), _suits, _suits_script) for name, function in functions.items()),
+        Redirect(poolers._multiscale_roi_align, _multiscale_roi_align, _suits_pyramid, _suits_script),
+        Redirect(poolers._infer_scale, _infer_scale, _always, _always),
         # TorchScript compiles a class once, and cannot ask a network what it overrides.
-        Diversion(RegionProposalNetwork.forward, _proposals.forward, _suits_network, None),
+        Redirect(RegionProposalNetwork.forward, _proposals.forward, _suits_network, None),
     ]
 
 

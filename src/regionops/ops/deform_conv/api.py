@@ -33,13 +33,13 @@ def deform_conv2d(
     """A convolution in which each tap, at each position, reads the input at a place of its own.
 
     From "Deformable Convolutional Networks" (Dai et al., 2017) and, with a mask, "Deformable ConvNets v2" (Zhu et
-    al., 2019), with the arguments and numbers of `torchvision.ops.deform_conv2d`. Taps read bilinearly, and cells
+    al., 2019), with the arguments and numbers of `torchvision.ops.deform_conv2d`. Taps read bilinearly, and pixels
     off the map hold zero. All five arrays get gradients. The shapes decide both kinds of groups: `g` groups of
     weights as in an ordinary convolution, and `D` groups of adjacent input channels that share their offsets.
 
     Args:
         input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        offset: `(N, 2 * D * kh * kw, H', W')`, in cells. Channels run over offset groups, then over taps in
+        offset: `(N, 2 * D * kh * kw, H', W')`, in pixels. Channels run over offset groups, then over taps in
             row-major order, then over `(y, x)`. It may have another type than `input`, and is never rounded to a
             half type. A NaN gives NaN in the outputs that use it.
         weight: `(O, C / g, kh, kw)` in either layout, of the type of `input`.

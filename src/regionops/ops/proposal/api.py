@@ -160,13 +160,13 @@ def anchor_grid(
 ) -> Array:
     """The anchors of one feature map, as torchvision's `AnchorGenerator` makes them.
 
-    Each cell has an anchor for each aspect ratio and, within that, for each size. They are centred on the cell's
-    top left corner, and their half widths and half heights are rounded to whole pixels.
+    Each pixel of the map has an anchor for each aspect ratio and, within that, for each size. They are centred on its
+    top left corner, and their half widths and half heights are rounded to whole image pixels.
 
     Args:
         map_size: The map's `(height, width)`, or one int for both.
-        stride: Pixels from one cell to the next, as one number or as `(down, across)`.
-        sizes: The square roots of the anchors' areas, in pixels.
+        stride: The map's stride in image pixels, as one number or as `(down, across)`.
+        sizes: The square roots of the anchors' areas, in image pixels.
         aspect_ratios: Heights over widths.
         like: An array whose framework and device the result gets. Without it the result is NumPy's.
 

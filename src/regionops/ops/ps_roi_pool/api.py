@@ -23,18 +23,18 @@ def ps_roi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Round each box to whole cells, divide it into bins, and average each bin over channels of its own.
+    """Round each box to whole pixels, divide it into bins, and average each bin over channels of its own.
 
     From "R-FCN" (Dai et al., 2016), with the arguments and numbers of `torchvision.ops.ps_roi_pool`. Output channel
     `c` of bin `(i, j)` reads input channel `(c * height + i) * width + j`. Halves round away from zero, the box's
-    far end is left out, and so are the map's last row and column. A bin with no cells gives zero.
+    far end is left out, and so are the map's last row and column. A bin with no pixels gives zero.
 
     Args:
         input: The maps, `(N, C * height * width, H, W)`: float32, float64, float16 or bfloat16, with any strides.
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
 
@@ -75,8 +75,8 @@ def ps_roi_align(
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
-        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in cells, rounded up.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
+        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in pixels, rounded up.
         layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
 
@@ -119,7 +119,7 @@ def deform_ps_roi_pool(
 
     From "Deformable Convolutional Networks" (Dai et al., 2017), with the numbers of MXNet's
     `DeformablePSROIPooling` and of DCNv2. Corners are rounded before they are scaled, and both ends belong to the
-    box. Samples over half a cell beyond the outermost cells are left out of the mean, and a bin with none gives
+    box. Samples over half a pixel beyond the outermost pixels are left out of the mean, and a bin with none gives
     zero. Coordinates, offsets and sums are float64 for a float64 map, and otherwise float32. The maps and the
     offsets get gradients.
 
@@ -130,7 +130,7 @@ def deform_ps_roi_pool(
         offset: `(K, 2 * classes, *part_size)` in any real type, or `None` for no shift. The output channels are
             divided evenly among the classes, and each class has an x shift and then a y shift. A NaN gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         group_size: The grid of positions, each of which has channels of its own. With 1, all bins read the same.
         part_size: The grid of offsets, if it is not that of the bins.
         sample_per_part: Samples for each bin and axis.

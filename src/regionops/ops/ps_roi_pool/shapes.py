@@ -14,16 +14,16 @@ T = TypeVar("T")
 
 # How a box becomes weights:
 CELLS = 0
-"""torchvision's whole cells, from corners that are scaled and then rounded."""
+"""torchvision's whole pixels, from corners that are scaled and then rounded."""
 MXNET_CELLS = 1
-"""MXNet's whole cells, from corners that are rounded and then scaled."""
+"""MXNet's whole pixels, from corners that are rounded and then scaled."""
 ALIGNED = 2
 """The samples of an aligned `roi_align`."""
 DEFORMED = 3
 """Samples that start at a shifted bin's corner, in MXNet's box. Those off the map are left out of the mean."""
 
 SMALLEST_MXNET_EXTENT = 0.1
-"""In cells."""
+"""In pixels."""
 
 
 class Rule(NamedTuple):

@@ -35,7 +35,7 @@ def roi_align(
     """Divide each box into bins, and average evenly spaced bilinear samples in each bin.
 
     From "Mask R-CNN" (He et al., 2017), with the arguments and numbers of `torchvision.ops.roi_align`. A sample
-    up to one cell beyond the outermost cells reads the border; one further out counts as zero. Coordinates and
+    up to one pixel beyond the outermost pixels reads the border; one further out counts as zero. Coordinates and
     sums are float64 for a float64 map, and otherwise float32.
 
     Args:
@@ -43,10 +43,10 @@ def roi_align(
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
-        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in cells, rounded up.
-        aligned: Whether cell `k` lies at coordinate `k + 0.5`, as a pixel's centre does. If false, it lies at
-            `k`, and boxes are made at least one cell high and wide.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
+        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in pixels, rounded up.
+        aligned: Whether the centre of pixel `k` lies at coordinate `k + 0.5`. If false, it lies at
+            `k`, and boxes are made at least one pixel high and wide.
         box_grad: Whether the boxes get a gradient too.
         layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
@@ -85,7 +85,7 @@ def prroi_pool(
 
     Precise RoI pooling, from "Acquisition of Localization Confidence for Accurate Object Detection" (Jiang et
     al., 2018). Nothing is rounded or sampled, so the result is smooth in the boxes, and they get a gradient as
-    the map does. Cell `k` lies at coordinate `k`, and the map is zero beyond its border. A box with no area gives
+    the map does. Pixel `k` lies at coordinate `k`, and the map is zero beyond its border. A box with no area gives
     zeros. Coordinates and sums are float64 for a float64 map, and otherwise float32.
 
     Args:
@@ -93,7 +93,7 @@ def prroi_pool(
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
         layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
 
@@ -139,7 +139,7 @@ def multiscale_roi_align(
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scales: For each map, its cells for each unit of the boxes' coordinates.
+        spatial_scales: For each map, its pixels for each unit of the boxes' coordinates.
         sampling_ratio: As in `roi_align`.
         aligned: As in `roi_align`.
         canonical_scale: The side of the smallest square box at `canonical_level`.

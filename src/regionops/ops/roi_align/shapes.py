@@ -16,7 +16,7 @@ MAX_LEVELS = 16
 _FARTHEST_LEVEL = 64
 
 NEARBY_SAMPLES = 7
-"""Adaptive samples lie over half a cell apart, so at most five weigh on one cell. Two more allow for rounding."""
+"""Adaptive samples lie over half a pixel apart, so at most five weigh on one pixel. Two more allow for rounding."""
 
 
 class Rule(NamedTuple):
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     offset: float
     """Subtracted from the scaled coordinates."""
     smallest_extent: float
-    """What a box's height and width are raised to, in cells."""
+    """What a box's height and width are raised to, in pixels."""
 
 
 class Level(NamedTuple):
@@ -84,8 +84,8 @@ class PyramidOptions(NamedTuple):
 
     def levels(self) -> tuple[Level, ...]:
         """As in torchvision, a millionth of a level is given away, so that rounding keeps no box below a boundary."""
-        cells = self.canonical_scale * 2 ** (-self.canonical_level - 1e-6)
-        return tuple(Level(scale, min((cells / scale) * (cells / scale), FARTHEST)) for scale in self.spatial_scales)
+        pixels = self.canonical_scale * 2 ** (-self.canonical_level - 1e-6)
+        return tuple(Level(scale, min((pixels / scale) * (pixels / scale), FARTHEST)) for scale in self.spatial_scales)
 
     def of_level(self, level: int) -> AlignOptions:
         bins = self.pooled_height, self.pooled_width

@@ -51,7 +51,7 @@ def roi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Any:
-    """Round each box to whole cells, divide it into bins, and take the largest value in each bin.
+    """Round each box to whole pixels, divide it into bins, and take the largest value in each bin.
 
     From "Fast R-CNN" (Girshick, 2015), with the arguments and numbers of `torchvision.ops.roi_pool`. Halves round
     away from zero, and both ends belong to the box. Of equal values the first in row-major order wins, and gets
@@ -62,8 +62,8 @@ def roi_pool(
         boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
             image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
         output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Cells of the map for each unit of the boxes' coordinates.
-        return_indices: Whether to return each bin's winning cell too, as `y * W + x`, or -1 if it has none.
+        spatial_scale: Map pixels for each unit of the boxes' coordinates.
+        return_indices: Whether to return each bin's argmax too, as `y * W + x`, or -1 if it has none.
         layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the results.
         backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
 
