@@ -1,7 +1,8 @@
-"""Reading boxes and maps in stock tensor operations.
+"""What the pooling families' portable code shares: reading boxes and feature maps in stock tensor operations.
 
-Portable code works on all bins of all boxes at once, as `(K, height, width, C)`, and loops over the cells of a
-bin. Its memory is therefore a few times that of the result.
+A tensor operation cannot give each bin a loop of its own. So the maps are flattened into a table with a row for each
+pixel, and one loop serves all bins of all boxes: each step gathers one pixel for every bin, as `(K, height, width, C)`.
+The memory that this needs is a few times that of the output. Axis 0 stands for the rows, and axis 1 for the columns.
 """
 
 import math
@@ -15,86 +16,86 @@ from regionops.ops.common.maps import MAX_COUNT, map_sizes
 from regionops.ops.common.pooling import FARTHEST, MAX_OUTPUT_SIDE, PADDING
 
 
-class Regions(NamedTuple):
-    """Each array is `(K, 1)`. Boxes that are not live have harmless stand-ins for their image and ends."""
+class ScaledBoxes(NamedTuple):
+    """Boxes in the coordinates of their maps. Each array is `(K, 1)`."""
 
-    live: Array
-    broken: Array
+    valid: Array  # finite, and of an image that exists. Other boxes get zeros for `image` and `ends`
+    broken: Array  # neither valid nor padding, so the output is NaN
     image: Array
-    ends: tuple[tuple[Array, Array], ...]
-    """In cells, for the rows and then for the columns."""
-    sizes: tuple[Any, Any, Any, Any]
-    """The maps' `(N, C, H, W)`."""
+    ends: tuple[tuple[Array, Array], ...]  # `((y1, y2), (x1, x2))`, in pixels
+    sizes: tuple[Any, Any, Any, Any]  # the maps' `(N, C, H, W)`; in a pyramid, the finest level's
     index_type: str
-    lengths: tuple[Any, Any]
-    """The rows and the columns of each box's map, ready for arithmetic with `ends`."""
-    first_cell: Array
-    """Where each box's map starts in `as_cells`."""
-    pitch: Any
-    """The columns again, ready for arithmetic with `first_cell`."""
+    lengths: tuple[Any, Any]  # `(H, W)` of each box's own map, ready for arithmetic with `ends`
+    first_pixel: Array  # where that map starts in the `pixel_table`
+    row_stride: Any  # its `W`, ready for arithmetic with `first_pixel`
 
 
-def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[Any], layout: str) -> Regions:
+def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[Any], layout: str) -> ScaledBoxes:
     return _read_level(xp, boxes, scale, map_sizes(map_shape, layout), _index_type([map_shape]))
 
 
 def read_pyramid_boxes(
     xp: Namespace, boxes: Array, levels: Sequence[tuple[float, float]], shapes: Sequence[Sequence[Any]], layout: str
-) -> Regions:
-    """Each level is its scale, and the least area of its boxes. `sizes` are the finest level's."""
+) -> ScaledBoxes:
+    """Each level is `(scale, least_area)`. A box gets the last level whose least area it has, or else the first."""
     index_type, pyramid = _index_type(shapes), [map_sizes(shape, layout) for shape in shapes]
-    regions = _read_level(xp, boxes, levels[0][0], pyramid[0], index_type)
-    start: Any = 0
+    rois = _read_level(xp, boxes, levels[0][0], pyramid[0], index_type)
+    level_start: Any = 0
     for (scale, least_area), (finer, sizes) in zip(levels[1:], pairwise(pyramid), strict=True):
-        start = start + finer[0] * finer[2] * finer[3]
+        level_start = level_start + finer[0] * finer[2] * finer[3]
         area = (boxes[:, 3:4] - boxes[:, 1:2]) * (boxes[:, 4:5] - boxes[:, 2:3])
         coarser = _read_level(xp, boxes, scale, sizes, index_type)
-        coarser = coarser._replace(first_cell=coarser.first_cell + xp.number(start, coarser.image))
-        regions = _choose(xp, area >= xp.number(least_area, area), coarser, regions)
-    return regions
+        coarser = coarser._replace(first_pixel=coarser.first_pixel + xp.number(level_start, coarser.image))
+        rois = _where(xp, area >= xp.number(least_area, area), coarser, rois)
+    return rois
 
 
-def _choose(xp: Namespace, condition: Array, chosen: Regions, otherwise: Regions) -> Regions:
-    real, whole = (xp.full((1, 1), 0, xp.dtype(like), like) for like in (chosen.ends[0][0], chosen.image))
+def _where(xp: Namespace, condition: Array, chosen: ScaledBoxes, otherwise: ScaledBoxes) -> ScaledBoxes:
+    """`xp.where` for the fields that depend on the level. Adding a zero turns a plain number into an array."""
+    float_zero, int_zero = (xp.full((1, 1), 0, xp.dtype(like), like) for like in (chosen.ends[0][0], chosen.image))
 
-    def pick(one: Any, other: Any, zero: Array = real) -> Array:
+    def pick(one: Any, other: Any, zero: Array = float_zero) -> Array:
         return xp.where(condition, zero + one, zero + other)
 
-    (top, bottom), (left, right) = (map(pick, *pair) for pair in zip(chosen.ends, otherwise.ends, strict=True))
-    rows, columns = map(pick, chosen.lengths, otherwise.lengths)
+    top, bottom = map(pick, chosen.ends[0], otherwise.ends[0])
+    left, right = map(pick, chosen.ends[1], otherwise.ends[1])
+    height, width = map(pick, chosen.lengths, otherwise.lengths)
     return otherwise._replace(
         ends=((top, bottom), (left, right)),
-        lengths=(rows, columns),
-        first_cell=pick(chosen.first_cell, otherwise.first_cell, whole),
-        pitch=pick(chosen.pitch, otherwise.pitch, whole),
+        lengths=(height, width),
+        first_pixel=pick(chosen.first_pixel, otherwise.first_pixel, int_zero),
+        row_stride=pick(chosen.row_stride, otherwise.row_stride, int_zero),
     )
 
 
 def _index_type(shapes: Sequence[Sequence[Any]]) -> str:
+    """The factor 2 is for `roi_align`, whose table may hold the maps twice."""
     is_small = all(known(*shape) for shape in shapes) and 2 * sum(map(math.prod, shapes)) < MAX_COUNT
     return "int32" if is_small else "int64"
 
 
 def _read_level(
     xp: Namespace, boxes: Array, scale: float, sizes: tuple[Any, Any, Any, Any], index_type: str
-) -> Regions:
+) -> ScaledBoxes:
+    images, _, height, width = sizes
     index = boxes[:, :1]
-    live = (index >= 0) & (index < xp.number(sizes[0], boxes)) & xp.equal(index, xp.floor(index))
+    valid = (index >= 0) & (index < xp.number(images, boxes)) & xp.equal(index, xp.floor(index))
     for column in range(1, 5):
-        live = live & xp.isfinite(boxes[:, column : column + 1])
-    corners = xp.clip(xp.where(live, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
+        valid = valid & xp.isfinite(boxes[:, column : column + 1])
+    corners = xp.clip(xp.where(valid, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
     ends = (corners[:, 1:2], corners[:, 3:4]), (corners[:, 0:1], corners[:, 2:3])
-    image = xp.astype(xp.where(live, index, 0), index_type)
-    broken, lengths = ~live & ~xp.equal(index, PADDING), (xp.number(sizes[2], boxes), xp.number(sizes[3], boxes))
-    first_cell, pitch = image * xp.number(sizes[2] * sizes[3], image), xp.number(sizes[3], image)
-    return Regions(live, broken, image, ends, sizes, index_type, lengths, first_cell, pitch)
+    image = xp.astype(xp.where(valid, index, 0), index_type)
+    broken = ~valid & ~xp.equal(index, PADDING)
+    lengths = xp.number(height, boxes), xp.number(width, boxes)
+    first_pixel = image * xp.number(height * width, image)
+    return ScaledBoxes(valid, broken, image, ends, sizes, index_type, lengths, first_pixel, xp.number(width, image))
 
 
 def bin_size(xp: Namespace, extent: Array, bins: int) -> Array:
     """`extent / bins`, correctly rounded, since a floor or a ceiling follows.
 
-    XLA multiplies by a constant's reciprocal instead, and divides approximately on a GPU. The remainder is found
-    in parts so short that every product is exact, and corrects the quotient.
+    XLA multiplies by a constant's reciprocal instead, and divides approximately on a GPU. So the quotient is corrected
+    by its remainder, which is computed from parts of the quotient so short that every product is exact.
     """
     quotient = xp.abs(extent) / bins
     whole = xp.floor(quotient)
@@ -104,8 +105,8 @@ def bin_size(xp: Namespace, extent: Array, bins: int) -> Array:
     return xp.where((quotient > 0) & (quotient < 2**20), corrected, extent / bins)
 
 
-def rounded(xp: Namespace, product: Array) -> Array:
-    """The product as it stands. XLA would fuse it with the sum that follows, and so move a position by one bit."""
+def unfused(xp: Namespace, product: Array) -> Array:
+    """Keep XLA from fusing a product with the sum that follows, which would move a coordinate by one bit."""
     return xp.clip(product, None, 64 * FARTHEST)
 
 
@@ -115,26 +116,14 @@ def round_half_away(xp: Namespace, value: Array) -> Array:
     return xp.where(value < 0, -whole, whole)
 
 
-def down(by_row: Array) -> Array:
-    """`(K, height)`, ready to meet `(K, height, width, C)`."""
-    return by_row[:, :, None, None]
+def per_row(array: Array) -> Array:
+    """`(K, height)` or `(K, 1)`, to broadcast against `(K, height, width, C)`."""
+    return array[:, :, None, None]
 
 
-def across(by_column: Array) -> Array:
-    """`(K, width)`, ready to meet `(K, height, width, C)`."""
-    return by_column[:, None, :, None]
-
-
-def cell_numbers(xp: Namespace, regions: Regions, rows: Array, columns: Array) -> Array:
-    """Where each bin's cell is in `as_cells`, as `(K, height, width)`."""
-    rows, columns = xp.astype(rows, regions.index_type), xp.astype(columns, regions.index_type)
-    starts = regions.first_cell + rows * regions.pitch
-    return xp.where(regions.live[:, :, None], starts[:, :, None] + columns[:, None, :], 0)
-
-
-def zero_row(xp: Namespace, cells: Array, like: Array) -> Array:
-    """The number of the last row. Reading that is far cheaper than masking what was read."""
-    return xp.number(xp.shape(cells)[0] - 1, like)
+def per_column(array: Array) -> Array:
+    """`(K, width)`, to broadcast against `(K, height, width, C)`."""
+    return array[:, None, :, None]
 
 
 def channels_last(xp: Namespace, array: Array, layout: str, dtype: str) -> Array:
@@ -146,8 +135,8 @@ def in_layout(xp: Namespace, array: Array, layout: str, dtype: str) -> Array:
     return xp.astype(xp.transpose(array, (0, 3, 1, 2)) if layout == "NCHW" else array, dtype)
 
 
-def as_cells(xp: Namespace, pyramid: Sequence[Array], layout: str, dtype: str) -> Array:
-    """Each level's maps as `(N * H * W, C)`, and then a row of zeros, which gives an empty batch's boxes a cell."""
+def pixel_table(xp: Namespace, pyramid: Sequence[Array], layout: str, dtype: str) -> Array:
+    """Each level's maps as `(N * H * W, C)`, and then a row of zeros, so that even an empty batch has a pixel."""
     parts = []
     for maps in pyramid:
         images, channels, height, width = map_sizes(xp.shape(maps), layout)
@@ -155,9 +144,21 @@ def as_cells(xp: Namespace, pyramid: Sequence[Array], layout: str, dtype: str) -
     return xp.concatenate([*parts, xp.full((1, channels), 0, dtype, maps)], 0)
 
 
-def for_each_cell(
-    xp: Namespace, counts: Sequence[Any], body: Callable[[Any, Any, State], State], state: State
+def pixel_indices(xp: Namespace, rois: ScaledBoxes, rows: Array, columns: Array) -> Array:
+    """`(K, height, width)` indices into the `pixel_table`, from `(K, height)` rows and `(K, width)` columns."""
+    rows, columns = xp.astype(rows, rois.index_type), xp.astype(columns, rois.index_type)
+    row_starts = rois.first_pixel + rows * rois.row_stride
+    return xp.where(rois.valid[:, :, None], row_starts[:, :, None] + columns[:, None, :], 0)
+
+
+def zero_pixel_index(xp: Namespace, table: Array, like: Array) -> Array:
+    """The index of a table's row of zeros. Gathering that row is far cheaper than masking what was gathered."""
+    return xp.number(xp.shape(table)[0] - 1, like)
+
+
+def for_each_pixel(
+    xp: Namespace, steps: Sequence[Any], body: Callable[[Any, Any, State], State], state: State
 ) -> State:
-    """`state = body(row step, column step, state)` in row-major order, for `counts` rows and columns."""
-    rows, columns = counts
+    """`state = body(row_step, column_step, state)` in row-major order, for `steps` rows and columns."""
+    rows, columns = steps
     return xp.repeat(rows * columns, lambda step, state: body(step // columns, step % columns, state), state)

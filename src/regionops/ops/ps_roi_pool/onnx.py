@@ -2,17 +2,20 @@
 
 from regionops.core.namespace import Array, Graph
 from regionops.ops.common.onnx import channels_first, in_layout
-from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions
-from regionops.ops.roi_align import onnx as averaging
-from regionops.ops.roi_align.shapes import AlignOptions as AveragingOptions
+from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions, Inputs, Outputs
+from regionops.ops.roi_align import onnx as align_onnx
+from regionops.ops.roi_align import shapes as align_shapes
 
 
-def forward(options: AnyOptions, graph: Graph, input: Array, boxes: Array) -> tuple[Array]:
+def forward(options: AnyOptions, graph: Graph, x: Inputs[Array]) -> Outputs[Array]:
     if not isinstance(options, AlignOptions):
         raise graph.refusal()
-    dtype, sides = graph.dtype(input), (options.pooled_height, options.pooled_width)
-    (pooled,) = averaging.forward(AveragingOptions(*options, aligned=True, box_grad=False), graph, input, boxes)
+    align_options = align_shapes.AlignOptions(*options, aligned=True, box_grad=False)
+    (pooled,) = align_onnx.forward(align_options, graph, align_shapes.Inputs(x.input, x.boxes))
     pooled = channels_first(graph, pooled, options.layout)
-    (count, channels, _, _), bins = graph.shape(pooled), sides[0] * sides[1]
+    count, channels, _, _ = graph.shape(pooled)
+    bins = options.pooled_height * options.pooled_width
+    # Each output channel has a matrix of positions by bins, and keeps its diagonal.
     diagonal = graph.reshape(pooled, (count, channels // bins, bins * bins))[:, :, :: bins + 1]
-    return (in_layout(graph, graph.reshape(diagonal, (count, channels // bins, *sides)), options.layout, dtype),)
+    output = graph.reshape(diagonal, (count, channels // bins, options.pooled_height, options.pooled_width))
+    return Outputs(in_layout(graph, output, options.layout, graph.dtype(x.input)))

@@ -1,6 +1,7 @@
 """Position-sensitive pooling in stock tensor operations.
 
-Arrays about items broadcast to `(K, classes, height, width)`, and their values have a class's channels as a fifth axis.
+Each step of the loop gives every item one row and one column, with their weights. An array with an entry for each item
+broadcasts to `(K, classes, height, width)`, and the items' values have a class's channels as a fifth axis.
 """
 
 import math
@@ -12,263 +13,255 @@ import numpy as np
 from regionops.core.namespace import Array, Namespace
 from regionops.ops.common import portable as common
 from regionops.ops.common.pooling import FARTHEST
-from regionops.ops.common.portable import Regions, for_each_cell, round_half_away, rounded, zero_row
-from regionops.ops.ps_roi_pool.shapes import CELLS, SMALLEST_MXNET_EXTENT, AlignOptions, AnyOptions, DeformOptions
-from regionops.ops.roi_align import shapes as averaging
-from regionops.ops.roi_align.portable import Axis
-from regionops.runtime.spec import Spec
+from regionops.ops.common.portable import ScaledBoxes, for_each_pixel, round_half_away, unfused
+from regionops.ops.ps_roi_pool import shapes
+from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions, DeformOptions, GradInput, GradOffset, Outputs
+from regionops.ops.roi_align import shapes as align_shapes
+from regionops.ops.roi_align.portable import AxisInterpolator
 
 
-class Tap(NamedTuple):
-    """One cell for each item, along one axis."""
+def forward(options: AnyOptions, xp: Namespace, x: shapes.Inputs[Array] | shapes.DeformInputs[Array]) -> Outputs[Array]:
+    items = _ItemGeometry(options, xp, x.boxes, x.offset, xp.shape(x.input))
+    table = items.maps_to_table(x.input)
 
-    cell: Array
+    def add_pixel(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
+        row, column, indices, has_weight = items.at(row_step, column_step)
+        values = xp.take(table, xp.where(has_weight[..., 0], indices, common.zero_pixel_index(xp, table, indices)))
+        return (xp.add_product(state[0], (row.weight * column.weight)[..., None], values),)
+
+    zeros = xp.full((*items.shape, items.channels), 0, items.dtype, x.boxes)
+    (output,) = for_each_pixel(xp, items.steps, add_pixel, (zeros,))
+    output = xp.where(items.broken[..., None], math.nan, output)
+    return Outputs(items.items_to_output(output, xp.dtype(x.input)))
+
+
+def backward_input(
+    options: AnyOptions, xp: Namespace, x: shapes.BackwardInputs[Array] | shapes.DeformBackwardInputs[Array]
+) -> GradInput[Array]:
+    items = _ItemGeometry(options, xp, x.boxes, x.offset, x.input.shape)
+    grad_output = items.output_to_items(x.grad_output)
+
+    def add_pixel(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
+        row, column, indices, has_weight = items.at(row_step, column_step)
+        terms = (row.weight * column.weight)[..., None] * xp.where(has_weight, grad_output, 0)
+        return (xp.scatter_add(state[0], indices, terms),)
+
+    zeros = xp.full((items.pixel_count() + 1, items.channels), 0, items.dtype, x.boxes)
+    (table,) = for_each_pixel(xp, items.steps, add_pixel, (zeros,))
+    return GradInput(items.table_to_maps(table, x.input.dtype))
+
+
+def backward_offset(options: DeformOptions, xp: Namespace, x: shapes.OffsetBackwardInputs[Array]) -> GradOffset[Array]:
+    """Find the gradient of each item's shift, and then add up the items of each part."""
+    items = _ItemGeometry(options, xp, x.boxes, x.offset, xp.shape(x.input))
+    table, grad_output = items.maps_to_table(x.input), items.output_to_items(x.grad_output)
+
+    def add_pixel(row_step: Any, column_step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, column, indices, has_weight = items.at(row_step, column_step)
+        dot = xp.sum(xp.where(has_weight, xp.take(table, indices), 0) * xp.where(has_weight, grad_output, 0), 4)
+        return state[0] + dot * row.weight * column.dweight_dshift, state[1] + dot * row.dweight_dshift * column.weight
+
+    zeros = xp.full(items.shape, 0, items.dtype, x.boxes)
+    grad_x, grad_y = for_each_pixel(xp, items.steps, add_pixel, (zeros, zeros))
+    part_rows, part_columns, count, shifts = items.offset_shape
+    by_bin = xp.concatenate([grad_x[:, :, None], grad_y[:, :, None]], 2) * options.trans_std
+    by_bin = xp.transpose(xp.reshape(by_bin, (count, shifts, *items.shape[2:])), (2, 3, 0, 1))
+    zeros = xp.full((part_rows * part_columns, count, shifts), 0, items.dtype, x.boxes)
+    by_part = xp.reshape(xp.scatter_add(zeros, items.parts, by_bin), items.offset_shape)
+    return GradOffset(items.in_layout(xp.transpose(by_part, (2, 3, 0, 1)), items.dtype))
+
+
+class _ItemPixel(NamedTuple):
+    """One pixel for each item along one axis. The three classes below give these: `at(step)` for `steps` steps."""
+
+    pixel: Array
     weight: Array
-    slope: Array = None
-    """The weight's derivative by the item's shift, as a fraction of its box."""
+    dweight_dshift: Array = None  # the shift is a fraction of the box
 
 
-class Cells:
-    """The taps of bins of whole cells, along the rows (axis 0) or the columns (axis 1)."""
+class _WholePixelAxis:
+    """Bins of whole pixels, which all have the same weight."""
 
-    def __init__(self, xp: Namespace, options: AnyOptions, regions: Regions, axis: int) -> None:
+    def __init__(self, xp: Namespace, options: AnyOptions, rois: ScaledBoxes, axis: int) -> None:
         self.xp, self.axis = xp, axis
         bins = (options.pooled_height, options.pooled_width)[axis]
-        low, high = regions.ends[axis]
-        numbers, length = xp.arange(bins, low), xp.number(regions.sizes[2 + axis], low)
-        if options.rule().kind == CELLS:
+        low, high = rois.ends[axis]
+        index, limit = xp.arange(bins, low), rois.lengths[axis]
+        if options.rule().kind == shapes.CELLS:
             start = round_half_away(xp, low)
             size = common.bin_size(xp, xp.clip(round_half_away(xp, high) - start, 1), bins)
-            edges = xp.floor(numbers * size) + start, xp.ceil((numbers + 1) * size) + start
-            length = length - 1
+            edges = xp.floor(index * size) + start, xp.ceil((index + 1) * size) + start
+            limit = limit - 1  # torchvision never reads the last row or column
         else:
             start, extent = _mxnet_span(xp, low, high, options.spatial_scale, 0)
             size = common.bin_size(xp, extent, bins)
-            edges = xp.floor(rounded(xp, numbers * size) + start), xp.ceil(rounded(xp, (numbers + 1) * size) + start)
-        self.first, stop = (xp.clip(edge, 0, length) for edge in edges)
-        self.cells = xp.where(regions.live, stop - self.first, 0)
-        self.count = xp.largest(self.cells)
+            edges = xp.floor(unfused(xp, index * size) + start), xp.ceil(unfused(xp, (index + 1) * size) + start)
+        self.first, stop = (xp.clip(edge, 0, limit) for edge in edges)
+        self.counts = xp.where(rois.valid, stop - self.first, 0)
+        self.steps = xp.largest(self.counts)
 
-    def tap(self, step: Any) -> Tap:
+    def at(self, step: Any) -> _ItemPixel:
         xp, step = self.xp, self.xp.number(step, self.first)
-        inside = step < self.cells
-        cell, weight = xp.where(inside, self.first + step, 0), xp.where(inside, 1 / xp.clip(self.cells, 1), 0)
-        return Tap(_along(cell, self.axis), _along(weight, self.axis))
+        inside = step < self.counts
+        pixel = xp.where(inside, self.first + step, 0)
+        weight = xp.where(inside, 1 / xp.clip(self.counts, 1), 0)
+        return _ItemPixel(_per_item(pixel, self.axis), _per_item(weight, self.axis))
 
 
-class Aligned:
-    """The taps of `roi_align`."""
+class _AlignedAxis:
+    """The weights of an aligned `roi_align`."""
 
-    def __init__(self, xp: Namespace, options: AlignOptions, regions: Regions, axis: int) -> None:
-        self.taps = Axis(xp, averaging.AlignOptions(*options, aligned=True, box_grad=False), regions, axis)
-        self.axis, self.count = axis, self.taps.count
+    def __init__(self, xp: Namespace, options: AlignOptions, rois: ScaledBoxes, axis: int) -> None:
+        align_options = align_shapes.AlignOptions(*options, aligned=True, box_grad=False)
+        self.interpolator = AxisInterpolator(xp, align_options, rois, axis)
+        self.axis, self.steps = axis, self.interpolator.steps
 
-    def tap(self, step: Any) -> Tap:
-        tap = self.taps.tap(step)
-        return Tap(_along(tap.cell, self.axis), _along(tap.weight, self.axis))
+    def at(self, step: Any) -> _ItemPixel:
+        pixel, weight, _, _ = self.interpolator.at(step)
+        return _ItemPixel(_per_item(pixel, self.axis), _per_item(weight, self.axis))
 
 
-class Deformed:
-    """Two taps for each sample of a shifted bin."""
+class _DeformedAxis:
+    """The samples of shifted bins. Each takes two steps, and those off the map are left out of the mean."""
 
     def __init__(
-        self, xp: Namespace, options: DeformOptions, regions: Regions, axis: int, shift: Array, live: Array
+        self, xp: Namespace, options: DeformOptions, rois: ScaledBoxes, axis: int, shift: Array, valid: Array
     ) -> None:
-        self.xp, self.live, self.count = xp, live, 2 * options.sample_per_part
-        bins = (options.pooled_height, options.pooled_width)[axis]
-        start, extent = _mxnet_span(xp, *regions.ends[axis], options.spatial_scale, 0.5)
+        self.xp, self.valid, self.steps = xp, valid, 2 * options.sample_per_part
+        bins, self.length = (options.pooled_height, options.pooled_width)[axis], rois.lengths[axis]
+        start, extent = _mxnet_span(xp, *rois.ends[axis], options.spatial_scale, 0.5)
         size = common.bin_size(xp, extent, bins)
-        self.length = xp.number(regions.sizes[2 + axis], start)
-        self.step = _along(common.bin_size(xp, size, options.sample_per_part), axis)
-        self.extent = _along(extent, axis)
-        self.start = _along(rounded(xp, xp.arange(bins, start) * size) + start, axis) + rounded(xp, shift * self.extent)
+        self.spacing = _per_item(common.bin_size(xp, size, options.sample_per_part), axis)
+        self.extent = _per_item(extent, axis)
+        unshifted = _per_item(unfused(xp, xp.arange(bins, start) * size) + start, axis)
+        self.start = unshifted + unfused(xp, shift * self.extent)
 
-        def count_sample(number: Any, state: tuple[Array]) -> tuple[Array]:
-            return (state[0] + xp.astype(self._sample(number)[1], xp.dtype(start)),)
+        def count_sample(sample: Any, state: tuple[Array]) -> tuple[Array]:
+            return (state[0] + xp.astype(self._sample(sample)[1], xp.dtype(start)),)
 
         zeros = xp.full(xp.shape(self.start), 0, xp.dtype(start), self.start)
-        self.share = 1 / xp.clip(xp.repeat(options.sample_per_part, count_sample, (zeros,))[0], 1)
+        (count,) = xp.repeat(options.sample_per_part, count_sample, (zeros,))
+        self.inv_count = 1 / xp.clip(count, 1)
 
-    def tap(self, step: Any) -> Tap:
+    def at(self, step: Any) -> _ItemPixel:
         xp, side = self.xp, self.xp.number(step % 2, self.start)
-        position, counts = self._sample(step // 2)
-        position = xp.clip(xp.where(counts, position, 0), 0, self.length - 1)
-        below = xp.floor(position)
-        # On a whole coordinate the slope is zero, for automatic derivatives too.
-        between = position > below
-        fraction, share = xp.where(between, position - below, 0), xp.where(counts, self.share, 0)
-        weight = (side * fraction + (1 - side) * (1 - fraction)) * share
-        slope = xp.where(between, (2 * side - 1) * share * self.extent, 0)
-        return Tap(xp.where(between, below + side, below), weight, slope)
+        position, on_map = self._sample(step // 2)
+        position = xp.clip(xp.where(on_map, position, 0), 0, self.length - 1)
+        low = xp.floor(position)
+        # On a whole coordinate the derivative is zero, for automatic derivatives too.
+        between = position > low
+        fraction = xp.where(between, position - low, 0)
+        inv_count = xp.where(on_map, self.inv_count, 0)
+        weight = (side * fraction + (1 - side) * (1 - fraction)) * inv_count
+        dweight_dshift = xp.where(between, (2 * side - 1) * inv_count * self.extent, 0)
+        return _ItemPixel(xp.where(between, low + side, low), weight, dweight_dshift)
 
-    def _sample(self, number: Any) -> tuple[Array, Array]:
-        position = self.start + rounded(self.xp, self.xp.number(number, self.start) * self.step)
-        return position, self.live & (position >= -0.5) & (position <= self.length - 0.5)
+    def _sample(self, sample: Any) -> tuple[Array, Array]:
+        position = self.start + unfused(self.xp, self.xp.number(sample, self.start) * self.spacing)
+        return position, self.valid & (position >= -0.5) & (position <= self.length - 0.5)
 
 
-class Items:
-    """Where the items' cells are, in maps that are arranged as `(N, classes, positions, H, W, class's channels)`."""
+class _ItemGeometry:
+    """The items' pixels, in a table of the maps as `(N * classes * positions * H * W, channels of a class)`."""
 
     def __init__(
         self, options: AnyOptions, xp: Namespace, boxes: Array, offset: Array, map_shape: Sequence[Any]
     ) -> None:
         self.xp, self.layout, self.dtype, rule = xp, options.layout, xp.dtype(boxes), options.rule()
-        scale = options.spatial_scale if rule.kind == CELLS or isinstance(options, AlignOptions) else 1.0
-        regions = self.regions = common.read_boxes(xp, boxes, scale, map_shape, options.layout)
-        self.live, self.broken = regions.live[:, :, None, None], regions.broken[:, :, None, None]
+        # MXNet's rules round a box before they scale it.
+        scale = options.spatial_scale if rule.kind in (shapes.CELLS, shapes.ALIGNED) else 1.0
+        rois = self.rois = common.read_boxes(xp, boxes, scale, map_shape, options.layout)
+        valid, self.broken = rois.valid[:, :, None, None], rois.broken[:, :, None, None]
         self.classes: Any = 1
-        self.axes: Sequence[Cells | Aligned | Deformed]
+        self.axes: Sequence[_WholePixelAxis | _AlignedAxis | _DeformedAxis]
         if isinstance(options, DeformOptions):
             shifts = self._read_offset(options, offset)
             is_nan = xp.isnan(shifts[0]) | xp.isnan(shifts[1])
-            self.live, self.broken = self.live & ~is_nan, self.broken | (self.live & is_nan)
-            self.axes = [Deformed(xp, options, regions, axis, shifts[axis], self.live) for axis in (0, 1)]
+            valid, self.broken = valid & ~is_nan, self.broken | (valid & is_nan)
+            self.axes = [_DeformedAxis(xp, options, rois, axis, shifts[axis], valid) for axis in (0, 1)]
         elif isinstance(options, AlignOptions):
-            self.axes = [Aligned(xp, options, regions, axis) for axis in (0, 1)]
+            self.axes = [_AlignedAxis(xp, options, rois, axis) for axis in (0, 1)]
         else:
-            self.axes = [Cells(xp, options, regions, axis) for axis in (0, 1)]
-        self.counts = [axis.count for axis in self.axes]
+            self.axes = [_WholePixelAxis(xp, options, rois, axis) for axis in (0, 1)]
+        self.steps = [axis.steps for axis in self.axes]
 
         self.positions = rule.group_rows * rule.group_columns
-        self.channels = regions.sizes[1] // self.positions // self.classes
+        self.channels = rois.sizes[1] // self.positions // self.classes
         self.shape = xp.shape(boxes)[0], self.classes, rule.bin_rows, rule.bin_columns
-        image = regions.image[:, :, None, None]
+        image = rois.image[:, :, None, None]
         group_row = xp.arange(rule.bin_rows, image)[:, None] * rule.group_rows // rule.bin_rows
         group_column = xp.arange(rule.bin_columns, image) * rule.group_columns // rule.bin_columns
-        owner = image * xp.number(self.classes, image) + xp.arange(self.classes, image)[:, None, None]
-        self.plane = owner * self.positions + group_row * rule.group_columns + group_column
+        image_and_class = image * xp.number(self.classes, image) + xp.arange(self.classes, image)[:, None, None]
+        self.plane = image_and_class * self.positions + group_row * rule.group_columns + group_column
 
-    def taps(self, row_step: Any, column_step: Any) -> tuple[Tap, Tap, Array, Array]:
-        """The two taps, where their cell is in `arrange`'s result, and whether that cell has weight."""
-        xp, (_, _, height, width) = self.xp, self.regions.sizes
-        row, column = self.axes[0].tap(row_step), self.axes[1].tap(column_step)
-        matters = ~xp.equal(row.weight, 0) & ~xp.equal(column.weight, 0)
-        y, x = (xp.astype(tap.cell, self.regions.index_type) for tap in (row, column))
-        cell = (self.plane * xp.number(height, y) + y) * xp.number(width, y) + x
-        return row, column, xp.where(matters, cell, 0), matters[..., None]
+    def at(self, row_step: Any, column_step: Any) -> tuple[_ItemPixel, _ItemPixel, Array, Array]:
+        """Each item's row and column, that pixel's index in the table, and whether it has weight."""
+        xp, (_, _, height, width) = self.xp, self.rois.sizes
+        row, column = self.axes[0].at(row_step), self.axes[1].at(column_step)
+        has_weight = ~xp.equal(row.weight, 0) & ~xp.equal(column.weight, 0)
+        y, x = (xp.astype(each.pixel, self.rois.index_type) for each in (row, column))
+        indices = (self.plane * xp.number(height, y) + y) * xp.number(width, y) + x
+        return row, column, xp.where(has_weight, indices, 0), has_weight[..., None]
 
-    def arrange(self, input: Array) -> Array:
-        """The maps with a row for each cell. The last is zeros, and gives the boxes of an empty batch a cell."""
-        xp, (images, _, height, width) = self.xp, self.regions.sizes
+    def maps_to_table(self, input: Array) -> Array:
+        """The table ends in a row of zeros, so that even an empty batch has a pixel."""
+        xp, (images, _, height, width) = self.xp, self.rois.sizes
         maps = input if self.layout == "NCHW" else xp.transpose(input, (0, 3, 1, 2))
         maps = xp.reshape(maps, (images * self.classes, self.channels, self.positions * height * width))
-        cells = xp.reshape(xp.astype(xp.transpose(maps, (0, 2, 1)), self.dtype), (self.cell_count(), self.channels))
-        return xp.concatenate([cells, xp.full((1, self.channels), 0, self.dtype, input)], 0)
+        table = xp.reshape(xp.astype(xp.transpose(maps, (0, 2, 1)), self.dtype), (self.pixel_count(), self.channels))
+        return xp.concatenate([table, xp.full((1, self.channels), 0, self.dtype, input)], 0)
 
-    def as_maps(self, cells: Array, dtype: str) -> Array:
-        """The reverse of `arrange`."""
-        xp, (images, _, height, width) = self.xp, self.regions.sizes
-        maps = xp.reshape(cells[:-1], (images * self.classes, self.positions * height * width, self.channels))
-        return self.in_layout(xp.reshape(xp.transpose(maps, (0, 2, 1)), self.regions.sizes), dtype)
+    def table_to_maps(self, table: Array, dtype: str) -> Array:
+        xp, (images, _, height, width) = self.xp, self.rois.sizes
+        maps = xp.reshape(table[:-1], (images * self.classes, self.positions * height * width, self.channels))
+        return self.in_layout(xp.reshape(xp.transpose(maps, (0, 2, 1)), self.rois.sizes), dtype)
 
-    def cell_count(self) -> Any:
-        images, _, height, width = self.regions.sizes
+    def pixel_count(self) -> Any:
+        images, _, height, width = self.rois.sizes
         return images * self.classes * self.positions * height * width
 
-    def by_item(self, pooled: Array) -> Array:
+    def output_to_items(self, output: Array) -> Array:
         xp, (count, classes, height, width) = self.xp, self.shape
-        pooled = pooled if self.layout == "NCHW" else xp.transpose(pooled, (0, 3, 1, 2))
-        pooled = xp.reshape(pooled, (count, classes, self.channels, height, width))
-        return xp.astype(xp.transpose(pooled, (0, 1, 3, 4, 2)), self.dtype)
+        output = output if self.layout == "NCHW" else xp.transpose(output, (0, 3, 1, 2))
+        output = xp.reshape(output, (count, classes, self.channels, height, width))
+        return xp.astype(xp.transpose(output, (0, 1, 3, 4, 2)), self.dtype)
 
-    def as_pooled(self, values: Array, dtype: str) -> Array:
-        """The reverse of `by_item`."""
+    def items_to_output(self, values: Array, dtype: str) -> Array:
         xp, (count, classes, height, width) = self.xp, self.shape
-        pooled = xp.reshape(xp.transpose(values, (0, 1, 4, 2, 3)), (count, classes * self.channels, height, width))
-        return self.in_layout(pooled, dtype)
+        output = xp.reshape(xp.transpose(values, (0, 1, 4, 2, 3)), (count, classes * self.channels, height, width))
+        return self.in_layout(output, dtype)
 
-    def in_layout(self, array: Array, dtype: str) -> Array:
-        return self.xp.astype(array if self.layout == "NCHW" else self.xp.transpose(array, (0, 2, 3, 1)), dtype)
+    def in_layout(self, nchw: Array, dtype: str) -> Array:
+        return self.xp.astype(nchw if self.layout == "NCHW" else self.xp.transpose(nchw, (0, 2, 3, 1)), dtype)
 
     def _read_offset(self, options: DeformOptions, offset: Array) -> tuple[Array, Array]:
-        """Each item's shift along y and along x, as a fraction of its box."""
+        """Each item's shift along y and along x, as a fraction of its box. Sets `classes`, and each bin's part."""
         xp = self.xp
         offset = xp.transpose(offset, (2, 3, 0, 1) if self.layout == "NCHW" else (1, 2, 0, 3))
         self.offset_shape = part_rows, part_columns, count, shifts = xp.shape(offset)
         self.classes = shifts // 2
         rows = _parts(xp, options.pooled_height, part_rows, offset)
-        self.parts = rows[:, None] * xp.number(part_columns, rows) + _parts(
-            xp, options.pooled_width, part_columns, offset
-        )
+        row_starts = rows[:, None] * xp.number(part_columns, rows)
+        self.parts = row_starts + _parts(xp, options.pooled_width, part_columns, offset)
         by_bin = xp.take(xp.reshape(offset, (part_rows * part_columns, count, shifts)), self.parts)
         by_bin = xp.transpose(by_bin, (2, 3, 0, 1)) * options.trans_std
         return by_bin[:, 1::2], by_bin[:, 0::2]
 
 
-def forward(options: AnyOptions, xp: Namespace, input: Array, boxes: Array) -> tuple[Array]:
-    return deformed_forward(options, xp, input, boxes, None)
-
-
-def deformed_forward(options: AnyOptions, xp: Namespace, input: Array, boxes: Array, offset: Array) -> tuple[Array]:
-    items = Items(options, xp, boxes, offset, xp.shape(input))
-    cells = items.arrange(input)
-
-    def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
-        row, column, cell, matters = items.taps(row_step, column_step)
-        values = xp.take(cells, xp.where(matters[..., 0], cell, zero_row(xp, cells, cell)))
-        return (xp.add_product(state[0], (row.weight * column.weight)[..., None], values),)
-
-    (values,) = for_each_cell(
-        xp, items.counts, add_cell, (xp.full((*items.shape, items.channels), 0, items.dtype, boxes),)
-    )
-    return (items.as_pooled(xp.where(items.broken[..., None], math.nan, values), xp.dtype(input)),)
-
-
-def map_gradient(options: AnyOptions, xp: Namespace, gradient: Array, boxes: Array, like: Spec) -> tuple[Array]:
-    return deformed_map_gradient(options, xp, gradient, boxes, None, like)
-
-
-def deformed_map_gradient(
-    options: AnyOptions, xp: Namespace, gradient: Array, boxes: Array, offset: Array, like: Spec
-) -> tuple[Array]:
-    items = Items(options, xp, boxes, offset, like.shape)
-    upstream = items.by_item(gradient)
-
-    def add_cell(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
-        row, column, cell, matters = items.taps(row_step, column_step)
-        shares = (row.weight * column.weight)[..., None] * xp.where(matters, upstream, 0)
-        return (xp.scatter_add(state[0], cell, shares),)
-
-    zeros = xp.full((items.cell_count() + 1, items.channels), 0, items.dtype, boxes)
-    (cells,) = for_each_cell(xp, items.counts, add_cell, (zeros,))
-    return (items.as_maps(cells, like.dtype),)
-
-
-def offset_gradient(
-    options: DeformOptions, xp: Namespace, gradient: Array, input: Array, boxes: Array, offset: Array
-) -> tuple[Array]:
-    items = Items(options, xp, boxes, offset, xp.shape(input))
-    cells, upstream = items.arrange(input), items.by_item(gradient)
-
-    def add_cell(row_step: Any, column_step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        row, column, cell, matters = items.taps(row_step, column_step)
-        product = xp.sum(xp.where(matters, xp.take(cells, cell), 0) * xp.where(matters, upstream, 0), 4)
-        return state[0] + product * row.weight * column.slope, state[1] + product * row.slope * column.weight
-
-    zeros = xp.full(items.shape, 0, items.dtype, boxes)
-    by_x, by_y = for_each_cell(xp, items.counts, add_cell, (zeros, zeros))
-    part_rows, part_columns, count, shifts = items.offset_shape
-    by_bin = xp.concatenate([by_x[:, :, None], by_y[:, :, None]], 2) * options.trans_std
-    by_bin = xp.transpose(xp.reshape(by_bin, (count, shifts, *items.shape[2:])), (2, 3, 0, 1))
-    zeros = xp.full((part_rows * part_columns, count, shifts), 0, items.dtype, boxes)
-    by_part = xp.reshape(xp.scatter_add(zeros, items.parts, by_bin), items.offset_shape)
-    return (items.in_layout(xp.transpose(by_part, (2, 3, 0, 1)), items.dtype),)
-
-
-def _along(array: Array, axis: int) -> Array:
-    """`(K, bins)`, ready to meet the items."""
+def _per_item(array: Array, axis: int) -> Array:
+    """`(K, bins)` of one axis, to broadcast against `(K, classes, height, width)`."""
     return array[:, None, :, None] if axis == 0 else array[:, None, None, :]
 
 
 def _mxnet_span(xp: Namespace, low: Array, high: Array, scale: float, margin: float) -> tuple[Array, Array]:
-    """Where a box starts and its extent, in cells, from ends that are not yet scaled."""
+    """Where a box starts and its extent, in pixels, from ends that are not yet scaled."""
     ends = round_half_away(xp, low), round_half_away(xp, high) + 1
     start, end = (xp.clip(side * scale, -FARTHEST, FARTHEST) - margin for side in ends)
-    return start, xp.clip(end - start, SMALLEST_MXNET_EXTENT)
+    return start, xp.clip(end - start, shapes.SMALLEST_MXNET_EXTENT)
 
 
 def _parts(xp: Namespace, bins: int, parts: Any, like: Array) -> Array:
-    """Each bin's part. NumPy does the division, since a floor follows and XLA's quotients may be a bit off."""
+    """Each bin's part. NumPy does the division, since a floor follows and XLA's quotients may be one bit off."""
     dtype = xp.dtype(like)
     fractions = np.arange(bins, dtype=dtype) / np.array(bins, dtype)
     constant = xp.concatenate([xp.full((1,), fraction, dtype, like) for fraction in fractions.tolist()], 0)

@@ -1,4 +1,4 @@
-"""RoI align as ONNX's `RoiAlign`, with one for each level of a pyramid."""
+"""RoI align as ONNX's `RoiAlign`, with one node for each level of a pyramid."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,28 +6,28 @@ from typing import Any
 from regionops.core.namespace import Array, Graph
 from regionops.ops.common import onnx as common
 from regionops.ops.common.portable import read_boxes
-from regionops.ops.roi_align.shapes import AlignOptions, AnyOptions, PreciseOptions, PyramidOptions
+from regionops.ops.roi_align import shapes
+from regionops.ops.roi_align.shapes import AlignOptions, AnyOptions, Outputs, PreciseOptions, PyramidOptions
 
 
-def forward(options: AnyOptions, graph: Graph, *arrays: Array) -> tuple[Array]:
+def forward(options: AnyOptions, graph: Graph, x: shapes.Inputs[Array] | shapes.PyramidInputs[Array]) -> Outputs[Array]:
     if isinstance(options, PreciseOptions):
         raise graph.refusal()
-    *inputs, boxes = arrays
-    regions = read_boxes(graph, boxes, 1.0, graph.shape(inputs[0]), options.layout)
-    corners, images, pools = common.corners(graph, regions), graph.astype(regions.image[:, 0], "int64"), regions.live
+    rois = read_boxes(graph, x.boxes, 1.0, graph.shape(x.inputs[0]), options.layout)
+    corners, images, keep = common.corners(graph, rois), graph.astype(rois.image[:, 0], "int64"), rois.valid
     if options.aligned and options.sampling_ratio <= 0:
         # A reversed box would ask for a negative number of samples.
-        is_upright = corners[:, 2:] > corners[:, :2]
-        pools = pools & is_upright[:, :1] & is_upright[:, 1:]
-        corners = graph.where(pools, corners, 0)
+        has_extent = corners[:, 2:] > corners[:, :2]
+        keep = keep & has_extent[:, :1] & has_extent[:, 1:]
+        corners = graph.where(keep, corners, 0)
 
-    maps = [common.channels_first(graph, input, options.layout) for input in inputs]
+    pyramid = [common.channels_first(graph, input, options.layout) for input in x.inputs]
     if isinstance(options, AlignOptions):
-        pooled = _align(options, graph, maps[0], corners, images, graph.shape(boxes)[0])
+        output = _align(options, graph, pyramid[0], corners, images, graph.shape(x.boxes)[0])
     else:
-        pooled = _align_by_level(options, graph, maps, corners, images)
-    pooled = common.blank_unless(graph, pools, pooled, regions)
-    return (common.in_layout(graph, pooled, options.layout, graph.dtype(inputs[0])),)
+        output = _align_by_level(options, graph, pyramid, corners, images)
+    output = common.mask_output(graph, keep, output, rois)
+    return Outputs(common.in_layout(graph, output, options.layout, graph.dtype(x.inputs[0])))
 
 
 def _align(options: AlignOptions, graph: Graph, maps: Array, corners: Array, images: Array, count: Any) -> Array:
@@ -47,21 +47,21 @@ def _align(options: AlignOptions, graph: Graph, maps: Array, corners: Array, ima
 def _align_by_level(
     options: PyramidOptions, graph: Graph, pyramid: Sequence[Array], corners: Array, images: Array
 ) -> Array:
-    """Each level pools its own boxes, and the results are put back in the boxes' order."""
+    """Each level pools its own boxes, and the outputs are put back in the boxes' order."""
     sides = corners[:, 2:] - corners[:, :2]
     area, count = sides[:, 0] * sides[:, 1], graph.shape(corners)[0]
     levels = graph.full((count,), 0, "int64", corners)
-    for number, level in enumerate(options.levels()[1:], 1):
-        levels = graph.where(area >= level.least_area, number, levels)
+    for index, level in enumerate(options.levels()[1:], 1):
+        levels = graph.where(area >= level.least_area, index, levels)
 
-    rows, parts, places = graph.arange(count, images), [], []
-    for number, maps in enumerate(pyramid):
+    rows, parts, part_rows = graph.arange(count, images), [], []
+    for index, maps in enumerate(pyramid):
         own_corners, own_images, own_rows = (
-            graph.node("Compress", [array, levels == number], (None, *array.shape[1:]), graph.dtype(array), axis=0)
+            graph.node("Compress", [array, levels == index], (None, *array.shape[1:]), graph.dtype(array), axis=0)
             for array in (corners, images, rows)
         )
-        parts.append(_align(options.of_level(number), graph, maps, own_corners, own_images, None))
-        places.append(own_rows)
-    pooled = graph.node("Concat", parts, (count, *graph.shape(parts[0])[1:]), "float32", axis=0)
-    order = graph.node("Concat", places, (count,), "int64", axis=0)
-    return graph.take(pooled, graph.node("ScatterElements", [rows, order, rows], (count,), "int64"))
+        parts.append(_align(options.of_level(index), graph, maps, own_corners, own_images, None))
+        part_rows.append(own_rows)
+    output = graph.node("Concat", parts, (count, *graph.shape(parts[0])[1:]), "float32", axis=0)
+    order = graph.node("Concat", part_rows, (count,), "int64", axis=0)
+    return graph.take(output, graph.node("ScatterElements", [rows, order, rows], (count,), "int64"))
