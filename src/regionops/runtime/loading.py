@@ -1,4 +1,4 @@
-"""Imports and compilations, which Ctrl-C, a fork or another thread can leave broken for the rest of the process."""
+"""Guards for imports and compilations, which Ctrl-C, a fork or another thread could leave broken for good."""
 
 import contextlib
 import logging  # noqa: F401  (for the order of the fork handlers, below)
@@ -15,7 +15,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def compile_lock() -> Iterator[None]:
-    """One thread at a time: two that import a package by way of different submodules can deadlock."""
+    """Defer Ctrl-C and admit one thread: two that import a package through different submodules can deadlock."""
     with ctrl_c_deferred(), _lock:
         yield
 
@@ -43,12 +43,12 @@ def ctrl_c_deferred() -> Iterator[None]:
         return
     pressed = False
 
-    def note(*_: object) -> None:
+    def on_sigint(*_: object) -> None:
         nonlocal pressed
         pressed = True
         signal.signal(signal.SIGINT, handler)
 
-    signal.signal(signal.SIGINT, note)
+    signal.signal(signal.SIGINT, on_sigint)
     try:
         yield
     finally:

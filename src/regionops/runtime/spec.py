@@ -1,4 +1,4 @@
-"""Arrays described without their values."""
+"""Arrays described without their values, and arithmetic on their sizes."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -20,10 +20,10 @@ class Spec(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         """The strides, in elements, of a dense array like this."""
         strides = [0] * len(self.shape)
-        step = 1
+        stride = 1
         for axis in (1, 3, 2, 0) if self.channels_last else reversed(range(len(self.shape))):
-            strides[axis] = step
-            step *= max(self.shape[axis], 1)
+            strides[axis] = stride
+            stride *= max(self.shape[axis], 1)
         return tuple(strides)
 
 
@@ -31,12 +31,12 @@ Specs = tuple[Spec, ...]
 
 
 def arithmetic_type(dtype: str) -> str:
-    """The type of the geometry and the sums for a map stored as `dtype`."""
+    """The type of the coordinates and the accumulators for a map stored as `dtype`."""
     return "float64" if dtype == "float64" else "float32"
 
 
-def ceil_divide(total: int, part: int) -> int:
-    return -(-total // part)
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def next_power_of_two(size: int) -> int:
@@ -44,5 +44,5 @@ def next_power_of_two(size: int) -> int:
 
 
 def tightest(choices: Mapping[int, Choice], size: int) -> Choice:
-    """Of choices by the largest size that each serves, the first that serves this one, or else the last."""
-    return choices[min((most for most in choices if most >= size), default=max(choices))]
+    """The choice with the smallest key that is at least `size`, or else the one with the largest key."""
+    return choices[min((key for key in choices if key >= size), default=max(choices))]

@@ -1,6 +1,6 @@
 """Arithmetic that rounds exactly as it is written, on floats and vectors alike.
 
-Importing this gives vectors `+`, `-`, `*` and `/`. Beside a vector, a scalar stands for itself in every lane.
+Importing this gives vectors `+`, `-`, `*` and `/`. A scalar that meets a vector is broadcast to every lane.
 """
 
 import operator
@@ -65,13 +65,13 @@ def _emit_limit(builder: Any, comparison: str, value: Any, bound: Any) -> Any:
 
 @intrinsic
 def at_least(_: Any, value: Any, lowest: Any) -> Lowering:
-    """A NaN value stays NaN, and a NaN bound has no effect."""
+    """Clamp from below. A NaN value stays NaN, and a NaN bound has no effect."""
     return _limit("<", value, lowest)
 
 
 @intrinsic
 def at_most(_: Any, value: Any, highest: Any) -> Lowering:
-    """A NaN value stays NaN, and a NaN bound has no effect."""
+    """Clamp from above. A NaN value stays NaN, and a NaN bound has no effect."""
     return _limit(">", value, highest)
 
 
@@ -85,13 +85,13 @@ def _lanes_where(compare: Callable[..., Any], vector: VectorType, scalar: Any) -
 
 @intrinsic
 def lanes_above(_: Any, floats: VectorType, bound: Any) -> Lowering:
-    """A bit for each lane that is greater than `bound`."""
+    """A bitmask of the lanes that are greater than `bound`."""
     return _lanes_where(lambda builder, *sides: builder.fcmp_ordered(">", *sides), floats, bound)
 
 
 @intrinsic
 def lanes_equal(_: Any, integers: VectorType, value: Any) -> Lowering:
-    """A bit for each lane that holds `value`."""
+    """A bitmask of the lanes that hold `value`."""
     return _lanes_where(lambda builder, *sides: builder.icmp_signed("==", *sides), integers, value)
 
 
@@ -114,29 +114,29 @@ def exp(_: Any, value: Any) -> Lowering:
     constants = exponential.FLOAT32 if value.bitwidth == 32 else exponential.FLOAT64
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        real, whole = values[0].type, ir.IntType(value.bitwidth)
+        real, integer = values[0].type, ir.IntType(value.bitwidth)
         floor = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(real, [real]), f"llvm.floor.f{value.bitwidth}"
         )
         is_nan = builder.fcmp_unordered("uno", values[0], values[0])
-        power = builder.select(is_nan, real(0), values[0])
-        power = _emit_limit(builder, ">", power, real(constants.reach))
-        power = _emit_limit(builder, "<", power, real(-constants.reach))
+        x = builder.select(is_nan, real(0), values[0])
+        x = _emit_limit(builder, ">", x, real(constants.limit))
+        x = _emit_limit(builder, "<", x, real(-constants.limit))
 
-        doublings = builder.call(floor, [builder.fadd(builder.fmul(power, real(exponential.LOG2_E)), real(0.5))])
-        rest = builder.fsub(power, builder.fmul(doublings, real(constants.ln_2_high)))
-        rest = builder.fsub(rest, builder.fmul(doublings, real(constants.ln_2_low)))
+        k = builder.call(floor, [builder.fadd(builder.fmul(x, real(exponential.LOG2_E)), real(0.5))])
+        r = builder.fsub(x, builder.fmul(k, real(constants.ln_2_high)))
+        r = builder.fsub(r, builder.fmul(k, real(constants.ln_2_low)))
         series = real(constants.series[0])
         for coefficient in constants.series[1:]:
-            series = builder.fadd(builder.fmul(series, rest), real(coefficient))
-        result = builder.fadd(builder.fadd(builder.fmul(builder.fmul(rest, rest), series), rest), real(1))
+            series = builder.fadd(builder.fmul(series, r), real(coefficient))
+        result = builder.fadd(builder.fadd(builder.fmul(builder.fmul(r, r), series), r), real(1))
 
         # In two steps, since 2^k alone may overflow or underflow where the result does not.
-        exponent = builder.fptosi(doublings, ir.IntType(32))
+        exponent = builder.fptosi(k, ir.IntType(32))
         first = builder.ashr(exponent, exponent.type(1))
         for part in first, builder.sub(exponent, first):
-            biased = builder.zext(builder.add(part, part.type(constants.exponent_bias)), whole)
-            result = builder.fmul(result, builder.bitcast(builder.shl(biased, whole(constants.mantissa_bits)), real))
+            biased = builder.zext(builder.add(part, part.type(constants.exponent_bias)), integer)
+            result = builder.fmul(result, builder.bitcast(builder.shl(biased, integer(constants.mantissa_bits)), real))
         return builder.select(is_nan, values[0], result)
 
     return value(value), emit

@@ -1,4 +1,4 @@
-"""Changing the float type of arrays in their stored form, which NumPy would take for integers."""
+"""Casts between float types. Kernels hold 16-bit floats as their bits, which NumPy would cast as integers."""
 
 import math
 from typing import Any
@@ -21,17 +21,18 @@ def rounded(value: float, dtype: np.dtype[Any]) -> Any:
 
 
 def dense_as(array: HostArray, dtype: DTypeLike) -> HostArray:
-    """The array in row-major order and in that type; it may be the array itself. One of the two types is no half."""
+    """A contiguous array of that type, which may be the array itself. At most one of the two types has 16 bits."""
     array = np.ascontiguousarray(array)
     if array.dtype == dtype:
         return array
     result = np.empty(array.shape, dtype)
-    _cast(array.reshape(-1), result.reshape(-1))
+    _cast_kernel(array.reshape(-1), result.reshape(-1))
     return result
 
 
 @kernel
-def _cast(source: HostArray, target: HostArray) -> None:
+def _cast_kernel(source: HostArray, target: HostArray) -> None:
+    """Convert all of `source` into `target`. Both are contiguous and `(n,)`."""
     vectorised = len(source) - len(source) % _LANES
     for offset in range(0, vectorised, _LANES):
         move(advance(address(source), offset), advance(address(target), offset), _LANES)

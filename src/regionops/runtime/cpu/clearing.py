@@ -1,4 +1,4 @@
-"""Zeroing a result."""
+"""Zeroing an output on several threads."""
 
 import numpy as np
 
@@ -13,25 +13,26 @@ from regionops.runtime.spec import ceil_divide
 _JOB_BYTES = 2 << 20
 
 
-def clear(result: HostArray, thread_count: int) -> None:
+def clear(output: HostArray, thread_count: int) -> None:
     """Zero a dense float32 or float64 array, whose axes may lie in any order."""
-    values, job = result.ravel("K").view(np.float32), _JOB_BYTES // 4
+    values, job_size = output.ravel("K").view(np.float32), _JOB_BYTES // 4
 
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
-            _zero(values[first * job : last * job], result.nbytes >= STREAMED_BYTES)
+    def worker(jobs: threads.Turns) -> None:
+        for first, last in jobs:
+            _zero_kernel(values[first * job_size : last * job_size], output.nbytes >= STREAMED_BYTES)
 
-    threads.parallel_for(worker, ceil_divide(len(values), job), thread_count)
+    threads.parallel_for(worker, ceil_divide(len(values), job_size), thread_count)
 
 
 @kernel
-def _zero(values: HostArray, is_streamed: bool) -> None:
+def _zero_kernel(values: HostArray, is_streamed: bool) -> None:
+    """Zero one job's `(n,)` values. With `is_streamed`, whole cache lines get non-temporal stores."""
     start, count = address(values), len(values)
     line, zeros = simd.line_length(start), simd.on_stack(start, CACHE_LINE)
     head = min(simd.rest_of_line(start), count) if is_streamed else count
     tail = count - (count - head) % line
-    for piece, length in (zeros, line), (start, head), (advance(start, tail), count - tail):
+    for pointer, length in (zeros, line), (start, head), (advance(start, tail), count - tail):
         for offset in range(length):
-            piece[offset] = 0
+            pointer[offset] = 0
     for offset in range(head, tail, line):
         stream_line(zeros, advance(start, offset))

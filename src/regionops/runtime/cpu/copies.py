@@ -1,4 +1,8 @@
-"""Copies between matrices of channels and cells, with any steps and float types."""
+"""Copies between `(channels, pixels)` matrices of any strides and float types.
+
+A copy between channels-first and channels-last memory is a transposition, which is done in registers, a square at a
+time. To *stream* is to write with non-temporal stores, which bypass the caches.
+"""
 
 from regionops.runtime.cpu import simd
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
@@ -13,95 +17,98 @@ from regionops.runtime.cpu.moves import (
 from regionops.runtime.cpu.simd import Pointer, advance, keep_rolled
 
 STREAMED_BYTES = 16 << 20
-"""Results this large are written past the caches. Two cores fill 240 MB that way in 5.5 ms, and otherwise in 12.5."""
+"""Outputs this large are streamed. Two cores fill 240 MB that way in 5.5 ms, and otherwise in 12.5 ms."""
 
-# Cells copied for some channels before turning to the next. Runs of 64 were a fifth slower.
-_RUN = 512
-# In cells. The processor does not foresee a walk through channels-last maps that takes a part of each cell.
-_AHEAD = 16
-# A streamed run waits on the stack, in the first-level cache: 16 KB in float32.
-_STREAMED_RUN = 256
-_STAGE = WIDE_SIDE * _STREAMED_RUN
+# Transpose this many pixels of some channels before turning to the next channels. Chunks of 64 were a fifth slower.
+_CHUNK_PIXELS = 512
+# In pixels. The hardware prefetcher does not follow a walk through channels-last maps that reads part of each pixel.
+_PREFETCH_DISTANCE = 16
+# A chunk to be streamed is first transposed on the stack, within the L1 cache: 16 KB in float32.
+_STREAMED_CHUNK_PIXELS = 256
+_STAGING_SIZE = WIDE_SIDE * _STREAMED_CHUNK_PIXELS
 
 Pair = tuple[int, int]
-"""For channels and for cells."""
+"""Strides in elements, or sizes: for the channels and for the pixels."""
 
 
 @unspecialised
 @helper
-def copy(source: Pointer, source_steps: Pair, target: Pointer, target_steps: Pair, shape: Pair) -> None:
-    (source_channel, source_cell), (target_channel, target_cell), (channels, cells) = source_steps, target_steps, shape
-    inwards, outwards = source_cell == 1 and target_channel == 1, source_channel == 1 and target_cell == 1
+def copy(source: Pointer, source_strides: Pair, target: Pointer, target_strides: Pair, shape: Pair) -> None:
+    source_channel, source_pixel = source_strides
+    target_channel, target_pixel = target_strides
+    channels, pixels = shape
+    to_channels_last = source_pixel == 1 and target_channel == 1
+    to_channels_first = source_channel == 1 and target_pixel == 1
     done = 0
     if source_channel == 1 and target_channel == 1:
         done = channels - channels % TRANSPOSE_SIDE
-        for cell in range(cells if done else 0):
-            origin, place = advance(source, cell * source_cell), advance(target, cell * target_cell)
+        for pixel in range(pixels if done else 0):
+            src, dst = advance(source, pixel * source_pixel), advance(target, pixel * target_pixel)
             for channel in range(0, done, TRANSPOSE_SIDE):
                 keep_rolled()
-                simd.prefetch(advance(origin, _AHEAD * source_cell + channel))
-                move(advance(origin, channel), advance(place, channel), TRANSPOSE_SIDE)
-    elif min(channels, cells) >= TRANSPOSE_SIDE and (inwards or outwards):
-        done, side = channels, WIDE_SIDE if min(channels, cells) >= WIDE_SIDE else TRANSPOSE_SIDE
-        for run in range(0, cells, _RUN):
-            cell = min(run, cells - side)
+                simd.prefetch(advance(src, _PREFETCH_DISTANCE * source_pixel + channel))
+                move(advance(src, channel), advance(dst, channel), TRANSPOSE_SIDE)
+    elif min(channels, pixels) >= TRANSPOSE_SIDE and (to_channels_last or to_channels_first):
+        done, side = channels, WIDE_SIDE if min(channels, pixels) >= WIDE_SIDE else TRANSPOSE_SIDE
+        for chunk in range(0, pixels, _CHUNK_PIXELS):
+            pixel = min(chunk, pixels - side)
             for first in range(0, channels, side):
                 channel = min(first, channels - side)
-                origin = advance(source, channel * source_channel + cell * source_cell)
-                place = advance(target, channel * target_channel + cell * target_cell)
-                _transpose_strip(origin, source_steps, place, target_steps, (side, min(cells - cell, _RUN)))
+                src = advance(source, channel * source_channel + pixel * source_pixel)
+                dst = advance(target, channel * target_channel + pixel * target_pixel)
+                _transpose_strip(src, source_strides, dst, target_strides, (side, min(pixels - pixel, _CHUNK_PIXELS)))
     for channel in range(done, channels):
-        origin, place = advance(source, channel * source_channel), advance(target, channel * target_channel)
-        for cell in range(cells):
+        src, dst = advance(source, channel * source_channel), advance(target, channel * target_channel)
+        for pixel in range(pixels):
             keep_rolled()
-            move(advance(origin, cell * source_cell), advance(place, cell * target_cell), 1)
+            move(advance(src, pixel * source_pixel), advance(dst, pixel * target_pixel), 1)
 
 
 @helper
-def stream(source: Pointer, lanes: int, target: Pointer, target_steps: Pair, shape: Pair) -> bool:
-    """Copy cells that are `lanes` apart past the caches, if the target has long runs. Returns whether it has."""
-    (channel_step, cell_step), (channels, cells) = target_steps, shape
-    if channel_step == 1:
+def stream(source: Pointer, lanes: int, target: Pointer, target_strides: Pair, shape: Pair) -> bool:
+    """Stream a channels-last source of `lanes` elements a pixel. If the target does not suit that, return False."""
+    (channel_stride, pixel_stride), (channels, pixels) = target_strides, shape
+    if channel_stride == 1:
         line = simd.line_length(target)
-        if simd.rest_of_line(target) or channels % line or cell_step % line:
+        if simd.rest_of_line(target) or channels % line or pixel_stride % line:
             return False
-        for cell in range(cells):
+        for pixel in range(pixels):
             for channel in range(0, channels, line):
                 keep_rolled()
-                stream_line(advance(source, cell * lanes + channel), advance(target, cell * cell_step + channel))
+                stream_line(advance(source, pixel * lanes + channel), advance(target, pixel * pixel_stride + channel))
         return True
-    if cell_step != 1 or min(channels, cells) < WIDE_SIDE:
+    if pixel_stride != 1 or min(channels, pixels) < WIDE_SIDE:
         return False
-    stage = simd.on_stack(source, _STAGE)
-    for run in range(0, cells, _STREAMED_RUN):
-        cell = min(run, cells - WIDE_SIDE)
-        length = min(cells - cell, _STREAMED_RUN)
-        # If the channels follow each other without a gap, they are one piece.
-        pieces, size = (1, WIDE_SIDE * length) if length == channel_step else (WIDE_SIDE, length)
+    staging = simd.on_stack(source, _STAGING_SIZE)
+    for chunk in range(0, pixels, _STREAMED_CHUNK_PIXELS):
+        pixel = min(chunk, pixels - WIDE_SIDE)
+        length = min(pixels - pixel, _STREAMED_CHUNK_PIXELS)
+        # If the channels follow each other without a gap, they are one run.
+        runs, size = (1, WIDE_SIDE * length) if length == channel_stride else (WIDE_SIDE, length)
         for first in range(0, channels, WIDE_SIDE):
             channel = min(first, channels - WIDE_SIDE)
-            origin = advance(source, cell * lanes + channel)
-            _transpose_strip(origin, (1, lanes), stage, (length, 1), (WIDE_SIDE, length))
-            for piece in range(pieces):
-                place = advance(target, (channel + piece) * channel_step + cell)
-                _stream_run(advance(stage, piece * size), place, size)
+            src = advance(source, pixel * lanes + channel)
+            _transpose_strip(src, (1, lanes), staging, (length, 1), (WIDE_SIDE, length))
+            for run in range(runs):
+                dst = advance(target, (channel + run) * channel_stride + pixel)
+                _stream_run(advance(staging, run * size), dst, size)
     return True
 
 
 @unspecialised
 @helper
-def _transpose_strip(source: Pointer, source_steps: Pair, target: Pointer, target_steps: Pair, shape: Pair) -> None:
-    """Copy one row of squares, of which the last overlaps the one before. One step of each pair is 1."""
-    side, cells = shape
-    source_step, target_step = source_steps[0] * source_steps[1], target_steps[0] * target_steps[1]
-    for first in range(0, cells, side):
+def _transpose_strip(source: Pointer, source_strides: Pair, target: Pointer, target_strides: Pair, shape: Pair) -> None:
+    """Copy one row of squares, of which the last overlaps the one before. One stride of each pair is 1."""
+    side, pixels = shape
+    source_stride, target_stride = source_strides[0] * source_strides[1], target_strides[0] * target_strides[1]
+    for first in range(0, pixels, side):
         keep_rolled()
-        cell = min(first, cells - side)
-        origin, place = advance(source, cell * source_steps[1]), advance(target, cell * target_steps[1])
+        pixel = min(first, pixels - side)
+        src, dst = advance(source, pixel * source_strides[1]), advance(target, pixel * target_strides[1])
         if side == WIDE_SIDE:
-            move_wide_transposed(origin, source_step, place, target_step)
+            move_wide_transposed(src, source_stride, dst, target_stride)
         else:
-            move_transposed(origin, source_step, place, target_step)
+            move_transposed(src, source_stride, dst, target_stride)
 
 
 @inlined

@@ -27,21 +27,19 @@ def widen(builder: Any, vector: Any, stored: Any) -> Any:
     """The values of a vector that was loaded from an array of type `stored`."""
     if stored not in (_FLOAT16, _BFLOAT16):
         return vector
-    words, floats = _vector_types(vector)
-    bits = builder.zext(vector, words)
+    int32s, floats = _vector_types(vector)
+    bits = builder.zext(vector, int32s)
     if stored == _BFLOAT16:
-        return builder.bitcast(builder.shl(bits, words(16)), floats)
+        return builder.bitcast(builder.shl(bits, int32s(16)), floats)
 
-    magnitude = builder.and_(bits, words(0x7FFF))
-    normal = builder.add(builder.shl(magnitude, words(13)), words(_BIAS_DIFFERENCE))
-    subnormal = builder.fsub(builder.bitcast(builder.or_(magnitude, words(_ONE_HALF)), floats), floats(0.5))
-    result = builder.select(
-        builder.icmp_signed("<", magnitude, words(0x0400)), builder.bitcast(subnormal, words), normal
-    )
-    result = builder.select(
-        builder.icmp_signed("<", magnitude, words(0x7C00)), result, builder.or_(normal, words(_INFINITY))
-    )
-    sign = builder.shl(builder.xor(bits, magnitude), words(16))
+    magnitude = builder.and_(bits, int32s(0x7FFF))
+    normal = builder.add(builder.shl(magnitude, int32s(13)), int32s(_BIAS_DIFFERENCE))
+    subnormal = builder.fsub(builder.bitcast(builder.or_(magnitude, int32s(_ONE_HALF)), floats), floats(0.5))
+    is_small = builder.icmp_signed("<", magnitude, int32s(0x0400))
+    result = builder.select(is_small, builder.bitcast(subnormal, int32s), normal)
+    is_finite = builder.icmp_signed("<", magnitude, int32s(0x7C00))
+    result = builder.select(is_finite, result, builder.or_(normal, int32s(_INFINITY)))
+    sign = builder.shl(builder.xor(bits, magnitude), int32s(16))
     return builder.bitcast(builder.or_(result, sign), floats)
 
 
@@ -49,28 +47,29 @@ def narrow(builder: Any, vector: Any, stored: Any) -> Any:
     """What to store in an array of type `stored`, rounded to the nearest value and on a tie to the even one."""
     if stored not in (_FLOAT16, _BFLOAT16):
         return vector
-    words, floats = _vector_types(vector)
-    bits = builder.bitcast(vector, words)
+    int32s, floats = _vector_types(vector)
+    bits = builder.bitcast(vector, int32s)
     is_nan = builder.fcmp_unordered("uno", vector, vector)
     if stored == _BFLOAT16:
-        result = builder.select(is_nan, words(0x7FC0), _shift_rounding(builder, bits, 16))
+        result = builder.select(is_nan, int32s(0x7FC0), _shift_rounding(builder, bits, 16))
     else:
-        magnitude = builder.and_(bits, words(0x7FFFFFFF))
-        normal = _shift_rounding(builder, builder.sub(magnitude, words(_BIAS_DIFFERENCE)), 13)
+        magnitude = builder.and_(bits, int32s(0x7FFFFFFF))
+        normal = _shift_rounding(builder, builder.sub(magnitude, int32s(_BIAS_DIFFERENCE)), 13)
         shifted = builder.fadd(builder.bitcast(magnitude, floats), floats(0.5))
-        subnormal = builder.sub(builder.bitcast(shifted, words), words(_ONE_HALF))
-        is_small = builder.icmp_signed("<", magnitude, words(_FLOAT16_SMALLEST_NORMAL))
-        fits = builder.icmp_signed("<", magnitude, words(_FLOAT16_OVERFLOW))
-        result = builder.select(fits, builder.select(is_small, subnormal, normal), words(0x7C00))
-        sign = builder.lshr(builder.xor(bits, magnitude), words(16))
-        result = builder.select(is_nan, words(0x7E00), builder.or_(result, sign))
+        subnormal = builder.sub(builder.bitcast(shifted, int32s), int32s(_ONE_HALF))
+        is_small = builder.icmp_signed("<", magnitude, int32s(_FLOAT16_SMALLEST_NORMAL))
+        fits = builder.icmp_signed("<", magnitude, int32s(_FLOAT16_OVERFLOW))
+        result = builder.select(fits, builder.select(is_small, subnormal, normal), int32s(0x7C00))
+        sign = builder.lshr(builder.xor(bits, magnitude), int32s(16))
+        result = builder.select(is_nan, int32s(0x7E00), builder.or_(result, sign))
     return builder.trunc(result, ir.VectorType(ir.IntType(16), vector.type.count))
 
 
-def _shift_rounding(builder: Any, bits: Any, places: int) -> Any:
-    words = bits.type
-    odd = builder.and_(builder.lshr(bits, words(places)), words(1))
-    return builder.lshr(builder.add(builder.add(bits, words((1 << places - 1) - 1)), odd), words(places))
+def _shift_rounding(builder: Any, bits: Any, shift: int) -> Any:
+    """`bits >> shift`, rounded to the nearest integer and on a tie to the even one."""
+    int32s = bits.type
+    odd = builder.and_(builder.lshr(bits, int32s(shift)), int32s(1))
+    return builder.lshr(builder.add(builder.add(bits, int32s((1 << (shift - 1)) - 1)), odd), int32s(shift))
 
 
 def _vector_types(vector: Any) -> tuple[Any, Any]:

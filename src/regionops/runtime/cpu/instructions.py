@@ -1,4 +1,4 @@
-"""The LLVM instructions on vectors that intrinsics are built from. These functions run while a kernel compiles."""
+"""The LLVM vector instructions that intrinsics emit at compile time. `stored` is the Numba type in memory."""
 
 from typing import Any
 
@@ -66,9 +66,8 @@ def emit_lane_sums(builder: Any, vectors: list[Any]) -> Any:
 
 
 def emit_load(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:
-    return halves.widen(
-        builder, builder.load(emit_vector_pointer(builder, stored, pointer, offset, lanes), align=1), stored
-    )
+    vector = builder.load(emit_vector_pointer(builder, stored, pointer, offset, lanes), align=1)
+    return halves.widen(builder, vector, stored)
 
 
 def emit_vector_pointer(builder: Any, stored: Any, pointer: Any, offset: Any, lanes: int) -> Any:

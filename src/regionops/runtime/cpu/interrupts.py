@@ -1,4 +1,4 @@
-"""Letting Ctrl-C into a kernel. Python handles a signal only between instructions of its own."""
+"""Polling for Ctrl-C in long kernels. Python handles a signal only between its own bytecode instructions."""
 
 import sys
 from typing import Any
@@ -10,8 +10,8 @@ from numba.core import cgutils
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.simd import Lowering, intrinsic
 
-# Reading the clock takes as long as a short step, so the steps between readings double up to this.
-_LONGEST_STRIDE = 256
+# Reading the clock takes as long as a short iteration, so the interval between readings doubles up to this many.
+_MAX_INTERVAL = 256
 _TICK_BITS = 27  # of nanoseconds: an eighth of a second
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -21,24 +21,24 @@ _TIME_UTC = 1
 
 @intrinsic
 def poll_interrupt(_: Any) -> Lowering:
-    """One step of a loop that may run for long. About eight times a second it takes the GIL, and may then raise.
+    """Call this in each iteration of a long loop. About eight times a second it takes the GIL, and may then raise.
 
-    It counts on the stack of the function that calls it, so the loop must be in that same function.
+    Its counters are on the stack of the function that calls it, so the loop must be in that same function.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # These are zeroed as the function is entered.
-        countdown, stride, last_tick = (cgutils.alloca_once(builder, _INT64) for _ in range(3))
-        left = builder.sub(builder.load(countdown), _INT64(1))
-        builder.store(left, countdown)
-        with cgutils.if_unlikely(builder, builder.icmp_signed("<", left, _INT64(0))):
+        countdown, interval, last_tick = (cgutils.alloca_once(builder, _INT64) for _ in range(3))
+        remaining = builder.sub(builder.load(countdown), _INT64(1))
+        builder.store(remaining, countdown)
+        with cgutils.if_unlikely(builder, builder.icmp_signed("<", remaining, _INT64(0))):
             before, now = builder.load(last_tick), _emit_tick(builder)
             builder.store(now, last_tick)
             has_ticked = builder.and_(cgutils.is_not_null(builder, before), builder.icmp_signed("!=", before, now))
-            doubled = builder.add(builder.shl(builder.load(stride), _INT64(1)), _INT64(1))
-            steps = builder.select(has_ticked, _INT64(0), builder.and_(doubled, _INT64(_LONGEST_STRIDE - 1)))
-            builder.store(steps, stride)
-            builder.store(steps, countdown)
+            doubled = builder.add(builder.shl(builder.load(interval), _INT64(1)), _INT64(1))
+            iterations = builder.select(has_ticked, _INT64(0), builder.and_(doubled, _INT64(_MAX_INTERVAL - 1)))
+            builder.store(iterations, interval)
+            builder.store(iterations, countdown)
             with cgutils.if_unlikely(builder, has_ticked):
                 _emit_check_in(context, builder)
 

@@ -1,4 +1,4 @@
-"""Host memory the way the kernels like it."""
+"""Host arrays for kernels: how 16-bit floats are passed, aligned allocation, and pre-faulting of outputs."""
 
 import ctypes
 import functools
@@ -37,16 +37,16 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
     return np.ndarray(shape, dtype, memory, -start % CACHE_LINE)
 
 
-def fault_in(result: HostArray, thread_count: int) -> None:
-    """Have Linux back a fresh, dense array with memory, in huge pages if it can. Nothing depends on its answer.
+def fault_in(output: HostArray, thread_count: int) -> None:
+    """Have Linux back a fresh, dense array with memory, in huge pages if it can. This is only a hint.
 
-    Left to the kernels, pages would come 4 KB at a time, and threads that write side by side would each clear the
-    same ones. That takes longer than computing the result.
+    Otherwise pages would fault in 4 KB at a time, and threads that write side by side would each clear the
+    same ones. That takes longer than computing the output.
     """
-    if result.nbytes < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if output.nbytes < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return
-    start = result.ctypes.data + -result.ctypes.data % mmap.PAGESIZE
-    stop = result.ctypes.data + result.nbytes
+    start = output.ctypes.data + -output.ctypes.data % mmap.PAGESIZE
+    stop = output.ctypes.data + output.nbytes
     base = start - start % _HUGE_PAGE
     if _is_resident(start, stop):
         return
@@ -55,8 +55,8 @@ def fault_in(result: HostArray, thread_count: int) -> None:
         low, high = max(low, start), min(high, stop - stop % mmap.PAGESIZE)
         _c_library().madvise(ctypes.c_void_p(low), ctypes.c_size_t(max(high - low, 0)), advice)
 
-    def worker(turns: threads.Turns) -> None:
-        for first, last in turns:
+    def worker(jobs: threads.Turns) -> None:
+        for first, last in jobs:
             advise(base + first * _HUGE_PAGE, base + last * _HUGE_PAGE, _MADV_POPULATE_WRITE)
 
     advise(start, stop, mmap.MADV_HUGEPAGE)

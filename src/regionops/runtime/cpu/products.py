@@ -21,32 +21,36 @@ PANEL = 16
 # An odd number of cache lines, so that a column of a tile spreads over all of a cache's sets.
 PITCH = 13 * PANEL
 
-# The sums that a step works on fill the registers: 16 of 32 bytes, or 32 of 64 with AVX-512. On a Xeon with those, the
-# larger steps take `multiply` from 110 to 170 GFLOPS a core, and `add_dot_products` from 65 to 120.
+# A microkernel's accumulators fill the registers: 16 of 32 bytes, or 32 of 64 with AVX-512. On a Xeon with the latter,
+# the larger blocks take `multiply` from 110 to 170 GFLOPS a core, and `add_dot_products` from 65 to 120.
 _HAS_AVX_512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 _REGISTER_BYTES = 64 if _HAS_AVX_512 else 32
-_MOST_ROWS = 8 if _HAS_AVX_512 else 6
-_LINES = (2, 1) if _HAS_AVX_512 else (1,)
-"""The cache lines of a row that one step of `multiply` takes: the first for as long as it can."""
-_ROWS_IN_CACHE = 16  # of a tile: 13 KB in float32, which leaves most of the first-level cache to the other factor
+_MAX_ROWS = 8 if _HAS_AVX_512 else 6
+_BLOCK_LINES = (2, 1) if _HAS_AVX_512 else (1,)
+"""The widths of `multiply`'s blocks, in cache lines. Each is used for as long as it fits, and then the next."""
+_ROWS_IN_CACHE = 16  # of a tile: 13 KB in float32, which leaves most of the L1 cache to the other factor
 
 
 @unspecialised
 @helper
 def multiply(
-    left: Pointer, left_step: int, right: Pointer, target: Pointer, rows: int, depth: int, columns: int, adds: bool
+    left: Pointer, left_stride: int, right: Pointer, target: Pointer, rows: int, depth: int, columns: int, add: bool
 ) -> None:
-    """Set the tile `target` to `left @ right`, or add that to it. `right` is a tile, and `left` any matrix."""
+    """Set the tile `target` to `left @ right`, or add that to it.
+
+    `left` is any `(rows, depth)` matrix, and `right` is a `(depth, columns)` tile.
+    """
     row = 0
     while row < rows:
         # Fewer than four rows leave AVX2's multipliers waiting for their own results.
-        rest = rows - row
-        arguments = advance(left, row * left_step), left_step, right, advance(target, row * PITCH), depth, columns, adds
-        if rest >= _MOST_ROWS and rest != _MOST_ROWS + 2:
-            row += _multiply_rows(_MOST_ROWS, arguments)
-        elif rest >= 4:
+        remaining = rows - row
+        src, dst = advance(left, row * left_stride), advance(target, row * PITCH)
+        arguments = src, left_stride, right, dst, depth, columns, add
+        if remaining >= _MAX_ROWS and remaining != _MAX_ROWS + 2:
+            row += _multiply_rows(_MAX_ROWS, arguments)
+        elif remaining >= 4:
             row += _multiply_rows(4, arguments)
-        elif rest >= 2:
+        elif remaining >= 2:
             row += _multiply_rows(2, arguments)
         else:
             row += _multiply_rows(1, arguments)
@@ -54,24 +58,24 @@ def multiply(
 
 @helper
 def add_dot_products(
-    left: Pointer, right: Pointer, target: Pointer, target_step: int, left_rows: int, right_rows: int, columns: int
+    left: Pointer, right: Pointer, target: Pointer, target_stride: int, left_rows: int, right_rows: int, columns: int
 ) -> None:
-    """Add `left @ right.T` to `target`, which is any matrix. The other two are tiles."""
+    """Add `left @ right.T` of two tiles to `target`, which is any `(left_rows, right_rows)` matrix."""
     for first in range(0, right_rows, _ROWS_IN_CACHE):
         others, count = advance(right, first * PITCH), min(_ROWS_IN_CACHE, right_rows - first)
         row = 0
         while row < left_rows:
-            rest, place = left_rows - row, advance(target, row * target_step + first)
-            arguments = advance(left, row * PITCH), others, place, target_step, count, columns
-            if rest >= 3 and rest != 4:
+            remaining, dst = left_rows - row, advance(target, row * target_stride + first)
+            arguments = advance(left, row * PITCH), others, dst, target_stride, count, columns
+            if remaining >= 3 and remaining != 4:
                 row += _dot_rows(3, arguments)
-            elif rest >= 2:
+            elif remaining >= 2:
                 row += _dot_rows(2, arguments)
             else:
                 row += _dot_rows(1, arguments)
 
 
-# The two inner loops are written as LLVM instructions because they are the same for any number of rows, and Numba
+# The two microkernels are written as LLVM instructions because they are the same for any number of rows, and Numba
 # has no list of vectors that stays in registers. Each returns its number of rows.
 
 
@@ -80,25 +84,25 @@ def _multiply_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
     element = arguments[0].dtype
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, left_step, right, target, depth, columns, adds = cgutils.unpack_tuple(builder, values[1])
-        factors = [_row(builder, left, row, left_step) for row in range(rows.literal_value)]
+        left, left_stride, right, target, depth, columns, add = cgutils.unpack_tuple(builder, values[1])
+        factors = [_row(builder, left, row, left_stride) for row in range(rows.literal_value)]
 
         def multiply_block(column: Any, lanes: int) -> None:
-            totals = _totals(context, builder, element, lanes, len(factors))
+            totals = _accumulators(context, builder, element, lanes, len(factors))
             with cgutils.for_range(builder, depth) as loop:
                 vector = emit_load(builder, element, _row(builder, right, PITCH, loop.index), column, lanes)
                 for weights, total in zip(factors, totals, strict=True):
                     factor = emit_broadcast(builder, builder.load(builder.gep(weights, [loop.index])), lanes)
                     _accumulate(builder, factor, vector, total)
-            places = [_row(builder, target, row, _index(PITCH)) for row in range(len(totals))]
-            with builder.if_else(adds) as (adding, setting):
+            dsts = [_row(builder, target, row, _index(PITCH)) for row in range(len(totals))]
+            with builder.if_else(add) as (adding, setting):
                 for branch, write in (adding, _add_to), (setting, emit_store):
                     with branch:
-                        for place, total in zip(places, totals, strict=True):
-                            write(builder, element, place, column, builder.load(total))
+                        for dst, total in zip(dsts, totals, strict=True):
+                            write(builder, element, dst, column, builder.load(total))
 
         start = _index(0)
-        for lines in _LINES:
+        for lines in _BLOCK_LINES:
             lanes = lines * CACHE_LINE * 8 // element.bitwidth
             stop = builder.sub(columns, builder.urem(builder.sub(columns, start), _index(lanes)))
             with cgutils.for_range_slice(builder, start, stop, _index(lanes)) as (column, _):
@@ -114,11 +118,11 @@ def _dot_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
     element, lanes = arguments[0].dtype, _REGISTER_BYTES * 8 // arguments[0].dtype.bitwidth
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right, target, target_step, count, columns = cgutils.unpack_tuple(builder, values[1])
+        left, right, target, target_stride, count, columns = cgutils.unpack_tuple(builder, values[1])
 
         def add_block(first: Any, size: int) -> None:
             others = _row(builder, right, PITCH, first)
-            totals = [_totals(context, builder, element, lanes, size) for _ in range(rows.literal_value)]
+            totals = [_accumulators(context, builder, element, lanes, size) for _ in range(rows.literal_value)]
             with cgutils.for_range_slice(builder, _index(0), columns, _index(lanes)) as (column, _):
                 vectors = [_tile_vector(builder, element, left, row, column, lanes) for row in range(len(totals))]
                 for other in range(size):
@@ -126,8 +130,8 @@ def _dot_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
                     for vector, sums in zip(vectors, totals, strict=True):
                         _accumulate(builder, factor, vector, sums[other])
             for row, sums in enumerate(totals):
-                place = _row(builder, target, row, target_step)
-                _add_to(builder, element, place, first, emit_lane_sums(builder, [*map(builder.load, sums)]))
+                dst = _row(builder, target, row, target_stride)
+                _add_to(builder, element, dst, first, emit_lane_sums(builder, [*map(builder.load, sums)]))
 
         in_fours = builder.and_(count, _index(-4))
         for start, stop, size in (_index(0), in_fours, 4), (in_fours, count, 1):
@@ -143,7 +147,7 @@ def _index(value: int) -> Any:
 
 
 def _row(builder: Any, pointer: Any, constant: int, variable: Any) -> Any:
-    """The pointer, advanced by the product of a row's number and the step between rows, in either order."""
+    """The pointer, advanced by the product of a row's number and the stride between rows, in either order."""
     return builder.gep(pointer, [builder.mul(_index(constant), variable)])
 
 
@@ -151,7 +155,7 @@ def _tile_vector(builder: Any, element: Any, tile: Any, row: int, column: Any, l
     return emit_load(builder, element, _row(builder, tile, row, _index(PITCH)), column, lanes)
 
 
-def _totals(context: Any, builder: Any, element: Any, lanes: int, count: int) -> list[Any]:
+def _accumulators(context: Any, builder: Any, element: Any, lanes: int, count: int) -> list[Any]:
     """Variables that start as zeros, and that LLVM will keep in registers."""
     zeros = ir.VectorType(context.get_value_type(element), lanes)(None)
     return [cgutils.alloca_once_value(builder, zeros) for _ in range(count)]

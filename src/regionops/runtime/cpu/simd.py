@@ -70,24 +70,24 @@ def advance(_: Any, pointer: Any, offset: Any) -> Lowering:
 @intrinsic
 def steps_of(_: Any, array: Any) -> Lowering:
     """The array's strides in elements. Dividing by `array.itemsize` would be a real division, at run time."""
-    steps, shift = types.UniTuple(types.intp, array.ndim), (array.dtype.bitwidth // 8).bit_length() - 1
+    kind, shift = types.UniTuple(types.intp, array.ndim), (array.dtype.bitwidth // 8).bit_length() - 1
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         strides = cgutils.unpack_tuple(builder, context.make_array(array)(context, builder, values[0]).strides)
-        return context.make_tuple(builder, steps, [builder.ashr(stride, stride.type(shift)) for stride in strides])
+        return context.make_tuple(builder, kind, [builder.ashr(stride, stride.type(shift)) for stride in strides])
 
-    return steps(array), emit
+    return kind(array), emit
 
 
 @intrinsic
 def line_length(_: Any, pointer: Any) -> Lowering:
-    """The elements in a cache line."""
+    """The number of elements in a cache line."""
     return types.intp(pointer), lambda *_: cgutils.intp_t(elements_in_line(pointer))
 
 
 @intrinsic
 def rest_of_line(_: Any, pointer: Any) -> Lowering:
-    """The elements from here to the first start of a cache line. The pointer must be aligned for its type."""
+    """The number of elements up to the next cache line boundary. The pointer must be aligned for its type."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rest = builder.and_(builder.neg(builder.ptrtoint(values[0], cgutils.intp_t)), cgutils.intp_t(CACHE_LINE - 1))
@@ -98,15 +98,15 @@ def rest_of_line(_: Any, pointer: Any) -> Lowering:
 
 @intrinsic
 def on_stack(_: Any, like: Any, count: Any) -> Lowering | None:
-    """Room for `count` elements, until the calling function returns. `count` must be known at compile time."""
+    """A stack array of `count` elements, until the calling function returns. `count` must be known at compile time."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         with builder.goto_entry_block():
-            room = builder.alloca(context.get_data_type(like.dtype), count.literal_value)
-            room.align = CACHE_LINE
-        return room
+            array = builder.alloca(context.get_data_type(like.dtype), count.literal_value)
+            array.align = CACHE_LINE
+        return array
 
     return like(like, count), emit
 
@@ -115,7 +115,7 @@ def on_stack(_: Any, like: Any, count: Any) -> Lowering | None:
 def keep_rolled(_: Any) -> Lowering:
     """Stop LLVM from unrolling the loop that calls this. It emits no instruction.
 
-    An unrolled loop takes several branches to deal with a few turns, and each can be mispredicted.
+    An unrolled loop takes several branches to deal with a few iterations, and each can be mispredicted.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -172,36 +172,36 @@ def store(_: Any, pointer: Any, offset: Any, vector: VectorType) -> Lowering:
 
 
 @intrinsic
-def gather(_: Any, pointer: Any, offset: Any, step: Any, count: Any, like: VectorType) -> Lowering:
-    """`load` for elements that lie `step` apart. Lanes beyond the first `count` repeat the last of those."""
+def gather(_: Any, pointer: Any, offset: Any, stride: Any, count: Any, like: VectorType) -> Lowering:
+    """`load` for elements that lie `stride` apart. Lanes beyond the first `count` repeat the last of those."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_constant_null(VectorType(pointer.dtype, like.lanes))
-        for lane, place in enumerate(_places(builder, values[:4], like.lanes)):
-            vector = builder.insert_element(vector, builder.load(place), INT32(lane))
+        for lane, lane_pointer in enumerate(_lane_pointers(builder, values[:4], like.lanes)):
+            vector = builder.insert_element(vector, builder.load(lane_pointer), INT32(lane))
         return halves.widen(builder, vector, pointer.dtype)
 
     return like(pointer, types.intp, types.intp, types.intp, like), emit
 
 
 @intrinsic
-def scatter(_: Any, pointer: Any, offset: Any, step: Any, count: Any, vector: VectorType) -> Lowering:
+def scatter(_: Any, pointer: Any, offset: Any, stride: Any, count: Any, vector: VectorType) -> Lowering:
     """The reverse of `gather`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         stored = halves.narrow(builder, values[4], pointer.dtype)
-        for lane, place in reversed(list(enumerate(_places(builder, values[:4], vector.lanes)))):
-            builder.store(builder.extract_element(stored, INT32(lane)), place)
+        for lane, lane_pointer in reversed(list(enumerate(_lane_pointers(builder, values[:4], vector.lanes)))):
+            builder.store(builder.extract_element(stored, INT32(lane)), lane_pointer)
 
     return types.void(pointer, types.intp, types.intp, types.intp, vector), emit
 
 
-def _places(builder: Any, arguments: Any, lanes: int) -> list[Any]:
-    pointer, offset, step, count = arguments
+def _lane_pointers(builder: Any, arguments: Any, lanes: int) -> list[Any]:
+    pointer, offset, stride, count = arguments
     first, last = builder.gep(pointer, [offset]), builder.sub(count, count.type(1))
-    numbers = map(count.type, range(1, lanes))
-    clipped = (builder.select(builder.icmp_signed("<", number, count), number, last) for number in numbers)
-    return [first, *(builder.gep(first, [builder.mul(number, step)]) for number in clipped)]
+    indices = map(count.type, range(1, lanes))
+    clipped = (builder.select(builder.icmp_signed("<", index, count), index, last) for index in indices)
+    return [first, *(builder.gep(first, [builder.mul(index, stride)]) for index in clipped)]
 
 
 @intrinsic
@@ -233,7 +233,7 @@ def folded_product(_: Any, left: VectorType, right: VectorType, like: VectorType
 
 @intrinsic
 def add_dots(_: Any, vector: VectorType, others: Any, totals: VectorType) -> Lowering:
-    """Each lane of `totals`, plus the dot product of `vector` with that one of a tuple of four others."""
+    """`totals[i] + dot(vector, others[i])` in each of four lanes, for a tuple of four `others`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         others = cgutils.unpack_tuple(builder, values[1])

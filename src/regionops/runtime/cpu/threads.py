@@ -15,11 +15,11 @@ Turns = Iterator[tuple[int, int]]
 
 # Waking a thread takes about 45 µs, in which a kernel moves about this many elements.
 _ELEMENTS_PER_THREAD = 200_000
-# Several turns a thread even out jobs of unequal size. Each turn takes the GIL once.
-_TURNS_PER_THREAD = 8
+# Several ranges for each thread even out jobs of unequal size. Taking a range needs the GIL once.
+_RANGES_PER_THREAD = 8
 
 _pool: "_Pool"
-_helper = threading.local()
+_local = threading.local()
 
 
 def default_count() -> int:
@@ -41,14 +41,14 @@ def parallel_for(worker: Callable[[Turns], None], jobs: int, threads: int) -> No
     if threads <= 1:
         worker(iter([(0, jobs)]))
         return
-    task = _Task(worker, _turns(jobs, min(jobs, threads * _TURNS_PER_THREAD)))
+    task = _Task(worker, _job_ranges(jobs, min(jobs, threads * _RANGES_PER_THREAD)))
     try:
         for _ in range(threads - 1):
             _pool.offer(task)
-        worker(task.turns)
+        worker(task.ranges)
         task.close()
     except BaseException:
-        # No helper may go on writing to memory that the caller is about to free, however often Ctrl-C is pressed.
+        # No pool thread may go on writing to memory that the caller is about to free, however often Ctrl-C is pressed.
         while True:
             try:
                 task.abandon()
@@ -61,39 +61,39 @@ def parallel_for(worker: Callable[[Turns], None], jobs: int, threads: int) -> No
         raise task.errors.pop()  # left in the task, it would form a cycle that keeps the arrays alive
 
 
-def _turns(jobs: int, count: int) -> Turns:
-    """They get shorter and shorter, so that no thread waits long for the last."""
+def _job_ranges(jobs: int, count: int) -> Turns:
+    """Cut the jobs into `count` ranges of falling length, so that no thread waits long for the last."""
     starts = [jobs - left - (jobs - count) * left**2 // count**2 for left in range(count, -1, -1)]
     return iter(list(pairwise(starts)))
 
 
 def check_in() -> None:
     """What a long kernel calls now and then. In the main thread, any Python function lets Ctrl-C through."""
-    task = getattr(_helper, "task", None)
+    task = getattr(_local, "task", None)
     if task is not None and task.is_abandoned:
         raise InterruptedError("another thread has given up on this call")
 
 
 class _Task:
-    """One call's work. Helpers sign in as they start, since one that was offered it may come late or never."""
+    """One call's work. Pool threads register as they start, since one that was offered it may come late or never."""
 
-    def __init__(self, worker: Callable[[Turns], None], turns: Turns) -> None:
-        self.turns = turns
+    def __init__(self, worker: Callable[[Turns], None], ranges: Turns) -> None:
+        self.ranges = ranges
         self.is_abandoned = False
         self.errors: list[BaseException] = []
         self._worker: Callable[[Turns], None] | None = worker
-        self._shifts: list[threading.Lock] = []
+        self._running: list[threading.Lock] = []  # each is held by a pool thread while it works
 
-    def help(self) -> None:
-        with (shift := threading.Lock()):
-            self._shifts.append(shift)
+    def run(self) -> None:
+        with (lock := threading.Lock()):
+            self._running.append(lock)
             self._work()
 
     def _work(self) -> None:
-        """Its frame ends within the shift, so that the arrays' last reference is always the caller's."""
+        """Its frame ends before the lock is released, so that the arrays' last reference is always the caller's."""
         try:
             if worker := self._worker:
-                worker(self.turns)
+                worker(self.ranges)
         except BaseException as error:
             if not self.is_abandoned:
                 self.errors.append(error)
@@ -101,14 +101,14 @@ class _Task:
 
     def abandon(self) -> None:
         self.is_abandoned = True
-        for _ in self.turns:
+        for _ in self.ranges:
             pass
 
     def close(self) -> None:
-        """Turn away further helpers, and wait for those that have started."""
+        """Turn away further pool threads, and wait for those that have started."""
         self._worker = None
-        for shift in self._shifts:
-            with shift:
+        for lock in self._running:
+            with lock:
                 pass
 
 
@@ -117,26 +117,26 @@ class _Pool:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[_Task] = SimpleQueue()
-        self._idle: list[None] = []
-        self._room = os.cpu_count() or 1
+        self._idle: list[None] = []  # a counter of idle threads, since `append` and `pop` are atomic
+        self._unstarted = os.cpu_count() or 1
 
     def offer(self, task: _Task) -> None:
         try:
             self._idle.pop()
         except IndexError:
-            if self._room > 0:
+            if self._unstarted > 0:
                 try:
                     threading.Thread(target=self._serve, name="regionops", daemon=True).start()
                 except RuntimeError:  # out of memory or of threads, or shutting down: the caller does the work
                     return
-                self._room -= 1
+                self._unstarted -= 1
         self._tasks.put(task)
 
     def _serve(self) -> None:
         while True:
-            _helper.task = self._tasks.get()
-            _helper.task.help()
-            _helper.task = None
+            _local.task = self._tasks.get()
+            _local.task.run()
+            _local.task = None
             self._idle.append(None)
 
 

@@ -1,4 +1,4 @@
-"""The exponential of `regionops.runtime.exponential`, for kernels that are launched without fused products."""
+"""The exponential of `regionops.runtime.exponential`, for kernels that are launched without `enable_fp_fusion`."""
 
 import triton.language as tl
 
@@ -16,21 +16,21 @@ def exp(value: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _exp(value: tl.tensor, CONSTANTS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    power = tl.where(value == value, value, 0.0)
-    power = tl.where(power > CONSTANTS.value.reach, CONSTANTS.value.reach, power)
-    power = tl.where(power < -CONSTANTS.value.reach, -CONSTANTS.value.reach, power)
+def _exp(value: tl.tensor, CONSTANTS: tl.constexpr, INTEGER: tl.constexpr) -> tl.tensor:
+    x = tl.where(value == value, value, 0.0)
+    x = tl.where(x > CONSTANTS.value.limit, CONSTANTS.value.limit, x)
+    x = tl.where(x < -CONSTANTS.value.limit, -CONSTANTS.value.limit, x)
 
-    doublings = tl.floor(power * _LOG2_E + 0.5)
-    rest = power - doublings * CONSTANTS.value.ln_2_high - doublings * CONSTANTS.value.ln_2_low
+    k = tl.floor(x * _LOG2_E + 0.5)
+    r = x - k * CONSTANTS.value.ln_2_high - k * CONSTANTS.value.ln_2_low
     series = tl.full(value.shape, CONSTANTS.value.series[0], value.dtype)
     for step in tl.static_range(1, len(CONSTANTS.value.series)):
-        series = series * rest + CONSTANTS.value.series[step]
-    result = rest * rest * series + rest + 1
+        series = series * r + CONSTANTS.value.series[step]
+    result = r * r * series + r + 1
 
     # In two steps, since 2^k alone may overflow or underflow where the result does not.
-    exponent = doublings.to(tl.int32)
+    exponent = k.to(tl.int32)
     for step in tl.static_range(2):
-        biased = (((exponent + step) >> 1) + CONSTANTS.value.exponent_bias).to(WHOLE)
+        biased = (((exponent + step) >> 1) + CONSTANTS.value.exponent_bias).to(INTEGER)
         result *= (biased << CONSTANTS.value.mantissa_bits).to(value.dtype, bitcast=True)
     return tl.where(value == value, result, value)

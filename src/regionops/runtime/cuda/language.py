@@ -1,4 +1,4 @@
-"""What all Triton kernels are written with."""
+"""The decorator and the small device functions that all Triton kernels share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -17,9 +17,10 @@ def jit(function: Function) -> Function:
 
 @jit
 def pdl_wait() -> None:
-    """Every kernel's first step. It can then be set up while the one before it in the stream is still finishing.
+    """Wait for the earlier kernels in the stream. Every kernel calls this first.
 
-    From Hopper on, that saves 1 to 2 µs a launch. Letting the next kernel in any earlier than the end saves less.
+    From Hopper on, it can then be set up while the one before it finishes (programmatic dependent launch), which
+    saves 1 to 2 µs a launch. Letting the next kernel start any earlier than this one's end saves less.
     """
     _pdl_wait_if_supported()
 
@@ -44,22 +45,25 @@ def clip(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
 
 @jit
 def count_bits(words: tl.tensor) -> tl.tensor:
-    pairs = words - (words >> 1 & 0x55555555)
-    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
-    return ((nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+    """The population count of each 32-bit word."""
+    pairs = words - ((words >> 1) & 0x55555555)
+    nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
+    octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F
+    return ((octets * 0x01010101) >> 24).to(tl.int32)
 
 
 @jit
 def find_ranks(running_count: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Among slots that hold some things each: the slot with the thing of each rank, and its rank within that slot.
+    """For each `rank`, find the slot that holds that item and the item's rank within it, by binary search.
 
-    There are up to 2^15 slots, a power of two. A rank beyond the total gets the last.
+    `running_count` is the inclusive prefix sum of the slots' item counts. There are up to 2^15 slots, a power of two.
+    A rank beyond the total gets the last slot.
     """
     slots: tl.constexpr = running_count.shape[0]
     slot, skipped = tl.zeros_like(rank), tl.zeros_like(rank)
     for level in tl.static_range(1, 16):
         if slots >> level > 0:
-            probe = tl.gather(running_count, slot + ((slots >> level) - 1), 0)
-            slot = tl.where(probe <= rank, slot + (slots >> level), slot)
-            skipped = tl.where(probe <= rank, probe, skipped)
+            pivot = tl.gather(running_count, slot + ((slots >> level) - 1), 0)
+            slot = tl.where(pivot <= rank, slot + (slots >> level), slot)
+            skipped = tl.where(pivot <= rank, pivot, skipped)
     return slot, rank - skipped

@@ -24,12 +24,12 @@ _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _MAX_THREADS_PER_BLOCK, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 0, 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
-# A `CUlaunchAttribute`: its number, padding, and 64 bytes for its value.
-_START_EARLY = (c_int * 18)(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)
-_FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS = 12030
+# The `CUlaunchAttribute` for programmatic dependent launch (PDL): its number, padding, and 64 bytes for its value.
+_PDL_ATTRIBUTE = (c_int * 18)(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)
+_FIRST_DRIVER_TO_CAPTURE_PDL = 12030
 
 
-class _Configuration(ctypes.Structure):
+class _LaunchConfig(ctypes.Structure):
     """A `CUlaunchConfig`."""
 
     _fields_ = (
@@ -51,7 +51,7 @@ class Device:
         major = _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, handle)
         self.capability = 10 * major + _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, handle)
         self._shared_bytes = _query("cuDeviceGetAttribute", _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle)
-        self.starts_early = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
+        self.starts_early = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_PDL
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
         self._functions: dict[compiler.Binary, c_void_p] = {}
@@ -74,9 +74,9 @@ class Device:
         try:
             _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
             _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
-            most_threads = _query("cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function)
-            if binary.threads > most_threads:
-                raise KernelError(f"it needs {binary.threads} threads, and the registers suffice for {most_threads}")
+            max_threads = _query("cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function)
+            if binary.threads > max_threads:
+                raise KernelError(f"it needs {binary.threads} threads, and the registers suffice for {max_threads}")
         except RuntimeError:
             _driver().cuModuleUnload(module)
             raise
@@ -121,35 +121,35 @@ class Plan:
         self._context = device.context
         self._lock = threading.Lock()
         self._current_context = c_void_p()
-        self._context_place = byref(self._current_context)
+        self._current_context_ptr = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
         try:
             binaries = prepare(recipe, device.capability)
         except KernelError:  # which may be about a kernel that only other sizes need
             binaries = [compiler.build(launch, device.capability) for launch in recipe.launches]
-        for launch, binary, places in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
+        for launch, binary, table in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
-            attributes = ctypes.addressof(_START_EARLY), binary.awaits and device.starts_early
-            configuration = _Configuration(*shape, None, *attributes)
-            self._launches.append((configuration, (byref(configuration), device.load(binary), places, None)))
+            attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.awaits and device.starts_early
+            config = _LaunchConfig(*shape, None, *attributes)
+            self._launches.append((config, (byref(config), device.load(binary), table, None)))
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         driver = _driver()
         with self._lock:
             self._parameters.point_at(addresses)
-            driver.cuCtxGetCurrent(self._context_place)
-            elsewhere = self._current_context.value != self._context.value
-            if elsewhere:
+            driver.cuCtxGetCurrent(self._current_context_ptr)
+            switches_context = self._current_context.value != self._context.value
+            if switches_context:
                 _call("cuCtxPushCurrent_v2", self._context)
             try:
-                for configuration, arguments in self._launches:
-                    configuration.stream = stream
+                for config, arguments in self._launches:
+                    config.stream = stream
                     if status := driver.cuLaunchKernelEx(*arguments):
                         raise _error("cuLaunchKernelEx", status)
             finally:
-                if elsewhere:
-                    _call("cuCtxPopCurrent_v2", self._context_place)
+                if switches_context:
+                    _call("cuCtxPopCurrent_v2", self._current_context_ptr)
 
 
 @functools.cache

@@ -1,15 +1,15 @@
 """Matrix products on tensor cores that keep float32's accuracy.
 
-Tensor cores take short numbers, so a float32 operand is split into *parts* that add up to it, and the products of
-the parts that matter are summed. Triton's own `tf32x3` and `bf16x6` do that too, but test every element for infinity
-and convert one number at a time, which doubles the instructions in a step.
+Tensor cores take only tf32 or 16-bit operands, so a float32 operand is split into *parts* that add up to it, and the
+products of the parts that matter are summed. Triton's own `tf32x3` and `bf16x6` do that too, but test every element for
+infinity and convert one number at a time, which doubles the instructions in an iteration.
 """
 
 import triton.language as tl
 
 from regionops.runtime.cuda.language import jit
 
-_LARGEST_HEAD = tl.constexpr((2 - 2**-10) * 2.0**127)
+_MAX_HIGH_PART = tl.constexpr((2 - 2**-10) * 2.0**127)
 
 
 @jit
@@ -21,7 +21,7 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, THIRDS: tl
 def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
     """A float32 as two tf32 parts or three bfloat16 ones. Any other type is its own single part.
 
-    Tensor cores take bfloat16 with either axis dense, but tf32 only with the summed one. In thirds, an
+    Tensor cores take bfloat16 with either axis contiguous, but tf32 only with the summed one. In bfloat16 parts, an
     infinity becomes NaN.
     """
     parts: tl.tuple = ()
@@ -33,10 +33,11 @@ def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
             parts += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)
             value -= (bits & -(1 << 16)).to(tl.float32, bitcast=True)
     else:
-        # The head stays finite, so that an infinity goes to the rest and meets only the other operand's head.
-        head = tl.clamp(value, -_LARGEST_HEAD, _LARGEST_HEAD)
-        head = (head.to(tl.int32, bitcast=True) + (1 << 12) & -(1 << 13)).to(tl.float32, bitcast=True)
-        parts = head, value - head
+        # The high part stays finite, so that an infinity goes to the low part and meets only the other's high part.
+        high = tl.clamp(value, -_MAX_HIGH_PART, _MAX_HIGH_PART)
+        rounded = (high.to(tl.int32, bitcast=True) + (1 << 12)) & -(1 << 13)  # to tf32's 10 bits of mantissa
+        high = rounded.to(tl.float32, bitcast=True)
+        parts = high, value - high
     return parts
 
 
@@ -47,7 +48,10 @@ def transposed(parts: tl.tuple) -> tl.tuple:
 
 @jit
 def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """The smallest products come first. Tensor cores round their sums towards zero, so they never get `total`."""
+    """`total + left @ right`, for split operands.
+
+    The smallest products come first. Tensor cores round their sums towards zero, so `total` is added outside them.
+    """
     if len(left) == 1:
         total = tl.dot(left[0], right[0], total, input_precision="ieee", out_dtype=total.dtype)
     else:
@@ -61,9 +65,9 @@ def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tens
 
 @jit
 def awaited(total: tl.tensor) -> tl.tensor:
-    """The same sums, once their product has finished. For loops with stages whose operands are computed, not loaded.
+    """Wait for the `tl.dot` that gives `total`. For pipelined loops whose operands are computed, not loaded.
 
-    On Hopper, Triton 3.6 lets such a product run on into the next step, which may overwrite the registers that it is
-    still reading. Any use of the sums makes it wait, and this one compiles to nothing.
+    On Hopper, Triton 3.6 lets such a product run on into the next iteration, which may overwrite the registers that it
+    is still reading. Any use of the accumulator makes it wait, and this one compiles to nothing.
     """
     return tl.split(tl.join(total, total))[0]

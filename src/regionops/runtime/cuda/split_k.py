@@ -1,7 +1,7 @@
-"""Cutting long sums into *slices*, where a result is too small to give every multiprocessor a part of it.
+"""Split-K: sharing long sums among several programs, where an output has too few tiles to fill the GPU.
 
-Each slice is summed into a copy of the result, and the copies are then added in order. The cuts depend on shapes
-alone, so the bits repeat.
+Each split writes its partial sums to its own copy of the output, and a last kernel adds the copies in order. The splits
+depend on shapes alone, so the result is deterministic.
 """
 
 import math
@@ -16,26 +16,28 @@ from regionops.runtime.spec import arithmetic_type, ceil_divide
 _BLOCK = 512
 
 
-def allocate_partials(recipe: Recipe, result: Buffer, slices: int) -> Buffer:
-    """Copies of a dense result, one after the other along its first axis."""
-    sums = recipe.allocate((slices * result.shape[0], *result.shape[1:]), arithmetic_type(result.dtype))
-    return replace(sums, strides=(math.prod(result.shape[1:]), *result.strides[1:]))
+def allocate_partials(recipe: Recipe, output: Buffer, num_splits: int) -> Buffer:
+    """A copy of a dense output for each split, one after the other along its first axis."""
+    partials = recipe.allocate((num_splits * output.shape[0], *output.shape[1:]), arithmetic_type(output.dtype))
+    return replace(partials, strides=(math.prod(output.shape[1:]), *output.strides[1:]))
 
 
-def reduce_partials(recipe: Recipe, sums: Buffer, result: Buffer) -> None:
-    size, slices = math.prod(result.shape), sums.shape[0] // result.shape[0]
+def reduce_partials(recipe: Recipe, partials: Buffer, output: Buffer) -> None:
+    size, num_splits = math.prod(output.shape), partials.shape[0] // output.shape[0]
     # Alignment would depend on the size, and so decide which kernel is compiled.
-    arguments = replace(sums, aligned=False), slices, Scalar(size, "int64"), replace(result, aligned=False)
-    recipe.launch(reduce_partials_kernel, ceil_divide(size, _BLOCK))(*arguments, BLOCK=_BLOCK)
+    partials, output = replace(partials, aligned=False), replace(output, aligned=False)
+    launch = recipe.launch(reduce_partials_kernel, ceil_divide(size, _BLOCK))
+    launch(partials, num_splits, Scalar(size, "int64"), output, BLOCK=_BLOCK)
 
 
 @jit
 def reduce_partials_kernel(
-    sums: tl.tensor, slices: tl.tensor, size: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr
+    partials_ptr: tl.tensor, num_splits: tl.tensor, size: tl.tensor, output_ptr: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Sum `(num_splits, size)` partials in a fixed order into the `(size,)` output. A program owns `BLOCK` elements."""
     pdl_wait()
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), sums.dtype.element_ty)
-    for slice in tl.range(slices, loop_unroll_factor=4):
-        total += tl.load(sums + slice * size + place, place < size)
-    tl.store(result + place, total, place < size)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), partials_ptr.dtype.element_ty)
+    for split in tl.range(num_splits, loop_unroll_factor=4):
+        total += tl.load(partials_ptr + split * size + index, index < size)
+    tl.store(output_ptr + index, total, index < size)

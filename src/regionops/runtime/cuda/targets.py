@@ -34,7 +34,7 @@ def capabilities() -> list[int]:
 
 
 def has_tensor_memory(capability: int) -> bool:
-    """Blackwell's data-centre GPUs keep the sums of matrix products there, and not in registers."""
+    """Blackwell's data-centre GPUs keep the accumulators of matrix products there, and not in registers."""
     return 100 <= capability < 120
 
 
