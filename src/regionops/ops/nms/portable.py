@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from regionops.core.namespace import Array, Namespace
 from regionops.core.sizes import known
 from regionops.ops.common.arguments import is_absent
-from regionops.ops.nms.shapes import MAX_BOXES, NmsOptions, SoftOptions
+from regionops.ops.nms import shapes
+from regionops.ops.nms.shapes import BatchedInputs, Inputs, NmsOptions, Outputs, PaddedInputs, SoftOptions, SoftOutputs
 
 _PAIRS_PER_STEP = 2**23
-_MOST_BOXES_PER_STEP = 128
+_MAX_BOXES_PER_STEP = 128
 
 
-class Box(NamedTuple):
+class _BoxColumns(NamedTuple):
     x1: Array
     y1: Array
     x2: Array
@@ -20,175 +21,170 @@ class Box(NamedTuple):
     area: Array
 
 
-def nms(options: NmsOptions, xp: Namespace, boxes: Array, scores: Array, classes: Array = None) -> tuple[Array, Array]:
-    classes = None if classes is None else classes[None]
-    indices, counts = _select(options, xp, boxes[None], scores[None], classes, None, xp.shape(scores)[0])
-    return indices[0], counts[0]
+def nms(options: NmsOptions, xp: Namespace, x: Inputs[Array] | BatchedInputs[Array]) -> Outputs[Array]:
+    classes = x.idxs[None] if isinstance(x, BatchedInputs) else None
+    order = candidate_order(options, xp, x.scores[None], None)
+    indices, counts = suppress(options, xp, x.boxes[None], classes, order, xp.shape(x.scores)[0])
+    return Outputs(indices[0], counts[0])
 
 
 batched_nms = nms
 
 
-def padded_nms(
-    options: NmsOptions, xp: Namespace, boxes: Array, scores: Array, classes: Array, counts: Array
-) -> tuple[Array, Array]:
-    classes, counts = (None if is_absent(array.shape) else array for array in (classes, counts))
-    return _select(options, xp, boxes, scores, classes, counts, options.max_output)
+def padded_nms(options: NmsOptions, xp: Namespace, x: PaddedInputs[Array]) -> Outputs[Array]:
+    classes, box_counts = (None if is_absent(array.shape) else array for array in (x.idxs, x.counts))
+    order = candidate_order(options, xp, x.scores, box_counts)
+    return suppress(options, xp, x.boxes, classes, order, options.max_output)
 
 
-def _select(
-    options: NmsOptions, xp: Namespace, boxes: Array, scores: Array, classes: Array, counts: Array, width: Any
-) -> tuple[Array, Array]:
-    return suppress(options, xp, boxes, classes, candidates(options, xp, scores, counts), width)
-
-
-def candidates(options: NmsOptions, xp: Namespace, scores: Array, counts: Array) -> Array:
-    """Each row's order, with -1 for the boxes that take no part."""
-    order = rank(xp, scores)
-    if counts is not None:
-        order = xp.where(order < xp.astype(counts, "int64")[:, None], order, -1)
+def candidate_order(options: NmsOptions, xp: Namespace, scores: Array, box_counts: Array) -> Array:
+    """Each image's order, with -1 for the boxes that are beyond its count or fail the `score_threshold`."""
+    order = argsort_scores(xp, scores)
+    if box_counts is not None:
+        order = xp.where(order < xp.astype(box_counts, "int64")[:, None], order, -1)
     if options.score_threshold is not None:
         passes = xp.take_along(scores > options.score_threshold, xp.clip(order, 0))
         order = xp.where(passes, order, -1)
     return order
 
 
-def rank(xp: Namespace, scores: Array) -> Array:
-    """Each row's order. The frameworks' sorts disagree about NaN and -0, and so see neither."""
+def argsort_scores(xp: Namespace, scores: Array) -> Array:
+    """Each image's order. The frameworks' sorts disagree about NaN and -0, and so see neither."""
     is_nan = xp.isnan(scores)
     order = xp.argsort(xp.where(is_nan | xp.equal(scores, 0), 0, -scores))
-    return xp.astype(xp.take_along(order, _set_first(xp, ~xp.take_along(is_nan, order))), "int64")
+    nans_last = _true_first(xp, ~xp.take_along(is_nan, order))
+    return xp.astype(xp.take_along(order, nans_last), "int64")
 
 
 def suppress(
     options: NmsOptions, xp: Namespace, boxes: Array, classes: Array, order: Array, width: Any
-) -> tuple[Array, Array]:
-    """Greedy NMS of the boxes that `order` lists, in which -1 stands for none: `width` indices a row, and counts.
+) -> Outputs[Array]:
+    """Greedy NMS of the boxes that `order` lists, in which -1 stands for none. The indices are `(B, width)`.
 
-    A step settles the next boxes that are still alive among themselves, and then strikes all that they suppress.
+    A step takes the next boxes that are still alive, and runs NMS among them. Those it keeps then suppress all others.
     """
     images, count = xp.shape(order)
-    step = _MOST_BOXES_PER_STEP
+    step = _MAX_BOXES_PER_STEP
     if known(images, count):
         step = max(1, min(step, _PAIRS_PER_STEP // max(images * count, 1)))
-    limit = MAX_BOXES if options.max_output is None else options.max_output
+    limit = shapes.MAX_BOXES if options.max_output is None else options.max_output
 
-    def in_order(array: Array) -> Array:
-        """With one box more, so that no axis is empty."""
-        return padded(xp, xp.take_along(array, xp.clip(order, 0)), 0)
+    def by_rank(array: Array) -> Array:
+        return pad_by_one(xp, xp.take_along(array, xp.clip(order, 0)), 0)
 
-    box = _corners(xp, in_order(boxes), options.pixel_offset)
-    classes = None if classes is None else in_order(classes)
-    order = padded(xp, order, -1)
-    places = xp.arange(count + 1, order)[None]
+    box = _split_columns(xp, by_rank(boxes), options.pixel_offset)
+    classes = None if classes is None else by_rank(classes)
+    order = pad_by_one(xp, order, -1)
+    ranks = xp.arange(count + 1, order)[None]
 
-    def beats(rows: Array, columns: Array = None) -> Array:
-        """`(images, rows, columns)`. Without `columns`, all boxes."""
+    def overlap_mask(rows: Array, columns: Array = None) -> Array:
+        """`(B, rows, columns)`: whether a row's box, if kept, suppresses a column's. By default, columns are all."""
 
-        def sides(array: Array) -> tuple[Array, Array]:
+        def pairs(array: Array) -> tuple[Array, Array]:
             others = array if columns is None else xp.take_along(array, columns)
             return xp.take_along(array, rows)[:, :, None], others[:, None]
 
-        first, second = zip(*map(sides, box), strict=True)
-        flags = _iou(xp, Box(*first), Box(*second), options.pixel_offset) > options.iou_threshold
+        first, second = zip(*map(pairs, box), strict=True)
+        mask = _iou(xp, _BoxColumns(*first), _BoxColumns(*second), options.pixel_offset) > options.iou_threshold
         if classes is not None:
-            own, others = sides(classes)
-            flags = flags & xp.equal(own, others)
-        return flags & (rows[:, :, None] < (places if columns is None else columns)[:, None])
+            mask = mask & xp.equal(*pairs(classes))
+        return mask & (rows[:, :, None] < (ranks if columns is None else columns)[:, None])
 
     def unfinished(state: tuple[Array, Array]) -> Array:
-        alive, waiting = state
-        return xp.any(waiting, 1) & (_count(xp, alive & ~waiting) < limit)
+        alive, pending = state
+        return xp.any(pending, 1) & (_count(xp, alive & ~pending) < limit)
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        alive, waiting = state
-        rows = xp.astype(_set_first(xp, waiting)[:, :step], "int64")
-        entered = xp.take_along(waiting, rows)
-        kept = _settle(xp, entered, beats(rows, rows))
-        alive = alive & ~xp.any(kept[:, :, None] & beats(rows), 1)
-        return alive, waiting & alive & entered[:, -1:] & (places > rows[:, -1:])
+        alive, pending = state
+        rows = xp.astype(_true_first(xp, pending)[:, :step], "int64")
+        is_taken = xp.take_along(pending, rows)
+        kept = _decide(xp, is_taken, overlap_mask(rows, rows))
+        alive = alive & ~xp.any(kept[:, :, None] & overlap_mask(rows), 1)
+        return alive, pending & alive & is_taken[:, -1:] & (ranks > rows[:, -1:])
 
     alive, _ = xp.repeat_while(unfinished, advance, (order >= 0, order >= 0))
-    return survivors(xp, order, alive, limit, width)
+    return kept_indices(xp, order, alive, limit, width)
 
 
-def survivors(xp: Namespace, order: Array, alive: Array, limit: int, width: Any) -> tuple[Array, Array]:
-    """The first `limit` entries of each `padded` order that are alive: `width` indices a row, and counts."""
+def kept_indices(xp: Namespace, order: Array, alive: Array, limit: int, width: Any) -> Outputs[Array]:
+    """The first `limit` entries of each order that are alive. The order has been through `pad_by_one`."""
     counts = xp.clip(_count(xp, alive), None, limit)
     slots = xp.arange(width, order)
     # The extra box is never alive and so stays last. Its -1 is the padding.
-    kept_first, last = xp.take_along(order, _set_first(xp, alive)), xp.number(xp.shape(order)[1] - 1, order)
-    return xp.take_along(kept_first, xp.where(slots < counts[:, None], slots, last)), counts
+    kept_first, last = xp.take_along(order, _true_first(xp, alive)), xp.number(xp.shape(order)[1] - 1, order)
+    return Outputs(xp.take_along(kept_first, xp.where(slots < counts[:, None], slots, last)), counts)
 
 
-def _settle(xp: Namespace, entered: Array, beats: Array) -> Array:
-    """Which boxes are kept. Every round gets at least one more of them right for good."""
+def _decide(xp: Namespace, is_taken: Array, overlap_mask: Array) -> Array:
+    """Which boxes are kept, by iterating to a fixed point. Every iteration gets at least one more right for good."""
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        kept = entered & ~xp.any(state[0][:, :, None] & beats, 1)
-        return kept, kept ^ state[0]
+        previous, _ = state
+        kept = is_taken & ~xp.any(previous[:, :, None] & overlap_mask, 1)
+        return kept, kept ^ previous
 
-    return xp.repeat_while(lambda state: state[1], advance, (entered, entered))[0]
+    return xp.repeat_while(lambda state: state[1], advance, (is_taken, is_taken))[0]
 
 
-def soft_nms(options: SoftOptions, xp: Namespace, boxes: Array, scores: Array) -> tuple[Array, Array, Array]:
-    limit = MAX_BOXES if options.max_output is None else options.max_output
-    box = _corners(xp, padded(xp, boxes[None], 0)[0], options.pixel_offset)
-    count, scores = xp.shape(scores)[0], padded(xp, scores[None], 0)[0]
-    none = xp.full((1,), 0, "int64", scores)
-    places = xp.arange(count + 1, none)
+def soft_nms(options: SoftOptions, xp: Namespace, x: Inputs[Array]) -> SoftOutputs[Array]:
+    limit = shapes.MAX_BOXES if options.max_output is None else options.max_output
+    box = _split_columns(xp, pad_by_one(xp, x.boxes[None], 0)[0], options.pixel_offset)
+    count, scores = xp.shape(x.scores)[0], pad_by_one(xp, x.scores[None], 0)[0]
+    no_picks = xp.full((1,), 0, "int64", scores)
+    positions = xp.arange(count + 1, no_picks)
 
-    def without_low_scores(waiting: Array, current: Array) -> Array:
-        return waiting if options.score_threshold is None else waiting & ~(current < options.score_threshold)
+    def without_low_scores(pending: Array, current: Array) -> Array:
+        return pending if options.score_threshold is None else pending & ~(current < options.score_threshold)
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        waiting, picks, current, indices, decayed = state
-        numbers = xp.where(waiting & ~xp.isnan(current), current, -math.inf)
-        is_best = waiting & xp.equal(current, xp.take(numbers, xp.argmax(numbers, 0)[None]))
-        pick = xp.astype(xp.argmax(xp.astype(waiting, "int32") + xp.astype(is_best, "int32"), 0)[None], "int64")
-        happens = unfinished(state)
-        written = happens & xp.equal(places, picks)
-        indices, decayed = xp.where(written, pick, indices), xp.where(written, xp.take(current, pick), decayed)
+        pending, picks, current, indices, decayed = state
+        comparable = xp.where(pending & ~xp.isnan(current), current, -math.inf)
+        is_best = pending & xp.equal(current, xp.take(comparable, xp.argmax(comparable, 0)[None]))
+        # If only NaN scores are left, none is best, and the first pending box is picked.
+        pick = xp.astype(xp.argmax(xp.astype(pending, "int32") + xp.astype(is_best, "int32"), 0)[None], "int64")
+        is_active = unfinished(state)
+        is_written = is_active & xp.equal(positions, picks)
+        indices, decayed = xp.where(is_written, pick, indices), xp.where(is_written, xp.take(current, pick), decayed)
 
-        iou = _iou(xp, Box(*(xp.take(column, pick) for column in box)), box, options.pixel_offset)
+        iou = _iou(xp, _BoxColumns(*(xp.take(column, pick) for column in box)), box, options.pixel_offset)
         if options.method == "gaussian":
             weights = xp.where(xp.isnan(iou), 1, xp.exp(-(iou * iou) / options.sigma))
         else:
             weights = xp.where(iou >= options.iou_threshold, 1 - iou, 1)
         current = current * xp.astype(weights, xp.dtype(current))
-        waiting = without_low_scores(waiting & ~xp.equal(places, pick), current)
-        return waiting, picks + xp.astype(happens, "int64"), current, indices, decayed
+        pending = without_low_scores(pending & ~xp.equal(positions, pick), current)
+        return pending, picks + xp.astype(is_active, "int64"), current, indices, decayed
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         return xp.any(state[0], 0) & (state[1] < limit)
 
-    blank = xp.full((count + 1,), -1, "int64", scores), xp.full((count + 1,), 0, xp.dtype(scores), scores)
-    waiting = without_low_scores(places < places[-1], scores)
-    _, picks, _, indices, decayed = xp.repeat_while(unfinished, advance, (waiting, none, scores, *blank))
-    return indices[:-1], decayed[:-1], picks[0]
+    indices, decayed = xp.full((count + 1,), -1, "int64", scores), xp.full((count + 1,), 0, xp.dtype(scores), scores)
+    pending = without_low_scores(positions < positions[-1], scores)
+    _, picks, _, indices, decayed = xp.repeat_while(unfinished, advance, (pending, no_picks, scores, indices, decayed))
+    return SoftOutputs(indices[:-1], decayed[:-1], picks[0])
 
 
-def padded(xp: Namespace, array: Array, value: float) -> Array:
-    """With one more entry on axis 1."""
+def pad_by_one(xp: Namespace, array: Array, value: float) -> Array:
+    """Append one box to each image, so that axis 1 is never empty."""
     images, _, *rest = xp.shape(array)
     return xp.concatenate([array, xp.full((images, 1, *rest), value, xp.dtype(array), array)], 1)
 
 
-def _corners(xp: Namespace, boxes: Array, offset: int) -> Box:
+def _split_columns(xp: Namespace, boxes: Array, offset: int) -> _BoxColumns:
     x1, y1, x2, y2 = (boxes[..., column] for column in range(4))
     area = (x2 - x1 + offset) * (y2 - y1 + offset)
-    return Box(x1, y1, x2, y2, xp.where(xp.isfinite(area), area, math.nan))
+    return _BoxColumns(x1, y1, x2, y2, xp.where(xp.isfinite(area), area, math.nan))
 
 
-def _iou(xp: Namespace, one: Box, other: Box, offset: int) -> Array:
-    width = xp.clip(xp.minimum(one.x2, other.x2) - xp.maximum(one.x1, other.x1) + offset, 0)
-    height = xp.clip(xp.minimum(one.y2, other.y2) - xp.maximum(one.y1, other.y1) + offset, 0)
-    shared = width * height
-    return xp.divide(shared, one.area + other.area - shared)
+def _iou(xp: Namespace, box: _BoxColumns, other: _BoxColumns, offset: int) -> Array:
+    width = xp.clip(xp.minimum(box.x2, other.x2) - xp.maximum(box.x1, other.x1) + offset, 0)
+    height = xp.clip(xp.minimum(box.y2, other.y2) - xp.maximum(box.y1, other.y1) + offset, 0)
+    intersection = width * height
+    return xp.divide(intersection, box.area + other.area - intersection)
 
 
-def _set_first(xp: Namespace, flags: Array) -> Array:
-    """The places of each row's set flags, and then the others."""
+def _true_first(xp: Namespace, flags: Array) -> Array:
+    """The indices of each row's true flags, and then those of the others."""
     return xp.argsort(xp.astype(~flags, "float32"))
 
 

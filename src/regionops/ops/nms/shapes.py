@@ -95,13 +95,13 @@ def soft_nms(options: SoftOptions, check: Check, x: Inputs[Spec]) -> SoftOutputs
     check.require(options.method in METHODS, "method must be 'linear' or 'gaussian'", repr(options.method))
     check.require(2.0**-120 <= options.sigma <= 2.0**120, "sigma must be between 2^-120 and 2^120", options.sigma)
     count = x.boxes.shape[0]
-    if known(count) and count * most_kept(options, count) > MAX_SOFT_PAIRS:
+    if known(count) and count * max_kept(options, count) > MAX_SOFT_PAIRS:
         rule = f"each pick decays every box, so with {count} boxes max_output may be at most {MAX_SOFT_PAIRS // count}"
         check.require(False, rule, options.max_output)
     return SoftOutputs(Spec((count,), "int64"), Spec((count,), x.scores.dtype), Spec((), "int64"))
 
 
-def most_kept(options: NmsOptions | SoftOptions, boxes: int) -> int:
+def max_kept(options: NmsOptions | SoftOptions, boxes: int) -> int:
     return boxes if options.max_output is None else min(boxes, options.max_output)
 
 

@@ -1,4 +1,4 @@
-"""The geometry of NMS."""
+"""The intersection over union of upright boxes. `OFFSET` is 1 if both ends count as inside a box, and otherwise 0."""
 
 from typing import Any, NamedTuple
 
@@ -15,28 +15,29 @@ class Box(NamedTuple):
 
 
 @jit
-def load_box(first: tl.tensor, step: tl.tensor, mask: tl.tensor) -> Box:
-    x1, y1 = tl.load(first, mask, 0.0), tl.load(first + step, mask, 0.0)
-    return Box(x1, y1, tl.load(first + 2 * step, mask, 0.0), tl.load(first + 3 * step, mask, 0.0))
+def load_box(x1_ptr: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> Box:
+    x1, y1 = tl.load(x1_ptr, mask, 0.0), tl.load(x1_ptr + stride, mask, 0.0)
+    x2, y2 = tl.load(x1_ptr + 2 * stride, mask, 0.0), tl.load(x1_ptr + 3 * stride, mask, 0.0)
+    return Box(x1, y1, x2, y2)
 
 
 @jit
-def area_of(box: Box, OFFSET: tl.constexpr) -> tl.tensor:
+def box_area(box: Box, OFFSET: tl.constexpr) -> tl.tensor:
     area = _extent(box.x1, box.x2, OFFSET) * _extent(box.y1, box.y2, OFFSET)
-    return area + (area - area)  # NaN if it is infinite
+    return area + (area - area)  # an infinite area becomes NaN
 
 
 @jit
-def shared_area(one: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
-    width = _extent(tl.maximum(one.x1, other.x1), tl.minimum(one.x2, other.x2), OFFSET)
-    height = _extent(tl.maximum(one.y1, other.y1), tl.minimum(one.y2, other.y2), OFFSET)
+def intersection_area(box: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
+    width = _extent(tl.maximum(box.x1, other.x1), tl.minimum(box.x2, other.x2), OFFSET)
+    height = _extent(tl.maximum(box.y1, other.y1), tl.minimum(box.y2, other.y2), OFFSET)
     return tl.maximum(width, 0.0) * tl.maximum(height, 0.0)
 
 
 @jit
-def iou(one: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
-    shared = shared_area(one, other, OFFSET)
-    return divide(shared, area_of(one, OFFSET) + area_of(other, OFFSET) - shared)
+def iou(box: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
+    intersection = intersection_area(box, other, OFFSET)
+    return divide(intersection, box_area(box, OFFSET) + box_area(other, OFFSET) - intersection)
 
 
 @jit

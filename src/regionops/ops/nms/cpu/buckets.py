@@ -1,17 +1,17 @@
-"""An image's boxes, filed for greedy NMS.
+"""One image's boxes, sorted by their bucket in the `grid`, so that neighbours can be tested a SIMD vector at a time.
 
-They lie in *blocks* of one vector each, sorted by the buckets of `grid`. Those that the grid cannot place, and all
-boxes if they are few, are in the *loose* bucket. After it come the *idle* boxes, which can neither strike nor be
-struck, and which no one reads.
+A box's position in that order is its *slot*, and `LANES` slots form a *block*. Two more buckets follow the grid's. The
+*overflow* bucket has the boxes that the grid cannot hold, and all boxes if they are few. The last has the *inert*
+boxes, which can neither suppress nor be suppressed, and so are never read.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.common.cpu.iou import Box, iou, make_box
+from regionops.ops.common.cpu.iou import BoxWithArea, iou, make_box
 from regionops.ops.nms.cpu import grid as grids
-from regionops.ops.nms.cpu.grid import Extents, Grid
+from regionops.ops.nms.cpu.grid import HashGrid, SizeRange
 from regionops.runtime.cpu.arithmetic import from_bits, to_bits
 from regionops.runtime.cpu.jit import inlined
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
@@ -19,161 +19,158 @@ from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, full, 
 
 LANES = 16
 
-_FIELDS = len(Box._fields)
-_SAMPLES = 32  # of boxes, whose mean tells the typical size
+_FIELDS = len(BoxWithArea._fields)
+_SIZE_SAMPLES = 32  # boxes, whose mean is taken for the typical size
 
 
-class Shelves(NamedTuple):
-    """Pointers into the scratch. A *place* is a position in the order, and a *spot* a lane, counted over all blocks."""
-
+class BucketTable(NamedTuple):
     length: int
-    queue: Pointer
-    """The four coordinates at each place."""
-    queued_labels: Pointer
-    blocks: Pointer
-    labels: Pointer
-    """The class in each spot."""
-    spots: Pointer
-    """For each place, or -1 if it is out of the running."""
-    places: Pointer
-    """For each spot."""
-    struck: Pointer
-    """For each block, a bit for each lane."""
-    starts: Pointer
-    """The first spot of each bucket, of the loose one, and of the idle boxes."""
+    sorted_boxes: Pointer  # (length, 4), by rank
+    sorted_labels: Pointer  # (length,), by rank
+    blocks: Pointer  # (blocks, _FIELDS, LANES): the boxes by slot
+    labels: Pointer  # (blocks, LANES): their labels
+    slot_of_rank: Pointer  # (length,); -1 for a box that is no candidate, or that the best box suppresses
+    rank_of_slot: Pointer  # (length,)
+    suppressed: Pointer  # (blocks,): a bit for each lane
+    starts: Pointer  # the first slot of each bucket, the overflow and inert ones included
 
 
-def allocate(length: int, bucket_bits: int, dtype: np.dtype[Any]) -> tuple[HostArray, HostArray, HostArray]:
-    """The scratch for `lay_out`."""
+def allocate_scratch(length: int, bucket_bits: int, dtype: np.dtype[Any]) -> tuple[HostArray, HostArray, HostArray]:
     floats = np.empty(4 * length + _FIELDS * (length + LANES) + CACHE_LINE, dtype)
     integers = np.empty(2 * length + length // LANES + (1 << bucket_bits) + 5, np.int32)
     return floats, np.empty(2 * length + LANES, np.int64), integers
 
 
 @inlined
-def lay_out(length: int, floats: HostArray, labels: HostArray, integers: HostArray) -> Shelves:
-    """Blocks start on a cache line."""
+def make_table(length: int, floats: HostArray, labels: HostArray, integers: HostArray) -> BucketTable:
+    """Divide up the arrays of `allocate_scratch`. A gap lets the blocks start on a cache line."""
     gap = -(np.int64(floats.ctypes.data) // floats.itemsize + 4 * length) % (CACHE_LINE // floats.itemsize)
-    queue, classes, spots = address(floats), address(labels), address(integers)
-    blocks, places, struck = advance(queue, 4 * length + gap), advance(spots, length), advance(spots, 2 * length)
-    starts = advance(struck, length // LANES + 1)
-    return Shelves(length, queue, classes, blocks, advance(classes, length), spots, places, struck, starts)
+    sorted_boxes, sorted_labels, slots = address(floats), address(labels), address(integers)
+    blocks = advance(sorted_boxes, 4 * length + gap)
+    ranks, suppressed = advance(slots, length), advance(slots, 2 * length)
+    starts = advance(suppressed, length // LANES + 1)
+    block_labels = advance(sorted_labels, length)
+    return BucketTable(length, sorted_boxes, sorted_labels, blocks, block_labels, slots, ranks, suppressed, starts)
 
 
 @inlined
-def queued_box(shelves: Shelves, place: int, offset: Any) -> Box:
-    at = advance(shelves.queue, 4 * place)
-    return make_box(at[0], at[1], at[2], at[3], offset)
+def sorted_box(table: BucketTable, rank: int, offset: Any) -> BoxWithArea:
+    row = advance(table.sorted_boxes, 4 * rank)
+    return make_box(row[0], row[1], row[2], row[3], offset)
 
 
 @inlined
-def boxes_in(shelves: Shelves, block: int) -> Box:
-    at, like = advance(shelves.blocks, block * LANES * _FIELDS), zeros(shelves.blocks, LANES)
-    x1, y1, x2 = load(at, 0, like), load(at, LANES, like), load(at, 2 * LANES, like)
-    return Box(x1, y1, x2, load(at, 3 * LANES, like), load(at, 4 * LANES, like))
+def block_boxes(table: BucketTable, block: int) -> BoxWithArea:
+    start, like = advance(table.blocks, block * LANES * _FIELDS), zeros(table.blocks, LANES)
+    x1, y1 = load(start, 0, like), load(start, LANES, like)
+    x2, y2 = load(start, 2 * LANES, like), load(start, 3 * LANES, like)
+    return BoxWithArea(x1, y1, x2, y2, load(start, 4 * LANES, like))
 
 
 @inlined
-def labels_in(shelves: Shelves, block: int) -> Vector:
-    return load(shelves.labels, block * LANES, zeros(shelves.labels, LANES))
+def block_labels(table: BucketTable, block: int) -> Vector:
+    return load(table.labels, block * LANES, zeros(table.labels, LANES))
 
 
 @inlined
-def is_standing(shelves: Shelves, spot: int) -> Any:
-    """Without a branch. For spot -1 it reads the word before `struck`, which is the last of `places`."""
-    return (spot >= 0) & (shelves.struck[spot // LANES] >> spot % LANES & 1 == 0)
+def is_alive(table: BucketTable, slot: int) -> Any:
+    """It has no branch. For slot -1 it reads the word before `suppressed`, which is the last of `rank_of_slot`."""
+    return (slot >= 0) & (((table.suppressed[slot // LANES] >> (slot % LANES)) & 1) == 0)
 
 
 @inlined
-def prefetch_block(shelves: Shelves, block: int) -> None:
+def prefetch_block(table: BucketTable, block: int) -> None:
     for field in range(_FIELDS):
-        prefetch(advance(shelves.blocks, (block * _FIELDS + field) * LANES))
-    prefetch(advance(shelves.labels, block * LANES))
-    prefetch(advance(shelves.labels, block * LANES + LANES // 2))
+        prefetch(advance(table.blocks, (block * _FIELDS + field) * LANES))
+    prefetch(advance(table.labels, block * LANES))
+    prefetch(advance(table.labels, block * LANES + LANES // 2))
 
 
 @inlined
-def enqueue(shelves: Shelves, boxes: HostArray, classes: HostArray, image: int, order: HostArray) -> None:
-    """Copy the boxes in their order, so that later passes need not jump about. `spots` gets the order itself."""
-    row_step, column_step = boxes.strides[0] // boxes.itemsize, boxes.strides[1] // boxes.itemsize
-    like = zeros(shelves.queue, 4)
-    for place in range(shelves.length):
-        index = shelves.spots[place] = order[np.uint64(place)]
-        store(shelves.queue, 4 * place, gather(address(boxes), max(index, 0) * row_step, column_step, 4, like))
-    for place in range(shelves.length):
-        shelves.queued_labels[place] = classes[image, np.uint64(max(shelves.spots[place], 0))] if len(classes) else 0
+def gather_sorted(table: BucketTable, boxes: HostArray, labels: HostArray, image: int, order: HostArray) -> None:
+    """Copy the boxes by rank, so that later passes read them in sequence. `slot_of_rank` holds the order for now."""
+    row_stride, column_stride = boxes.strides[0] // boxes.itemsize, boxes.strides[1] // boxes.itemsize
+    like = zeros(table.sorted_boxes, 4)
+    for rank in range(table.length):
+        index = table.slot_of_rank[rank] = order[np.uint64(rank)]
+        store(table.sorted_boxes, 4 * rank, gather(address(boxes), max(index, 0) * row_stride, column_stride, 4, like))
+    for rank in range(table.length):
+        table.sorted_labels[rank] = labels[image, np.uint64(max(table.slot_of_rank[rank], 0))] if len(labels) else 0
 
 
 @inlined
-def typical_size(shelves: Shelves, offset: Any) -> tuple[float, float]:
+def typical_size(table: BucketTable, offset: Any) -> tuple[float, float]:
     """Roughly the geometric means of width and height, since a float's bits are roughly its logarithm."""
     widths = heights = count = 0
-    for place in range(0, shelves.length, shelves.length // _SAMPLES + 1):
-        box = queued_box(shelves, place, offset)
+    for rank in range(0, table.length, table.length // _SIZE_SAMPLES + 1):
+        box = sorted_box(table, rank, offset)
         width, height = np.float64(box.x2 - box.x1 + offset), np.float64(box.y2 - box.y1 + offset)
         if (box.area > 0) & (width > 0):
-            widths += to_bits(width) // _SAMPLES
-            heights += to_bits(height) // _SAMPLES
+            widths += to_bits(width) // _SIZE_SAMPLES
+            heights += to_bits(height) // _SIZE_SAMPLES
             count += 1
-    return from_bits(widths // max(count, 1) * _SAMPLES), from_bits(heights // max(count, 1) * _SAMPLES)
+    return from_bits(widths // max(count, 1) * _SIZE_SAMPLES), from_bits(heights // max(count, 1) * _SIZE_SAMPLES)
 
 
 @inlined
-def choose_buckets(shelves: Shelves, grid: Grid, threshold: Any, offset: Any) -> tuple[Extents, Extents]:
-    """Put each place's bucket in `spots`, in a loop that becomes vectors. Returns the extents in the grid.
+def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, offset: Any) -> SizeRange:
+    """Put each box's bucket in `slot_of_rank`, in a loop that vectorises. Returns the range of sizes in the grid.
 
-    The best box is sure to be kept, and strikes at once. A crowd of its copies is then not filed at all.
+    The best box is sure to be kept, and suppresses others here already. Its many duplicates then get no slot at all.
     """
     first = 0
-    while first < shelves.length - 1 and shelves.spots[first] < 0:
+    while first < table.length - 1 and table.slot_of_rank[first] < 0:
         first += 1
-    best, best_label, loose = queued_box(shelves, first, offset), shelves.queued_labels[first], 1 << grid.bucket_bits
-    narrowest = lowest = endless = to_bits(np.inf)
-    widest = highest = 0
-    for place in range(first, shelves.length):
-        box, label = queued_box(shelves, place, offset), shelves.queued_labels[place]
-        across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
-        is_struck = (iou(best, box, offset) > threshold) & (label == best_label) & (place > first)
-        # No IoU is above 1, and that of a box without extent is 0 or NaN.
-        is_flat = (across.extent <= 0) | (down.extent <= 0)
-        is_idle = (box.area != box.area) | (threshold >= 1) | ((threshold >= 0) & is_flat)
-        fits = grids.fits(grid, across) & grids.fits(grid, down)
-        bucket = grids.own_bucket(grid, label, across, down)
-        bucket = loose + 1 if is_idle else bucket if fits else loose
-        shelves.spots[place] = -1 if is_struck | (shelves.spots[place] < 0) else bucket
-        width, height = to_bits(across.extent), to_bits(down.extent)
-        narrowest, widest = min(narrowest, width if fits else endless), max(widest, width if fits else 0)
-        lowest, highest = min(lowest, height if fits else endless), max(highest, height if fits else 0)
-    return (from_bits(narrowest), from_bits(widest)), (from_bits(lowest), from_bits(highest))
+    best, best_label = sorted_box(table, first, offset), table.sorted_labels[first]
+    overflow = 1 << grid.bucket_bits
+    # Sizes are compared by their bits, which positive floats sort by.
+    min_width = min_height = infinity = to_bits(np.inf)
+    max_width = max_height = 0
+    for rank in range(first, table.length):
+        box, label = sorted_box(table, rank, offset), table.sorted_labels[rank]
+        x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
+        is_suppressed = (iou(best, box, offset) > threshold) & (label == best_label) & (rank > first)
+        # No IoU is above 1, and that of an empty box is 0 or NaN.
+        is_empty = (x.extent <= 0) | (y.extent <= 0)
+        is_inert = (box.area != box.area) | (threshold >= 1) | ((threshold >= 0) & is_empty)
+        fits = grids.fits(grid, x) & grids.fits(grid, y)
+        bucket = grids.bucket_of(grid, label, x, y)
+        bucket = overflow + 1 if is_inert else bucket if fits else overflow
+        table.slot_of_rank[rank] = -1 if is_suppressed | (table.slot_of_rank[rank] < 0) else bucket
+        width, height = to_bits(x.extent), to_bits(y.extent)
+        min_width, max_width = min(min_width, width if fits else infinity), max(max_width, width if fits else 0)
+        min_height, max_height = min(min_height, height if fits else infinity), max(max_height, height if fits else 0)
+    return (from_bits(min_width), from_bits(max_width)), (from_bits(min_height), from_bits(max_height))
 
 
 @inlined
-def shelve(shelves: Shelves, loose: int, has_labels: bool, offset: Any) -> None:
-    """A counting sort by the buckets in `spots`."""
-    for bucket in range(loose + 4):
-        shelves.starts[bucket] = 0
-    for place in range(shelves.length):
-        shelves.starts[shelves.spots[place] + 2] += shelves.spots[place] >= 0
-    filled = 0
-    for bucket in range(loose + 4):
-        filled = shelves.starts[bucket] = filled + shelves.starts[bucket]
+def sort_by_bucket(table: BucketTable, overflow: int, has_labels: bool, offset: Any) -> None:
+    """A counting sort, which turns the buckets in `slot_of_rank` into slots and fills the blocks."""
+    for bucket in range(overflow + 4):
+        table.starts[bucket] = 0
+    for rank in range(table.length):
+        table.starts[table.slot_of_rank[rank] + 2] += table.slot_of_rank[rank] >= 0
+    num_slots = 0
+    for bucket in range(overflow + 4):
+        num_slots = table.starts[bucket] = num_slots + table.starts[bucket]
 
-    for block in range(filled // LANES + 1):
-        shelves.struck[block] = 0
-    for place in range(shelves.length):
-        bucket = shelves.spots[place]
+    for block in range(num_slots // LANES + 1):
+        table.suppressed[block] = 0
+    # `starts[bucket + 1]` is the bucket's next free slot, and so ends up as the start of the next bucket.
+    for rank in range(table.length):
+        bucket = table.slot_of_rank[rank]
         if bucket >= 0:
-            spot = shelves.spots[place] = shelves.starts[bucket + 1]
-            shelves.starts[bucket + 1] = spot + 1
-            shelves.places[spot] = place
-    # The last block's spare lanes may be the spots of idle boxes, which nothing must strike.
-    nothing = full(zeros(shelves.blocks, LANES), np.nan)
+            slot = table.slot_of_rank[rank] = table.starts[bucket + 1]
+            table.starts[bucket + 1] = slot + 1
+            table.rank_of_slot[slot] = rank
+    # The last block's spare lanes may be the slots of inert boxes, which nothing must suppress.
+    nans = full(zeros(table.blocks, LANES), np.nan)
     for field in range(_FIELDS):
-        store(shelves.blocks, (shelves.starts[loose + 1] // LANES * _FIELDS + field) * LANES, nothing)
-    # Fetching each spot's box misses the cache once. Sending each box to its spot would, once for each field.
-    for spot in range(shelves.starts[loose + 1]):
-        at = advance(shelves.blocks, spot // LANES * LANES * _FIELDS + spot % LANES)
-        box = queued_box(shelves, shelves.places[spot], offset)
-        at[0], at[LANES], at[2 * LANES], at[3 * LANES], at[4 * LANES] = box
-    for spot in range(shelves.starts[loose + 1] if has_labels else 0):
-        shelves.labels[spot] = shelves.queued_labels[shelves.places[spot]]
+        store(table.blocks, (table.starts[overflow + 1] // LANES * _FIELDS + field) * LANES, nans)
+    # Gathering a slot's box misses the cache once. Scattering a box to its slot would miss once for each field.
+    for slot in range(table.starts[overflow + 1]):
+        lane = advance(table.blocks, slot // LANES * LANES * _FIELDS + slot % LANES)
+        box = sorted_box(table, table.rank_of_slot[slot], offset)
+        lane[0], lane[LANES], lane[2 * LANES], lane[3 * LANES], lane[4 * LANES] = box
+    for slot in range(table.starts[overflow + 1] if has_labels else 0):
+        table.labels[slot] = table.sorted_labels[table.rank_of_slot[slot]]

@@ -1,7 +1,8 @@
-"""Greedy NMS: each box that is kept strikes all that it suppresses, a vector of them at a time.
+"""Greedy NMS of sorted boxes.
 
-Most boxes are struck before their turn, and then cost a single test of a bit. For the rest there is no early exit to
-mispredict.
+Testing all pairs would take quadratic time. So the boxes are first sorted into the `buckets` of a spatial `grid`, and a
+kept box tests only the buckets near it, a SIMD vector of boxes at a time, with no early exit to mispredict. Most boxes
+are suppressed before their turn, and then cost a single test of a bit.
 """
 
 from typing import Any, NamedTuple
@@ -9,35 +10,63 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from regionops.ops.common.cpu.iou import Box, iou
-from regionops.ops.nms.cpu import buckets as shelving
+from regionops.ops.common.cpu.iou import BoxWithArea, iou
+from regionops.ops.nms.cpu import buckets
 from regionops.ops.nms.cpu import grid as grids
-from regionops.ops.nms.cpu.buckets import LANES, Shelves, boxes_in, is_standing, labels_in
-from regionops.ops.nms.cpu.grid import Extents, Grid
-from regionops.ops.nms.shapes import NmsOptions, most_kept
+from regionops.ops.nms.cpu.buckets import LANES, BucketTable
+from regionops.ops.nms.cpu.grid import HashGrid, SizeRange
+from regionops.ops.nms.shapes import NmsOptions, max_kept
 from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 
-_FEWEST_FOR_GRID = 200  # from 100 to 300 clustered boxes take as long either way
-_BOXES_PER_BUCKET = 2  # at the most. From 1 to 4 made no difference.
-_FEWEST_FOR_PREFETCH = 30_000  # whose shelves take about 2 MB
-_ROUND = 64  # places, each with a bit of one integer
+_MIN_BOXES_FOR_GRID = 200  # from 100 to 300 clustered boxes take as long with it as without
+_MAX_BOXES_PER_BUCKET = 2  # on average; 1 to 4 were equally fast
+_MIN_BOXES_FOR_PREFETCH = 30_000  # whose table takes about 2 MB
+_MASK_BITS = 64
 
-_NO_CLASSES = np.empty((0, 0), np.int64)
+_NO_LABELS = np.empty((0, 0), np.int64)
 
 
-class _Rule(NamedTuple):
+class _IouTest(NamedTuple):
     threshold: Any
     offset: Any
     has_labels: bool
 
 
-class _Striker(NamedTuple):
-    box: Box
+class _KeptBox(NamedTuple):
+    box: BoxWithArea
     label: int
-    rule: _Rule
+    test: _IouTest
+
+
+def suppress(
+    options: NmsOptions,
+    boxes: HostArray,
+    classes: HostArray | None,
+    order: HostArray,
+    indices: HostArray,
+    counts: HostArray,
+) -> None:
+    """NMS of the boxes that each row of `order` lists. `_suppress` gives the arrays' shapes."""
+    total = order.shape[1]
+    limit = max_kept(options, total)
+    labels = _NO_LABELS if classes is None else as_labels(classes)
+    threshold, offset = options.iou_threshold, options.pixel_offset
+    # Work on boxes beyond the last one kept is wasted. So try a prefix of the order, and lengthen it if need be.
+    length = 3 * limit
+    while True:
+        length = total if 3 * length > 2 * total else length
+        bucket_bits = (length // _MAX_BOXES_PER_BUCKET).bit_length() if length >= _MIN_BOXES_FOR_GRID else 0
+        scratch = buckets.allocate_scratch(length, bucket_bits, boxes.dtype)
+        fewest = _suppress(
+            boxes, labels, order, length, limit, threshold, offset, bucket_bits, *scratch, indices, counts
+        )
+        if length == total or fewest == limit:
+            return
+        # The prefix grows more than in proportion, since later boxes are kept at a falling rate.
+        length = int(1.5 * length * (limit / fewest) ** 2) if fewest else total
 
 
 def as_labels(classes: HostArray) -> HostArray:
@@ -52,109 +81,84 @@ def as_labels(classes: HostArray) -> HostArray:
     return labels.astype(np.int64, copy=False).reshape(classes.shape)
 
 
-def suppress(
-    options: NmsOptions,
-    boxes: HostArray,
-    classes: HostArray | None,
-    order: HostArray,
-    indices: HostArray,
-    counts: HostArray,
-) -> None:
-    """NMS of the boxes that each row of `order` lists, in which -1 stands for none. `indices` is padded with -1."""
-    total = order.shape[1]
-    limit = most_kept(options, total)
-    rule = options.iou_threshold, options.pixel_offset
-    classes = _NO_CLASSES if classes is None else as_labels(classes)
-    # Boxes beyond the last one kept would be filed and struck in vain, so a start is made without them.
-    length = 3 * limit
-    while True:
-        length = total if 3 * length > 2 * total else length
-        bucket_bits = (length // _BOXES_PER_BUCKET).bit_length() if length >= _FEWEST_FOR_GRID else 0
-        scratch = shelving.allocate(length, bucket_bits, boxes.dtype)
-        fewest = _suppress(boxes, classes, order, length, limit, *rule, bucket_bits, *scratch, indices, counts)
-        if length == total or fewest == limit:
-            return
-        # Later boxes are kept at a falling rate.
-        length = int(1.5 * length * (limit / fewest) ** 2) if fewest else total
-
-
 @kernel
 def _suppress(
-    boxes: HostArray,
-    classes: HostArray,
-    order: HostArray,
+    boxes: HostArray,  # (B, n, 4)
+    labels: HostArray,  # (B, n), or empty if all boxes are of one class
+    order: HostArray,  # (B, at least length): box indices by falling score, in which -1 stands for no box
     length: int,
     limit: int,
     iou_threshold: float,
     pixel_offset: int,
     bucket_bits: int,
-    floats: HostArray,
-    labels: HostArray,
-    integers: HostArray,
-    indices: HostArray,
-    counts: HostArray,
+    float_scratch: HostArray,  # these three vectors come from `allocate_scratch`
+    label_scratch: HostArray,
+    int_scratch: HostArray,
+    indices: HostArray,  # (B, at least limit): the kept boxes, padded with -1
+    counts: HostArray,  # (B,)
 ) -> int:
-    """Visit the first `length` of each order, and return the least count."""
-    shelves = shelving.lay_out(length, floats, labels, integers)
+    """One job takes whole images, and keeps up to `limit` of each one's `length` best. Returns the least count."""
+    table = buckets.make_table(length, float_scratch, label_scratch, int_scratch)
     threshold, offset = boxes.dtype.type(iou_threshold), boxes.dtype.type(pixel_offset)
-    has_labels, fewest = len(classes) > 0, limit
+    has_labels, fewest = len(labels) > 0, limit
     for image in range(len(order)):
-        kept = 0
+        num_kept = 0
         if length:
-            shelving.enqueue(shelves, boxes[image], classes, image, order[image])
-            grid = grids.make_grid(threshold, offset, *shelving.typical_size(shelves, offset), bucket_bits)
-            filed = shelving.choose_buckets(shelves, grid, threshold, offset)
-            shelving.shelve(shelves, 1 << bucket_bits, has_labels, offset)
-            rule = _Rule(threshold, offset, has_labels)
-            kept = _keep(shelves, grid, filed, rule, order[image], indices[image, :limit])
-        counts[image], fewest = kept, min(fewest, kept)
-        for slot in range(kept, indices.shape[1]):
-            indices[image, slot] = -1
+            buckets.gather_sorted(table, boxes[image], labels, image, order[image])
+            grid = grids.make_grid(threshold, offset, *buckets.typical_size(table, offset), bucket_bits)
+            sizes = buckets.assign_buckets(table, grid, threshold, offset)
+            buckets.sort_by_bucket(table, 1 << bucket_bits, has_labels, offset)
+            test = _IouTest(threshold, offset, has_labels)
+            num_kept = _keep_boxes(table, grid, sizes, test, order[image], indices[image, :limit])
+        counts[image], fewest = num_kept, min(fewest, num_kept)
+        for column in range(num_kept, indices.shape[1]):
+            indices[image, column] = -1
     return fewest
 
 
 @inlined
-def _keep(
-    shelves: Shelves, grid: Grid, filed: tuple[Extents, Extents], rule: _Rule, order: HostArray, indices: HostArray
+def _keep_boxes(
+    table: BucketTable, grid: HashGrid, sizes: SizeRange, test: _IouTest, order: HostArray, indices: HostArray
 ) -> int:
-    """Fill `indices` for as long as there are boxes to keep, and return how many there were."""
-    first_loose, first_idle = shelves.starts[1 << grid.bucket_bits], shelves.starts[(1 << grid.bucket_bits) + 1]
-    kept = 0
-    for start in range(0, shelves.length, _ROUND):
-        standing = _standing(shelves, start, min(start + _ROUND, shelves.length))
-        while standing:
-            place, standing = start + _lowest_bit(standing), standing & standing - 1
-            spot = shelves.spots[place]
-            if not is_standing(shelves, spot):
+    """Visit one image's boxes by rank until `indices` is full or none is left, and return how many were kept."""
+    overflow_start, inert_start = table.starts[1 << grid.bucket_bits], table.starts[(1 << grid.bucket_bits) + 1]
+    num_kept = 0
+    for start in range(0, table.length, _MASK_BITS):
+        alive = _alive_mask(table, start, min(start + _MASK_BITS, table.length))
+        while alive:
+            rank = start + _lowest_bit(alive)
+            alive &= alive - 1
+            slot = table.slot_of_rank[rank]
+            if not buckets.is_alive(table, slot):  # suppressed since the mask was made
                 continue
-            if kept == len(indices):
-                return kept
-            indices[np.uint64(kept)] = order[np.uint64(place)]
-            kept += 1
-            if spot >= first_idle:
+            if num_kept == len(indices):
+                return num_kept
+            indices[np.uint64(num_kept)] = order[np.uint64(rank)]
+            num_kept += 1
+            if slot >= inert_start:
                 continue
             poll_interrupt()
-            striker = _Striker(shelving.queued_box(shelves, place, rule.offset), shelves.queued_labels[place], rule)
-            # With no box in the grid, those before this one have had their turn.
-            first = spot + 1 if first_loose == 0 else 0
-            if spot < first_loose and _strike_nearby(shelves, grid, filed, striker):
-                first = first_loose
-            if first < first_idle:
-                _strike(shelves, first, first_idle, striker)
-    return kept
+            kept = _KeptBox(buckets.sorted_box(table, rank, test.offset), table.sorted_labels[rank], test)
+            # Scan every slot that the grid does not cover. With no box in the grid, earlier slots have had their turn.
+            first = slot + 1 if overflow_start == 0 else 0
+            if slot < overflow_start and _suppress_nearby(table, grid, sizes, kept):
+                first = overflow_start
+            if first < inert_start:
+                _suppress_slots(table, first, inert_start, kept)
+    return num_kept
 
 
 @inlined
-def _standing(shelves: Shelves, start: int, stop: int) -> int:
-    """A bit for each of these places that is not yet struck. A branch for each would often be mispredicted."""
-    standing = 0
-    for place in range(start, stop):
-        standing |= int(is_standing(shelves, shelves.spots[place])) << place - start
-    coming = standing if shelves.length >= _FEWEST_FOR_PREFETCH else 0
-    while coming:
-        shelving.prefetch_block(shelves, shelves.spots[start + _lowest_bit(coming)] // LANES)
-        coming &= coming - 1
-    return standing
+def _alive_mask(table: BucketTable, start: int, stop: int) -> int:
+    """A bit for each of these ranks that is not yet suppressed. A branch for each would often be mispredicted."""
+    alive = 0
+    for rank in range(start, stop):
+        alive |= int(buckets.is_alive(table, table.slot_of_rank[rank])) << (rank - start)
+    to_prefetch = alive if table.length >= _MIN_BOXES_FOR_PREFETCH else 0
+    while to_prefetch:
+        buckets.prefetch_block(table, table.slot_of_rank[start + _lowest_bit(to_prefetch)] // LANES)
+        to_prefetch &= to_prefetch - 1
+    return alive
 
 
 @inlined
@@ -164,33 +168,33 @@ def _lowest_bit(bits: int) -> int:
 
 
 @inlined
-def _strike_nearby(shelves: Shelves, grid: Grid, filed: tuple[Extents, Extents], striker: _Striker) -> bool:
-    """Strike in the grid's buckets. It gives up, and returns False, once reading them all would be quicker."""
-    allowance = buckets = 1 << grid.bucket_bits
-    box, offset = striker.box, striker.rule.offset
-    across, down = grids.span_of(box.x1, box.x2, offset), grids.span_of(box.y1, box.y2, offset)
-    widths, heights = grids.extents_near(grid, across, filed[0]), grids.extents_near(grid, down, filed[1])
-    for level_across in range(*grids.levels_of(grid.across, widths)):
-        column, columns = grids.cells_near(grid, grid.across, across, level_across, widths[1])
-        for level_down in range(*grids.levels_of(grid.down, heights)):
-            top, rows = grids.cells_near(grid, grid.down, down, level_down, heights[1])
-            allowance -= rows * (columns + LANES // _BOXES_PER_BUCKET)
-            if allowance < 0:
+def _suppress_nearby(table: BucketTable, grid: HashGrid, sizes: SizeRange, kept: _KeptBox) -> bool:
+    """Test the grid's buckets near the kept box. Gives up, and returns False, once reading them all would be faster."""
+    budget = num_buckets = 1 << grid.bucket_bits
+    box, offset = kept.box, kept.test.offset
+    x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
+    widths, heights = grids.extents_near(grid, x, sizes[0]), grids.extents_near(grid, y, sizes[1])
+    for x_level in range(*grids.level_range(grid.x, widths)):
+        left, columns = grids.cells_near(grid, grid.x, x, x_level, widths[1])
+        for y_level in range(*grids.level_range(grid.y, heights)):
+            top, rows = grids.cells_near(grid, grid.y, y, y_level, heights[1])
+            budget -= rows * (columns + LANES // _MAX_BOXES_PER_BUCKET)
+            if budget < 0:
                 return False
             for row in range(top, top + rows):
-                first = (grids.row_start(grid, striker.label, level_across, level_down, row) + column) & (buckets - 1)
-                _strike(shelves, shelves.starts[first], shelves.starts[min(first + columns, buckets)], striker)
-                if first + columns > buckets:
-                    _strike(shelves, 0, shelves.starts[first + columns - buckets], striker)
+                first = (grids.hash_row(grid, kept.label, x_level, y_level, row) + left) & (num_buckets - 1)
+                _suppress_slots(table, table.starts[first], table.starts[min(first + columns, num_buckets)], kept)
+                if first + columns > num_buckets:  # the row wraps around
+                    _suppress_slots(table, 0, table.starts[first + columns - num_buckets], kept)
     return True
 
 
 @inlined
-def _strike(shelves: Shelves, first: int, stop: int, striker: _Striker) -> None:
-    """The spots from `first` to `stop`, and the rest of their blocks."""
-    box, label, rule = striker
+def _suppress_slots(table: BucketTable, first: int, stop: int, kept: _KeptBox) -> None:
+    """Test the slots from `first` to `stop`, and the rest of their blocks."""
+    box, label, test = kept
     for block in range(first // LANES, (stop + LANES - 1) // LANES):
-        lanes = lanes_above(iou(box, boxes_in(shelves, block), rule.offset), rule.threshold)
-        if rule.has_labels:
-            lanes &= lanes_equal(labels_in(shelves, block), label)
-        shelves.struck[block] |= lanes
+        lanes = lanes_above(iou(box, buckets.block_boxes(table, block), test.offset), test.threshold)
+        if test.has_labels:
+            lanes &= lanes_equal(buckets.block_labels(table, block), label)
+        table.suppressed[block] |= lanes

@@ -12,56 +12,57 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Scalar
 
 
-class Rows(NamedTuple):
-    """Any `(B, n)` or `(B, n, 4)` array."""
+class StridedRows(NamedTuple):
+    """A `(B,)`, `(B, n)` or `(B, n, 4)` array."""
 
-    data: Any
-    image_stride: Any
-    box_stride: Any
-    column_stride: Any
-
-
-class Grid(NamedTuple):
-    """A `(B, H, W, A)` array, in which each image's entries are numbered in row-major order."""
-
-    data: Any
-    width: Any
-    depth: Any
+    ptr: Any
     image_stride: Any
     row_stride: Any
     column_stride: Any
-    depth_stride: Any
 
 
-def as_grid(buffer: Buffer) -> Grid:
+class AnchorMap(NamedTuple):
+    """A `(B, H, W, C)` array, such as an RPN's scores. Each image's values are numbered in row-major order."""
+
+    ptr: Any
+    width: Any
+    channels: Any
+    image_stride: Any
+    y_stride: Any
+    x_stride: Any
+    channel_stride: Any
+
+
+def as_rows(buffer: Buffer) -> StridedRows:
+    strides = (*buffer.strides, 0, 0)[:3]
+    return StridedRows(replace(buffer, aligned=False), *(Scalar(stride, "int64") for stride in strides))
+
+
+def as_anchor_map(buffer: Buffer) -> AnchorMap:
     """`(B, n)` counts as `(B, 1, 1, n)`."""
     missing = 4 - len(buffer.shape)
-    _, width, depth = (1,) * missing + buffer.shape[1:]
+    _, width, channels = (1,) * missing + buffer.shape[1:]
     strides = buffer.strides[0], *(0,) * missing, *buffer.strides[1:]
-    return Grid(replace(buffer, aligned=False), width, depth, *(Scalar(stride, "int64") for stride in strides))
-
-
-def as_rows(buffer: Buffer) -> Rows:
-    strides = (*buffer.strides, 0, 0)[:3]
-    return Rows(replace(buffer, aligned=False), *(Scalar(stride, "int64") for stride in strides))
+    return AnchorMap(replace(buffer, aligned=False), width, channels, *(Scalar(stride, "int64") for stride in strides))
 
 
 @jit
-def entries(rows: Rows, image: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    return rows.data + image * rows.image_stride + indices * rows.box_stride
+def row_ptrs(rows: StridedRows, image: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    return rows.ptr + image * rows.image_stride + indices * rows.row_stride
 
 
 @jit
-def locate(grid: Grid, indices: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    cells = indices // grid.depth
-    return cells // grid.width, cells % grid.width, indices % grid.depth
+def unravel(values: AnchorMap, indices: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The `(y, x, channel)` of flat indices."""
+    pixels = indices // values.channels
+    return pixels // values.width, pixels % values.width, indices % values.channels
 
 
 @jit
-def load_entries(
-    grid: Grid, image: tl.tensor, y: tl.tensor, x: tl.tensor, layer: tl.tensor, mask: tl.tensor
+def load_values(
+    values: AnchorMap, image: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """In the type of their arithmetic."""
-    offsets = y * grid.row_stride + x * grid.column_stride + layer * grid.depth_stride + grid.image_stride * image
-    values = tl.load(grid.data + offsets, mask, 0.0)
-    return values if values.dtype == tl.float64 else values.to(tl.float32)
+    """Half-precision values are widened to float32."""
+    offsets = y * values.y_stride + x * values.x_stride + channel * values.channel_stride + values.image_stride * image
+    loaded = tl.load(values.ptr + offsets, mask, 0.0)
+    return loaded if loaded.dtype == tl.float64 else loaded.to(tl.float32)

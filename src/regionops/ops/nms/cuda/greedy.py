@@ -1,11 +1,12 @@
-"""Greedy NMS, a *chunk* of the queue at a time, so that memory is linear in the number of boxes.
+"""Greedy NMS of the `sorted_boxes`, with a bitmask of overlaps as in torchvision.
 
-`find_rivals` strikes the boxes that one kept in an earlier chunk suppresses, and notes for each of the others its
-*rivals*: the earlier boxes of its chunk that would suppress it if they were kept. `settle_chunk` then settles every
-box as soon as its rivals are, in parallel. Once an image has enough boxes, both return at once.
+A mask for all pairs would take quadratic memory, and a serial scan of it would leave the GPU idle. So boxes are taken a
+*chunk* of words at a time, with two kernels. The first suppresses the boxes that overlap one kept in an earlier chunk,
+and writes the others' `overlap_mask`: the earlier boxes of the chunk that would suppress them if they were kept. The
+second decides every box as soon as those in its mask are decided. Once an image has enough boxes, both return at once.
 
 A program is a single warp. Programs read states that others are writing, and the warps of a larger one could see
-different values and part ways.
+different values and diverge.
 """
 
 import math
@@ -14,233 +15,240 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.iou import Box, iou, load_box, shared_area
+from regionops.ops.common.cuda.iou import Box, intersection_area, iou, load_box
 from regionops.ops.nms.cuda.sorted_boxes import (
     FIELDS,
     WORD,
-    Admission,
-    Queue,
-    kept_in,
-    line_up,
-    pack,
-    settled_in,
-    state_of,
-    unpack,
+    CandidateFilter,
+    SortedBoxes,
+    decided_mask,
+    gather_sorted,
+    kept_mask,
+    make_state,
+    pack_bits,
+    unpack_bits,
 )
-from regionops.ops.nms.shapes import NmsOptions, most_kept
+from regionops.ops.nms.shapes import NmsOptions, max_kept
 from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
-_MOST_WORDS = 128  # of a chunk; `settle_chunk` then takes up to 242 of a thread's 255 registers
-_FEWEST_WORDS = 8
-_FEWEST_OPENING_WORDS = 32
-_RIVAL_BYTES = 2**27  # for all images; chunks are shortened to stay within it
-_MOST_SPLITS = 32
+_MAX_CHUNK_WORDS = 128  # `nms_decide_kernel` then takes up to 242 of a thread's 255 registers
+_MIN_CHUNK_WORDS = 8
+_MIN_FIRST_CHUNK_WORDS = 32
+_MAX_MASK_BYTES = 2**27  # for all images; chunks are shortened to stay within it
+_MAX_SPLITS = 32
 
 
-class Progress(NamedTuple):
-    """How far each image has come."""
-
-    kept: Any
-    """`(B, limit)`: the kept boxes' places in the queue."""
-    counts: Any
-    """`(B,)`: how many those are."""
+class KeptList(NamedTuple):
+    ranks_ptr: Any  # (B, limit): the boxes that are kept so far
+    counts_ptr: Any  # (B,): how many those are
     limit: Any
 
 
-class Chunk(NamedTuple):
-    first: Any
-    words: Any
-    rivals: Any
-    """`(B, words, words, WORD)`: for a word and one that is no later, each box's rivals in the latter."""
-    notes: Any
-    """The next ticket, and then each image's count from before this chunk."""
+class WordChunk(NamedTuple):
+    first_word: Any
+    num_words: Any
+    overlap_mask_ptr: Any  # (B, num_words, num_words, WORD): for each box of a word, a mask over each word up to it
+    counters_ptr: Any  # (1 + B,): the next ticket, and then each image's count of kept boxes before this chunk
 
 
 def suppress(
     recipe: Recipe,
     options: NmsOptions,
-    boxes: Buffer,
-    classes: Buffer | None,
-    order: Buffer,
-    admission: Admission,
-    indices: Buffer,
-    counts: Buffer,
+    boxes: Buffer,  # (B, n, 4)
+    classes: Buffer | None,  # (B, n)
+    order: Buffer,  # (B, length): box indices by falling score
+    candidates: CandidateFilter,
+    indices: Buffer,  # (B, width): the kept boxes, padded with -1
+    counts: Buffer,  # (B,)
 ) -> None:
-    """NMS of the boxes that each row of `order` lists and `admission` lets in. `indices` is padded with -1."""
-    queue = line_up(recipe, options, boxes, classes, order, admission, indices, counts)
+    sorted_boxes = gather_sorted(recipe, options, boxes, classes, order, candidates, indices, counts)
     images, length = order.shape
-    limit = most_kept(options, length)
+    limit = max_kept(options, length)
     if not limit:
         return
-    affordable = math.isqrt(_RIVAL_BYTES // (4 * WORD.value * images))
-    step = min(max(affordable, _FEWEST_WORDS), _MOST_WORDS, queue.words)
-    progress = Progress(recipe.allocate((images, limit), "int32"), counts, limit)
-    rivals, notes = recipe.allocate((images, step, step, WORD.value), "int32"), recipe.allocate((1 + images,), "int32")
-    threshold, width = Scalar(options.iou_threshold, boxes.dtype), indices.shape[1]
-    for first, words in _chunks(queue.words, step, limit):
-        chunk, splits = Chunk(first, words, rivals, notes), min(first + words, _MOST_SPLITS)
-        arguments = queue, progress, chunk
-        programs = images * words
-        recipe.launch(find_rivals, programs * splits, num_warps=1)(
-            *arguments, splits, threshold, OFFSET=options.pixel_offset
+    affordable_words = math.isqrt(_MAX_MASK_BYTES // (4 * WORD.value * images))
+    max_words = min(max(affordable_words, _MIN_CHUNK_WORDS), _MAX_CHUNK_WORDS, sorted_boxes.num_words)
+    kept_list = KeptList(recipe.allocate((images, limit), "int32"), counts, limit)
+    overlap_mask = recipe.allocate((images, max_words, max_words, WORD.value), "int32")
+    counters = recipe.allocate((1 + images,), "int32")
+    threshold = Scalar(options.iou_threshold, boxes.dtype)
+    for first_word, num_words in _chunks(sorted_boxes.num_words, max_words, limit):
+        chunk = WordChunk(first_word, num_words, overlap_mask, counters)
+        num_splits = min(first_word + num_words, _MAX_SPLITS)
+        recipe.launch(nms_overlap_mask_kernel, images * num_words * num_splits, num_warps=1)(
+            sorted_boxes, kept_list, chunk, num_splits, threshold, OFFSET=options.pixel_offset
         )
-        recipe.launch(settle_chunk, programs, num_warps=1)(*arguments, order, length, indices, width, WORDS=_MOST_WORDS)
+        recipe.launch(nms_decide_kernel, images * num_words, num_warps=1)(
+            sorted_boxes, kept_list, chunk, order, length, indices, indices.shape[1], WORDS=_MAX_CHUNK_WORDS
+        )
 
 
-def _chunks(total: int, step: int, limit: int) -> Iterator[tuple[int, int]]:
+def _chunks(total_words: int, max_words: int, limit: int) -> Iterator[tuple[int, int]]:
     """Each one's first word, and its length. They start short if a few boxes may be enough, and then double."""
-    first, opening = 0, max(ceil_divide(limit, WORD.value), _FEWEST_OPENING_WORDS)
-    while first < total:
-        words = min(max(opening, first), step, total - first)
-        yield first, words
-        first += words
+    first_word, initial_words = 0, max(ceil_divide(limit, WORD.value), _MIN_FIRST_CHUNK_WORDS)
+    while first_word < total_words:
+        num_words = min(max(initial_words, first_word), max_words, total_words - first_word)
+        yield first_word, num_words
+        first_word += num_words
 
 
 @jit
-def find_rivals(
-    queue: Queue, progress: Progress, chunk: Chunk, splits: tl.tensor, threshold: tl.tensor, OFFSET: tl.constexpr
+def nms_overlap_mask_kernel(
+    boxes: SortedBoxes,
+    kept_list: KeptList,
+    chunk: WordChunk,
+    num_splits: tl.tensor,
+    threshold: tl.tensor,
+    OFFSET: tl.constexpr,
 ) -> None:
-    """A program tests one word against one in every `splits` of the words that come before it."""
+    """One program tests one word of the chunk, a box to a thread, against one in every `num_splits` earlier words."""
     pdl_wait()
-    split, word = tl.program_id(0) % splits, tl.program_id(0) // splits % chunk.words
-    image = (tl.program_id(0) // splits // chunk.words).to(tl.int64)
-    count = tl.load(progress.counts + image).to(tl.int32)
-    tl.store(chunk.notes, 0, tl.program_id(0) == 0)
-    tl.store(chunk.notes + 1 + image, count, (split == 0) & (word == 0))
+    split, word = tl.program_id(0) % num_splits, tl.program_id(0) // num_splits % chunk.num_words
+    image = (tl.program_id(0) // num_splits // chunk.num_words).to(tl.int64)
+    count = tl.load(kept_list.counts_ptr + image).to(tl.int32)
+    tl.store(chunk.counters_ptr, 0, tl.program_id(0) == 0)
+    tl.store(chunk.counters_ptr + 1 + image, count, (split == 0) & (word == 0))
 
-    # Other programs may strike more boxes at any time. Nobody looks at the rivals of those.
-    state = queue.states + image * queue.words + chunk.first + word
-    settled = settled_in(tl.load(state, volatile=True))
-    if (count < progress.limit) & (settled != -1):
-        bits, pitch = tl.arange(0, WORD), queue.words * WORD
-        table, labels = queue.table + image * FIELDS * pitch, queue.labels + image * pitch
-        places = (chunk.first + word) * WORD + bits
-        own, share = load_box(table + places, pitch, places < pitch), tl.load(table + 4 * pitch + places)
-        alive = ~unpack(settled)
+    # Other programs may suppress more boxes at any time. The overlap masks of those are never used.
+    state_ptr = boxes.states_ptr + image * boxes.num_words + chunk.first_word + word
+    decided = decided_mask(tl.load(state_ptr, volatile=True))
+    if (count < kept_list.limit) & (decided != -1):
+        bits, stride = tl.arange(0, WORD), boxes.num_words * WORD
+        table_ptr, labels_ptr = boxes.table_ptr + image * FIELDS * stride, boxes.labels_ptr + image * stride
+        ranks = (chunk.first_word + word) * WORD + bits
+        own = load_box(table_ptr + ranks, stride, ranks < stride)
+        min_overlap = tl.load(table_ptr + 4 * stride + ranks)
+        alive = ~unpack_bits(decided)
 
-        kept = progress.kept + image * progress.limit
-        for start in range(split * WORD, count, splits * WORD):
-            # The last kept box stands in for those beyond it.
-            others = tl.load(kept + tl.minimum(start + bits, count - 1))
-            suspects = tl.where(alive, _screen(own, share, table + others, pitch, OFFSET), 0)
-            for _ in range(tl.max(count_bits(suspects), 0)):
-                suspect = suspects & -suspects
-                other = tl.load(kept + tl.minimum(start + _bit_number(suspect), count - 1), suspect != 0, 0)
-                alive &= ~_beats(queue, table, labels, own, places, other, suspect != 0, threshold, OFFSET)
-                suspects = tl.where(alive, suspects ^ suspect, 0)
-        struck = ~pack(alive)
-        if struck != settled:
-            tl.atomic_or(state, state_of(struck, tl.zeros_like(struck)), sem="relaxed")
+        # First the boxes kept in earlier chunks. A thread takes the bits that pass the pre-test one at a time.
+        kept_ptr = kept_list.ranks_ptr + image * kept_list.limit
+        for start in range(split * WORD, count, num_splits * WORD):
+            others = tl.load(kept_ptr + tl.minimum(start + bits, count - 1))  # the last stands in for those beyond it
+            pending = tl.where(alive, _pretest(own, min_overlap, table_ptr + others, stride, OFFSET), 0)
+            for _ in range(tl.max(count_bits(pending), 0)):
+                bit = pending & -pending
+                other = tl.load(kept_ptr + tl.minimum(start + _bit_index(bit), count - 1), bit != 0, 0)
+                alive &= ~_overlaps(boxes, table_ptr, labels_ptr, own, ranks, other, bit != 0, threshold, OFFSET)
+                pending = tl.where(alive, pending ^ bit, 0)
+        suppressed = ~pack_bits(alive)
+        if suppressed != decided:
+            tl.atomic_or(state_ptr, make_state(suppressed, tl.zeros_like(suppressed)), sem="relaxed")
 
-        rivals = chunk.rivals + (image * chunk.words + word) * chunk.words * WORD + bits
-        for column in range(split, word + 1, splits):
-            start = (chunk.first + column) * WORD
-            suspects = tl.where(alive, _screen(own, share, table + start + bits, pitch, OFFSET), 0)
-            suspects &= tl.where(column == word, (1 << bits) - 1, -1)
-            found = tl.zeros_like(suspects)
-            for _ in range(tl.max(count_bits(suspects), 0)):
-                suspect = suspects & -suspects
-                other = start + _bit_number(suspect)
-                beaten = _beats(queue, table, labels, own, places, other, suspect != 0, threshold, OFFSET)
-                found |= tl.where(beaten, suspect, 0)
-                suspects ^= suspect
-            tl.store(rivals + column * WORD, found)
+        # Then the earlier boxes of this chunk, of which it is not yet known whether they are kept.
+        mask_ptrs = chunk.overlap_mask_ptr + (image * chunk.num_words + word) * chunk.num_words * WORD + bits
+        for other_word in range(split, word + 1, num_splits):
+            start = (chunk.first_word + other_word) * WORD
+            pending = tl.where(alive, _pretest(own, min_overlap, table_ptr + start + bits, stride, OFFSET), 0)
+            pending &= tl.where(other_word == word, (1 << bits) - 1, -1)
+            overlap_mask = tl.zeros_like(pending)
+            for _ in range(tl.max(count_bits(pending), 0)):
+                bit = pending & -pending
+                other = start + _bit_index(bit)
+                overlaps = _overlaps(boxes, table_ptr, labels_ptr, own, ranks, other, bit != 0, threshold, OFFSET)
+                overlap_mask |= tl.where(overlaps, bit, 0)
+                pending ^= bit
+            tl.store(mask_ptrs + other_word * WORD, overlap_mask)
 
 
 @jit
-def _screen(own: Box, share: tl.tensor, others: tl.tensor, pitch: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """For each own box, a word of those others that may suppress it. It spares nearly all pairs the division."""
-    # (others, own), so that a thread has one own box and sums by itself.
-    across = Box(own.x1[None, :], own.y1[None, :], own.x2[None, :], own.y2[None, :])
-    x1, y1 = tl.load(others)[:, None], tl.load(others + pitch)[:, None]
-    x2, y2 = tl.load(others + 2 * pitch)[:, None], tl.load(others + 3 * pitch)[:, None]
-    is_close = shared_area(across, Box(x1, y1, x2, y2), OFFSET) > share[None, :] + tl.load(others + 4 * pitch)[:, None]
+def _pretest(own: Box, min_overlap: tl.tensor, x1_ptr: tl.tensor, stride: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """For each own box, a mask of the 32 at `x1_ptr` that may suppress it. It spares nearly all pairs the division."""
+    # Tiles are (others, own), so that a thread has one own box and sums by itself.
+    own_row = Box(own.x1[None, :], own.y1[None, :], own.x2[None, :], own.y2[None, :])
+    x1, y1 = tl.load(x1_ptr)[:, None], tl.load(x1_ptr + stride)[:, None]
+    x2, y2 = tl.load(x1_ptr + 2 * stride)[:, None], tl.load(x1_ptr + 3 * stride)[:, None]
+    intersection = intersection_area(own_row, Box(x1, y1, x2, y2), OFFSET)
+    is_close = intersection > min_overlap[None, :] + tl.load(x1_ptr + 4 * stride)[:, None]
     return tl.sum(tl.where(is_close, 1 << tl.arange(0, WORD)[:, None], 0), 0)
 
 
 @jit
-def _beats(
-    queue: Queue,
-    table: tl.tensor,
-    labels: tl.tensor,
+def _overlaps(
+    boxes: SortedBoxes,
+    table_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
     own: Box,
-    places: tl.tensor,
+    ranks: tl.tensor,
     others: tl.tensor,
     mask: tl.tensor,
     threshold: tl.tensor,
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    """The exact test, of one other box for each own one."""
-    beats = mask & (iou(own, load_box(table + others, queue.words * WORD, mask), OFFSET) > threshold)
-    if queue.has_labels:
-        beats &= tl.load(labels + others, mask, 0) == tl.load(labels + places)
-    return beats
+    """The exact test of IoU and class, with one other box for each own one."""
+    overlaps = mask & (iou(own, load_box(table_ptr + others, boxes.num_words * WORD, mask), OFFSET) > threshold)
+    if boxes.has_labels:
+        overlaps &= tl.load(labels_ptr + others, mask, 0) == tl.load(labels_ptr + ranks)
+    return overlaps
 
 
 @jit
-def _bit_number(bit: tl.tensor) -> tl.tensor:
-    """Read from the exponent of that power of two."""
-    return (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+def _bit_index(bit: tl.tensor) -> tl.tensor:
+    """It is read from the exponent of that power of two."""
+    return ((bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
 
 
 @jit
-def _any_bit(words: tl.tensor) -> tl.tensor:
-    return tl.max(words.to(tl.uint32, bitcast=True), 0) != 0
+def _any_bit(masks: tl.tensor) -> tl.tensor:
+    return tl.max(masks.to(tl.uint32, bitcast=True), 0) != 0
 
 
 @jit
-def settle_chunk(
-    queue: Queue,
-    progress: Progress,
-    chunk: Chunk,
-    order: tl.tensor,
+def nms_decide_kernel(
+    boxes: SortedBoxes,
+    kept_list: KeptList,
+    chunk: WordChunk,
+    order_ptr: tl.tensor,  # (B, length)
     length: tl.tensor,
-    indices: tl.tensor,
+    indices_ptr: tl.tensor,  # (B, width)
     width: tl.tensor,
     WORDS: tl.constexpr,
 ) -> None:
-    """A program settles one word, and appends its kept boxes to the results.
+    """One program decides the boxes of one word, and appends those that are kept to the results.
 
-    It waits for earlier words only. Words are dealt by ticket, so their programs are running or done, in whatever
-    order the GPU starts them.
+    A box is suppressed once any in its overlap mask is kept, and kept once all of them are suppressed. So a program
+    spins on the states of earlier words. Words are handed out by an atomic ticket, so the programs of those are running
+    or done, in whatever order the GPU starts them.
     """
     pdl_wait()
-    ticket = tl.atomic_add(chunk.notes, 1, sem="relaxed")
-    image, word = (ticket // chunk.words).to(tl.int64), ticket % chunk.words
-    count = tl.load(chunk.notes + 1 + image)
-    if count < progress.limit:
-        bits, columns = tl.arange(0, WORD), tl.arange(0, WORDS)
-        states, is_earlier = queue.states + image * queue.words + chunk.first, columns < word
-        settled = settled_in(tl.load(states + word))
-        kept = tl.zeros_like(settled)
+    ticket = tl.atomic_add(chunk.counters_ptr, 1, sem="relaxed")
+    image, word = (ticket // chunk.num_words).to(tl.int64), ticket % chunk.num_words
+    count = tl.load(chunk.counters_ptr + 1 + image)
+    if count < kept_list.limit:
+        bits, words = tl.arange(0, WORD), tl.arange(0, WORDS)
+        states_ptr, is_earlier = boxes.states_ptr + image * boxes.num_words + chunk.first_word, words < word
+        decided = decided_mask(tl.load(states_ptr + word))
+        kept = tl.zeros_like(decided)
 
-        # (WORDS, WORD) rivals in earlier words, and (WORD,) in this one. A settled box's may be unwritten.
-        rivals = chunk.rivals + (image * chunk.words + word) * chunk.words * WORD + bits
-        far = tl.load(rivals[None, :] + columns[:, None] * WORD, is_earlier[:, None], 0)
-        near = tl.load(rivals + word * WORD)
-        while settled != -1:
-            seen = tl.load(states + columns, is_earlier, 0, volatile=True)[:, None]
-            settled |= pack(_any_bit(far & kept_in(seen)))
-            is_clear = ~_any_bit(far & ~settled_in(seen))
-            # A chain within the word takes a round for each link, but no trip to memory.
-            before = ~settled
-            while settled != before:
-                before = settled
-                settled |= pack((near & kept) != 0)
-                kept |= pack(is_clear & ((near & (~settled | kept)) == 0)) & ~settled
-                settled |= kept
-            tl.atomic_xchg(states + word, state_of(settled, kept), sem="relaxed")
+        # The masks over earlier words are (WORDS, WORD), and over this one (WORD,). A decided box's may be unwritten.
+        mask_ptrs = chunk.overlap_mask_ptr + (image * chunk.num_words + word) * chunk.num_words * WORD + bits
+        earlier_masks = tl.load(mask_ptrs[None, :] + words[:, None] * WORD, is_earlier[:, None], 0)
+        own_masks = tl.load(mask_ptrs + word * WORD)
+        while decided != -1:
+            states = tl.load(states_ptr + words, is_earlier, 0, volatile=True)[:, None]
+            decided |= pack_bits(_any_bit(earlier_masks & kept_mask(states)))
+            is_ready = ~_any_bit(earlier_masks & ~decided_mask(states))
+            # A chain of overlaps within the word takes an iteration for each link, but no trip to memory.
+            previous = ~decided
+            while decided != previous:
+                previous = decided
+                decided |= pack_bits((own_masks & kept) != 0)
+                kept |= pack_bits(is_ready & ((own_masks & (~decided | kept)) == 0)) & ~decided
+                decided |= kept
+            tl.atomic_xchg(states_ptr + word, make_state(decided, kept), sem="relaxed")
 
-        first, unsettled = count, word
-        while unsettled > 0:
-            seen = tl.load(states + columns, is_earlier, 0, volatile=True)
-            unsettled = tl.sum((is_earlier & (settled_in(seen) != -1)).to(tl.int32), 0)
-            first = count + tl.sum(count_bits(kept_in(seen)), 0)
+        # This word's results follow those of all earlier words, so wait until their number is known.
+        first, undecided_words = count, word
+        while undecided_words > 0:
+            states = tl.load(states_ptr + words, is_earlier, 0, volatile=True)
+            undecided_words = tl.sum((is_earlier & (decided_mask(states) != -1)).to(tl.int32), 0)
+            first = count + tl.sum(count_bits(kept_mask(states)), 0)
 
-        places, slots = (chunk.first + word) * WORD + bits, first + count_bits(kept & (1 << bits) - 1)
-        is_listed = unpack(kept) & (slots < progress.limit)
-        tl.store(progress.kept + image * progress.limit + slots, places, is_listed)
-        tl.store(indices + image * width + slots, tl.load(order + image * length + places, is_listed, 0), is_listed)
-        tl.store(progress.counts + image, tl.minimum(first + count_bits(kept), progress.limit), word == chunk.words - 1)
+        ranks = (chunk.first_word + word) * WORD + bits
+        slots = first + count_bits(kept & ((1 << bits) - 1))
+        mask = unpack_bits(kept) & (slots < kept_list.limit)
+        tl.store(kept_list.ranks_ptr + image * kept_list.limit + slots, ranks, mask)
+        tl.store(indices_ptr + image * width + slots, tl.load(order_ptr + image * length + ranks, mask, 0), mask)
+        count_ptr = kept_list.counts_ptr + image
+        tl.store(count_ptr, tl.minimum(first + count_bits(kept), kept_list.limit), word == chunk.num_words - 1)
