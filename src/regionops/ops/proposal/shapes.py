@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 NAME = "proposal"
 
-DEMOTED = -1.0
+MXNET_FILTERED_SCORE = -1.0
 """The score that MXNet gives to a box that is too small or lies in the padding."""
 
 _MAX_MXNET_ANCHORS = 256  # each is an argument of a GPU kernel
@@ -78,12 +78,12 @@ class MXNetOutputs(NamedTuple, Generic[T]):
     scores: T
 
 
-def channels_last(layout: str) -> tuple[int, int, int, int]:
-    """The order of axes in which a map's entries are numbered as candidates are."""
+def nhwc_axes(layout: str) -> tuple[int, int, int, int]:
+    """The order of axes in which a map's entries are numbered as the anchors are."""
     return (0, 2, 3, 1) if layout == "NCHW" else (0, 1, 2, 3)
 
 
-def selected(options: ProposalOptions | MXNetOptions, candidates: int) -> int:
+def pre_nms_count(options: ProposalOptions | MXNetOptions, candidates: int) -> int:
     return candidates if options.pre_nms_top_n is None else min(candidates, options.pre_nms_top_n)
 
 
