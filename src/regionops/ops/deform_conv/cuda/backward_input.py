@@ -1,11 +1,18 @@
-"""The input's gradient, gathered by the tiles of the input.
+"""`grad_input`, without atomic additions: one program owns an 8×8 tile of it, for one block of channels.
 
-For each tap, a tile first spreads the upstream gradients of its listed samples over its cells, and only then
-multiplies by that tap's weights. Both are products on tensor cores, and no sample's own gradient is stored.
+`tile_lists.py` lists, for each tile and tap, the positions whose samples touch the tile. Adding those samples to the
+tile is then a product on tensor cores, with the `(pixels, samples)` matrix `B` of bilinear weights times masks:
 
-In wide float32 layers that second product costs more than memory does, and in narrow spans a sample's own gradient is
-far less to read than the upstream one. There the kernel for offsets and masks leaves the samples' own gradients
-*stored*, and a tile only spreads them.
+    tile += (B @ grad_output[listed positions]) @ weight[tap]
+
+That needs no `grad_samples`. But in wide float32 layers the second product costs more than memory does, and in narrow
+spans (see `blocks.py`) `grad_samples` is far less to read than `grad_output`. There `backward_offset.py` stores it:
+
+    tile += B @ grad_samples[tap, listed positions]
+
+Two kinds of split-K keep the GPU busy, and both add their partial sums in a fixed order. A small map has too few tiles,
+so its taps are split across programs. A *hot* tile has very many samples, so its lists are cut into *segments*: a first
+launch sums all but the first segment of each, and the tile's own program adds those sums to its own.
 """
 
 import math
@@ -13,288 +20,328 @@ import math
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
-from regionops.ops.deform_conv.cuda import batches
-from regionops.ops.deform_conv.cuda.batches import run_as_maps
-from regionops.ops.deform_conv.cuda.blocks import PROCESSORS, Blocks, Grouping, slice_channels, zeros_for
-from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
-from regionops.ops.deform_conv.cuda.samples import Samples, locate
-from regionops.ops.deform_conv.cuda.tile_lists import TILE, Listing, Lists, entries_of, plane_of, unpack_entry
+from regionops.ops.deform_conv.cuda import chunks
+from regionops.ops.deform_conv.cuda.blocks import NUM_SMS, ConvBlocks, Grouping, block_channels, zero_accumulator
+from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps, split_into_chunks
+from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight
+from regionops.ops.deform_conv.cuda.samples import Sampling, locate
+from regionops.ops.deform_conv.cuda.tile_lists import (
+    TILE,
+    TileListBuilder,
+    TileLists,
+    entries_of,
+    image_and_group,
+    unpack_entry,
+)
 from regionops.runtime.cuda.language import clip, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide
 
-_CELLS = tl.constexpr(TILE.value**2)
-_QUEUE = tl.constexpr(128)
-_NARROW = tl.constexpr(16)  # channels of a span. With one, an H200 takes both passes in 210 µs rather than 430
-_ENOUGH_WARPS = 8 * PROCESSORS  # with fewer the taps are shared out, which takes a 7×7 layer from 290 µs to 210
+_TILE_PIXELS = tl.constexpr(TILE.value**2)
+# Locate this many listed samples at once. Each thread then has one, and no work is repeated.
+_LOCATED = tl.constexpr(128)
+# Spans of up to this many channels take the narrow path. H200, a span of one: both passes take 210 µs, not 430.
+_NARROW = tl.constexpr(16)
+# Split the taps until there are this many warps. That takes a 7×7 layer from 290 µs to 210.
+_MIN_WARPS = 8 * NUM_SMS
 
 
-def _blocks(grouping: Grouping, item_size: int, stores: bool, has_tensor_memory: bool) -> Blocks:
-    if stores and grouping.span <= _NARROW.value:
-        return Blocks(32, 16, 16, 1)
-    if stores:  # With 128 lanes, Triton 3.6 would need 544 of tensor memory's 512 columns.
-        return Blocks(32, 64 if has_tensor_memory else 128, 64, 4)
-    if item_size == 8:
-        return Blocks(16, 64, 64, 4)
-    if item_size == 4:
-        return Blocks(32, 128, 64, 4, registers=168 if grouping.span <= 64 else 0)
-    if grouping.span <= 64:
-        return Blocks(128, 64, 64, 4, registers=128)
-    return Blocks(128, 128, 128, 4) if grouping.span <= 128 else Blocks(128, 256, 64, 4, looks_ahead=True)
+class InputGradient:
+    """The scratch memory and launches for `grad_input`. With `stores`, another kernel must fill `grad_samples` first.
+
+    A *plane* is one offset group of one image. A launch takes as many as the scratch budget holds: a whole chunk of
+    images, or else one of `group_chunks` in a single image.
+    """
+
+    def __init__(
+        self, recipe: Recipe, grouping: Grouping, grad_input: Buffer, offset: Buffer, chunk_size: int, stores: bool
+    ) -> None:
+        self._recipe, self._grouping = recipe, grouping
+        blocks = _choose_blocks(grouping, ITEM_SIZES[grad_input.dtype], stores, recipe.has_tensor_memory)
+        self._blocks = blocks = blocks.fit(grouping)
+        groups = range(grouping.offset_groups)
+        size, starts = split_into_chunks(len(groups), self.bytes_per_plane(grouping, grad_input, offset, stores))
+        self.group_chunks = [groups[first : first + size] for first in starts]
+        planes = chunk_size * size
+        shape = planes * grouping.taps, grouping.offset_channels, *offset.shape[2:]
+        self.grad_samples = recipe.allocate(shape, grad_input.dtype, channels_last=True) if stores else None
+        self._builder = TileListBuilder(recipe, grouping, grad_input, offset, planes)
+        shape = max(self._builder.max_segments, 1), _TILE_PIXELS.value, grouping.offset_channels
+        self._segment_sums = recipe.allocate(shape, arithmetic_type(grad_input.dtype))
+
+        programs = chunk_size * self._builder.tiles * blocks.channel_blocks(grouping, grouping.in_channels)
+        taps_per_split = ceil_divide(grouping.taps, ceil_divide(_MIN_WARPS, max(programs * blocks.num_warps, 1)))
+        num_splits = ceil_divide(grouping.taps, taps_per_split)
+        is_split = grouping.taps > 1 and recipe.either("split_k", num_splits > 1)
+        self._num_splits = num_splits if is_split else 1
+        self._partials = allocate_partials(recipe, grad_input.part(0, chunk_size), num_splits) if is_split else None
+
+    @staticmethod
+    def bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer, stores: bool) -> int:
+        stored_bytes = _grad_samples_bytes(grouping, input.dtype, offset) if stores else 0
+        return TileListBuilder.bytes_per_plane(grouping, input, offset) + stored_bytes
+
+    def launch(
+        self, groups: range, grad_output: Buffer, sampling: Sampling, weight: PackedWeight, grad_input: Buffer
+    ) -> None:
+        """Compute these offset groups' channels. `grad_input` is complete after the last of `group_chunks`."""
+        grouping, builder, images = self._grouping, self._builder, grad_input.shape[0]
+        planes = images * len(groups)
+        lists = builder.build(sampling, groups.start, planes)
+        target = self._partials.part(0, self._num_splits * images) if self._partials else grad_input
+        grad, maps = chunk_as_maps(self.grad_samples or grad_output), chunk_as_maps(target)
+        is_stored = self.grad_samples is not None
+
+        def run(count: int, num_splits: int, for_segments: int) -> None:
+            programs = count * num_splits * self._blocks.channel_blocks(grouping, grouping.offset_channels)
+            self._blocks.launch(self._recipe, deform_conv_grad_input_kernel, programs, grouping)(
+                grad, sampling, lists, weight, self._segment_sums, maps, num_splits, for_segments, STORED=is_stored
+            )
+
+        run(builder.max_segments, num_splits=1, for_segments=1)
+        run(planes * builder.tiles, self._num_splits, for_segments=0)
+        if self._partials and groups == self.group_chunks[-1]:
+            reduce_partials(self._recipe, target, grad_input)
 
 
-def is_stored(recipe: Recipe, grouping: Grouping, gradient: Buffer, is_computed_anyway: bool) -> bool:
-    """Whether the samples' own gradients are stored.
+def stores_grad_samples(recipe: Recipe, grouping: Grouping, grad_output: Buffer, is_computed_anyway: bool) -> bool:
+    """Store it in narrow spans, and in wide float32 layers if it is computed anyway and one plane's fits.
 
-    On an H200, 256 channels are spread in 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
+    H200, 256 channels: `grad_input` takes 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
     """
     if grouping.span <= _NARROW.value:
         return True
-    pays = is_computed_anyway and gradient.dtype == "float32" and grouping.group_outputs > 128
-    return pays and recipe.either(
-        "store_grad_samples", _stored_bytes(grouping, gradient.dtype, gradient) <= batches.SCRATCH_BYTES
-    )
+    pays = is_computed_anyway and grad_output.dtype == "float32" and grouping.out_per_group > 128
+    fits = _grad_samples_bytes(grouping, grad_output.dtype, grad_output) <= chunks.SCRATCH_BYTES
+    return pays and recipe.either("store_grad_samples", fits)
 
 
-def _stored_bytes(grouping: Grouping, dtype: str, output: Buffer) -> int:
+def _grad_samples_bytes(grouping: Grouping, dtype: str, output: Buffer) -> int:
     """For one plane."""
     return grouping.taps * grouping.offset_channels * math.prod(output.shape[2:]) * ITEM_SIZES[dtype]
 
 
-class InputGradient:
-    """Takes as many planes at a time as the scratch budget holds: a whole run of images, or some groups of one.
-
-    A small map has too few tiles to fill the GPU, so its taps are cut into shares.
-    """
-
-    def __init__(
-        self, recipe: Recipe, grouping: Grouping, result: Buffer, offset: Buffer, run: int, stores: bool
-    ) -> None:
-        self._recipe, self._grouping = recipe, grouping
-        self._blocks = blocks = _blocks(grouping, ITEM_SIZES[result.dtype], stores, recipe.has_tensor_memory).fit(
-            grouping
-        )
-        all_groups = range(grouping.offset_groups)
-        count, firsts = batches.runs_of(len(all_groups), self.bytes_per_plane(grouping, result, offset, stores))
-        self.group_runs = [all_groups[first : first + count] for first in firsts]
-        shape = run * count * grouping.taps, grouping.offset_channels, *offset.shape[2:]
-        self.stored = recipe.allocate(shape, result.dtype, channels_last=True) if stores else None
-        self._listing = Listing(recipe, grouping, result, offset, run * count)
-        shape = max(self._listing.jobs, 1), _CELLS.value, grouping.offset_channels
-        self._job_sums = recipe.allocate(shape, arithmetic_type(result.dtype))
-        warps = run * self._listing.tiles * blocks.slices(grouping, grouping.channels) * blocks.warps
-        own_taps = ceil_divide(grouping.taps, ceil_divide(_ENOUGH_WARPS, max(warps, 1)))
-        self._shares = ceil_divide(grouping.taps, own_taps)
-        is_shared = grouping.taps > 1 and recipe.either("split_k", self._shares > 1)
-        self._sums = allocate_partials(recipe, result.part(0, run), self._shares) if is_shared else None
-
-    @staticmethod
-    def bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer, stores: bool) -> int:
-        return Listing.bytes_per_plane(grouping, input, offset) + stores * _stored_bytes(grouping, input.dtype, offset)
-
-    def fill(self, groups: range, gradient: Buffer, samples: Samples, filters: Filters, result: Buffer) -> None:
-        """The result is complete after the last of `group_runs`."""
-        grouping, listing, planes = self._grouping, self._listing, result.shape[0] * len(groups)
-        shares = self._shares if self._sums else 1
-        sums = self._sums.part(0, shares * result.shape[0]) if self._sums else result
-        lists = listing.fill(samples, groups.start, planes)
-        arrays = run_as_maps(self.stored or gradient), samples, lists, filters, self._job_sums, run_as_maps(sums)
-        for count, own_shares, does_jobs in (listing.jobs, 1, 1), (planes * listing.tiles, shares, 0):
-            programs = count * own_shares * self._blocks.slices(grouping, grouping.offset_channels)
-            arguments = grouping, *arrays, own_shares, does_jobs
-            self._blocks.launch(self._recipe, spread_samples, programs, *arguments, STORED=self.stored is not None)
-        if self._sums and groups == self.group_runs[-1]:
-            reduce_partials(self._recipe, sums, result)
+def _choose_blocks(grouping: Grouping, item_size: int, stores: bool, has_tensor_memory: bool) -> ConvBlocks:
+    """Here `positions` is the number of listed samples in one product."""
+    if stores and grouping.span <= _NARROW.value:
+        return ConvBlocks(32, 16, 16, 1)
+    if stores:  # With 128 lanes, Triton 3.6 would need 544 of the 512 columns of Blackwell's tensor memory.
+        return ConvBlocks(32, 64 if has_tensor_memory else 128, 64, 4)
+    if item_size == 8:
+        return ConvBlocks(16, 64, 64, 4)
+    if item_size == 4:
+        return ConvBlocks(32, 128, 64, 4, max_registers=168 if grouping.span <= 64 else 0)
+    if grouping.span <= 64:
+        return ConvBlocks(128, 64, 64, 4, max_registers=128)
+    return ConvBlocks(128, 128, 128, 4) if grouping.span <= 128 else ConvBlocks(128, 256, 64, 4, prefetch=True)
 
 
 @jit
-def spread_samples(
-    blocks: Blocks,
+def deform_conv_grad_input_kernel(
+    blocks: ConvBlocks,
     grouping: Grouping,
-    gradient: Maps,
-    samples: Samples,
-    lists: Lists,
-    filters: Filters,
-    job_sums: tl.tensor,
-    result: Maps,
-    shares: tl.tensor,
-    does_jobs: tl.tensor,
+    grad: Maps,  # grad_output, (N, O, H', W'); or with STORED grad_samples, (planes * taps, C / D, H', W')
+    sampling: Sampling,
+    lists: TileLists,
+    weight: PackedWeight,
+    segment_sums_ptr: tl.tensor,  # (max_segments, pixels of a tile, C / D), by slot
+    grad_input: Maps,  # (num_splits * N, C, H, W)
+    num_splits: tl.tensor,  # of the taps
+    for_segments: tl.tensor,  # not a constant, so that both launches share one compilation
     STORED: tl.constexpr,
 ) -> None:
-    """One program has a slice, and either a job or a share of a tile. A tile's first share later adds its jobs' sums.
+    """One program owns one tile of one plane, one channel block, and one segment of each of its taps' lists.
 
-    With `STORED`, `gradient` is that of the samples rather than the upstream one.
+    With `for_segments`, it takes a later segment of a hot tile, for all taps, and writes `segment_sums_ptr`. Otherwise
+    it takes the first segment, which is usually the whole list, for one split of the taps, and writes `grad_input`.
     """
     pdl_wait()
-    slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
-    own_slice, share = tl.program_id(0) % slices, tl.program_id(0) // slices % shares
-    own = tl.program_id(0) // slices // shares
-    plane_tile, part = own, 0
-    if does_jobs:
-        if own >= tl.load(lists.job_count):
+    channel_blocks: tl.constexpr = grouping.offset_channels // grouping.span * blocks.blocks_per_span
+    block_in_plane = tl.program_id(0) % channel_blocks
+    split_index = tl.program_id(0) // channel_blocks % num_splits
+    owned = tl.program_id(0) // channel_blocks // num_splits  # a segment's slot, or else a plane's tile
+    plane_tile, segment = owned, 0
+    if for_segments:
+        if owned >= tl.load(lists.segment_count_ptr):  # the host does not know the count, and launches the most
             return
-        plane_tile, part = tl.load(lists.jobs + 2 * own), tl.load(lists.jobs + 2 * own + 1)
-    parts = tl.load(lists.totals + plane_tile) // lists.part_size + 1
+        plane_tile = tl.load(lists.segments_ptr + 2 * owned)
+        segment = tl.load(lists.segments_ptr + 2 * owned + 1)
+    num_segments = tl.load(lists.totals_ptr + plane_tile) // lists.segment_size + 1
     tiles = lists.tile_rows * lists.tile_columns
     plane, tile = plane_tile // tiles, plane_tile % tiles
-    image, offset_group = plane_of(grouping, lists, plane)
+    image, offset_group = image_and_group(grouping, lists, plane)
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
     lane = tl.arange(0, blocks.lanes)[None, :]
-    group, _, channel, has_channel = slice_channels(blocks, grouping, offset_group * slices + own_slice, lane)
-    own_channel = channel - offset_group * grouping.offset_channels
+    channel_block = offset_group * channel_blocks + block_in_plane
+    group, _, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
+    plane_channel = channel - offset_group * grouping.offset_channels
 
-    is_narrow: tl.constexpr = blocks.lanes <= _NARROW
-    step: tl.constexpr = blocks.positions if is_narrow else _QUEUE
+    is_narrow: tl.constexpr = blocks.lanes <= _NARROW  # which implies STORED
+    step: tl.constexpr = blocks.positions if is_narrow else _LOCATED
     if is_narrow:
-        total = zeros_for(gradient.data, TILE * blocks.lanes, TILE)
+        acc = zero_accumulator(grad.data, TILE * blocks.lanes, TILE)
     else:
-        total = zeros_for(gradient.data, _CELLS, blocks.lanes)
-    for tap in range(share, grouping.taps, shares):
+        acc = zero_accumulator(grad.data, _TILE_PIXELS, blocks.lanes)
+    for tap in range(split_index, grouping.taps, num_splits):
         plane_tap = plane * grouping.taps + tap
-        extent = lists.extents + 2 * (plane_tap * tiles + tile)
-        entries, length = entries_of(samples, lists, plane_tap) + tl.load(extent), tl.load(extent + 1)
-        part_length = tl.cdiv(length, parts)
-        stop = tl.minimum((part + 1) * part_length, length)
-        for first in range(part * part_length, stop, step):
-            number = first + tl.arange(0, step)
-            entry = tl.load(entries + number, number < stop, -1)
+        extent_ptr = lists.extents_ptr + 2 * (plane_tap * tiles + tile)
+        list_ptr = entries_of(sampling, lists, plane_tap) + tl.load(extent_ptr)
+        length = tl.load(extent_ptr + 1)
+        segment_length = tl.cdiv(length, num_segments)
+        stop = tl.minimum((segment + 1) * segment_length, length)
+        for first in range(segment * segment_length, stop, step):
+            index = first + tl.arange(0, step)
+            entry = tl.load(list_ptr + index, index < stop, -1)  # past the end, a sample with no weights
             row, column = unpack_entry(lists, entry)
-            y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, entry >= 0)
-            queue, count = (entry, y - top, x - left, factor), tl.minimum(stop - first, _QUEUE)
-            source = plane_tap, own_channel, has_channel
+            y, x, mask = locate(grouping, sampling, image, offset_group, tap, row, column, entry >= 0)
+            located = entry, y - top, x - left, mask  # the helpers below take coordinates within the tile
+            count = tl.minimum(stop - first, _LOCATED)
+            source = plane_tap, plane_channel, has_channel
             if is_narrow:
-                total = _spread_by_axes(_load_stored(gradient, lists, source, queue), queue, total)
+                acc = _add_narrow(_load_grad_samples(grad, lists, source, located), located, acc)
             elif STORED:
-                total = _spread_by_cells(blocks, gradient, lists, source, queue, count, total)
+                acc = _add_from_grad_samples(blocks, grad, lists, source, located, count, acc)
             else:
                 task = image, group, channel, has_channel, tap
-                total = _spread_then_multiply(blocks, grouping, gradient, lists, filters, task, queue, count, total)
+                acc = _add_from_grad_output(blocks, grouping, grad, lists, weight, task, located, count, acc)
     if is_narrow:
-        total = tl.trans(tl.reshape(total, (blocks.lanes, _CELLS)))
+        acc = tl.trans(tl.reshape(acc, (blocks.lanes, _TILE_PIXELS)))
 
-    cell = tl.arange(0, _CELLS)[:, None]
-    sums = job_sums + (cell * grouping.offset_channels + own_channel)
-    job_stride: tl.constexpr = _CELLS * grouping.offset_channels
-    if does_jobs:
-        tl.store(sums + own.to(tl.int64) * job_stride, total, has_channel)
+    pixel = tl.arange(0, _TILE_PIXELS)[:, None]
+    sums_ptr = segment_sums_ptr + (pixel * grouping.offset_channels + plane_channel)
+    slot_stride: tl.constexpr = _TILE_PIXELS * grouping.offset_channels
+    if for_segments:
+        tl.store(sums_ptr + owned.to(tl.int64) * slot_stride, acc, has_channel)
     else:
-        for later_part in range(1, tl.where(share == 0, parts, 1)):
-            total += tl.load(sums + _job_of(lists, plane_tile, later_part).to(tl.int64) * job_stride, has_channel, 0)
-        cell_row, cell_column = top + cell // TILE, left + cell % TILE
-        mask = (cell_row < result.height) & (cell_column < result.width) & has_channel
-        tl.store(element(result, share * samples.offset.images + image, channel, cell_row, cell_column), total, mask)
+        for later_segment in range(1, tl.where(split_index == 0, num_segments, 1)):  # one split adds them all
+            later_slot = _find_slot(lists, plane_tile, later_segment)
+            acc += tl.load(sums_ptr + later_slot.to(tl.int64) * slot_stride, has_channel, 0)
+        pixel_row, pixel_column = top + pixel // TILE, left + pixel % TILE
+        exists = (pixel_row < grad_input.height) & (pixel_column < grad_input.width) & has_channel
+        split_image = split_index * sampling.offset.images + image
+        tl.store(element(grad_input, split_image, channel, pixel_row, pixel_column), acc, exists)
 
 
 @jit
-def _spread_then_multiply(
-    blocks: Blocks,
+def _add_from_grad_output(
+    blocks: ConvBlocks,
     grouping: Grouping,
-    gradient: Maps,
-    lists: Lists,
-    filters: Filters,
-    task: tl.tensor,
-    queue: tl.tensor,
+    grad_output: Maps,
+    lists: TileLists,
+    weight: PackedWeight,
+    task: tl.tuple,
+    located: tl.tuple,
     count: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
 ) -> tl.tensor:
-    for first_output in range(0, grouping.group_outputs, blocks.outputs):
-        output = first_output + tl.arange(0, blocks.outputs)
-        if blocks.looks_ahead:
-            weights = _load_weights(grouping, filters, task, output)
-        spread = zeros_for(gradient.data, _CELLS, blocks.outputs)
-        for done in range(0, count if blocks.positions < _QUEUE else 1, blocks.positions):
-            some = _take(blocks, queue, done)
-            upstream = _load_upstream(grouping, gradient, lists, task, output, some)
-            spread = multiply_add(_cell_weights(some).to(upstream.dtype), upstream, spread, THIRDS=True)
-        if not blocks.looks_ahead:
-            weights = _load_weights(grouping, filters, task, output)
-        total = multiply_parts(split(spread.to(gradient.data.dtype.element_ty)), weights, total)
-    return total
+    """`acc + (B @ grad_output) @ weight`, as `(pixels, lanes)`, for the first `count` of the located samples."""
+    for first_out in range(0, grouping.out_per_group, blocks.out_channels):
+        out = first_out + tl.arange(0, blocks.out_channels)
+        if blocks.prefetch:
+            weights = _load_tap_weight(grouping, weight, task, out)
+        pixel_grad = zero_accumulator(grad_output.data, _TILE_PIXELS, blocks.out_channels)
+        for first in range(0, count if blocks.positions < _LOCATED else 1, blocks.positions):
+            samples = _take_block(blocks, located, first)
+            grad = _load_grad_output(grouping, grad_output, lists, task, out, samples)
+            pixel_grad = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, pixel_grad, THIRDS=True)
+        if not blocks.prefetch:
+            weights = _load_tap_weight(grouping, weight, task, out)
+        acc = multiply_parts(split(pixel_grad.to(grad_output.data.dtype.element_ty)), weights, acc)
+    return acc
 
 
 @jit
-def _spread_by_cells(
-    blocks: Blocks, stored: Maps, lists: Lists, source: tl.tuple, queue: tl.tensor, count: tl.tensor, total: tl.tensor
+def _add_from_grad_samples(
+    blocks: ConvBlocks,
+    grad_samples: Maps,
+    lists: TileLists,
+    source: tl.tuple,
+    located: tl.tuple,
+    count: tl.tensor,
+    acc: tl.tensor,
 ) -> tl.tensor:
-    for done in range(0, count, blocks.positions):
-        some = _take(blocks, queue, done)
-        own = _load_stored(stored, lists, source, some)
-        total = multiply_add(_cell_weights(some).to(own.dtype), own, total, THIRDS=True)
-    return total
+    """`acc + B @ grad_samples`, as `(pixels, lanes)`, for the first `count` of the located samples."""
+    for first in range(0, count, blocks.positions):
+        samples = _take_block(blocks, located, first)
+        grad = _load_grad_samples(grad_samples, lists, source, samples)
+        acc = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, acc, THIRDS=True)
+    return acc
 
 
 @jit
-def _spread_by_axes(own: tl.tensor, some: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """For few lanes, whose `total` is `(lanes * rows, columns)`.
+def _add_narrow(grad: tl.tensor, samples: tl.tuple, acc: tl.tensor) -> tl.tensor:
+    """`acc + B @ grad` for few lanes, as `(lanes * tile rows, tile columns)`. `grad` is `(samples, lanes)`.
 
-    Scaling the lanes by each row's weight is less work than making each cell's: on an H200, 34 µs rather than 132.
+    `B` is separable, and scaling the lanes by each row's weight is less work than forming it. H200: 34 µs, not 132.
     """
-    _, y, x, factor = some
+    _, y, x, mask = samples
     line = tl.arange(0, TILE)[:, None]
-    by_rows = _tent(y[None, :] - line)[None, :, :] * tl.trans(own)[:, None, :]
-    by_rows = tl.reshape(by_rows, (total.shape[0], own.shape[0])).to(own.dtype)
-    return multiply_add(by_rows, tl.trans((_tent(x[None, :] - line) * factor[None, :]).to(own.dtype)), total)
+    by_rows = _linear_weight(y[None, :] - line)[None, :, :] * tl.trans(grad)[:, None, :]
+    by_rows = tl.reshape(by_rows, (acc.shape[0], grad.shape[0])).to(grad.dtype)
+    column_weights = (_linear_weight(x[None, :] - line) * mask[None, :]).to(grad.dtype)
+    return multiply_add(by_rows, tl.trans(column_weights), acc)
 
 
 @jit
-def _load_stored(stored: Maps, lists: Lists, source: tl.tuple, some: tl.tensor) -> tl.tensor:
+def _take_block(blocks: ConvBlocks, located: tl.tuple, first: tl.tensor) -> tl.tuple:
+    """`located[first : first + blocks.positions]`."""
+    if blocks.positions < _LOCATED:
+        index = first + tl.arange(0, blocks.positions)
+        entry, y, x, mask = located
+        block = tl.gather(entry, index, 0), tl.gather(y, index, 0), tl.gather(x, index, 0), tl.gather(mask, index, 0)
+    else:
+        block = located
+    return block
+
+
+@jit
+def _load_grad_samples(grad_samples: Maps, lists: TileLists, source: tl.tuple, samples: tl.tuple) -> tl.tensor:
     """`(samples, lanes)`."""
     plane_tap, channel, has_channel = source
-    entry = some[0][:, None]
+    entry = samples[0][:, None]
     row, column = unpack_entry(lists, entry)
-    return tl.load(element(stored, plane_tap, channel, row, column), (entry >= 0) & has_channel, 0)
+    return tl.load(element(grad_samples, plane_tap, channel, row, column), (entry >= 0) & has_channel, 0)
 
 
 @jit
-def _take(blocks: Blocks, queue: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """A block of the queue's samples. Locating a whole queue at once gives each thread one, and repeats no work."""
-    if blocks.positions < _QUEUE:
-        taken = first + tl.arange(0, blocks.positions)
-        entry, y, x, factor = queue
-        some = tl.gather(entry, taken, 0), tl.gather(y, taken, 0), tl.gather(x, taken, 0), tl.gather(factor, taken, 0)
-    else:
-        some = queue
-    return some
-
-
-@jit
-def _load_weights(grouping: Grouping, filters: Filters, task: tl.tensor, output: tl.tensor) -> tl.tensor:
-    """`(outputs, lanes)`."""
-    _, _, channel, has_channel, tap = task
-    return load_filters(
-        filters, output[:, None], channel, tap, (output < grouping.group_outputs)[:, None] & has_channel
-    )
-
-
-@jit
-def _load_upstream(
-    grouping: Grouping, gradient: Maps, lists: Lists, task: tl.tensor, output: tl.tensor, some: tl.tensor
+def _load_grad_output(
+    grouping: Grouping, grad_output: Maps, lists: TileLists, task: tl.tuple, out: tl.tensor, samples: tl.tuple
 ) -> tl.tensor:
-    """`(samples, outputs)`."""
-    image, group, entry = task[0], task[1], some[0][:, None]
+    """`(samples, out_channels)`."""
+    image, group, _, _, _ = task
+    entry = samples[0][:, None]
     row, column = unpack_entry(lists, entry)
-    places = element(gradient, image, (group * grouping.group_outputs + output)[None, :], row, column)
-    return tl.load(places, (entry >= 0) & (output < grouping.group_outputs)[None, :], 0)
+    grad_ptr = element(grad_output, image, (group * grouping.out_per_group + out)[None, :], row, column)
+    return tl.load(grad_ptr, (entry >= 0) & (out < grouping.out_per_group)[None, :], 0)
 
 
 @jit
-def _cell_weights(some: tl.tensor) -> tl.tensor:
-    """`(cells, samples)`."""
-    _, y, x, factor = some
-    cell = tl.arange(0, _CELLS)[:, None]
-    return _tent(y[None, :] - cell // TILE) * (_tent(x[None, :] - cell % TILE) * factor[None, :])
+def _load_tap_weight(grouping: Grouping, weight: PackedWeight, task: tl.tuple, out: tl.tensor) -> tl.tuple:
+    """`(out_channels, lanes)`."""
+    _, _, channel, has_channel, tap = task
+    return load_weight(weight, out[:, None], channel, tap, (out < grouping.out_per_group)[:, None] & has_channel)
 
 
 @jit
-def _tent(distance: tl.tensor) -> tl.tensor:
+def _bilinear_matrix(samples: tl.tuple) -> tl.tensor:
+    """`B`, as `(pixels, samples)`."""
+    _, y, x, mask = samples
+    pixel = tl.arange(0, _TILE_PIXELS)[:, None]
+    return _linear_weight(y[None, :] - pixel // TILE) * (_linear_weight(x[None, :] - pixel % TILE) * mask[None, :])
+
+
+@jit
+def _linear_weight(distance: tl.tensor) -> tl.tensor:
     return clip(1 - tl.abs(distance), 0.0, 1.0)
 
 
 @jit
-def _job_of(lists: Lists, plane_tile: tl.tensor, part: tl.tensor) -> tl.tensor:
-    job = tl.arange(0, lists.most_jobs)
-    posted = job < tl.load(lists.job_count)
-    tiles, parts = tl.load(lists.jobs + 2 * job, posted, -1), tl.load(lists.jobs + 2 * job + 1, posted, -1)
-    return tl.max(tl.where((tiles == plane_tile) & (parts == part), job, 0))
+def _find_slot(lists: TileLists, plane_tile: tl.tensor, segment: tl.tensor) -> tl.tensor:
+    """Slots are taken in any order, so a segment's must be searched for."""
+    slot = tl.arange(0, lists.segment_slots)
+    is_used = slot < tl.load(lists.segment_count_ptr)
+    slot_tile = tl.load(lists.segments_ptr + 2 * slot, is_used, -1)
+    slot_segment = tl.load(lists.segments_ptr + 2 * slot + 1, is_used, -1)
+    return tl.max(tl.where((slot_tile == plane_tile) & (slot_segment == segment), slot, 0))

@@ -1,192 +1,200 @@
-"""The gradients of offsets and masks: each sample's own gradient, multiplied by its four cells."""
+"""`grad_offset` and `grad_mask`.
+
+Both are sums over an offset group's channels, of `grad_samples` times the sample's four corners with different weights.
+A program computes a block of `grad_samples = grad_output @ weight` on tensor cores and uses it while it is in
+registers. Where `backward_input.py` asks for it, the program also stores it.
+"""
 
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
-from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
-    PROCESSORS,
-    Blocks,
+    NUM_SMS,
+    ConvBlocks,
     Grouping,
+    block_channels,
     block_positions,
+    channel_and_tap,
     folded_lanes,
-    product_depth,
-    slice_channels,
-    zeros_for,
+    zero_accumulator,
 )
-from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
-from regionops.ops.deform_conv.cuda.samples import Samples, locate, read_corners, sample_element
+from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps
+from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight
+from regionops.ops.deform_conv.cuda.samples import Sampling, load_corners, locate, sample_element
+from regionops.ops.deform_conv.shapes import BackwardOptions
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_parts, split
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Constant, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
 
-def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    if item_size == 8:
-        return Blocks(64, 32, 32, 4)
-    if item_size == 4:
-        return Blocks(64, 128, 32, 4, stages=2, folds=4) if grouping.span > 64 else Blocks(64, 64, 64, 4, folds=2)
-    if grouping.group_outputs <= 128:
-        return Blocks(64, 64, 128, 4, registers=128)
-    if grouping.span > 128:
-        return Blocks(64, 256, 64, 4, stages=2, folds=4)
-    return Blocks(128, 64, 256 if grouping.outputs <= 256 else 64, 8, registers=128)
-
-
-def sample_gradients(
+def launch_grad_offset(
+    options: BackwardOptions,
     recipe: Recipe,
     grouping: Grouping,
     offset_groups: range,
-    gradient: Buffer,
+    grad_output: Buffer,
     input: Buffer,
-    samples: Samples,
-    filters: Filters,
-    to_offset: Buffer | None,
-    to_mask: Buffer | None,
-    to_values: Buffer | None,
-    slope_at_border: bool,
+    sampling: Sampling,
+    weight: PackedWeight,
+    grad_offset: Buffer | None,
+    grad_mask: Buffer | None,
+    grad_samples: Buffer | None,
 ) -> None:
-    """`to_values` takes the samples' own gradients, as `(planes * taps, a plane's channels, rows, columns)`."""
-    blocks = _blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
-    per_image = blocks.per_image(gradient)
-    programs = gradient.shape[0] * per_image * len(offset_groups)
-    # Taps have nothing to add up between them, so on a small map they too are shared out.
-    own_tap_blocks = ceil_divide(blocks.tap_blocks, ceil_divide(PROCESSORS, programs))
-    blocks.launch(
-        recipe,
-        weigh_corners,
-        programs * ceil_divide(blocks.tap_blocks, own_tap_blocks),
-        grouping,
-        run_as_maps(gradient),
-        run_as_maps(input),
-        samples,
-        filters,
-        *(run_as_maps(result or gradient) for result in (to_offset, to_mask, to_values)),
-        per_image,
-        *((offset_groups.start, len(offset_groups)) if grouping.offset_groups > 1 else (Constant(0), Constant(1))),
-        own_tap_blocks * blocks.taps,
-        TO_OFFSET=to_offset is not None,
-        TO_MASK=to_mask is not None,
-        TO_VALUES=to_values is not None,
-        SLOPE_AT_BORDER=slope_at_border,
+    blocks = _choose_blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+    blocks_per_image = blocks.per_image(grad_output)
+    programs = grad_output.shape[0] * blocks_per_image * len(offset_groups)
+    # No sum runs across taps, so on a small map they too are split across programs, with nothing to reduce.
+    tap_blocks_per_split = ceil_divide(blocks.tap_blocks, ceil_divide(NUM_SMS, programs))
+    programs *= ceil_divide(blocks.tap_blocks, tap_blocks_per_split)
+    blocks.launch(recipe, deform_conv_grad_offset_kernel, programs, grouping)(
+        chunk_as_maps(grad_output),
+        chunk_as_maps(input),
+        sampling,
+        weight,
+        chunk_as_maps(grad_offset or grad_output),  # `grad_output` is a placeholder here, and is never written
+        chunk_as_maps(grad_mask or grad_output),
+        chunk_as_maps(grad_samples or grad_output),
+        blocks_per_image,
+        offset_groups.start if grouping.offset_groups > 1 else Constant(0),
+        len(offset_groups) if grouping.offset_groups > 1 else Constant(1),
+        tap_blocks_per_split * blocks.taps,
+        STORE_OFFSET=grad_offset is not None,
+        STORE_MASK=grad_mask is not None,
+        STORE_SAMPLES=grad_samples is not None,
+        SLOPE_AT_BORDER=options.slope_at_border,
         VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[input.dtype], blocks.lanes // blocks.folds),
     )
 
 
+def _choose_blocks(grouping: Grouping, item_size: int) -> ConvBlocks:
+    if item_size == 8:
+        return ConvBlocks(64, 32, 32, 4)
+    if item_size == 4 and grouping.span > 64:
+        return ConvBlocks(64, 128, 32, 4, num_stages=2, folds=4)
+    if item_size == 4:
+        return ConvBlocks(64, 64, 64, 4, folds=2)
+    if grouping.out_per_group <= 128:
+        return ConvBlocks(64, 64, 128, 4, max_registers=128)
+    if grouping.span > 128:
+        return ConvBlocks(64, 256, 64, 4, num_stages=2, folds=4)
+    return ConvBlocks(128, 64, 256 if grouping.out_channels <= 256 else 64, 8, max_registers=128)
+
+
 @jit
-def weigh_corners(
-    blocks: Blocks,
+def deform_conv_grad_offset_kernel(
+    blocks: ConvBlocks,
     grouping: Grouping,
-    gradient: Maps,
-    input: Maps,
-    samples: Samples,
-    filters: Filters,
-    to_offset: Maps,
-    to_mask: Maps,
-    to_values: Maps,
-    per_image: tl.tensor,
-    first_group: tl.tensor,
-    group_count: tl.tensor,
-    own_taps: tl.tensor,
-    TO_OFFSET: tl.constexpr,
-    TO_MASK: tl.constexpr,
-    TO_VALUES: tl.constexpr,
+    grad_output: Maps,  # (N, O, H', W')
+    input: Maps,  # (N, C, H, W)
+    sampling: Sampling,
+    weight: PackedWeight,
+    grad_offset: Maps,  # (N, D * taps * 2, H', W')
+    grad_mask: Maps,  # (N, D * taps, H', W')
+    grad_samples: Maps,  # (N * num_groups * taps, C / D, H', W')
+    blocks_per_image: tl.tensor,
+    first_group: tl.tensor,  # the launch covers `num_groups` offset groups from this one on
+    num_groups: tl.tensor,
+    taps_per_split: tl.tensor,
+    STORE_OFFSET: tl.constexpr,
+    STORE_MASK: tl.constexpr,
+    STORE_SAMPLES: tl.constexpr,
     SLOPE_AT_BORDER: tl.constexpr,
-    VECTOR: tl.constexpr,
+    VECTOR: tl.constexpr,  # the adjacent channels that one thread loads at once
 ) -> None:
-    """One program has a block of positions, one offset group and some taps."""
+    """One program owns a block of positions, one offset group and some taps, and loops over the group's channels."""
     pdl_wait()
-    slices: tl.constexpr = grouping.offset_channels // grouping.span * blocks.span_slices
-    tap_shares = tl.cdiv(grouping.taps, own_taps)
-    start, program = tl.program_id(0) % tap_shares * own_taps, tl.program_id(0) // tap_shares
-    offset_group, block = first_group + program % group_count, program // group_count
-    image = block // per_image
-    plane = image * group_count + program % group_count
-    row, column, exists = block_positions(blocks, block % per_image, gradient.height, gradient.width)
-    at = image, row[:, None], column[:, None], exists[:, None]
+    channel_blocks: tl.constexpr = grouping.offset_channels // grouping.span * blocks.blocks_per_span
+    num_splits = tl.cdiv(grouping.taps, taps_per_split)
+    start_tap = tl.program_id(0) % num_splits * taps_per_split
+    program = tl.program_id(0) // num_splits
+    offset_group = first_group + program % num_groups
+    block = program // num_groups
+    image = block // blocks_per_image
+    plane = image * num_groups + program % num_groups  # one offset group of one image
+    row, column, exists = block_positions(blocks, block % blocks_per_image, grad_output.height, grad_output.width)
+    positions = image, row[:, None], column[:, None], exists[:, None]
     lane = folded_lanes(blocks)
     row, column, exists = row[:, None, None], column[:, None, None], exists[:, None, None]
 
-    kept = None
-    if blocks.output_blocks == 1 and grouping.group_channels == grouping.channels:
-        kept = _load_upstream(grouping, gradient, at, 0, tl.arange(0, blocks.outputs))
-    for first_tap in range(start, tl.minimum(start + own_taps, grouping.taps), blocks.taps):
+    preloaded = None  # all of these positions' `grad_output`, if one block holds it
+    if blocks.out_blocks == 1 and grouping.in_per_group == grouping.in_channels:
+        preloaded = _load_grad_output(grouping, grad_output, positions, 0, tl.arange(0, blocks.out_channels))
+    for first_tap in range(start_tap, tl.minimum(start_tap + taps_per_split, grouping.taps), blocks.taps):
         tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
         has_sample = exists & (tap < grouping.taps)
-        y, x, factor = locate(grouping, samples, image, offset_group, tap, row, column, has_sample)
-        # One sum for each thread's vector of lanes, so that threads exchange nothing until the last slice is in.
+        y, x, mask = locate(grouping, sampling, image, offset_group, tap, row, column, has_sample)
+        # Keep a sum for each thread's vector of lanes, so that threads exchange nothing until the last channel is in.
         zeros = tl.zeros((blocks.positions, blocks.taps, blocks.lanes // blocks.folds // VECTOR), y.dtype)
-        by_y, by_x, by_factor = zeros, zeros, zeros
-        for own_slice in range(slices):
-            slice = offset_group * slices + own_slice
-            # The corners come second. Triton keeps the later operand's layout, and would otherwise convert all four.
-            own = _own_gradients(blocks, grouping, gradient, filters, at, slice, first_tap, kept)
-            _, _, channel, has_channel = slice_channels(blocks, grouping, slice, lane)
-            if TO_VALUES:
-                own_channel = channel - offset_group * grouping.offset_channels
-                places = element(to_values, plane * grouping.taps + tap, own_channel, row, column)
-                tl.store(places, own, has_sample & has_channel)
-            corners, down, across = read_corners(input, image, channel, has_channel, y, x)
-            top_left, top_right = _add_own(blocks, own * corners[0], VECTOR), _add_own(blocks, own * corners[1], VECTOR)
-            bottom_left, bottom_right = (
-                _add_own(blocks, own * corners[2], VECTOR),
-                _add_own(blocks, own * corners[3], VECTOR),
-            )
-            top = top_left + across * (top_right - top_left)
-            bottom = bottom_left + across * (bottom_right - bottom_left)
-            by_y += bottom - top
-            by_x += (1 - down) * (top_right - top_left) + down * (bottom_right - bottom_left)
-            by_factor += top + down * (bottom - top)
+        acc_y, acc_x, acc_mask = zeros, zeros, zeros
+        for index in range(channel_blocks):
+            channel_block = offset_group * channel_blocks + index
+            grad = _grad_samples(blocks, grouping, grad_output, weight, positions, channel_block, first_tap, preloaded)
+            _, _, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
+            if STORE_SAMPLES:
+                plane_channel = channel - offset_group * grouping.offset_channels
+                grad_samples_ptr = element(grad_samples, plane * grouping.taps + tap, plane_channel, row, column)
+                tl.store(grad_samples_ptr, grad, has_sample & has_channel)
+            # Load the corners after `grad`. Triton keeps the later operand's layout, and would else convert all four.
+            corners, frac_y, frac_x = load_corners(input, image, channel, has_channel, y, x)
+            top_left = _sum_thread_lanes(blocks, grad * corners[0], VECTOR)
+            top_right = _sum_thread_lanes(blocks, grad * corners[1], VECTOR)
+            bottom_left = _sum_thread_lanes(blocks, grad * corners[2], VECTOR)
+            bottom_right = _sum_thread_lanes(blocks, grad * corners[3], VECTOR)
+            top = top_left + frac_x * (top_right - top_left)
+            bottom = bottom_left + frac_x * (bottom_right - bottom_left)
+            acc_y += bottom - top
+            acc_x += (1 - frac_y) * (top_right - top_left) + frac_y * (bottom_right - bottom_left)
+            acc_mask += top + frac_y * (bottom - top)
 
-        number = offset_group * grouping.taps + tap
-        if TO_OFFSET:
+        mask_channel = offset_group * grouping.taps + tap
+        if STORE_OFFSET:
             if not SLOPE_AT_BORDER:
-                factor = tl.where((y == -1) | (x == -1), 0, factor)
-            place = sample_element(to_offset, image, 2 * number, row, column)
-            tl.store(place, factor * tl.sum(by_y, 2, keep_dims=True), has_sample)
-            tl.store(place + to_offset.channel_stride, factor * tl.sum(by_x, 2, keep_dims=True), has_sample)
-        if TO_MASK:
-            place = sample_element(to_mask, image, number, row, column)
-            tl.store(place, tl.sum(by_factor, 2, keep_dims=True), has_sample)
+                mask = tl.where((y == -1) | (x == -1), 0, mask)
+            grad_y_ptr = sample_element(grad_offset, image, 2 * mask_channel, row, column)
+            tl.store(grad_y_ptr, mask * tl.sum(acc_y, 2, keep_dims=True), has_sample)
+            tl.store(grad_y_ptr + grad_offset.channel_stride, mask * tl.sum(acc_x, 2, keep_dims=True), has_sample)
+        if STORE_MASK:
+            grad_mask_ptr = sample_element(grad_mask, image, mask_channel, row, column)
+            tl.store(grad_mask_ptr, tl.sum(acc_mask, 2, keep_dims=True), has_sample)
 
 
 @jit
-def _own_gradients(
-    blocks: Blocks,
+def _grad_samples(
+    blocks: ConvBlocks,
     grouping: Grouping,
-    gradient: Maps,
-    filters: Filters,
-    at: tl.tensor,
-    slice: tl.tensor,
+    grad_output: Maps,
+    weight: PackedWeight,
+    positions: tl.tuple,
+    channel_block: tl.tensor,
     first_tap: tl.tensor,
-    kept: tl.tensor | None,
+    preloaded: tl.tensor | None,
 ) -> tl.tensor:
-    """Of the samples' values, as a gathered tile. `kept` is the upstream gradient, if that is one block."""
-    depth = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
-    group, _, _, _ = slice_channels(blocks, grouping, slice, 0)
-    channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
-    total = zeros_for(gradient.data, blocks.positions, blocks.taps * blocks.lanes)
-    for first_output in tl.range(0, grouping.group_outputs, blocks.outputs, num_stages=blocks.stages):
-        output = first_output + tl.arange(0, blocks.outputs)
-        upstream = _load_upstream(grouping, gradient, at, group, output) if kept is None else kept
-        weights = load_filters(
-            filters, output[:, None], channel, tap, (output < grouping.group_outputs)[:, None] & has_depth
-        )
-        total = multiply_parts(split(upstream), weights, total)
-    return tl.reshape(total, (blocks.positions, blocks.taps * blocks.folds, blocks.lanes // blocks.folds))
+    """`grad_output @ weight` for one channel block and one block of taps, in the shape of a gathered block."""
+    flat = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
+    group, _, _, _ = block_channels(blocks, grouping, channel_block, 0)
+    channel, tap, exists = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)
+    acc = zero_accumulator(grad_output.data, blocks.positions, blocks.taps * blocks.lanes)
+    for first_out in tl.range(0, grouping.out_per_group, blocks.out_channels, num_stages=blocks.num_stages):
+        out = first_out + tl.arange(0, blocks.out_channels)
+        grad = _load_grad_output(grouping, grad_output, positions, group, out) if preloaded is None else preloaded
+        weights = load_weight(weight, out[:, None], channel, tap, (out < grouping.out_per_group)[:, None] & exists)
+        acc = multiply_parts(split(grad), weights, acc)
+    return tl.reshape(acc, (blocks.positions, blocks.taps * blocks.folds, blocks.lanes // blocks.folds))
 
 
 @jit
-def _load_upstream(grouping: Grouping, gradient: Maps, at: tl.tensor, group: tl.tensor, output: tl.tensor) -> tl.tensor:
-    image, row, column, exists = at
-    places = element(gradient, image, (output + group * grouping.group_outputs)[None, :], row, column)
-    return tl.load(places, exists & (output < grouping.group_outputs)[None, :], 0)
+def _load_grad_output(
+    grouping: Grouping, grad_output: Maps, positions: tl.tuple, group: tl.tensor, out_channel: tl.tensor
+) -> tl.tensor:
+    image, row, column, exists = positions
+    grad_ptr = element(grad_output, image, (out_channel + group * grouping.out_per_group)[None, :], row, column)
+    return tl.load(grad_ptr, exists & (out_channel < grouping.out_per_group)[None, :], 0)
 
 
 @jit
-def _add_own(blocks: Blocks, products: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """Add up the lanes that one thread has."""
+def _sum_thread_lanes(blocks: ConvBlocks, products: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Add up the lanes that one thread holds: a vector in each fold."""
     if blocks.folds > 1:
         products = tl.sum(products, 1, keep_dims=True)
     return tl.sum(tl.reshape(products, (blocks.positions, blocks.taps, products.shape[2] // VECTOR, VECTOR)), 3)

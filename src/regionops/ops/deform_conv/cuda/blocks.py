@@ -1,12 +1,17 @@
 """Cutting channels, taps and positions into the blocks that programs work on.
 
-A *span* is the longest range of channels that always lies in one weight group and one offset group, and a *slice* is
-a block's worth of a span. Gathered tiles are `(positions, taps, lanes)`, where the lanes are one slice's channels.
-A tile of one tap may have its lanes folded instead, as `(positions, folds, lanes / folds)`.
+Channels can be gathered and multiplied together only if they share both their weight group and their offset group. So
+they are first cut into *spans*, the longest equal ranges that do, and each span into *channel blocks* of `lanes`
+channels. With one group of each kind, the span is all channels. Channel blocks are numbered through all spans.
+
+A gathered block is `(positions, taps, lanes)`, and enters a matrix product as `(positions, taps * lanes)`. With one
+tap it may be `(positions, folds, lanes / folds)` instead, which only changes how Triton deals it out to threads.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import triton.language as tl
 
@@ -15,151 +20,149 @@ from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
-PROCESSORS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
-_SMALLEST_PRODUCT = 16  # of the sides that fill a tensor core's instruction
-_WIDEST_MERGE = 32
-# Positions are numbered down strips of this many columns, so that a block's samples share their cells.
-_STRIP = tl.constexpr(8)
+Arguments = ParamSpec("Arguments")
+
+NUM_SMS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
+_MIN_DOT_SIDE = 16  # fills a tensor core's instruction
+_MAX_MERGED_CHANNELS = 32
+# Positions are numbered down strips of this many columns, so that a block is compact and its samples share pixels.
+_STRIP_WIDTH = tl.constexpr(8)
 
 
 class Grouping(NamedTuple):
-    """A convolution's channels and taps.
+    """A convolution's channels and taps. Kernels get them as constants.
 
     Narrow weight groups, such as a depthwise convolution's, are merged into one whose weights are block-diagonal.
     Tensor cores multiply the zeros in less time than a gather of single channels would take.
     """
 
-    channels: int
-    outputs: int
+    in_channels: int
+    out_channels: int
     kernel_width: int
     taps: int
-    merged: int
-    """How many of the caller's weight groups make one of ours."""
-    group_channels: int
-    group_outputs: int
-    offset_channels: int
-    """The channels of one offset group."""
+    merged: int  # how many of the caller's weight groups make one of the kernels'
+    in_per_group: int  # the channels of one weight group, after merging
+    out_per_group: int
+    offset_channels: int  # the input channels of one offset group
     offset_groups: int
     span: int
 
     @classmethod
     def of(cls, input: Buffer, offset: Buffer, weight: Buffer) -> "Grouping":
-        channels, (outputs, group_channels, kernel_height, kernel_width) = input.shape[1], weight.shape
-        taps, groups = kernel_height * kernel_width, channels // group_channels
+        in_channels = input.shape[1]
+        out_channels, unmerged, kernel_height, kernel_width = weight.shape
+        taps = kernel_height * kernel_width
         offset_groups = offset.shape[1] // (2 * taps)
-        offset_channels = channels // offset_groups
-        most = min(_WIDEST_MERGE // group_channels, MAX_COUNT // math.prod(weight.shape))
-        # Within one offset group, so that a NaN offset meets none of the zeros.
-        merged = max((n for n in range(2, most + 1) if offset_channels % (n * group_channels) == 0), default=1)
-        group_channels, group_outputs = merged * group_channels, merged * outputs // groups
-        span = math.gcd(group_channels, offset_channels)
-        groups_of_both = merged, group_channels, group_outputs, offset_channels, offset_groups
-        return cls(channels, outputs, kernel_width, taps, *groups_of_both, span)
+        offset_channels = in_channels // offset_groups
+        # Merge only within an offset group, so that a NaN offset meets none of the zeros.
+        max_merged = min(_MAX_MERGED_CHANNELS // unmerged, MAX_COUNT // math.prod(weight.shape))
+        merged = max((n for n in range(2, max_merged + 1) if offset_channels % (n * unmerged) == 0), default=1)
+        in_per_group = merged * unmerged
+        out_per_group = out_channels * in_per_group // in_channels
+        span = math.gcd(in_per_group, offset_channels)
+        groups = merged, in_per_group, out_per_group, offset_channels, offset_groups
+        return cls(in_channels, out_channels, kernel_width, taps, *groups, span)
 
 
-class Blocks(NamedTuple):
-    """What a program takes in one step. Each kernel has a function that gives its fastest on an H100."""
+class ConvBlocks(NamedTuple):
+    """A program's block sizes and launch settings. Each kernel's `_choose_blocks` gives the fastest on an H100."""
 
     positions: int
-    lanes: int
-    outputs: int
-    warps: int
-    registers: int = 0
-    """The most for a thread. With 128, an H100 runs 16 warps on each multiprocessor; 0 sets no limit."""
-    stages: int = 1
-    """Each after the first copies the operand that is not gathered to shared memory a step further ahead."""
-    looks_ahead: bool = False
-    """Whether to spend registers on loading early."""
-    folds: int = 1
-    """A thread has a vector of lanes in each fold. More folds leave it fewer positions to locate."""
-    fetches_ahead: bool = False
-    """Whether to spend many more on the next step's cells, which then arrive during this step's product."""
+    lanes: int  # input channels
+    out_channels: int
+    num_warps: int
+    max_registers: int = 0  # for a thread. With 128, an H100 runs 16 warps on each multiprocessor; 0 sets no limit
+    num_stages: int = 1  # each after the first copies the operand that is not gathered to shared memory a step earlier
+    prefetch: bool = False  # spend registers on loading offsets early, or weights in the kernel for grad_input
+    folds: int = 1  # a thread has a vector of lanes in each fold, so more folds leave it fewer positions to locate
+    prefetch_corners: bool = False  # spend many more on the next step's pixels, which arrive during this step's product
 
     # These are for `fit` to set.
     taps: int = 1
-    span_slices: int = 1
+    blocks_per_span: int = 1
     tap_blocks: int = 1
-    output_blocks: int = 1
-    """In one weight group."""
+    out_blocks: int = 1  # in one weight group
 
-    def fit(self, grouping: Grouping) -> "Blocks":
+    def fit(self, grouping: Grouping) -> "ConvBlocks":
         """These blocks, cut down for few channels. Where spans are short, several taps fill a product's side."""
         lanes = min(self.lanes, next_power_of_two(grouping.span))
-        taps = ceil_divide(_SMALLEST_PRODUCT, lanes)
-        outputs = max(min(self.outputs, next_power_of_two(grouping.group_outputs)), _SMALLEST_PRODUCT)
+        taps = ceil_divide(_MIN_DOT_SIDE, lanes)
+        out_channels = max(min(self.out_channels, next_power_of_two(grouping.out_per_group)), _MIN_DOT_SIDE)
         return self._replace(
             lanes=lanes,
             folds=max(self.folds * lanes // self.lanes, 1) if taps == 1 else 1,
-            outputs=outputs,
+            out_channels=out_channels,
             taps=taps,
-            span_slices=ceil_divide(grouping.span, lanes),
+            blocks_per_span=ceil_divide(grouping.span, lanes),
             tap_blocks=ceil_divide(grouping.taps, taps),
-            output_blocks=ceil_divide(grouping.group_outputs, outputs),
+            out_blocks=ceil_divide(grouping.out_per_group, out_channels),
         )
 
-    def slices(self, grouping: Grouping, channels: int) -> int:
-        return channels // grouping.span * self.span_slices
-
-    def steps(self, grouping: Grouping) -> int:
-        """Through one weight group's channels and taps."""
-        return self.slices(grouping, grouping.group_channels) * self.tap_blocks
+    def channel_blocks(self, grouping: Grouping, channels: int) -> int:
+        return channels // grouping.span * self.blocks_per_span
 
     def per_image(self, output: Buffer) -> int:
-        """The blocks of positions in one image."""
+        """The number of blocks of positions in one image."""
         _, _, rows, columns = output.shape
-        lines = self.positions // _STRIP.value
-        return ceil_divide(ceil_divide(columns, _STRIP.value) * max(rows, lines), lines)
+        block_rows = self.positions // _STRIP_WIDTH.value
+        return ceil_divide(ceil_divide(columns, _STRIP_WIDTH.value) * max(rows, block_rows), block_rows)
 
     def launch(
-        self, recipe: Recipe, kernel: Any, programs: int, grouping: Grouping, *arguments: Any, **constants: Any
-    ) -> None:
-        """Run `kernel(blocks, grouping, *arguments)`."""
-        arguments = as_constants(self), as_constants(grouping), *arguments
-        recipe.launch(kernel, programs, num_warps=self.warps, enable_fp_fusion=True, max_registers=self.registers)(
-            *arguments, **constants
-        )
+        self,
+        recipe: Recipe,
+        kernel: Callable[Concatenate["ConvBlocks", Grouping, Arguments], None],
+        programs: int,
+        grouping: Grouping,
+    ) -> Callable[Arguments, None]:
+        """`recipe.launch` with these settings. The kernel's first two arguments are already bound."""
+        run = recipe.launch(kernel, programs, self.num_warps, enable_fp_fusion=True, max_registers=self.max_registers)
+        return partial(run, as_constants(self), as_constants(grouping))
 
 
 @jit
-def block_positions(blocks: Blocks, block: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def block_positions(blocks: ConvBlocks, block: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """The row and column of each position in a block of an image, and whether there is such a position."""
-    lines: tl.constexpr = blocks.positions // _STRIP
-    # Strips are at least a block long, so a block runs over into the next once at most, and divides only scalars.
-    length, number = tl.maximum(rows, lines), tl.arange(0, blocks.positions)
-    row = block * lines % length + number // _STRIP
-    column = block * lines // length * _STRIP + number % _STRIP
-    row, column = tl.where(row < length, row, row - length), tl.where(row < length, column, column + _STRIP)
+    block_rows: tl.constexpr = blocks.positions // _STRIP_WIDTH
+    # A strip is at least a block long, so a block wraps into the next strip once at most, and divides only scalars.
+    strip_rows = tl.maximum(rows, block_rows)
+    index = tl.arange(0, blocks.positions)
+    row = block * block_rows % strip_rows + index // _STRIP_WIDTH
+    column = block * block_rows // strip_rows * _STRIP_WIDTH + index % _STRIP_WIDTH
+    in_strip = row < strip_rows
+    row = tl.where(in_strip, row, row - strip_rows)
+    column = tl.where(in_strip, column, column + _STRIP_WIDTH)
     return row, column, (row < rows) & (column < columns)
 
 
 @jit
-def folded_lanes(blocks: Blocks) -> tl.tensor:
-    """As `(1, folds, lanes / folds)`."""
+def folded_lanes(blocks: ConvBlocks) -> tl.tensor:
+    """`arange(lanes)`, as `(1, folds, lanes / folds)`."""
     width: tl.constexpr = blocks.lanes // blocks.folds
     return tl.arange(0, blocks.folds)[None, :, None] * width + tl.arange(0, width)[None, None, :]
 
 
 @jit
-def slice_channels(blocks: Blocks, grouping: Grouping, slice: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """A slice's weight group and offset group, and for some lanes their channels and whether they have one."""
-    span_start, within = slice // blocks.span_slices * grouping.span, slice % blocks.span_slices * blocks.lanes + lane
-    exists = lane >= 0 if grouping.span % blocks.lanes == 0 else within < grouping.span
-    return span_start // grouping.group_channels, span_start // grouping.offset_channels, span_start + within, exists
+def block_channels(blocks: ConvBlocks, grouping: Grouping, channel_block: tl.tensor, lane: tl.tensor) -> tl.tuple:
+    """A channel block's weight group and offset group, each lane's input channel, and whether it has one."""
+    span_start = channel_block // blocks.blocks_per_span * grouping.span
+    within = channel_block % blocks.blocks_per_span * blocks.lanes + lane
+    exists = lane >= 0 if grouping.span % blocks.lanes == 0 else within < grouping.span  # the first is always true
+    return span_start // grouping.in_per_group, span_start // grouping.offset_channels, span_start + within, exists
 
 
 @jit
-def product_depth(
-    blocks: Blocks, grouping: Grouping, slice: tl.tensor, first_tap: tl.tensor, depth: tl.tensor
-) -> tl.tensor:
-    """Along a product's side of `taps * lanes`: the channel, the tap, and whether both exist."""
-    _, _, channel, exists = slice_channels(blocks, grouping, slice, depth % blocks.lanes)
-    tap = first_tap + depth // blocks.lanes
+def channel_and_tap(
+    blocks: ConvBlocks, grouping: Grouping, channel_block: tl.tensor, first_tap: tl.tensor, flat: tl.tensor
+) -> tl.tuple:
+    """For indices along a product's side of `taps * lanes`: the input channel, the tap, and whether both exist."""
+    _, _, channel, exists = block_channels(blocks, grouping, channel_block, flat % blocks.lanes)
+    tap = first_tap + flat // blocks.lanes
     if grouping.taps % blocks.taps:
         exists &= tap < grouping.taps
     return channel, tap, exists
 
 
 @jit
-def zeros_for(data: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
-    """A matrix of sums of the elements that `data` points at."""
-    return tl.zeros((rows, columns), tl.float64 if data.dtype.element_ty == tl.float64 else tl.float32)
+def zero_accumulator(data_ptr: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    """It is float64 for float64 data, and otherwise float32."""
+    return tl.zeros((rows, columns), tl.float64 if data_ptr.dtype.element_ty == tl.float64 else tl.float32)

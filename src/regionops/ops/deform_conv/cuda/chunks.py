@@ -1,48 +1,56 @@
-"""Taking a batch a run of images at a time, so that scratch memory stops growing with it."""
+"""Taking a batch one chunk of images at a time, so that scratch memory stops growing with it."""
 
 import math
 from dataclasses import replace
 
-from regionops.ops.common.cuda.arrays import Maps, as_maps, is_channels_last, launch_copy
+from regionops.ops.common.arguments import ABSENT
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, is_channels_last, launch_copy
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
-SCRATCH_BYTES = 96 << 20
-"""For a run's copies and lists. That is enough work to fill an H100."""
-_SHORTEST_STAGED = 8  # channels. Fewer do not fill a sector of 32 bytes, and are read as they lie
+SCRATCH_BYTES = 96 << 20  # for one chunk's copies and tile lists. That is enough work to fill an H100
+_MIN_COPIED_CHANNELS = 8  # fewer adjacent channels do not fill a sector of 32 bytes, so a copy would not pay
 
 
-def runs_of(count: int, bytes_each: int) -> tuple[int, range]:
-    """Of images or offset groups: how many a run has, and the first of each. Runs are even, and never empty."""
-    most = max(SCRATCH_BYTES // bytes_each if bytes_each else count, 1)
-    run = ceil_divide(count, ceil_divide(count, most)) if count else 1
-    return run, range(0, count, run)
+def split_into_chunks(count: int, bytes_each: int) -> tuple[int, range]:
+    """Cut images or offset groups evenly into chunks that fit the scratch budget: their size, and where each starts."""
+    max_size = max(SCRATCH_BYTES // bytes_each if bytes_each else count, 1)
+    size = ceil_divide(count, ceil_divide(count, max_size)) if count else 1
+    return size, range(0, count, size)
 
 
-def run_as_maps(buffer: Buffer) -> Maps:
+def as_nchw(layout: str, *buffers: Buffer) -> list[Buffer]:
+    return [buffer if buffer.shape == ABSENT else channels_first(buffer, layout) for buffer in buffers]
+
+
+def optional_chunk(buffer: Buffer, first: int, size: int) -> Buffer | None:
+    return None if buffer.shape == ABSENT else buffer.part(first, size)
+
+
+def chunk_as_maps(buffer: Buffer) -> Maps:
     """`as_maps`, claiming no alignment that another image size would break. That would compile the kernel again."""
-    cell_bytes = buffer.strides[3] * ITEM_SIZES[buffer.dtype]
-    lasting = is_channels_last(buffer) and cell_bytes % POINTER_ALIGNMENT == 0
-    return as_maps(replace(buffer, aligned=buffer.aligned and lasting))
+    pixel_bytes = buffer.strides[3] * ITEM_SIZES[buffer.dtype]
+    stays_aligned = is_channels_last(buffer) and pixel_bytes % POINTER_ALIGNMENT == 0
+    return as_maps(replace(buffer, aligned=buffer.aligned and stays_aligned))
 
 
-class Staging:
-    """Runs of images with their channels last, if they are read in runs of `span` channels that make it pay."""
+class ChunkLoader:
+    """Gives an array's chunks, copied to channels-last if that pays for kernels that read `width` channels at once."""
 
-    def __init__(self, recipe: Recipe, maps: Buffer, span: int, run: int) -> None:
-        self._recipe, self._maps, self._run = recipe, maps, run
-        is_copied = self.bytes_per_image(maps, span)
-        self._copy = recipe.allocate((run, *maps.shape[1:]), maps.dtype, True) if is_copied else None
+    def __init__(self, recipe: Recipe, maps: Buffer, width: int, chunk_size: int) -> None:
+        self._recipe, self._maps, self._chunk_size = recipe, maps, chunk_size
+        is_copied = self.bytes_per_image(maps, width) > 0
+        self._copy = recipe.allocate((chunk_size, *maps.shape[1:]), maps.dtype, True) if is_copied else None
 
     @staticmethod
-    def bytes_per_image(maps: Buffer, span: int) -> int:
-        is_ready = is_channels_last(maps) or span < _SHORTEST_STAGED
-        return 0 if is_ready else math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
+    def bytes_per_image(maps: Buffer, width: int) -> int:
+        is_direct = is_channels_last(maps) or width < _MIN_COPIED_CHANNELS
+        return 0 if is_direct else math.prod(maps.shape[1:]) * ITEM_SIZES[maps.dtype]
 
     def load(self, first: int) -> Buffer:
-        source = self._maps.part(first, self._run)
+        source = self._maps.part(first, self._chunk_size)
         if self._copy is None:
             return source
         copy = self._copy.part(0, source.shape[0])
-        launch_copy(self._recipe, run_as_maps(source), run_as_maps(copy))
+        launch_copy(self._recipe, chunk_as_maps(source), chunk_as_maps(copy))
         return copy

@@ -1,172 +1,193 @@
-"""The forward pass."""
+"""The forward pass, as an implicit matrix product: `(positions, C * taps) @ (C * taps, O)` in each weight group.
+
+A program goes through the summed axis in *steps* of one channel block and one block of taps. In each it interpolates
+the samples in registers and multiplies them by the weights. A deep layer on a small map has too few blocks of output to
+fill the GPU, so its steps are split across programs (split-K), whose partial sums are then added in a fixed order.
+"""
 
 import triton.language as tl
 
 from regionops.ops.common.arguments import ABSENT
 from regionops.ops.common.cuda.arrays import Maps, element
-from regionops.ops.deform_conv.cuda.batches import run_as_maps
 from regionops.ops.deform_conv.cuda.blocks import (
-    PROCESSORS,
-    Blocks,
+    NUM_SMS,
+    ConvBlocks,
     Grouping,
+    block_channels,
     block_positions,
+    channel_and_tap,
     folded_lanes,
-    product_depth,
-    slice_channels,
-    zeros_for,
+    zero_accumulator,
 )
-from regionops.ops.deform_conv.cuda.filters import Filters, load_filters
-from regionops.ops.deform_conv.cuda.samples import Samples, blend, fetch, gather, locate
+from regionops.ops.deform_conv.cuda.chunks import ChunkLoader, as_nchw, chunk_as_maps, optional_chunk, split_into_chunks
+from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight, pack_weight
+from regionops.ops.deform_conv.cuda.samples import Sampling, as_sampling, fetch, gather, interpolate, locate
+from regionops.ops.deform_conv.shapes import ConvOptions, Inputs, Outputs
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import awaited, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES
 
-# In a share. On an H200, shares take 512 channels on two maps of 25×38 from 105 µs to 49.
-_FEWEST_STEPS = 8
+# Split only so far that each program keeps this many steps. H200, 512 channels, two maps of 25×38: 49 µs, 105 unsplit.
+_MIN_STEPS_PER_SPLIT = 8
 
 
-def _blocks(grouping: Grouping, item_size: int) -> Blocks:
-    if item_size == 8:
-        return Blocks(32, 16, 64, 4)
-    if item_size == 4:
-        return Blocks(64, 32, 128, 4, 128 if grouping.group_outputs <= 64 else 0, stages=2, looks_ahead=True, folds=2)
-    if grouping.group_outputs > 128:
-        return Blocks(64, 64, 256, 4, stages=3, folds=2, fetches_ahead=True)
-    return Blocks(64, 64, 128, 4, registers=128, looks_ahead=grouping.span <= 16)
+def forward(options: ConvOptions, recipe: Recipe, x: Inputs[Buffer], out: Outputs[Buffer]) -> None:
+    input, offset, mask, output = as_nchw(options.layout, x.input, x.offset, x.mask, out.output)
+    grouping = Grouping.of(input, offset, x.weight)
+    weight = pack_weight(recipe, grouping, x.weight, out_last=False)
+    chunk_size, chunk_starts = split_into_chunks(input.shape[0], ChunkLoader.bytes_per_image(input, grouping.span))
+    inputs = ChunkLoader(recipe, input, grouping.span, chunk_size)
 
+    blocks = _choose_blocks(grouping, ITEM_SIZES[output.dtype]).fit(grouping)
+    blocks_per_image = blocks.per_image(output)
+    programs_per_image = blocks_per_image * grouping.out_channels // grouping.out_per_group * blocks.out_blocks
+    max_splits = blocks.channel_blocks(grouping, grouping.in_per_group) * blocks.tap_blocks // _MIN_STEPS_PER_SPLIT
+    num_splits = max(min(2 * NUM_SMS // (chunk_size * programs_per_image), max_splits), 1)
+    is_split = max_splits > 1 and recipe.either("split_k", num_splits > 1)
+    partials = allocate_partials(recipe, output.part(0, chunk_size), num_splits) if is_split else None
 
-class Convolution:
-    """A deep layer on a small map has too few blocks to fill the GPU, so the sum over its steps is cut into shares."""
-
-    def __init__(self, recipe: Recipe, grouping: Grouping, output: Buffer, run: int) -> None:
-        self._recipe, self._grouping = recipe, grouping
-        self._blocks = blocks = _blocks(grouping, ITEM_SIZES[output.dtype]).fit(grouping)
-        self._per_image = blocks.per_image(output)
-        self._programs = self._per_image * grouping.outputs // grouping.group_outputs * blocks.output_blocks
-        most = blocks.steps(grouping) // _FEWEST_STEPS
-        self._shares = max(min(2 * PROCESSORS // (run * self._programs), most), 1)
-        is_shared = most > 1 and recipe.either("split_k", self._shares > 1)
-        self._sums = allocate_partials(recipe, output.part(0, run), self._shares) if is_shared else None
-
-    def fill(self, input: Buffer, samples: Samples, filters: Filters, bias: Buffer, output: Buffer) -> None:
-        copies = self._shares * output.shape[0]
-        sums = self._sums.part(0, copies) if self._sums else output
-        arrays = run_as_maps(input), samples, filters, bias, Scalar(bias.strides[0], "int64"), run_as_maps(sums)
-        arguments = self._grouping, *arrays, self._per_image, self._shares if self._sums else Constant(1)
-        self._blocks.launch(
-            self._recipe, convolve_samples, copies * self._programs, *arguments, WITH_BIAS=bias.shape != ABSENT
+    for first in chunk_starts:
+        input_chunk, output_chunk = inputs.load(first), output.part(first, chunk_size)
+        images = num_splits * output_chunk.shape[0]
+        target = partials.part(0, images) if partials else output_chunk
+        blocks.launch(recipe, deform_conv_forward_kernel, images * programs_per_image, grouping)(
+            chunk_as_maps(input_chunk),
+            as_sampling(options, input, offset.part(first, chunk_size), optional_chunk(mask, first, chunk_size)),
+            weight,
+            x.bias,
+            Scalar(x.bias.strides[0], "int64"),
+            chunk_as_maps(target),
+            blocks_per_image,
+            num_splits if partials else Constant(1),
+            HAS_BIAS=x.bias.shape != ABSENT,
         )
-        if self._sums:
-            reduce_partials(self._recipe, sums, output)
+        if partials:
+            reduce_partials(recipe, target, output_chunk)
+
+
+def _choose_blocks(grouping: Grouping, item_size: int) -> ConvBlocks:
+    if item_size == 8:
+        return ConvBlocks(32, 16, 64, 4)
+    if item_size == 4:
+        max_registers = 128 if grouping.out_per_group <= 64 else 0
+        return ConvBlocks(64, 32, 128, 4, max_registers, num_stages=2, prefetch=True, folds=2)
+    if grouping.out_per_group > 128:
+        return ConvBlocks(64, 64, 256, 4, num_stages=3, folds=2, prefetch_corners=True)
+    return ConvBlocks(64, 64, 128, 4, max_registers=128, prefetch=grouping.span <= 16)
 
 
 @jit
-def convolve_samples(
-    blocks: Blocks,
+def deform_conv_forward_kernel(
+    blocks: ConvBlocks,
     grouping: Grouping,
-    input: Maps,
-    samples: Samples,
-    filters: Filters,
-    bias: tl.tensor,
+    input: Maps,  # (N, C, H, W)
+    sampling: Sampling,
+    weight: PackedWeight,
+    bias_ptr: tl.tensor,  # (O,)
     bias_stride: tl.tensor,
-    result: Maps,
-    per_image: tl.tensor,
-    shares: tl.tensor,
-    WITH_BIAS: tl.constexpr,
+    output: Maps,  # (num_splits * N, O, H', W')
+    blocks_per_image: tl.tensor,
+    num_splits: tl.tensor,
+    HAS_BIAS: tl.constexpr,
 ) -> None:
-    """One program has a block of positions, a block of one group's outputs and a share of the steps."""
+    """One program sums one split's steps, for a block of positions and a block of one group's output channels."""
     pdl_wait()
-    groups: tl.constexpr = grouping.outputs // grouping.group_outputs
+    groups: tl.constexpr = grouping.out_channels // grouping.out_per_group
     program = tl.program_id(0)
-    output = (program % blocks.output_blocks * blocks.outputs + tl.arange(0, blocks.outputs))[None, :]
-    group, block = program // blocks.output_blocks % groups, program // (blocks.output_blocks * groups)
-    copy = block // per_image
-    share, image = copy % shares, copy // shares
-    steps: tl.constexpr = grouping.group_channels // grouping.span * blocks.span_slices * blocks.tap_blocks
-    length = (steps + shares - 1) // shares
-    first_step, own_steps = group * steps + share * length, tl.minimum((share + 1) * length, steps) - share * length
-    row, column, exists = block_positions(blocks, block % per_image, result.height, result.width)
-    at = image, row[:, None, None], column[:, None, None], exists[:, None, None]
-    task = at, output, first_step, own_steps
+    out_channel = (program % blocks.out_blocks * blocks.out_channels + tl.arange(0, blocks.out_channels))[None, :]
+    group = program // blocks.out_blocks % groups
+    block = program // (blocks.out_blocks * groups)
+    image_split = block // blocks_per_image
+    split_index, image = image_split % num_splits, image_split // num_splits
+    group_steps: tl.constexpr = grouping.in_per_group // grouping.span * blocks.blocks_per_span * blocks.tap_blocks
+    split_steps = (group_steps + num_splits - 1) // num_splits
+    first_step = group * group_steps + split_index * split_steps
+    num_steps = tl.minimum((split_index + 1) * split_steps, group_steps) - split_index * split_steps
+    row, column, exists = block_positions(blocks, block % blocks_per_image, output.height, output.width)
+    positions = image, row[:, None, None], column[:, None, None], exists[:, None, None]
+    task = positions, out_channel, first_step, num_steps
 
-    total = _sum_products(blocks, grouping, input, samples, filters, task, None)
-    if grouping.merged > 1 and tl.max((total != total).to(tl.int32)):
+    acc = _sum_steps(blocks, grouping, input, sampling, weight, task, None)
+    if grouping.merged > 1 and tl.max((acc != acc).to(tl.int32)):
         # The zeros between merged groups would hand one group's NaN to the others, so take them one at a time.
         for member in range(grouping.merged):
-            alone = _sum_products(blocks, grouping, input, samples, filters, task, member)
-            total = tl.where(output // (grouping.group_outputs // grouping.merged) == member, alone, total)
+            member_acc = _sum_steps(blocks, grouping, input, sampling, weight, task, member)
+            acc = tl.where(out_channel // (grouping.out_per_group // grouping.merged) == member, member_acc, acc)
 
-    has_output = output < grouping.group_outputs
-    output += group * grouping.group_outputs
-    if WITH_BIAS:
-        total += tl.load(bias + output * bias_stride, has_output & (share == 0), 0).to(total.dtype)
-    tl.store(
-        element(result, share * input.images + image, output, row[:, None], column[:, None]),
-        total,
-        exists[:, None] & has_output,
-    )
+    has_out = out_channel < grouping.out_per_group
+    out_channel += group * grouping.out_per_group
+    if HAS_BIAS:
+        acc += tl.load(bias_ptr + out_channel * bias_stride, has_out & (split_index == 0), 0).to(acc.dtype)
+    output_ptr = element(output, split_index * input.images + image, out_channel, row[:, None], column[:, None])
+    tl.store(output_ptr, acc, exists[:, None] & has_out)
 
 
 @jit
-def _sum_products(
-    blocks: Blocks,
+def _sum_steps(
+    blocks: ConvBlocks,
     grouping: Grouping,
     input: Maps,
-    samples: Samples,
-    filters: Filters,
+    sampling: Sampling,
+    weight: PackedWeight,
     task: tl.tuple,
     member: tl.tensor | None,
 ) -> tl.tensor:
-    """Over some steps through a group's channels, or through those of one member of it.
+    """The `(positions, out_channels)` sums. With `member`, only that one of the merged weight groups is read.
 
-    Taps change faster than slices, so that the cells which one tap brought into L1 serve the next.
+    Taps change faster than channel blocks, so that the pixels which one tap brought into L1 serve the next.
     """
-    at, output, first_step, steps = task
-    depth = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
-    total = zeros_for(input.data, blocks.positions, blocks.outputs)
-    if blocks.looks_ahead or blocks.fetches_ahead:
-        next_sample = _locate_step(blocks, grouping, samples, at, first_step, steps > 0)
-    if blocks.fetches_ahead:
-        fetched = fetch(input, at[0], *_step_channels(blocks, grouping, first_step, member), next_sample)
-        next_sample = _locate_step(blocks, grouping, samples, at, first_step + 1, steps > 1)
-    for own_step in tl.range(steps, num_stages=blocks.stages):
-        step = first_step + own_step
-        if blocks.looks_ahead:
-            sample = next_sample
-            next_sample = _locate_step(blocks, grouping, samples, at, step + 1, own_step + 1 < steps)
-        elif not blocks.fetches_ahead:
-            sample = _locate_step(blocks, grouping, samples, at, step, True)
-        slice, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
-        depth_channel, tap, has_depth = product_depth(blocks, grouping, slice, first_tap, depth)
-        weights = load_filters(filters, output, depth_channel, tap, has_depth & (output < grouping.group_outputs))
-        if blocks.fetches_ahead:
-            values = blend(blocks, fetched)
-            fetched = fetch(input, at[0], *_step_channels(blocks, grouping, step + 1, member), next_sample)
-            next_sample = _locate_step(blocks, grouping, samples, at, step + 2, own_step + 2 < steps)
+    positions, out_channel, first_step, num_steps = task
+    image = positions[0]
+    flat = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
+    acc = zero_accumulator(input.data, blocks.positions, blocks.out_channels)
+    if blocks.prefetch or blocks.prefetch_corners:
+        next_location = _locate_step(blocks, grouping, sampling, positions, first_step, num_steps > 0)
+    if blocks.prefetch_corners:
+        fetched = fetch(input, image, *_step_channels(blocks, grouping, first_step, member), next_location)
+        next_location = _locate_step(blocks, grouping, sampling, positions, first_step + 1, num_steps > 1)
+    for index in tl.range(num_steps, num_stages=blocks.num_stages):
+        step = first_step + index
+        if blocks.prefetch:
+            location = next_location
+            next_location = _locate_step(blocks, grouping, sampling, positions, step + 1, index + 1 < num_steps)
+        elif not blocks.prefetch_corners:
+            location = _locate_step(blocks, grouping, sampling, positions, step, True)
+        channel_block, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
+        channel, tap, exists = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)
+        weights = load_weight(weight, out_channel, channel, tap, exists & (out_channel < grouping.out_per_group))
+        if blocks.prefetch_corners:
+            samples = interpolate(blocks, fetched)
+            fetched = fetch(input, image, *_step_channels(blocks, grouping, step + 1, member), next_location)
+            next_location = _locate_step(blocks, grouping, sampling, positions, step + 2, index + 2 < num_steps)
         else:
-            values = gather(blocks, input, at[0], *_step_channels(blocks, grouping, step, member), sample)
-        total = awaited(multiply_parts(split(values), weights, total))
-    return total
+            samples = gather(blocks, input, image, *_step_channels(blocks, grouping, step, member), location)
+        acc = awaited(multiply_parts(split(samples), weights, acc))
+    return acc
 
 
 @jit
 def _step_channels(
-    blocks: Blocks, grouping: Grouping, step: tl.tensor, member: tl.tensor | None
+    blocks: ConvBlocks, grouping: Grouping, step: tl.tensor, member: tl.tensor | None
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each lane's channel, and whether it is to be read."""
-    _, _, channel, has_channel = slice_channels(blocks, grouping, step // blocks.tap_blocks, folded_lanes(blocks))
+    _, _, channel, has_channel = block_channels(blocks, grouping, step // blocks.tap_blocks, folded_lanes(blocks))
     if member is not None:
-        has_channel &= channel // (grouping.group_channels // grouping.merged) % grouping.merged == member
+        has_channel &= channel // (grouping.in_per_group // grouping.merged) % grouping.merged == member
     return channel, has_channel
 
 
 @jit
 def _locate_step(
-    blocks: Blocks, grouping: Grouping, samples: Samples, at: tl.tensor, step: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    image, row, column, exists = at
-    _, offset_group, _, _ = slice_channels(blocks, grouping, step // blocks.tap_blocks, 0)
+    blocks: ConvBlocks,
+    grouping: Grouping,
+    sampling: Sampling,
+    positions: tl.tuple,
+    step: tl.tensor,
+    has_step: tl.tensor,
+) -> tl.tuple:
+    image, row, column, exists = positions
+    _, offset_group, _, _ = block_channels(blocks, grouping, step // blocks.tap_blocks, 0)
     tap = step % blocks.tap_blocks * blocks.taps + tl.arange(0, blocks.taps)[None, :, None]
-    return locate(grouping, samples, image, offset_group, tap, row, column, exists & (tap < grouping.taps) & wanted)
+    return locate(grouping, sampling, image, offset_group, tap, row, column, exists & (tap < grouping.taps) & has_step)

@@ -1,6 +1,7 @@
-"""The weights as `(a merged group's outputs, all channels, taps)`, in the memory order that a product wants.
+"""The weight as `(out_per_group, C, taps)`, in the memory order that a matrix product wants.
 
-float32 weights are split beforehand, so that their parts can be copied straight to shared memory.
+The input channel decides the weight group. A float32 weight is stored as the two tf32 parts that `split` makes of it,
+one after the other, so that they can be copied straight to shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -17,69 +18,75 @@ from regionops.runtime.spec import Spec, ceil_divide
 _BLOCK = 256
 
 
-class Filters(NamedTuple):
+class PackedWeight(NamedTuple):
     data: Any
-    size: Any
-    output_stride: Any
+    size: Any  # the elements of one part
+    out_stride: Any
     channel_stride: Any
     tap_stride: Any
 
 
-def size_of(grouping: Grouping) -> int:
-    return grouping.group_outputs * grouping.channels * grouping.taps
-
-
-def as_filters(data: Buffer, grouping: Grouping, outputs_last: bool) -> Filters:
-    """Tensor cores want the axis that is summed over last: channels going forward, and outputs going back."""
-    outputs, channels = grouping.group_outputs, grouping.channels
-    strides = (1, outputs, channels * outputs) if outputs_last else (grouping.taps * channels, 1, channels)
-    return Filters(data, *map(Constant, (size_of(grouping), *strides)))
-
-
-def pack(recipe: Recipe, grouping: Grouping, weight: Buffer, *, outputs_last: bool) -> Filters:
+def pack_weight(recipe: Recipe, grouping: Grouping, weight: Buffer, *, out_last: bool) -> PackedWeight:
+    """Tensor cores want the summed axis last: input channels in the forward pass, output channels in the backward."""
     channels_last = weight.strides == Spec(weight.shape, weight.dtype, True).strides()
     parts = 2 if weight.dtype == "float32" else 1
-    if channels_last and weight.aligned and weight.shape[1] == grouping.channels and not outputs_last and parts == 1:
-        return as_filters(weight, grouping, outputs_last)
-    filters = as_filters(recipe.allocate((parts, size_of(grouping)), weight.dtype), grouping, outputs_last)
-    programs = ceil_divide(size_of(grouping), _BLOCK)
-    recipe.launch(pack_filters, programs)(as_constants(grouping), as_maps(weight), filters, BLOCK=_BLOCK)
-    return filters
+    if channels_last and weight.aligned and weight.shape[1] == grouping.in_channels and not out_last and parts == 1:
+        return as_packed(weight, grouping, out_last)
+    size = packed_size(grouping)
+    packed = as_packed(recipe.allocate((parts, size), weight.dtype), grouping, out_last)
+    launch = recipe.launch(deform_conv_pack_weight_kernel, ceil_divide(size, _BLOCK))
+    launch(as_constants(grouping), as_maps(weight), packed, BLOCK=_BLOCK)
+    return packed
+
+
+def packed_size(grouping: Grouping) -> int:
+    return grouping.out_per_group * grouping.in_channels * grouping.taps
+
+
+def as_packed(data: Buffer, grouping: Grouping, out_last: bool) -> PackedWeight:
+    rows, channels = grouping.out_per_group, grouping.in_channels
+    strides = (1, rows, channels * rows) if out_last else (grouping.taps * channels, 1, channels)
+    return PackedWeight(data, *map(Constant, (packed_size(grouping), *strides)))
 
 
 @jit
-def pack_filters(grouping: Grouping, weight: Maps, filters: Filters, BLOCK: tl.constexpr) -> None:
+def deform_conv_pack_weight_kernel(grouping: Grouping, weight: Maps, packed: PackedWeight, BLOCK: tl.constexpr) -> None:
+    """One program writes a block of the packed elements. `weight` is `(O, C / g, kh, kw)`."""
     pdl_wait()
-    number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    places, exists = weight_element(grouping, weight, filters, number)
-    parts = split(tl.load(places, exists, 0))
-    for rank in tl.static_range(len(parts)):
-        tl.store(filters.data + rank * filters.size + number, parts[rank], number < filters.size)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    weight_ptr, exists = unpacked_element(grouping, weight, packed, index)
+    parts = split(tl.load(weight_ptr, exists, 0))
+    for part in tl.static_range(len(parts)):
+        tl.store(packed.data + part * packed.size + index, parts[part], index < packed.size)
 
 
 @jit
-def weight_element(grouping: Grouping, weight: Maps, filters: Filters, number: tl.tensor) -> tl.tensor:
-    """Where the filters' elements are in the caller's weight, and whether they are. The others are zeros."""
-    own_channels: tl.constexpr = grouping.group_channels // grouping.merged
-    own_outputs: tl.constexpr = grouping.group_outputs // grouping.merged
-    channel, tap = number // filters.channel_stride % grouping.channels, number // filters.tap_stride % grouping.taps
-    output = channel // grouping.group_channels * grouping.group_outputs
-    output += number // filters.output_stride % grouping.group_outputs
-    places = weight.data + output * weight.image_stride + channel % own_channels * weight.channel_stride
-    places += tap // grouping.kernel_width * weight.row_stride + tap % grouping.kernel_width * weight.column_stride
-    return places, (number < filters.size) & (output // own_outputs == channel // own_channels)
+def unpacked_element(grouping: Grouping, weight: Maps, packed: PackedWeight, index: tl.tensor) -> tl.tuple:
+    """Where packed elements are in the caller's weight, and whether they are: the zeros of merged groups are not."""
+    unmerged_in: tl.constexpr = grouping.in_per_group // grouping.merged
+    unmerged_out: tl.constexpr = grouping.out_per_group // grouping.merged
+    channel = index // packed.channel_stride % grouping.in_channels
+    tap = index // packed.tap_stride % grouping.taps
+    out_channel = channel // grouping.in_per_group * grouping.out_per_group
+    out_channel += index // packed.out_stride % grouping.out_per_group
+    weight_ptr = weight.data + out_channel * weight.image_stride + channel % unmerged_in * weight.channel_stride
+    weight_ptr += tap // grouping.kernel_width * weight.row_stride + tap % grouping.kernel_width * weight.column_stride
+    return weight_ptr, (index < packed.size) & (out_channel // unmerged_out == channel // unmerged_in)
 
 
 @jit
-def load_filters(filters: Filters, output: tl.tensor, channel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """As the parts that `split` makes."""
-    places = filter_element(filters, output, channel, tap)
-    parts: tl.tuple = (tl.load(places, mask, 0),)
-    if filters.data.dtype.element_ty == tl.float32:
-        parts += (tl.load(places + filters.size, mask, 0),)
+def load_weight(
+    packed: PackedWeight, out_channel: tl.tensor, channel: tl.tensor, tap: tl.tensor, exists: tl.tensor
+) -> tl.tuple:
+    """A block of weights, as the parts that `multiply_parts` takes."""
+    weight_ptr = packed_element(packed, out_channel, channel, tap)
+    parts: tl.tuple = (tl.load(weight_ptr, exists, 0),)
+    if packed.data.dtype.element_ty == tl.float32:
+        parts += (tl.load(weight_ptr + packed.size, exists, 0),)
     return parts
 
 
 @jit
-def filter_element(filters: Filters, output: tl.tensor, channel: tl.tensor, tap: tl.tensor) -> tl.tensor:
-    return filters.data + (output * filters.output_stride + channel * filters.channel_stride + tap * filters.tap_stride)
+def packed_element(packed: PackedWeight, out_channel: tl.tensor, channel: tl.tensor, tap: tl.tensor) -> tl.tensor:
+    """`out_channel` counts from the start of its weight group."""
+    return packed.data + (out_channel * packed.out_stride + channel * packed.channel_stride + tap * packed.tap_stride)

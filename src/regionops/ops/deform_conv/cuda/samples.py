@@ -1,139 +1,141 @@
-"""Where taps read, and what they find there."""
+"""Where each tap reads, and the bilinear interpolation there. A sample's *location* is its `(y, x, mask)`."""
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
-from regionops.ops.deform_conv.cuda.batches import run_as_maps
-from regionops.ops.deform_conv.cuda.blocks import Blocks, Grouping
+from regionops.ops.deform_conv.cuda.blocks import ConvBlocks, Grouping
+from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps
 from regionops.ops.deform_conv.shapes import AnyOptions
 from regionops.runtime.cuda.language import clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant
 
 
-class Axis(NamedTuple):
-    length: Any
-    """Of the input."""
+class ConvAxis(NamedTuple):
+    length: Any  # of the input
     stride: Any
     padding: Any
     dilation: Any
 
 
-class Samples(NamedTuple):
-    offset: Maps
-    mask: Maps
-    with_mask: Any
-    down: Axis
-    across: Axis
+class Sampling(NamedTuple):
+    """All that decides the samples' locations in a chunk of images."""
+
+    offset: Maps  # (N, D * taps * 2, H', W'), with y before x
+    mask: Maps  # (N, D * taps, H', W'); a placeholder unless `has_mask`
+    has_mask: Any
+    y_axis: ConvAxis
+    x_axis: ConvAxis
     in_float64: Any
 
 
-def as_samples(options: AnyOptions, input: Buffer, offset: Buffer, mask: Buffer | None) -> Samples:
-    down = Axis(input.shape[2], options.stride_height, options.padding_height, options.dilation_height)
-    across = Axis(input.shape[3], options.stride_width, options.padding_width, options.dilation_width)
-    arrays = run_as_maps(offset), run_as_maps(mask or offset), Constant(mask is not None)
-    return Samples(*arrays, down, across, Constant(input.dtype == "float64"))
+def as_sampling(options: AnyOptions, input: Buffer, offset: Buffer, mask: Buffer | None) -> Sampling:
+    y_axis = ConvAxis(input.shape[2], options.stride_height, options.padding_height, options.dilation_height)
+    x_axis = ConvAxis(input.shape[3], options.stride_width, options.padding_width, options.dilation_width)
+    has_mask, in_float64 = Constant(mask is not None), Constant(input.dtype == "float64")
+    return Sampling(chunk_as_maps(offset), chunk_as_maps(mask or offset), has_mask, y_axis, x_axis, in_float64)
 
 
 @jit
 def sample_element(maps: Maps, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Pointers into offsets or masks, in a tile of any shape."""
-    plane = maps.data + image * maps.image_stride
-    return plane + (channel * maps.channel_stride + row * maps.row_stride + column * maps.column_stride)
+    """Pointers into offsets or masks. Unlike `element`, it takes a block of any shape."""
+    image_ptr = maps.data + image * maps.image_stride
+    return image_ptr + (channel * maps.channel_stride + row * maps.row_stride + column * maps.column_stride)
 
 
 @jit
-def undeformed(grouping: Grouping, samples: Samples, tap: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The cell that a tap would read with no offset."""
-    down, across = samples.down, samples.across
+def undeformed(grouping: Grouping, sampling: Sampling, tap: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """The pixel that a tap would read with no offset."""
+    y_axis, x_axis = sampling.y_axis, sampling.x_axis
     tap_row = tap // grouping.kernel_width
-    y = row * down.stride + (tap_row * down.dilation - down.padding)
-    return y, column * across.stride + ((tap - tap_row * grouping.kernel_width) * across.dilation - across.padding)
+    y = row * y_axis.stride + (tap_row * y_axis.dilation - y_axis.padding)
+    x = column * x_axis.stride + ((tap - tap_row * grouping.kernel_width) * x_axis.dilation - x_axis.padding)
+    return y, x
 
 
 @jit
 def locate(
     grouping: Grouping,
-    samples: Samples,
+    sampling: Sampling,
     image: tl.tensor,
     offset_group: tl.tensor,
     tap: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     exists: tl.tensor,
-) -> tl.tensor:
-    """A sample's `y`, `x` and factor. One that does not exist is off the map."""
-    dtype: tl.constexpr = tl.float64 if samples.in_float64 else tl.float32
-    number = offset_group * grouping.taps + tap
-    place = sample_element(samples.offset, image, 2 * number, row, column)
-    y, x = undeformed(grouping, samples, tap, row, column)
-    y += tl.load(place, exists, float("-inf")).to(dtype)
-    x += tl.load(place + samples.offset.channel_stride, exists, 0).to(dtype)
-    if samples.with_mask:
-        factor = tl.load(sample_element(samples.mask, image, number, row, column), exists, 0).to(dtype)
+) -> tl.tuple:
+    """The samples' `(y, x, mask)`. One that does not exist is off the map."""
+    dtype: tl.constexpr = tl.float64 if sampling.in_float64 else tl.float32
+    mask_channel = offset_group * grouping.taps + tap
+    offset_ptr = sample_element(sampling.offset, image, 2 * mask_channel, row, column)
+    y, x = undeformed(grouping, sampling, tap, row, column)
+    y += tl.load(offset_ptr, exists, float("-inf")).to(dtype)
+    x += tl.load(offset_ptr + sampling.offset.channel_stride, exists, 0).to(dtype)
+    if sampling.has_mask:
+        mask = tl.load(sample_element(sampling.mask, image, mask_channel, row, column), exists, 0).to(dtype)
     else:
-        factor = tl.full(y.shape, 1, dtype)
-    return y, x, factor
+        mask = tl.full(y.shape, 1, dtype)
+    return y, x, mask
 
 
 @jit
-def read_corners(
-    maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, y: tl.tensor, x: tl.tensor
-) -> tl.tensor:
-    """The four cells around each sample in row-major order, zero off the map, and how far down and across it lies."""
-    top, down = _split(y, maps.height)
-    left, across = _split(x, maps.width)
-    has_top, has_bottom = _inside(top, maps.height), _inside(top + 1, maps.height)
-    has_left, has_right = _inside(left, maps.width), _inside(left + 1, maps.width)
-    upper = element(maps, image, channel, top, left)
-    lower = upper + maps.row_stride
+def load_corners(
+    input: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, y: tl.tensor, x: tl.tensor
+) -> tl.tuple:
+    """The four pixels around each sample in row-major order, zero off the map, and the fractions of `y` and `x`."""
+    top, frac_y = _floor_and_fraction(y, input.height)
+    left, frac_x = _floor_and_fraction(x, input.width)
+    has_top, has_bottom = _inside(top, input.height), _inside(top + 1, input.height)
+    has_left, has_right = _inside(left, input.width), _inside(left + 1, input.width)
+    top_ptr = element(input, image, channel, top, left)
+    bottom_ptr = top_ptr + input.row_stride
     corners = (
-        tl.load(upper, has_top & has_left & has_channel, 0),
-        tl.load(upper + maps.column_stride, has_top & has_right & has_channel, 0),
-        tl.load(lower, has_bottom & has_left & has_channel, 0),
-        tl.load(lower + maps.column_stride, has_bottom & has_right & has_channel, 0),
+        tl.load(top_ptr, has_top & has_left & has_channel, 0),
+        tl.load(top_ptr + input.column_stride, has_top & has_right & has_channel, 0),
+        tl.load(bottom_ptr, has_bottom & has_left & has_channel, 0),
+        tl.load(bottom_ptr + input.column_stride, has_bottom & has_right & has_channel, 0),
     )
-    return corners, down, across
+    return corners, frac_y, frac_x
 
 
 @jit
-def fetch(maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, sample: tl.tensor) -> tl.tuple:
-    """Start loading located samples' cells. Nothing waits for them until `blend`."""
-    y, x, factor = sample
-    corners, down, across = read_corners(maps, image, channel, has_channel, y, x)
-    return corners[0], corners[1], corners[2], corners[3], factor * (1 - down), factor * down, across
+def fetch(input: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, location: tl.tuple) -> tl.tuple:
+    """Start loading the samples' corners. Nothing waits for them until `interpolate`."""
+    y, x, mask = location
+    corners, frac_y, frac_x = load_corners(input, image, channel, has_channel, y, x)
+    return corners[0], corners[1], corners[2], corners[3], mask * (1 - frac_y), mask * frac_y, frac_x
 
 
 @jit
-def blend(blocks: Blocks, fetched: tl.tuple) -> tl.tensor:
-    """The samples' values, as a `(positions, taps * lanes)` operand of the maps' type."""
-    top_left, top_right, bottom_left, bottom_right, upper, lower, across = fetched
-    total = upper * (1 - across) * top_left + upper * across * top_right
-    total = total + lower * (1 - across) * bottom_left + lower * across * bottom_right
+def interpolate(blocks: ConvBlocks, fetched: tl.tuple) -> tl.tensor:
+    """The samples, mask included, as a `(positions, taps * lanes)` operand of the input's type."""
+    top_left, top_right, bottom_left, bottom_right, top_weight, bottom_weight, frac_x = fetched
+    total = top_weight * (1 - frac_x) * top_left + top_weight * frac_x * top_right
+    total = total + bottom_weight * (1 - frac_x) * bottom_left + bottom_weight * frac_x * bottom_right
     return tl.reshape(total.to(top_left.dtype), (blocks.positions, blocks.taps * blocks.lanes))
 
 
 @jit
 def gather(
-    blocks: Blocks, maps: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, sample: tl.tensor
+    blocks: ConvBlocks, input: Maps, image: tl.tensor, channel: tl.tensor, has_channel: tl.tensor, location: tl.tuple
 ) -> tl.tensor:
-    """`fetch` and `blend` in one step of a loop."""
-    values = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), maps.data.dtype.element_ty)
-    # Always true. A branch hides these loads from the pipeliner, whose copies would go round L1.
-    if blocks.stages == 1 or image < maps.images:
-        values = blend(blocks, fetch(maps, image, channel, has_channel, sample))
-    return values
+    """`fetch` and `interpolate` in one step of a loop."""
+    samples = tl.zeros((blocks.positions, blocks.taps * blocks.lanes), input.data.dtype.element_ty)
+    # Always true. A branch hides these loads from Triton's pipeliner, whose asynchronous copies would bypass L1.
+    if blocks.num_stages == 1 or image < input.images:
+        samples = interpolate(blocks, fetch(input, image, channel, has_channel, location))
+    return samples
 
 
 @jit
-def _split(position: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The cell at or before a position, and the rest. A NaN is off the map, and its rest is NaN."""
-    near = clip(position, -2, length)
-    cell = tl.floor(near)
-    return cell.to(tl.int32), tl.where(position == position, near - cell, position)
+def _floor_and_fraction(coordinate: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """A NaN is off the map, and its fraction is NaN."""
+    clipped = clip(coordinate, -2, length)
+    pixel = tl.floor(clipped)
+    return pixel.to(tl.int32), tl.where(coordinate == coordinate, clipped - pixel, coordinate)
 
 
 @jit
-def _inside(cell: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return cell.to(tl.uint32) < length.to(tl.uint32)
+def _inside(pixel: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return pixel.to(tl.uint32) < length.to(tl.uint32)

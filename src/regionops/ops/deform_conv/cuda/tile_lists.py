@@ -1,14 +1,17 @@
-"""Listing, for each tile of the input and each tap, the positions whose samples touch the tile.
+"""For each 8×8 tile of the input and each tap, the list of positions whose samples touch the tile.
 
-A list is found by searching a window of positions in row-major order, so its order never varies. Beforehand, each
-sample widens the windows of its tiles to hold its own position. Atomics do that, and decide where a list is stored
-and who does a job. None of this depends on their order in a way that changes any sum.
+Appending with atomics would order each list, and so each sum, differently from run to run. Instead, one program makes
+a list by searching a rectangular *window* of positions in row-major order. A sample is *near* a tile if its tap would
+read within `_NEAR` pixels of it with no offset, and otherwise *far*. After the counters are cleared, the steps are:
 
-If offsets point all over a large map, searching would take the square of its area. A list whose window is far
-larger than itself is therefore *scattered*: its far samples add themselves, and it is then sorted.
+1. Each sample widens the windows of the tiles that it touches, so that they hold its position.
+2. Each list searches its window. If offsets point all over a large map, that would take the square of its area. So a
+   list whose window is far larger than itself is *scattered*, and searches only the near positions.
+3. The far samples of scattered lists append themselves with atomics,
+4. and those lists are sorted.
 
-A *plane* is one offset group of one image. A tile with very many samples is *crowded*: its lists are cut into parts,
-and each part but the first is a *job* for a program of its own.
+Atomics also decide where a list is stored, and which *slot* of scratch memory takes the sums of a hot tile's segment
+(see `backward_input.py`). Neither changes any sum. A *plane* is one offset group of one image.
 """
 
 from typing import Any, NamedTuple
@@ -16,62 +19,54 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.blocks import Grouping
-from regionops.ops.deform_conv.cuda.samples import Axis, Samples, locate, undeformed
+from regionops.ops.deform_conv.cuda.samples import ConvAxis, Sampling, locate, undeformed
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.sorting import sort_in_place
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
-_NEAR = tl.constexpr(3)  # cells around a tile. Samples from there claim that whole window, and so need no atomics
-_TILES_TOUCHED = tl.constexpr(4)  # by one sample, at most
-_COUNTER_SPACING = tl.constexpr(32)  # atomics on one cache line queue up
-_SMALLEST_PART = 256  # samples for each tap; a tile usually has 81
-_JOB_CHANNELS = 2**14  # of all jobs together, which makes 4 MB of sums unless the fewest jobs take more
+_NEAR = tl.constexpr(3)  # pixels. A near sample claims all near positions with one flag, and so needs no atomics
+_CORNERS = tl.constexpr(4)  # so a sample touches at most this many tiles
+_COUNTER_STRIDE = tl.constexpr(32)  # atomics on one cache line would queue up
+_MIN_SEGMENT = 256  # a tile is hot from at least this many samples for each tap on; it usually has 81
+_SEGMENT_CHANNELS = 2**14  # slots times an offset group's channels: 4 MB of sums, unless the fewest slots take more
 _BLOCK = 512
 _SEARCH_BLOCK = 128
 
-# With fewer positions than this, the longest search is not worth the two launches that avoid it.
-_FEWEST_SCATTERED = 2**15
-_WIDEST_WINDOW = 2048  # in positions, beyond those that the samples pay for
+# With fewer positions than this, even the longest search costs less than the two launches of steps 3 and 4.
+_MIN_POSITIONS_TO_SORT = 2**15
+# A list is scattered if its window exceeds `_MAX_WINDOW` positions, plus `_POSITIONS_PER_SAMPLE` for each far sample.
+_MAX_WINDOW = 2048
 _POSITIONS_PER_SAMPLE = tl.constexpr(16)
-_NEVER = tl.constexpr(2**31 - 1)
-_MOST_SORTERS = 4096
+_UNLIMITED = tl.constexpr(2**31 - 1)
+_MAX_SORT_PROGRAMS = 4096
 
 
-class Lists(NamedTuple):
-    entries: Any
-    """`(planes, taps, 4 * positions)`: a position as `row << column_bits | column`."""
-    extents: Any
-    """`(planes, taps, tiles, 2)`: a list's first entry and its length."""
-    reaches: Any
-    """`(planes, taps, tiles, 4)`: a window's first row and its stop, then the same for columns.
+class TileLists(NamedTuple):
+    """All arrays are int32. `lists` in a shape stands for `planes, taps, tiles`."""
 
-    The first is counted back from the end, so that both grow from zero.
-    """
-    has_near: Any
-    """`(planes, taps, tiles)`: whether the window holds the positions near the tile too."""
-    far: Any
-    """`(planes, taps, tiles)`: the number of other samples. After the search, where the next one goes, or -1."""
-    any_scattered: Any
-    used: Any
-    """`(planes, taps)`, spaced out: the entries taken so far."""
-    totals: Any
-    """`(planes, tiles)`: the lengths of a tile's lists together."""
-    job_count: Any
-    jobs: Any
-    """`(jobs, 2)`: a tile's place in `totals`, and a part."""
-    part_size: Any
+    entries_ptr: Any  # (planes, taps, 4 * H' * W'): positions, as `row << column_bits | column`
+    extents_ptr: Any  # (lists, 2): a list's first entry and its length
+    bounds_ptr: Any  # (lists, 4): its far samples' `H' - first row, last row + 1`, then columns; all grow from zero
+    has_near_ptr: Any  # (lists,): whether its window holds the near positions too
+    far_ptr: Any  # (lists,): its number of far samples. After step 2, where the next one goes, or -1 unless scattered
+    any_scattered_ptr: Any
+    used_ptr: Any  # (planes, taps, _COUNTER_STRIDE): the entries taken so far
+    totals_ptr: Any  # (planes, tiles): the lengths of a tile's lists together
+    segment_count_ptr: Any  # the slots taken so far
+    segments_ptr: Any  # (segment_slots, 2): a hot tile's index in `totals_ptr`, and one of its segments from 1 on
+    segment_size: Any  # a tile gets one more segment for each multiple of this in its total
     column_bits: Any
     tile_rows: Any
     tile_columns: Any
-    widest_window: Any
+    max_window: Any
     first_plane: Any
-    most_jobs: Any
+    segment_slots: Any
 
 
-class Listing:
-    """Memory for the lists of some planes."""
+class TileListBuilder:
+    """The memory for the lists of up to `planes` planes, and the launches that fill it."""
 
     def __init__(self, recipe: Recipe, grouping: Grouping, input: Buffer, offset: Buffer, planes: int) -> None:
         self._recipe, self._grouping = recipe, grouping
@@ -79,204 +74,220 @@ class Listing:
         self._positions = rows * columns
         tile_rows, tile_columns = (ceil_divide(size, TILE.value) for size in input.shape[2:])
         self.tiles = tile_rows * tile_columns
-        taps = planes * grouping.taps
-        capacity = int(_TILES_TOUCHED.value) * taps * self._positions
-        most_jobs = min(max(_JOB_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
-        part_size = max(ceil_divide(capacity, most_jobs), _SMALLEST_PART * grouping.taps)
-        self.jobs = capacity // part_size
-        self._sorts = recipe.either("sort_lists", self._positions >= _FEWEST_SCATTERED)
+        plane_taps = planes * grouping.taps
+        capacity = int(_CORNERS.value) * plane_taps * self._positions
+        slots = min(max(_SEGMENT_CHANNELS // next_power_of_two(grouping.offset_channels), 64), 1024)
+        segment_size = max(ceil_divide(capacity, slots), _MIN_SEGMENT * grouping.taps)
+        self.max_segments = capacity // segment_size  # not counting any tile's first
+        self._sorts = recipe.either("sort_lists", self._positions >= _MIN_POSITIONS_TO_SORT)
 
-        count = taps * self.tiles
-        zeroed = 4 * count, count, count, 1, _COUNTER_SPACING.value * taps, planes * self.tiles, 1
-        sizes = *zeroed, 2 * most_jobs, 2 * count, capacity
+        # One allocation holds the arrays from `bounds_ptr` on, then extents and entries. The counters come first.
+        num_lists = plane_taps * self.tiles
+        counters = 4 * num_lists, num_lists, num_lists, 1, _COUNTER_STRIDE.value * plane_taps, planes * self.tiles, 1
+        sizes = *counters, 2 * slots, 2 * num_lists, capacity
         memory = recipe.allocate((sum(sizes),), "int32")
-        *tables, extents, entries = (memory.part(sum(sizes[:number]), size) for number, size in enumerate(sizes))
-        self._zeroed = memory.part(0, sum(zeroed))
-        widest = _WIDEST_WINDOW if self._sorts else _NEVER.value
-        scalars = part_size, (columns - 1).bit_length(), tile_rows, tile_columns, widest, 0, Constant(most_jobs)
-        self._lists = Lists._make([entries, extents, *tables, *scalars])
+        *tables, extents, entries = (memory.part(sum(sizes[:index]), size) for index, size in enumerate(sizes))
+        self._counters = memory.part(0, sum(counters))
+        max_window = _MAX_WINDOW if self._sorts else _UNLIMITED.value
+        scalars = segment_size, (columns - 1).bit_length(), tile_rows, tile_columns, max_window, 0, Constant(slots)
+        self._lists = TileLists._make([entries, extents, *tables, *scalars])
 
     @staticmethod
     def bytes_per_plane(grouping: Grouping, input: Buffer, offset: Buffer) -> int:
         tiles = ceil_divide(input.shape[2], TILE.value) * ceil_divide(input.shape[3], TILE.value)
-        entries = _TILES_TOUCHED.value * offset.shape[2] * offset.shape[3]
-        # A list has two extents, four reaches, a flag and a count.
-        return int(grouping.taps * (entries + 8 * tiles + _COUNTER_SPACING.value) + tiles) * ITEM_SIZES["int32"]
+        entries = _CORNERS.value * offset.shape[2] * offset.shape[3]
+        # A list has two extents, four bounds, a flag and a count.
+        return int(grouping.taps * (entries + 8 * tiles + _COUNTER_STRIDE.value) + tiles) * ITEM_SIZES["int32"]
 
-    def fill(self, samples: Samples, first_plane: int, planes: int) -> Lists:
-        lists, (zeroed,) = self._lists._replace(first_plane=first_plane), self._zeroed.shape
-        arguments, taps = (as_constants(self._grouping), samples, lists), planes * self._grouping.taps
-        self._recipe.launch(clear_counts, ceil_divide(zeroed, _BLOCK))(self._zeroed, zeroed, BLOCK=_BLOCK)
-        blocks, count = taps * ceil_divide(self._positions, _BLOCK), taps * self.tiles
-        self._recipe.launch(widen_windows, blocks)(*arguments, BLOCK=_BLOCK)
-        self._recipe.launch(search_windows, count, num_warps=1)(*arguments, BLOCK=_SEARCH_BLOCK)
+    def build(self, sampling: Sampling, first_plane: int, planes: int) -> TileLists:
+        launch, grouping = self._recipe.launch, as_constants(self._grouping)
+        lists = self._lists._replace(first_plane=first_plane)
+        size = self._counters.shape[0]
+        blocks = planes * self._grouping.taps * ceil_divide(self._positions, _BLOCK)
+        num_lists = planes * self._grouping.taps * self.tiles
+        launch(deform_conv_clear_lists_kernel, ceil_divide(size, _BLOCK))(self._counters, size, BLOCK=_BLOCK)
+        launch(deform_conv_widen_windows_kernel, blocks)(grouping, sampling, lists, BLOCK=_BLOCK)
+        launch(deform_conv_search_kernel, num_lists, num_warps=1)(grouping, sampling, lists, BLOCK=_SEARCH_BLOCK)
         if self._sorts:
-            self._recipe.launch(add_far_samples, blocks)(*arguments, BLOCK=_BLOCK)
-            self._recipe.launch(sort_scattered, min(count, _MOST_SORTERS), num_warps=1)(samples, lists, count)
+            launch(deform_conv_append_far_kernel, blocks)(grouping, sampling, lists, BLOCK=_BLOCK)
+            programs = min(num_lists, _MAX_SORT_PROGRAMS)
+            launch(deform_conv_sort_lists_kernel, programs, num_warps=1)(sampling, lists, num_lists)
         return lists
 
 
 @jit
-def plane_of(grouping: Grouping, lists: Lists, plane: tl.tensor) -> tl.tensor:
-    """Its image and offset group."""
+def image_and_group(grouping: Grouping, lists: TileLists, plane: tl.tensor) -> tl.tuple:
     return (lists.first_plane + plane) // grouping.offset_groups, (lists.first_plane + plane) % grouping.offset_groups
 
 
 @jit
-def entries_of(samples: Samples, lists: Lists, plane_tap: tl.tensor) -> tl.tensor:
-    return lists.entries + tl.cast(plane_tap, tl.int64) * (
-        _TILES_TOUCHED * samples.offset.height * samples.offset.width
-    )
+def entries_of(sampling: Sampling, lists: TileLists, plane_tap: tl.tensor) -> tl.tensor:
+    """A pointer to the entries that all tiles' lists share for `plane_tap`, which is `plane * taps + tap`."""
+    start = tl.cast(plane_tap, tl.int64) * (_CORNERS * sampling.offset.height * sampling.offset.width)
+    return lists.entries_ptr + start
 
 
 @jit
-def unpack_entry(lists: Lists, entry: tl.tensor) -> tl.tensor:
+def unpack_entry(lists: TileLists, entry: tl.tensor) -> tl.tuple:
     row = entry >> lists.column_bits
     return row, entry - (row << lists.column_bits)
 
 
 @jit
-def clear_counts(counts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+def deform_conv_clear_lists_kernel(counters_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """One program zeroes a block of the `(size,)` counters."""
     pdl_wait()
-    number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(counts + number, 0, number < size)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(counters_ptr + index, 0, index < size)
 
 
 @jit
-def widen_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
+def deform_conv_widen_windows_kernel(
+    grouping: Grouping, sampling: Sampling, lists: TileLists, BLOCK: tl.constexpr
+) -> None:
+    """Step 1. One program owns a block of positions, for one tap of one plane."""
     pdl_wait()
-    _, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
-    reaches = samples.offset.height - row, row + 1, samples.offset.width - column, column + 1
-    for corner in tl.static_range(_TILES_TOUCHED):
-        own, is_near, is_far = corners[corner]
-        tl.store(lists.has_near + own, 1, is_near)
+    _, row, column, touched = _touched_lists(grouping, sampling, lists, BLOCK)
+    bounds = sampling.offset.height - row, row + 1, sampling.offset.width - column, column + 1
+    for corner in tl.static_range(_CORNERS):
+        list_index, is_near, is_far = touched[corner]
+        tl.store(lists.has_near_ptr + list_index, 1, is_near)
         for side in tl.static_range(4):
-            tl.atomic_max(lists.reaches + 4 * own + side, reaches[side], is_far, sem="relaxed")
-        tl.atomic_add(lists.far + own, 1, is_far & (lists.widest_window != _NEVER), sem="relaxed")
+            tl.atomic_max(lists.bounds_ptr + 4 * list_index + side, bounds[side], is_far, sem="relaxed")
+        tl.atomic_add(lists.far_ptr + list_index, 1, is_far & (lists.max_window != _UNLIMITED), sem="relaxed")
 
 
 @jit
-def _own_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> tl.tensor:
-    """A program has a block of positions, for one tap of one plane.
-
-    For each tile that their samples may touch: its list, and whether they touch it from near and from afar.
-    """
-    rows, columns = samples.offset.height, samples.offset.width
+def _touched_lists(grouping: Grouping, sampling: Sampling, lists: TileLists, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's samples, and for each corner its tile's list and whether the sample joins it as near or as far."""
+    rows, columns = sampling.offset.height, sampling.offset.width
     blocks = tl.cdiv(rows * columns, BLOCK)
-    plane_tap, position = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    image, offset_group = plane_of(grouping, lists, plane_tap // grouping.taps)
+    plane_tap = tl.program_id(0) // blocks
+    position = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    image, offset_group = image_and_group(grouping, lists, plane_tap // grouping.taps)
     tap, row, column = plane_tap % grouping.taps, position // columns, position % columns
-    y, x, _ = locate(grouping, samples, image, offset_group, tap, row, column, row < rows)
-    on_map = (y > -1) & (y < samples.down.length) & (x > -1) & (x < samples.across.length)
-    origin_y, origin_x = undeformed(grouping, samples, tap, row, column)
-    corners: tl.tuple = ()
-    for corner in tl.static_range(_TILES_TOUCHED):
-        tile_row, is_new_row, is_near_row = _tile_touched(samples.down, y, origin_y, on_map, corner // 2)
-        tile_column, is_new_column, is_near_column = _tile_touched(samples.across, x, origin_x, on_map, corner % 2)
-        own = (plane_tap * lists.tile_rows + tile_row) * lists.tile_columns + tile_column
-        touches, is_near = is_new_row & is_new_column, is_near_row & is_near_column
-        corners += ((own, touches & is_near, touches & ~is_near),)
-    return plane_tap, row, column, corners
+    y, x, _ = locate(grouping, sampling, image, offset_group, tap, row, column, row < rows)
+    on_map = (y > -1) & (y < sampling.y_axis.length) & (x > -1) & (x < sampling.x_axis.length)
+    base_y, base_x = undeformed(grouping, sampling, tap, row, column)
+    touched: tl.tuple = ()
+    for corner in tl.static_range(_CORNERS):
+        tile_row, is_new_row, is_near_row = _corner_tile(sampling.y_axis, y, base_y, on_map, corner // 2)
+        tile_column, is_new_column, is_near_column = _corner_tile(sampling.x_axis, x, base_x, on_map, corner % 2)
+        list_index = (plane_tap * lists.tile_rows + tile_row) * lists.tile_columns + tile_column
+        joins, is_near = is_new_row & is_new_column, is_near_row & is_near_column
+        touched += ((list_index, joins & is_near, joins & ~is_near),)
+    return plane_tap, row, column, touched
 
 
 @jit
-def _tile_touched(
-    axis: Axis, position: tl.tensor, origin: tl.tensor, on_map: tl.tensor, LATER: tl.constexpr
-) -> tl.tensor:
-    """The tile of a sample's earlier or later cell, whether that is news, and whether the sample comes from near it."""
-    cell = tl.floor(tl.where(on_map, position, 0)).to(tl.int32) + LATER
-    is_new = on_map & (cell >= 0) & (cell < axis.length)
-    if LATER:
-        is_new &= cell % TILE == 0
-    tile = tl.maximum(cell, 0) // TILE
-    return tile, is_new, (origin >= tile * TILE - _NEAR) & (origin < tile * TILE + TILE + _NEAR)
+def _corner_tile(
+    axis: ConvAxis, coordinate: tl.tensor, base: tl.tensor, on_map: tl.tensor, SECOND: tl.constexpr
+) -> tl.tuple:
+    """On one axis: the tile of a sample's first or second pixel, whether it counts, and whether the sample is near.
+
+    The second pixel counts only if it starts a new tile, so that no sample joins a list twice.
+    """
+    pixel = tl.floor(tl.where(on_map, coordinate, 0)).to(tl.int32) + SECOND
+    is_new = on_map & (pixel >= 0) & (pixel < axis.length)
+    if SECOND:
+        is_new &= pixel % TILE == 0
+    tile = tl.maximum(pixel, 0) // TILE
+    return tile, is_new, (base >= tile * TILE - _NEAR) & (base < tile * TILE + TILE + _NEAR)
 
 
 @jit
-def search_windows(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
-    """One program makes one list. It searches twice, since it must count before it can take memory."""
+def deform_conv_search_kernel(grouping: Grouping, sampling: Sampling, lists: TileLists, BLOCK: tl.constexpr) -> None:
+    """Step 2. One program makes one list. It searches twice, since it must count before it can take memory."""
     pdl_wait()
-    tiles, own = lists.tile_rows * lists.tile_columns, tl.program_id(0)
-    plane_tap, tile = own // tiles, own % tiles
+    tiles, list_index = lists.tile_rows * lists.tile_columns, tl.program_id(0)
+    plane_tap, tile = list_index // tiles, list_index % tiles
     plane, tap = plane_tap // grouping.taps, plane_tap % grouping.taps
-    image, offset_group = plane_of(grouping, lists, plane)
+    image, offset_group = image_and_group(grouping, lists, plane)
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
-    origin_y, origin_x = undeformed(grouping, samples, tap, 0, 0)
-    reaches, has_near = lists.reaches + 4 * own, tl.load(lists.has_near + own) != 0
-    down = samples.down, top - origin_y, has_near, reaches, samples.offset.height
-    across = samples.across, left - origin_x, has_near, reaches + 2, samples.offset.width
-    area, far = _window(*down, True)[1] * _window(*across, True)[1], tl.load(lists.far + own)
-    is_scattered = (area - lists.widest_window) // _POSITIONS_PER_SAMPLE > far
-    first_row, rows = _window(*down, ~is_scattered)
-    first_column, columns = _window(*across, ~is_scattered)
+    base_y, base_x = undeformed(grouping, sampling, tap, 0, 0)
+    bounds_ptr = lists.bounds_ptr + 4 * list_index
+    has_near = tl.load(lists.has_near_ptr + list_index) != 0
+    vertical = sampling.y_axis, top - base_y, has_near, bounds_ptr, sampling.offset.height
+    horizontal = sampling.x_axis, left - base_x, has_near, bounds_ptr + 2, sampling.offset.width
+    full_area = _window(*vertical, True)[1] * _window(*horizontal, True)[1]
+    num_far = tl.load(lists.far_ptr + list_index)
+    is_scattered = (full_area - lists.max_window) // _POSITIONS_PER_SAMPLE > num_far
+    first_row, rows = _window(*vertical, ~is_scattered)
+    first_column, columns = _window(*horizontal, ~is_scattered)
     search = image, offset_group, tap, top, left, first_row, first_column, rows, columns
 
     counts = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, rows * columns, BLOCK):
-        counts += _search(grouping, samples, search, first + tl.arange(0, BLOCK))[0]
-    count = tl.sum(counts) + tl.where(is_scattered, far, 0)
-    start = tl.atomic_add(lists.used + _COUNTER_SPACING * plane_tap, count, sem="relaxed")
-    tl.store(lists.extents + 2 * own, start)
-    tl.store(lists.extents + 2 * own + 1, count)
-    _post_jobs(lists, plane * tiles + tile, count)
+        counts += _search(grouping, sampling, search, first + tl.arange(0, BLOCK))[0]
+    count = tl.sum(counts) + tl.where(is_scattered, num_far, 0)
+    start = tl.atomic_add(lists.used_ptr + _COUNTER_STRIDE * plane_tap, count, sem="relaxed")
+    tl.store(lists.extents_ptr + 2 * list_index, start)
+    tl.store(lists.extents_ptr + 2 * list_index + 1, count)
+    _add_segments(lists, plane * tiles + tile, count)
 
-    entries = entries_of(samples, lists, plane_tap)
+    entries_ptr = entries_of(sampling, lists, plane_tap)
     for first in range(0, rows * columns, BLOCK):
-        touches, row, column = _search(grouping, samples, search, first + tl.arange(0, BLOCK))
-        tl.store(entries + start + tl.cumsum(touches) - 1, row << lists.column_bits | column, touches != 0)
+        touches, row, column = _search(grouping, sampling, search, first + tl.arange(0, BLOCK))
+        tl.store(entries_ptr + start + tl.cumsum(touches) - 1, row << lists.column_bits | column, touches != 0)
         start += tl.sum(touches)
-    tl.store(lists.far + own, tl.where(is_scattered, start, -1))
-    tl.store(lists.any_scattered, 1, is_scattered)
+    tl.store(lists.far_ptr + list_index, tl.where(is_scattered, start, -1))
+    tl.store(lists.any_scattered_ptr, 1, is_scattered)
 
 
 @jit
 def _window(
-    axis: Axis, corner: tl.tensor, has_near: tl.tensor, reaches: tl.tensor, positions: tl.tensor, with_far: tl.tensor
-) -> tl.tensor:
-    """A window's first position and its size. `corner` is the tile's first cell, from the one that position 0 reads."""
-    first, stop = positions - tl.where(with_far, tl.load(reaches), 0), tl.where(with_far, tl.load(reaches + 1), 0)
+    axis: ConvAxis, edge: tl.tensor, has_near: tl.tensor, bounds_ptr: tl.tensor, size: tl.tensor, with_far: tl.tensor
+) -> tl.tuple:
+    """On an axis of `size` positions, a window's start and length. The tile is `edge` pixels past position 0's tap."""
+    first = size - tl.where(with_far, tl.load(bounds_ptr), 0)
+    stop = tl.where(with_far, tl.load(bounds_ptr + 1), 0)
     if has_near:
-        first = tl.minimum(first, tl.cdiv(tl.maximum(corner - _NEAR, 0), axis.stride))
-        stop = tl.maximum(stop, tl.minimum(tl.cdiv(corner + TILE + _NEAR, axis.stride), positions))
+        first = tl.minimum(first, tl.cdiv(tl.maximum(edge - _NEAR, 0), axis.stride))
+        stop = tl.maximum(stop, tl.minimum(tl.cdiv(edge + TILE + _NEAR, axis.stride), size))
     return first, tl.maximum(stop - first, 0)
 
 
 @jit
-def _search(grouping: Grouping, samples: Samples, search: tl.tensor, number: tl.tensor) -> tl.tensor:
+def _search(grouping: Grouping, sampling: Sampling, search: tl.tuple, index: tl.tensor) -> tl.tuple:
     """For some of a window's positions: 1 if the sample touches the tile or else 0, and the row and column."""
     image, offset_group, tap, top, left, first_row, first_column, rows, columns = search
-    row, column = first_row + number // columns, first_column + number % columns
-    y, x, _ = locate(grouping, samples, image, offset_group, tap, row, column, number < rows * columns)
+    row, column = first_row + index // columns, first_column + index % columns
+    y, x, _ = locate(grouping, sampling, image, offset_group, tap, row, column, index < rows * columns)
     return ((y > top - 1) & (y < top + TILE) & (x > left - 1) & (x < left + TILE)).to(tl.int32), row, column
 
 
 @jit
-def _post_jobs(lists: Lists, tile: tl.tensor, count: tl.tensor) -> None:
-    """A tile has one job for each multiple of `part_size` in its total, posted by whichever list passes it."""
-    before = tl.atomic_add(lists.totals + tile, count, sem="relaxed")
-    for part in range(before // lists.part_size, (before + count) // lists.part_size):
-        job = tl.atomic_add(lists.job_count, 1, sem="relaxed")
-        tl.store(lists.jobs + 2 * job, tile)
-        tl.store(lists.jobs + 2 * job + 1, part + 1)
+def _add_segments(lists: TileLists, plane_tile: tl.tensor, count: tl.tensor) -> None:
+    """Add a list's length to its tile's total, and take a slot for each multiple of `segment_size` that this passes."""
+    before = tl.atomic_add(lists.totals_ptr + plane_tile, count, sem="relaxed")
+    for segment in range(before // lists.segment_size, (before + count) // lists.segment_size):
+        slot = tl.atomic_add(lists.segment_count_ptr, 1, sem="relaxed")
+        tl.store(lists.segments_ptr + 2 * slot, plane_tile)
+        tl.store(lists.segments_ptr + 2 * slot + 1, segment + 1)
 
 
 @jit
-def add_far_samples(grouping: Grouping, samples: Samples, lists: Lists, BLOCK: tl.constexpr) -> None:
+def deform_conv_append_far_kernel(
+    grouping: Grouping, sampling: Sampling, lists: TileLists, BLOCK: tl.constexpr
+) -> None:
+    """Step 3. One program owns a block of positions, for one tap of one plane."""
     pdl_wait()
-    if tl.load(lists.any_scattered) != 0:
-        plane_tap, row, column, corners = _own_samples(grouping, samples, lists, BLOCK)
-        for corner in tl.static_range(_TILES_TOUCHED):
-            own, _, is_far = corners[corner]
-            is_missing = tl.load(lists.far + own, is_far, -1) >= 0
-            place = tl.atomic_add(lists.far + own, 1, is_missing, sem="relaxed")
-            tl.store(entries_of(samples, lists, plane_tap) + place, row << lists.column_bits | column, is_missing)
+    if tl.load(lists.any_scattered_ptr) != 0:
+        plane_tap, row, column, touched = _touched_lists(grouping, sampling, lists, BLOCK)
+        for corner in tl.static_range(_CORNERS):
+            list_index, _, is_far = touched[corner]
+            is_missing = tl.load(lists.far_ptr + list_index, is_far, -1) >= 0
+            index = tl.atomic_add(lists.far_ptr + list_index, 1, is_missing, sem="relaxed")
+            tl.store(entries_of(sampling, lists, plane_tap) + index, row << lists.column_bits | column, is_missing)
 
 
 @jit
-def sort_scattered(samples: Samples, lists: Lists, count: tl.tensor) -> None:
+def deform_conv_sort_lists_kernel(sampling: Sampling, lists: TileLists, num_lists: tl.tensor) -> None:
+    """Step 4. The programs take the lists in turn, and one program sorts a whole list."""
     pdl_wait()
-    if tl.load(lists.any_scattered) != 0:
-        for own in range(tl.program_id(0), count, tl.num_programs(0)):
-            if tl.load(lists.far + own) >= 0:
-                entries = entries_of(samples, lists, own // (lists.tile_rows * lists.tile_columns))
-                sort_in_place(entries + tl.load(lists.extents + 2 * own), tl.load(lists.extents + 2 * own + 1))
+    if tl.load(lists.any_scattered_ptr) != 0:
+        for list_index in range(tl.program_id(0), num_lists, tl.num_programs(0)):
+            if tl.load(lists.far_ptr + list_index) >= 0:
+                entries_ptr = entries_of(sampling, lists, list_index // (lists.tile_rows * lists.tile_columns))
+                extent_ptr = lists.extents_ptr + 2 * list_index
+                sort_in_place(entries_ptr + tl.load(extent_ptr), tl.load(extent_ptr + 1))
