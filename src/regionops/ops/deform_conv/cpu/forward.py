@@ -1,4 +1,4 @@
-"""The forward pass. A job is a tile of positions, for which it samples and multiplies one block at a time."""
+"""The forward pass. A whole im2col matrix would not fit in cache, so it is made and multiplied a tile at a time."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,21 @@ import numpy as np
 from regionops.ops.deform_conv.cpu import samples
 from regionops.ops.deform_conv.cpu.layer import (
     BLOCK_CHANNELS,
-    Cuts,
-    Layer,
-    cut_batch,
-    cut_channels,
-    groups_of,
-    overlap,
+    ChannelPartition,
+    ConvLayer,
+    as_nchw,
+    batch_chunks,
+    describe_layer,
+    group_overlap,
+    partition_channels,
+    tap_shifts,
     threads_for,
+    weight_groups,
 )
-from regionops.ops.deform_conv.cpu.planes import pack, plane_cells
-from regionops.ops.deform_conv.cpu.samples import Geometry, Strip
-from regionops.ops.deform_conv.cpu.tiles import span_of, store_tile, tile_length
+from regionops.ops.deform_conv.cpu.packed_input import pack_input, plane_pixels
+from regionops.ops.deform_conv.cpu.samples import ChannelVector, SampleTables
+from regionops.ops.deform_conv.cpu.tiles import store_tile, tile_extent, tile_length
+from regionops.ops.deform_conv.shapes import ConvOptions, Inputs, Outputs
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.casts import dense_as
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -27,91 +31,85 @@ from regionops.runtime.cpu.products import PANEL, PITCH, multiply
 from regionops.runtime.cpu.simd import address, advance
 from regionops.runtime.spec import ceil_divide
 
-# Shorter tiles would read all the weights too often.
-_JOB_POSITIONS = 3 * PANEL
+_POSITIONS_PER_JOB = 3 * PANEL  # shorter tiles would read all the weights too often
 
 
-class Operands(NamedTuple):
-    planes: HostArray
-    offset: HostArray
-    mask: HostArray
-    filters: HostArray
-    bias: HostArray
-    result: HostArray
+def forward(options: ConvOptions, thread_count: int, x: Inputs[HostArray], out: Outputs[HostArray]) -> None:
+    input, offset, mask, output = as_nchw(options.layout, x.offset.dtype, x.input, x.offset, x.mask, out.output)
+    layer, shifts = describe_layer(options, input, offset, x.weight), tap_shifts(options, x.weight)
+    dtype, channels, out_channels = shifts.dtype, input.shape[1], len(x.weight)
+    partition = partition_channels(channels, layer.offset_channels)
+    weight = dense_as(x.weight, dtype).reshape(out_channels, -1)
+    bias = dense_as(x.bias, dtype) if len(x.bias) else np.zeros(out_channels, dtype)
+    chunks = batch_chunks(len(input), channels * plane_pixels(layer, 1) * dtype.itemsize)
+    planes = aligned_empty((channels, plane_pixels(layer, chunks[0].stop)), dtype)
+    for chunk in chunks:
+        pack_input(input[chunk], planes, partition, thread_count)
+        arrays = _ForwardArrays(shifts, planes, offset[chunk], mask[chunk], weight, bias, output[chunk])
+        _run_jobs(layer, partition, arrays, threads_for(layer, input[chunk], thread_count))
 
 
-def convolve(
-    layer: Layer,
-    shifts: HostArray,
-    thread_count: int,
-    maps: HostArray,
-    offset: HostArray,
-    weight: HostArray,
-    bias: HostArray,
-    mask: HostArray,
-    result: HostArray,
-) -> None:
-    dtype, channels, outputs = shifts.dtype, maps.shape[1], len(weight)
-    cuts = cut_channels(channels, layer.shared_channels)
-    filters = dense_as(weight, dtype).reshape(outputs, -1)
-    bias = dense_as(bias, dtype) if len(bias) else np.zeros(outputs, dtype)
-    waves = cut_batch(len(maps), channels * plane_cells(layer, 1) * dtype.itemsize)
-    planes = aligned_empty((channels, plane_cells(layer, waves[0].stop)), dtype)
-    for wave in waves:
-        pack(maps[wave], planes, cuts, thread_count)
-        operands = Operands(planes, offset[wave], mask[wave], filters, bias, result[wave])
-        _run_jobs(layer, shifts, cuts, operands, threads_for(layer, maps[wave], thread_count))
+class _ForwardArrays(NamedTuple):
+    shifts: HostArray  # (taps, 2)
+    planes: HostArray  # (C, plane_pixels)
+    offset: HostArray  # (N, D * taps * 2, H', W')
+    mask: HostArray  # (N, D * taps, H', W'), or empty
+    weight: HostArray  # (O, C / g * taps)
+    bias: HostArray  # (O,)
+    output: HostArray  # (N, O, H', W')
 
 
-def _run_jobs(layer: Layer, shifts: HostArray, cuts: Cuts, operands: Operands, thread_count: int) -> None:
-    positions = len(operands.result) * layer.rows * layer.columns
-    tile_rows = min(len(operands.planes), BLOCK_CHANNELS) * layer.taps, len(operands.filters)
+def _run_jobs(layer: ConvLayer, partition: ChannelPartition, arrays: _ForwardArrays, thread_count: int) -> None:
+    positions, dtype = len(arrays.output) * layer.rows * layer.columns, arrays.shifts.dtype
 
     def worker(turns: threads.Turns) -> None:
-        geometry = samples.empty_geometry(layer.taps, shifts.dtype)
-        tiles = [aligned_empty((rows, PITCH), shifts.dtype) for rows in tile_rows]
+        tables = samples.allocate_tables(layer.taps, dtype)
+        sample_tile = aligned_empty((min(len(arrays.planes), BLOCK_CHANNELS) * layer.taps, PITCH), dtype)
+        output_tile = aligned_empty((len(arrays.weight), PITCH), dtype)
         for first, last in turns:
-            begin, end = first * _JOB_POSITIONS, min(last * _JOB_POSITIONS, positions)
-            _convolve_tiles(begin, end, layer, shifts, cuts, operands, geometry, *tiles)
+            begin, end = first * _POSITIONS_PER_JOB, min(last * _POSITIONS_PER_JOB, positions)
+            _forward_tiles(begin, end, layer, partition, arrays, tables, sample_tile, output_tile)
 
-    threads.parallel_for(worker, ceil_divide(positions, _JOB_POSITIONS), thread_count)
+    threads.parallel_for(worker, ceil_divide(positions, _POSITIONS_PER_JOB), thread_count)
 
 
 @kernel
-def _convolve_tiles(
+def _forward_tiles(
     begin: int,
     end: int,
-    layer: Layer,
-    shifts: HostArray,
-    cuts: Cuts,
-    operands: Operands,
-    space: Geometry,
-    sample_tile: HostArray,
-    result_tile: HostArray,
+    layer: ConvLayer,
+    partition: ChannelPartition,
+    arrays: _ForwardArrays,
+    table_arrays: SampleTables,
+    sample_tile: HostArray,  # (a block's channels * taps, PITCH)
+    output_tile: HostArray,  # (O, PITCH)
 ) -> None:
-    planes, offset, mask, filters, bias, result = operands
-    geometry, tile, sums = samples.addresses(space), address(sample_tile), address(result_tile)
-    (outputs, depth), length = filters.shape, tile_length(end - begin)
+    """One job computes all output channels for a range of positions, adding one block of input channels at a time."""
+    shifts, planes, offset, mask, weight, bias, output = arrays
+    vectors, blocks = partition
+    tables, tile, sums = samples.as_pointers(table_arrays), address(sample_tile), address(output_tile)
+    out_channels, depth = weight.shape
+    length = tile_length(end - begin)
     for position in range(begin, end, length):
-        span = span_of(position, end, length)
-        samples.enter_tile(layer, span, geometry)
-        for output in range(outputs):
-            initial = bias[output]
-            for place in range(span.columns):
-                sums[output * PITCH + place] = initial
-        for block in range(len(cuts.blocks) - 1):
+        extent = tile_extent(position, end, length)
+        samples.prepare_tile(layer, extent, tables)
+        for out_channel in range(out_channels):
+            initial = bias[out_channel]
+            for column in range(extent.columns):
+                sums[out_channel * PITCH + column] = initial
+        for block in range(len(blocks) - 1):
             poll_interrupt()
-            start, stop = cuts.strips[cuts.blocks[block]], cuts.strips[cuts.blocks[block + 1]]
-            for index in range(cuts.blocks[block], cuts.blocks[block + 1]):
-                channel = cuts.strips[index]
-                if channel % layer.shared_channels == 0:
-                    samples.enter_group(layer, shifts, offset, mask, channel // layer.shared_channels, span, geometry)
+            start, stop = vectors[blocks[block]], vectors[blocks[block + 1]]
+            for index in range(blocks[block], blocks[block + 1]):
+                channel = vectors[index]
+                if channel % layer.offset_channels == 0:
+                    samples.prepare_group(layer, shifts, offset, mask, channel // layer.offset_channels, extent, tables)
                 rows = advance(tile, (channel - start) * layer.taps * PITCH)
-                strip = Strip(cuts.strips[index + 1] - channel, layer.width + 1, layer.taps, span.columns, rows)
-                samples.gather(strip, geometry, advance(address(planes), channel * planes.shape[1]))
-            for group in range(*groups_of(layer, start, stop)):
-                row, entry, count = overlap(layer, group, start, stop)
-                output, rows = group * layer.group_outputs, advance(tile, row * PITCH)
-                weights, target = advance(address(filters), output * depth + entry), advance(sums, output * PITCH)
-                multiply(weights, depth, rows, target, layer.group_outputs, count, span.columns, True)
-        store_tile(sums, result, 0, outputs, span)
+                vector = ChannelVector(vectors[index + 1] - channel, layer.width + 1, layer.taps, extent.columns, rows)
+                samples.gather(vector, tables, advance(address(planes), channel * planes.shape[1]))
+            for group in range(*weight_groups(layer, start, stop)):
+                row, entry, count = group_overlap(layer, group, start, stop)
+                first_out, rows = group * layer.out_per_group, advance(tile, row * PITCH)
+                weights, target = advance(address(weight), first_out * depth + entry), advance(sums, first_out * PITCH)
+                multiply(weights, depth, rows, target, layer.out_per_group, count, extent.columns, True)
+        store_tile(sums, output, 0, out_channels, extent)

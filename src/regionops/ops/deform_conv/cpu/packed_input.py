@@ -1,12 +1,12 @@
-"""The copy of a wave's maps that samples are read from.
+"""The copy of a chunk of the input that samples are read from.
 
-Each strip has a *plane* of `(rows, W + 1, strip width)` in the type of the arithmetic. Its images lie one below the
-other with a row of zeros between them, and each row starts with a cell of zeros. So a sample needs no test for the
-border: its four cells are always there. The first two rows are zeros too, and samples off the map read cell 0.
+Each vector of channels has a *plane* of `(rows, W + 1, lanes)` in the type of the sums. Its images lie one below the
+other with a row of zeros between them, and each row starts with a pixel of zeros. So a sample needs no test for the
+border: its four corners are always there. The first two rows are zeros too, and samples off the map read pixel 0.
 """
 
-from regionops.ops.deform_conv.cpu.layer import Cuts, Layer
-from regionops.ops.deform_conv.cpu.tiles import clear, place_in
+from regionops.ops.deform_conv.cpu.layer import ChannelPartition, ConvLayer
+from regionops.ops.deform_conv.cpu.tiles import clear, pointer_to
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -17,24 +17,22 @@ from regionops.runtime.spec import ceil_divide
 
 OFF_MAP = 0
 TOP_ROWS = 2
-BAND_ROWS = 16
-"""The rows that one job copies."""
+ROWS_PER_JOB = 16
 
 
-def plane_cells(layer: Layer, images: int) -> int:
-    """The last sample's last cell begins one more row. Rounding up starts each plane on a cache line."""
-    return ceil_divide((TOP_ROWS + images * (layer.height + 1) + 1) * (layer.width + 1), PANEL) * PANEL
-
-
-def pack(maps: HostArray, planes: HostArray, cuts: Cuts, thread_count: int) -> None:
-    """Fill `planes`, which is `(C, plane_cells)`. A strip's plane takes the room of its channels' rows."""
-
+def pack_input(input: HostArray, planes: HostArray, partition: ChannelPartition, thread_count: int) -> None:
     def worker(turns: threads.Turns) -> None:
         for first, last in turns:
-            _pack_rows(first, last, maps, planes, cuts.strips)
+            _pack_rows(first, last, input, planes, partition.vectors)
 
-    bands = ceil_divide(TOP_ROWS + len(maps) * (maps.shape[2] + 1) + 1, BAND_ROWS)
-    threads.parallel_for(worker, bands * (len(cuts.strips) - 1), threads.worth_using(thread_count, 2 * maps.size))
+    row_blocks = ceil_divide(TOP_ROWS + len(input) * (input.shape[2] + 1) + 1, ROWS_PER_JOB)
+    jobs = row_blocks * (len(partition.vectors) - 1)
+    threads.parallel_for(worker, jobs, threads.worth_using(thread_count, 2 * input.size))
+
+
+def plane_pixels(layer: ConvLayer, images: int) -> int:
+    """The last sample's last corner begins one more row. Rounding up starts each plane on a cache line."""
+    return ceil_divide((TOP_ROWS + images * (layer.height + 1) + 1) * (layer.width + 1), PANEL) * PANEL
 
 
 @inlined
@@ -43,17 +41,21 @@ def first_row(image: int, height: int) -> int:
 
 
 @kernel
-def _pack_rows(first: int, last: int, maps: HostArray, planes: HostArray, strips: HostArray) -> None:
-    images, _, height, width = maps.shape
+def _pack_rows(first: int, last: int, input: HostArray, planes: HostArray, vectors: HostArray) -> None:
+    """One job copies a block of rows of one vector's plane, from the `(N, C, H, W)` input.
+
+    `planes` is `(C, plane_pixels)`, and a vector's plane takes the room of its channels' rows.
+    """
+    images, _, height, width = input.shape
     for job in range(first, last):
-        band, strip = divmod(job, len(strips) - 1)
-        channel, lanes = strips[strip], strips[strip + 1] - strips[strip]
-        for row in range(band * BAND_ROWS, min((band + 1) * BAND_ROWS, first_row(images, height) + 1)):
-            line = advance(address(planes), channel * planes.shape[1] + row * (width + 1) * lanes)
+        row_block, vector = divmod(job, len(vectors) - 1)
+        channel, lanes = vectors[vector], vectors[vector + 1] - vectors[vector]
+        for row in range(row_block * ROWS_PER_JOB, min((row_block + 1) * ROWS_PER_JOB, first_row(images, height) + 1)):
+            target = advance(address(planes), channel * planes.shape[1] + row * (width + 1) * lanes)
             image, y = divmod(row - TOP_ROWS, height + 1)
             if 0 <= image < images and y < height:
-                clear(line, lanes)
-                source, steps = place_in(maps, image, channel, y, 0)
-                copy_matrix(source, steps, advance(line, lanes), (1, lanes), (lanes, width))
+                clear(target, lanes)
+                source, steps = pointer_to(input, image, channel, y, 0)
+                copy_matrix(source, steps, advance(target, lanes), (1, lanes), (lanes, width))
             else:
-                clear(line, (width + 1) * lanes)
+                clear(target, (width + 1) * lanes)

@@ -1,6 +1,7 @@
 """Copies between arrays of any strides and tiles, which have a row for each channel and a column for each position.
 
-Positions are counted through all the images of a wave, so that small maps fill tiles too.
+A tile's rows are `PITCH` elements apart, and are used in *panels* of `PANEL` columns. Positions are counted through all
+the images of a chunk, so that small maps fill tiles too.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,10 @@ from regionops.runtime.cpu.products import PANEL, PITCH
 from regionops.runtime.cpu.simd import Pointer, address, advance
 
 
-class Span(NamedTuple):
-    """The positions of a tile."""
-
-    first: int
+class TileExtent(NamedTuple):
+    first: int  # position
     length: int
-    columns: int
-    """`length`, rounded up to whole panels."""
+    columns: int  # `length`, rounded up to whole panels
 
 
 @inlined
@@ -30,56 +28,56 @@ def tile_length(positions: int) -> int:
 
 @unspecialised
 @inlined
-def span_of(first: int, stop: int, most: int) -> Span:
-    count = min(stop - first, most)
-    return Span(first, count, (count + PANEL - 1) // PANEL * PANEL)
+def tile_extent(first: int, stop: int, max_length: int) -> TileExtent:
+    length = min(stop - first, max_length)
+    return TileExtent(first, length, (length + PANEL - 1) // PANEL * PANEL)
 
 
 @unspecialised
 @helper
-def load_tile(maps: HostArray, channel: int, channels: int, span: Span, tile: Pointer) -> None:
+def load_tile(maps: HostArray, channel: int, channels: int, extent: TileExtent, tile: Pointer) -> None:
     """The columns after the last position get zeros."""
     done = 0
-    while done < span.length:
-        source, steps, count = _run(maps, channel, span.first + done, span.length - done)
+    while done < extent.length:
+        source, steps, count = _evenly_spaced(maps, channel, extent.first + done, extent.length - done)
         copy_matrix(source, steps, advance(tile, done), (PITCH, 1), (channels, count))
         done += count
-    if span.length < span.columns:
+    if extent.length < extent.columns:
         for row in range(channels):
-            clear(advance(tile, row * PITCH + span.length), span.columns - span.length)
+            clear(advance(tile, row * PITCH + extent.length), extent.columns - extent.length)
 
 
 @unspecialised
 @helper
-def store_tile(tile: Pointer, maps: HostArray, channel: int, channels: int, span: Span) -> None:
+def store_tile(tile: Pointer, maps: HostArray, channel: int, channels: int, extent: TileExtent) -> None:
     done = 0
-    while done < span.length:
-        target, steps, count = _run(maps, channel, span.first + done, span.length - done)
+    while done < extent.length:
+        target, steps, count = _evenly_spaced(maps, channel, extent.first + done, extent.length - done)
         copy_matrix(advance(tile, done), (PITCH, 1), target, steps, (channels, count))
         done += count
 
 
 @inlined
 def clear(pointer: Pointer, count: int) -> None:
-    for offset in range(count):
-        pointer[offset] = 0
+    for index in range(count):
+        pointer[index] = 0
 
 
 @unspecialised
 @inlined
-def place_in(maps: HostArray, image: int, channel: int, row: int, column: int) -> tuple[Pointer, tuple[int, int]]:
+def pointer_to(maps: HostArray, image: int, channel: int, row: int, column: int) -> tuple[Pointer, tuple[int, int]]:
     """An element's address, and the steps to the next channel and the next column."""
     strides, size = maps.strides, maps.itemsize
-    offset = image * strides[0] + channel * strides[1] + row * strides[2] + column * strides[3]
-    return advance(address(maps), offset // size), (strides[1] // size, strides[3] // size)
+    byte = image * strides[0] + channel * strides[1] + row * strides[2] + column * strides[3]
+    return advance(address(maps), byte // size), (strides[1] // size, strides[3] // size)
 
 
 @inlined
-def _run(maps: HostArray, channel: int, position: int, most: int) -> tuple[Pointer, tuple[int, int], int]:
-    """A position's place, and how many positions from there on are evenly spaced in memory."""
+def _evenly_spaced(maps: HostArray, channel: int, position: int, limit: int) -> tuple[Pointer, tuple[int, int], int]:
+    """`pointer_to` a position, and how many positions from there on are evenly spaced in memory."""
     _, _, rows, columns = maps.shape
     image, within = divmod(position, rows * columns)
     row, column = divmod(within, columns)
-    pointer, steps = place_in(maps, image, channel, row, column)
-    even = rows * columns - within if maps.strides[2] == columns * maps.strides[3] else columns - column
-    return pointer, steps, min(even, most)
+    pointer, steps = pointer_to(maps, image, channel, row, column)
+    count = rows * columns - within if maps.strides[2] == columns * maps.strides[3] else columns - column
+    return pointer, steps, min(count, limit)
