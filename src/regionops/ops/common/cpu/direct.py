@@ -1,6 +1,7 @@
-"""Averaging and its gradient straight on the maps, for calls that touch too little of them to pay for a slab.
+"""Average pooling and its `grad_input` directly on the maps, for calls that touch too little of them to repay packing.
 
-The sums run in the order of the slab kernels', so the choice between the two changes no bit.
+Each function estimates both costs, and runs either its own kernel or the caller's `run_packed`. The sums run in the
+same order in both, so the choice changes no bit.
 """
 
 import functools
@@ -9,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from regionops.ops.common.cpu import strategy
+from regionops.ops.common.cpu.axis_weights import AxisWeights, Plan, indptr_of
 from regionops.ops.common.cpu.jobs import run_in_parallel
-from regionops.ops.common.cpu.strategy import Way
-from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.ops.common.cpu.strategy import Strategy
 from regionops.ops.common.pooling import BROKEN
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.clearing import clear
@@ -24,156 +25,153 @@ from regionops.runtime.spec import ceil_divide
 
 _ONE_LANE, _FOUR_LANES = Constant(1), Constant(4)
 
-# In cells copied to a slab: the cost in place of reading one, of adding to one and of a bin; the Python around slabs.
-# Of 252 cases with 1 to 1024 boxes and 3 to 256 channels, seven lost over a fifth by these, and at most 1.9×.
-_READ_COST, _ADD_COST, _BIN_COST = 2, 4, 8
-_SLAB_OVERHEAD = 100_000
-_SCALAR_COPY_COST = 4  # with too few channels to transpose
+# Costs, where packing one pixel of one channel costs 1. Of 252 cases with 1 to 1024 boxes and 3 to 256 channels, seven
+# lost over a fifth by these estimates, and at most 1.9×.
+_READ_COST, _ADD_COST, _BIN_COST = 2, 4, 8  # in the direct kernels: to read a pixel, to add to one, and for each bin
+_PACKING_OVERHEAD = 100_000  # the Python around the packed kernels
+_SCALAR_COPY_COST = 4  # to pack a pixel when there are too few channels to transpose
 
 
-def average(
-    thread_count: int, maps: HostArray, pooled: HostArray, reading: Reading, order: HostArray, through_slabs: Way
+def forward(
+    thread_count: int, input: HostArray, output: HostArray, plan: Plan, order: HostArray, run_packed: Strategy
 ) -> None:
-    """Fill the rows `order` of `pooled`."""
+    """Fill `output[order]`."""
 
-    def in_place(part: slice) -> None:
-        boxes, planes = order[part], _planes(pooled.shape[2:], reading.grid)
-        arguments = boxes, _lanes(pooled), maps, pooled, reading.images, reading.taps, planes
-        run_in_parallel(average_in_place, len(boxes), _threads_for(thread_count, reading, pooled), *arguments)
+    def run_direct(part: slice) -> None:
+        boxes, planes = order[part], _planes(output.shape[2:], plan.grid)
+        arguments = boxes, _lanes(output), input, output, plan.images, plan.weights, planes
+        run_in_parallel(average_forward_direct, len(boxes), _threads_for(thread_count, plan, output), *arguments)
 
-    _take_the_quicker(in_place, through_slabs, _READ_COST * reading.reads, reading.copies, pooled)
+    _run_cheaper(run_direct, run_packed, _READ_COST * plan.reads, plan.copies, output)
 
 
-def spread(
-    thread_count: int, maps: HostArray, gradient: HostArray, reading: Reading, order: HostArray, through_slabs: Way
+def backward_input(
+    thread_count: int, grad_input: HostArray, grad_output: HostArray, plan: Plan, order: HostArray, run_packed: Strategy
 ) -> None:
-    """Fill the maps' gradient, taking the boxes in the `order` of `through_slabs`."""
+    """Fill `grad_input`. `order` must be the order in which `run_packed` takes the boxes."""
 
-    def in_place(part: slice) -> None:
-        clear(maps, thread_count)
-        lanes, planes = _lanes(gradient), _planes(gradient.shape[2:], reading.grid)
-        arguments = order[part], lanes, maps, gradient, reading.images, reading.taps, planes
-        blocks = ceil_divide(gradient.shape[1], lanes.value)
-        run_in_parallel(spread_in_place, blocks, _threads_for(thread_count, reading, gradient), *arguments)
+    def run_direct(part: slice) -> None:
+        clear(grad_input, thread_count)
+        lanes, planes = _lanes(grad_output), _planes(grad_output.shape[2:], plan.grid)
+        arguments = order[part], lanes, grad_input, grad_output, plan.images, plan.weights, planes
+        blocks = ceil_divide(grad_output.shape[1], lanes.value)
+        run_in_parallel(average_grad_input_direct, blocks, _threads_for(thread_count, plan, grad_output), *arguments)
 
-    if maps.itemsize == 2:  # too short to hold running sums
-        through_slabs(strategy.ALL)
+    if grad_input.itemsize == 2:  # half types are too coarse to accumulate in
+        run_packed(strategy.ALL)
     else:
-        _take_the_quicker(in_place, through_slabs, _ADD_COST * reading.reads, maps.size / gradient.shape[1], gradient)
+        copies = grad_input.size / grad_output.shape[1]
+        _run_cheaper(run_direct, run_packed, _ADD_COST * plan.reads, copies, grad_output)
 
 
-def _take_the_quicker(in_place: Way, through_slabs: Way, cost: float, copies: float, pooled: HostArray) -> None:
+def _run_cheaper(run_direct: Strategy, run_packed: Strategy, cost: float, copies: float, pooled: HostArray) -> None:
     """The `cost` of the first and the `copies` of the second are for one channel."""
-    if _lanes(pooled) is _ONE_LANE:  # a slab would have no vectors to gain from
-        in_place(strategy.ALL)
+    if _lanes(pooled) is _ONE_LANE:  # packing would give no vectors to gain from
+        run_direct(strategy.ALL)
         return
     channels = pooled.shape[1]
-    is_sparse = cost < copies * (_SCALAR_COPY_COST if channels < TRANSPOSE_SIDE else 1) + _SLAB_OVERHEAD / channels
-    strategy.take_the_quicker(in_place, through_slabs, is_sparse, pooled)
+    packed_cost = copies * (_SCALAR_COPY_COST if channels < TRANSPOSE_SIDE else 1) + _PACKING_OVERHEAD / channels
+    strategy.run_chosen(run_direct, run_packed, cost < packed_cost, pooled)
 
 
 def _lanes(pooled: HostArray) -> Constant:
     return _FOUR_LANES if pooled.shape[1] >= 3 else _ONE_LANE
 
 
-def _threads_for(thread_count: int, reading: Reading, pooled: HostArray) -> int:
-    return threads.worth_using(
-        thread_count, int(_READ_COST * reading.reads) * pooled.shape[1] + _BIN_COST * pooled.size
-    )
+def _threads_for(thread_count: int, plan: Plan, pooled: HostArray) -> int:
+    return threads.worth_using(thread_count, int(_READ_COST * plan.reads) * pooled.shape[1] + _BIN_COST * pooled.size)
 
 
 @functools.lru_cache(maxsize=64)
 def _planes(bins: tuple[int, int], grid: tuple[int, int]) -> HostArray:
-    """What each row of bins, and then each column, adds to the number of the maps' channel."""
+    """What each row of bins, and then each column of bins, adds to the index of the input channel that a bin reads."""
     rows, columns = (np.arange(count) * positions // count for count, positions in zip(bins, grid, strict=True))
     return np.concatenate([rows * grid[1], columns])
 
 
 @kernel
-def average_in_place(
+def average_forward_direct(
     first: int,
     last: int,
-    order: HostArray,
-    block: Constant,
-    maps: HostArray,
-    pooled: HostArray,
-    images: HostArray,
-    taps: Taps,
-    planes: HostArray,
+    order: HostArray,  # the indices of the boxes to run
+    block_channels: Constant,
+    input: HostArray,  # (N, C * positions, H, W)
+    output: HostArray,  # (K, C, bin_rows, bin_columns)
+    images: HostArray,  # (K,)
+    weights: AxisWeights,
+    planes: HostArray,  # (bin_rows + bin_columns,)
 ) -> None:
-    lanes, (_, channels, bin_rows, bin_columns) = block.value, pooled.shape
-    source, target = _steps(maps, maps.shape[1] // channels), _steps(pooled, 1)
-    cells, weights = address(taps.cells), address(taps.weights)
+    """A job computes all outputs of one box, gathering a block of channels at a time."""
+    lanes, (_, channels, bin_rows, bin_columns) = block_channels.value, output.shape
+    source, target = _strides(input, input.shape[1] // channels), _strides(output, 1)
+    indices, values = address(weights.indices), address(weights.values)
     row_planes, column_planes = address(planes), advance(address(planes), bin_rows)
-    zero = simd.zeros(weights, lanes)
+    zero = simd.zeros(values, lanes)
     for box in order[first:last]:
         initial = simd.full(zero, np.nan) if images[box] == BROKEN else zero
-        row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
-        column_taps = advance(row_taps, bin_rows)
+        row_indptr, column_indptr = indptr_of(weights, box, bin_rows, bin_columns)
         for channel in range(0, channels, lanes):
             poll_interrupt()
-            present = channels - channel
-            image = advance(address(maps), images[box] * source.image + channel * source.channel)
-            bins = advance(address(pooled), box * target.image + channel * target.channel)
+            remaining = channels - channel
+            image = advance(address(input), images[box] * source.image + channel * source.channel)
+            bins = advance(address(output), box * target.image + channel * target.channel)
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
                     plane = advance(image, (row_planes[bin_row] + column_planes[bin_column]) * source.plane)
-                    left, right = column_taps[bin_column], column_taps[bin_column + 1]
+                    j_start, j_stop = column_indptr[bin_column], column_indptr[bin_column + 1]
                     total = initial
-                    for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        row = advance(plane, cells[down] * source.row)
+                    for i in range(row_indptr[bin_row], row_indptr[bin_row + 1]):
+                        row = advance(plane, indices[i] * source.row)
                         row_total = zero
-                        for across in range(left, right):
+                        for j in range(j_start, j_stop):
                             simd.keep_rolled()
-                            values = gather(row, cells[across] * source.column, source.channel, present, zero)
-                            row_total = multiply_add(weights[across], values, row_total)
-                        total = multiply_add(weights[down], row_total, total)
-                    scatter(bins, bin_row * target.row + bin_column * target.column, target.channel, present, total)
+                            pixel = gather(row, indices[j] * source.column, source.channel, remaining, zero)
+                            row_total = multiply_add(values[j], pixel, row_total)
+                        total = multiply_add(values[i], row_total, total)
+                    scatter(bins, bin_row * target.row + bin_column * target.column, target.channel, remaining, total)
 
 
 @kernel
-def spread_in_place(
+def average_grad_input_direct(
     first: int,
     last: int,
-    order: HostArray,
-    block: Constant,
-    maps: HostArray,
-    gradient: HostArray,
-    images: HostArray,
-    taps: Taps,
-    planes: HostArray,
+    order: HostArray,  # the indices of the boxes to run
+    block_channels: Constant,
+    grad_input: HostArray,  # (N, C * positions, H, W), zeroed
+    grad_output: HostArray,  # (K, C, bin_rows, bin_columns)
+    images: HostArray,  # (K,)
+    weights: AxisWeights,
+    planes: HostArray,  # (bin_rows + bin_columns,)
 ) -> None:
-    """A job is one block of channels."""
-    lanes, (_, channels, bin_rows, bin_columns) = block.value, gradient.shape
-    source, target = _steps(gradient, 1), _steps(maps, maps.shape[1] // channels)
-    cells, weights = address(taps.cells), address(taps.weights)
+    """A job owns one block of channels of `grad_input`, and adds all boxes to it in order."""
+    lanes, (_, channels, bin_rows, bin_columns) = block_channels.value, grad_output.shape
+    source, target = _strides(grad_output, 1), _strides(grad_input, grad_input.shape[1] // channels)
+    indices, values = address(weights.indices), address(weights.values)
     row_planes, column_planes = address(planes), advance(address(planes), bin_rows)
-    zero = simd.zeros(weights, lanes)
+    zero = simd.zeros(values, lanes)
     for box in order:
-        row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
-        column_taps = advance(row_taps, bin_rows)
+        row_indptr, column_indptr = indptr_of(weights, box, bin_rows, bin_columns)
         for channel in range(first * lanes, last * lanes, lanes):
             poll_interrupt()
-            present = channels - channel
-            image = advance(address(maps), images[box] * target.image + channel * target.channel)
-            bins = advance(address(gradient), box * source.image + channel * source.channel)
+            remaining = channels - channel
+            image = advance(address(grad_input), images[box] * target.image + channel * target.channel)
+            bins = advance(address(grad_output), box * source.image + channel * source.channel)
             for bin_row in range(bin_rows):
                 for bin_column in range(bin_columns):
                     plane = advance(image, (row_planes[bin_row] + column_planes[bin_column]) * target.plane)
-                    upstream = gather(
-                        bins, bin_row * source.row + bin_column * source.column, source.channel, present, zero
-                    )
-                    for down in range(row_taps[bin_row], row_taps[bin_row + 1]):
-                        for across in range(column_taps[bin_column], column_taps[bin_column + 1]):
+                    bin_offset = bin_row * source.row + bin_column * source.column
+                    grad = gather(bins, bin_offset, source.channel, remaining, zero)
+                    for i in range(row_indptr[bin_row], row_indptr[bin_row + 1]):
+                        for j in range(column_indptr[bin_column], column_indptr[bin_column + 1]):
                             simd.keep_rolled()
-                            cell = cells[down] * target.row + cells[across] * target.column
-                            total = gather(plane, cell, target.channel, present, zero)
-                            total = multiply_add(weights[down] * weights[across], upstream, total)
-                            scatter(plane, cell, target.channel, present, total)
+                            offset = indices[i] * target.row + indices[j] * target.column
+                            total = gather(plane, offset, target.channel, remaining, zero)
+                            total = multiply_add(values[i] * values[j], grad, total)
+                            scatter(plane, offset, target.channel, remaining, total)
 
 
-class _Steps(NamedTuple):
-    """In elements. From one channel of the result to the next, the maps have a plane for each position."""
+class _PlaneStrides(NamedTuple):
+    """In elements. From one output channel to the next, the maps have a plane for each position."""
 
     image: int
     channel: int
@@ -183,6 +181,6 @@ class _Steps(NamedTuple):
 
 
 @inlined
-def _steps(array: HostArray, positions: int) -> _Steps:
+def _strides(array: HostArray, positions: int) -> _PlaneStrides:
     image, plane, row, column = simd.steps_of(array)
-    return _Steps(image, positions * plane, plane, row, column)
+    return _PlaneStrides(image, positions * plane, plane, row, column)

@@ -1,7 +1,7 @@
-"""Averaging straight from channels-last maps, where a cell already is a row of vectors.
+"""The forward pass directly on channels-last maps, where a pixel already is a run of vectors.
 
-A slab would take a sliver of each cell, which memory delivers far more slowly than whole cells. The sums run in the
-order of the slab kernel's, so the choice between the two changes no bit.
+Packing would take a sliver of each pixel, which memory delivers far more slowly than whole pixels. The sums run in the
+same order as in the packed kernel, so the choice between the two changes no bit.
 """
 
 import math
@@ -9,9 +9,10 @@ import math
 import numpy as np
 
 from regionops.ops.common.cpu import strategy
-from regionops.ops.common.cpu.jobs import SCRATCH_BYTES, Regions
-from regionops.ops.common.cpu.strategy import Way
-from regionops.ops.common.cpu.taps import Reading, Taps
+from regionops.ops.common.cpu.axis_weights import AxisWeights, Plan, indptr_of
+from regionops.ops.common.cpu.boxes import Rois
+from regionops.ops.common.cpu.jobs import SCRATCH_BYTES
+from regionops.ops.common.cpu.strategy import Strategy
 from regionops.ops.common.pooling import BROKEN
 from regionops.runtime.cpu import packing, simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -22,98 +23,94 @@ from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_r
 from regionops.runtime.spec import ceil_divide
 
 _VECTOR_BYTES = 256  # eight AVX2 registers
-_VECTORS = 4  # of each cell at a time, which is a long enough run for the processor's prefetching
-# Boxes are taken from left to right in bands of this many rows, so that they share cached cells. It gains a tenth.
-_BAND = 24
-# Slabs pay if their cells are read this often. At 3.5 times they took 22.6 ms against 13.8, and from 31 to 103 times
-# neither way was ahead by over a third.
+_VECTORS = 4  # of each pixel at a time, which is a long enough run for the processor's prefetching
+# Take the boxes from left to right in strips of this many rows, so that they share cached pixels. It gains a tenth.
+_STRIP_ROWS = 24
+# Pack the maps after all if each packed pixel would be read this often. At 3.5 reads, packing took 22.6 ms against
+# 13.8. From 31 to 103, neither strategy was ahead by over a third.
 _READS_PER_COPY = 48
 
 
-def suits(maps: HostArray) -> bool:
-    """Half types are left to slabs, which convert each cell once."""
-    size = maps.itemsize
-    return size > 2 and maps.strides[1] == size != maps.strides[3] and maps.shape[1] * size >= _VECTOR_BYTES
+def supports(input: HostArray) -> bool:
+    """A pixel must be at least one contiguous vector. Half types are packed, which converts each pixel only once."""
+    size = input.itemsize
+    return size > 2 and input.strides[1] == size != input.strides[3] and input.shape[1] * size >= _VECTOR_BYTES
 
 
-def average(
+def forward(
     thread_count: int,
-    maps: HostArray,
-    pooled: HostArray,
-    reading: Reading,
-    regions: Regions,
+    input: HostArray,
+    output: HostArray,
+    plan: Plan,
+    rois: Rois,
     order: HostArray,
-    through_slabs: Way,
+    run_packed: Strategy,
 ) -> None:
-    """Fill the rows `order` of `pooled`."""
+    """Fill `output[order]`."""
 
-    def in_place(part: slice) -> None:
+    def run_direct(part: slice) -> None:
         def worker(turns: threads.Turns) -> None:
-            tiles = aligned_empty((vectors, *pooled.shape[2:], lanes), maps.dtype)
+            tiles = aligned_empty((vectors, *output.shape[2:], lanes), input.dtype)
             for first, last in turns:
-                average_whole_cells(
-                    boxes[first:last], Constant(lanes), tiles, maps, pooled, regions.images, reading.taps
-                )
+                own = boxes[first:last]
+                roi_align_forward_channels_last(own, Constant(lanes), tiles, input, output, rois.images, plan.weights)
 
-        lanes, boxes = _VECTOR_BYTES // maps.itemsize, order[part]
-        boxes = boxes[
-            np.lexsort((regions.reach[boxes, 1, 0], regions.reach[boxes, 0, 0] // _BAND, regions.images[boxes]))
-        ]
-        vectors = min(ceil_divide(maps.shape[1], lanes), _VECTORS)
-        affordable = max(maps.nbytes, SCRATCH_BYTES) // (vectors * math.prod(pooled.shape[2:]) * _VECTOR_BYTES)
-        elements = pooled.size + int(reading.reads) * maps.shape[1] // _VECTORS
+        lanes, boxes = _VECTOR_BYTES // input.itemsize, order[part]
+        lefts, strips = rois.support[boxes, 1, 0], rois.support[boxes, 0, 0] // _STRIP_ROWS
+        boxes = boxes[np.lexsort((lefts, strips, rois.images[boxes]))]
+        vectors = min(ceil_divide(input.shape[1], lanes), _VECTORS)
+        affordable = max(input.nbytes, SCRATCH_BYTES) // (vectors * math.prod(output.shape[2:]) * _VECTOR_BYTES)
+        elements = output.size + int(plan.reads) * input.shape[1] // _VECTORS
         threads.parallel_for(worker, len(boxes), threads.worth_using(max(min(thread_count, affordable), 1), elements))
 
-    strategy.take_the_quicker(in_place, through_slabs, reading.reads < _READS_PER_COPY * reading.copies, pooled)
+    strategy.run_chosen(run_direct, run_packed, plan.reads < _READS_PER_COPY * plan.copies, output)
 
 
 @kernel
-def average_whole_cells(
-    order: HostArray,
-    block: Constant,
-    tiles: HostArray,
-    maps: HostArray,
-    pooled: HostArray,
-    images: HostArray,
-    taps: Taps,
+def roi_align_forward_channels_last(
+    order: HostArray,  # the indices of the boxes to run
+    vector_lanes: Constant,
+    tiles: HostArray,  # (vectors, bin_rows, bin_columns, lanes)
+    input: HostArray,  # (N, C, H, W), with contiguous channels
+    output: HostArray,  # (K, C, bin_rows, bin_columns)
+    images: HostArray,  # (K,)
+    weights: AxisWeights,
 ) -> None:
-    """The last vector of channels overlaps the one before, if it would not be full."""
-    lanes, (_, channels, bin_rows, bin_columns) = block.value, pooled.shape
-    steps, tile_size = simd.steps_of(maps), bin_rows * bin_columns * lanes
+    """A job computes all outputs of one box. A last vector of channels that is not full overlaps the one before."""
+    lanes, (_, channels, bin_rows, bin_columns) = vector_lanes.value, output.shape
+    strides, tile_size = simd.steps_of(input), bin_rows * bin_columns * lanes
     zero = simd.zeros(address(tiles), lanes)
     for box in order:
-        image = advance(address(maps), images[box] * steps[0])
+        image = advance(address(input), images[box] * strides[0])
         initial = simd.full(zero, np.nan) if images[box] == BROKEN else zero
-        row_taps = advance(address(taps.starts), box * (bin_rows + bin_columns))
+        row_indptr, column_indptr = indptr_of(weights, box, bin_rows, bin_columns)
         for first in range(0, channels, _VECTORS * lanes):
             poll_interrupt()
             vectors = min((channels - first + lanes - 1) // lanes, _VECTORS)
-            for row in range(bin_rows):
-                for column in range(bin_columns):
-                    downs, acrosses = advance(row_taps, row), advance(row_taps, bin_rows + column)
-                    place = advance(address(tiles), (row * bin_columns + column) * lanes)
+            for bin_row in range(bin_rows):
+                for bin_column in range(bin_columns):
+                    i_range, j_range = advance(row_indptr, bin_row), advance(column_indptr, bin_column)
+                    bin = advance(address(tiles), (bin_row * bin_columns + bin_column) * lanes)
                     for vector in range(vectors):
                         keep_rolled()
                         corner = advance(image, min(first + vector * lanes, channels - lanes))
-                        store(place, vector * tile_size, _sum_bin(corner, steps, taps, downs, acrosses, initial))
+                        store(bin, vector * tile_size, _sum_bin(corner, strides, weights, i_range, j_range, initial))
             for vector in range(vectors):
-                tile, channel = (
-                    advance(address(tiles), vector * tile_size),
-                    min(first + vector * lanes, channels - lanes),
-                )
-                packing.unpack(tile, lanes, pooled, box, channel, Window(0, 0, bin_rows, bin_columns))
+                tile = advance(address(tiles), vector * tile_size)
+                channel = min(first + vector * lanes, channels - lanes)
+                packing.unpack(tile, lanes, output, box, channel, Window(0, 0, bin_rows, bin_columns))
 
 
 @inlined
 def _sum_bin(
-    corner: Pointer, steps: tuple[int, ...], taps: Taps, downs: Pointer, acrosses: Pointer, total: Vector
+    corner: Pointer, strides: tuple[int, ...], weights: AxisWeights, i_range: Pointer, j_range: Pointer, total: Vector
 ) -> Vector:
-    """`downs` and `acrosses` point to where the bin's taps start and stop."""
-    cells, weights = address(taps.cells), address(taps.weights)
-    for down in range(downs[0], downs[1]):
-        row, row_total = advance(corner, cells[down] * steps[2]), simd.full(total, 0)
-        for across in range(acrosses[0], acrosses[1]):
+    """`i_range` and `j_range` point into `indptr`, at the start and stop of the bin's row and column entries."""
+    indices, values = address(weights.indices), address(weights.values)
+    for i in range(i_range[0], i_range[1]):
+        row, row_total = advance(corner, indices[i] * strides[2]), simd.full(total, 0)
+        for j in range(j_range[0], j_range[1]):
             keep_rolled()
-            row_total = multiply_add(weights[across], load(row, cells[across] * steps[3], total), row_total)
-        total = multiply_add(weights[down], row_total, total)
+            row_total = multiply_add(values[j], load(row, indices[j] * strides[3], total), row_total)
+        total = multiply_add(values[i], row_total, total)
     return total

@@ -1,10 +1,14 @@
-"""Finding each bin's largest value and its cell, one vector of channels at a time."""
+"""The forward pass of `roi_pool`: each bin's maximum and its argmax, one vector of channels at a time.
+
+The argmax is `y * W + x` of the first pixel in row-major order that holds the maximum, or -1 for an empty bin. NaN
+counts as the largest value. Bins are searched as if there were none, and again if the job has packed any.
+"""
 
 import numpy as np
 
-from regionops.ops.common.cpu.jobs import Groups, channels_first, job_of, rows_of, run_jobs, sum_type
+from regionops.ops.common.cpu.jobs import Groups, channels_first, job_of, rows_of, run_jobs, tile_layout
 from regionops.ops.common.pooling import BROKEN
-from regionops.ops.roi_pool.cpu.edges import cells_of, edges_of, find_edges
+from regionops.ops.roi_pool.cpu.edges import bin_window, edges_of, find_edges
 from regionops.ops.roi_pool.shapes import Inputs, Outputs, OutputsWithArgmax, PoolOptions
 from regionops.runtime.cpu import packing, simd
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -13,137 +17,131 @@ from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.packing import PackedBuffer, Window
 from regionops.runtime.cpu.simd import Vector, address, advance, load, store, where_greater, where_nan
 
-# With few lanes, finding values and winners together is a third faster. With many it would run out of AVX2's registers.
-_LANES_IN_ONE_PASS = 8
-
-
-@kernel
-def take_maxima(
-    first: int,
-    last: int,
-    groups: Groups,
-    space: HostArray,
-    tile: HostArray,
-    winner_tile: HostArray,
-    maps: HostArray,
-    pooled: HostArray,
-    edges: HostArray,
-    winners: HostArray,
-    block: Constant,
-) -> None:
-    lanes = block.value
-    _, channels, bin_rows, bin_columns = pooled.shape
-    all_bins, width = Window(0, 0, bin_rows, bin_columns), maps.shape[3]
-    zero, nobody = simd.zeros(address(space), lanes), simd.full(simd.zeros(address(winner_tile), lanes), -1)
-    prefetches = lanes > 1 and not packing.is_streamed(pooled)
-    for number in range(first, last):
-        slab, start, stop = job_of(number, groups, space, channels, lanes)
-        loaded, has_nan = 0, False
-        empty = simd.full(zero, np.nan) if slab.image == BROKEN else zero
-        for position in range(start, stop):
-            poll_interrupt()
-            box = groups.order[position]
-            box_top, box_bottom = rows_of(groups, box, slab)
-            unseen = max(loaded, box_top)
-            loaded = packing.load_rows(maps, slab, loaded, box_top, box_bottom)
-            # One look at each row spares every bin the test for NaN.
-            has_nan |= _has_nan(slab, unseen, loaded)
-            rows, columns = edges_of(edges, box, bin_rows)
-            for bin_row in range(bin_rows):
-                for bin_column in range(bin_columns):
-                    bin = bin_row * bin_columns + bin_column
-                    if prefetches:
-                        packing.prefetch_part(pooled, box, slab.channel, bin, lanes)
-                    cells = cells_of(rows, columns, bin_row, bin_column)
-                    best, winner = empty, nobody
-                    if cells.rows > 0 and cells.columns > 0:
-                        if not len(winners):
-                            best = _maximum(slab, cells, width, zero, nobody)[0]
-                        elif lanes <= _LANES_IN_ONE_PASS:
-                            best, winner = _maximum(slab, cells, width, zero, nobody)
-                        else:
-                            best = _maximum(slab, cells, width, zero, nobody)[0]
-                            winner = _first_holder(slab, cells, width, best, nobody)
-                        if has_nan:
-                            best, winner = _nans_win(slab, cells, width, best, winner)
-                    store(address(tile), bin * lanes, best)
-                    if len(winners):
-                        if prefetches:
-                            packing.prefetch_part(winners, box, slab.channel, bin, lanes)
-                        store(address(winner_tile), bin * lanes, winner)
-            packing.unpack(address(tile), lanes, pooled, box, slab.channel, all_bins)
-            if len(winners):
-                packing.unpack(address(winner_tile), lanes, winners, box, slab.channel, all_bins)
-
-
-@helper
-def _has_nan(slab: PackedBuffer, top: int, bottom: int) -> bool:
-    found = False
-    for row in range(top, bottom):
-        values = advance(packing.row_of(slab, row), slab.window.left * slab.lanes)
-        for offset in range(slab.window.columns * slab.lanes):
-            found |= values[offset] != values[offset]
-    return found
-
-
-@inlined
-def _maximum(slab: PackedBuffer, cells: Window, width: int, like: Vector, like_winner: Vector) -> tuple[Vector, Vector]:
-    """The largest of the values that are numbers, and its first cell. That costs nothing if it goes unused."""
-    best, winner = simd.full(like, -np.inf), simd.full(like_winner, cells.top * width + cells.left)
-    for row in range(cells.top, cells.top + cells.rows):
-        line = packing.row_of(slab, row)
-        for column in range(cells.left, cells.left + cells.columns):
-            simd.keep_rolled()
-            values = load(line, column * slab.lanes, like)
-            winner = where_greater(values, best, simd.full(winner, row * width + column), winner)
-            best = where_greater(values, best, values, best)
-    return best, winner
-
-
-@inlined
-def _first_holder(slab: PackedBuffer, cells: Window, width: int, best: Vector, winner: Vector) -> Vector:
-    """The first cell that holds the largest value."""
-    for row in range(cells.top + cells.rows - 1, cells.top - 1, -1):
-        line = packing.row_of(slab, row)
-        for column in range(cells.left + cells.columns - 1, cells.left - 1, -1):
-            simd.keep_rolled()
-            values = load(line, column * slab.lanes, best)
-            winner = where_greater(best, values, winner, simd.full(winner, row * width + column))
-    return winner
-
-
-@inlined
-def _nans_win(slab: PackedBuffer, cells: Window, width: int, best: Vector, winner: Vector) -> tuple[Vector, Vector]:
-    for row in range(cells.top + cells.rows - 1, cells.top - 1, -1):
-        line = packing.row_of(slab, row)
-        for column in range(cells.left + cells.columns - 1, cells.left - 1, -1):
-            simd.keep_rolled()
-            values = load(line, column * slab.lanes, best)
-            winner = where_nan(values, simd.full(winner, row * width + column), winner)
-            best = where_nan(values, values, best)
-    return best, winner
-
-
-_NO_WINNERS = np.empty((0, 0, 0, 0), np.int32)
+# Up to this many lanes, find the maximum and the argmax in one pass. That is a third faster, but with more lanes it
+# would run out of AVX2's registers.
+_MAX_LANES_IN_ONE_PASS = 8
+_NO_ARGMAX = np.empty((0, 0, 0, 0), np.int32)
 
 
 def forward(options: PoolOptions, threads: int, x: Inputs[HostArray], out: Outputs[HostArray]) -> None:
-    forward_with_argmax(options, threads, x, OutputsWithArgmax(out.output, _NO_WINNERS))
+    forward_with_argmax(options, threads, x, OutputsWithArgmax(out.output, _NO_ARGMAX))
 
 
 def forward_with_argmax(
     options: PoolOptions, threads: int, x: Inputs[HostArray], out: OutputsWithArgmax[HostArray]
 ) -> None:
-    (input, boxes), (pooled, winners) = x, out
-    maps, pooled = channels_first(input, options.layout), channels_first(pooled, options.layout)
-    regions, edges, reads = find_edges(options, boxes, maps.shape)
-    lanes, tiles = _lanes_and_tiles(pooled)
-    arguments = maps, pooled, edges, channels_first(winners, "NHWC"), Constant(lanes)
-    run_jobs(take_maxima, threads, regions, regions.order(), *arguments, reads=reads, lanes=lanes, scratch=tiles)
+    input, output = channels_first(x.input, options.layout), channels_first(out.output, options.layout)
+    rois, edges, reads = find_edges(options, x.boxes, input.shape)
+    lanes, tile_size, dtype = tile_layout(output)
+    tiles = (tile_size, dtype), (tile_size, np.int32)
+    arguments = input, output, edges, channels_first(out.argmax, "NHWC"), Constant(lanes)
+    run_jobs(roi_pool_forward_packed, threads, rois, rois.order(), *arguments, reads=reads, lanes=lanes, scratch=tiles)
 
 
-def _lanes_and_tiles(pooled: HostArray) -> tuple[int, list[tuple[int, type]]]:
-    """A slab's lanes, and the sizes and types of the tiles for one box's values and winners."""
-    dtype, (_, channels, rows, columns) = sum_type(pooled), pooled.shape
-    lanes = packing.lanes_for(channels, dtype.itemsize)
-    return lanes, [(rows * columns * lanes, dtype.type), (rows * columns * lanes, np.int32)]
+@kernel
+def roi_pool_forward_packed(
+    first: int,
+    last: int,
+    groups: Groups,
+    storage: HostArray,  # (pixels, lanes)
+    tile: HostArray,  # (bins * lanes,)
+    argmax_tile: HostArray,  # (bins * lanes,)
+    input: HostArray,  # (N, C, H, W)
+    output: HostArray,  # (K, C, bin_rows, bin_columns)
+    edges: HostArray,  # (K, bin_rows + bin_columns, 2)
+    argmax: HostArray,  # like output, or empty if it is not needed
+    block_channels: Constant,
+) -> None:
+    """A job computes the outputs of one group of boxes for one block of channels."""
+    lanes = block_channels.value
+    _, channels, bin_rows, bin_columns = output.shape
+    all_bins, width = Window(0, 0, bin_rows, bin_columns), input.shape[3]
+    zero, no_index = simd.zeros(address(storage), lanes), simd.full(simd.zeros(address(argmax_tile), lanes), -1)
+    prefetches = lanes > 1 and not packing.is_streamed(output)
+    for job in range(first, last):
+        packed, start, stop = job_of(job, groups, storage, channels, lanes)
+        loaded, has_nan = 0, False
+        empty = simd.full(zero, np.nan) if packed.image == BROKEN else zero
+        for rank in range(start, stop):
+            poll_interrupt()
+            box = groups.order[rank]
+            top, bottom = rows_of(groups, box, packed)
+            first_new_row = max(loaded, top)
+            loaded = packing.load_rows(input, packed, loaded, top, bottom)
+            has_nan |= _has_nan(packed, first_new_row, loaded)
+            row_edges, column_edges = edges_of(edges, box, bin_rows)
+            for bin_row in range(bin_rows):
+                for bin_column in range(bin_columns):
+                    bin = bin_row * bin_columns + bin_column
+                    if prefetches:
+                        packing.prefetch_bin(output, box, packed.channel, bin, lanes)
+                    window = bin_window(row_edges, column_edges, bin_row, bin_column)
+                    best, index = empty, no_index
+                    if window.rows > 0 and window.columns > 0:
+                        if not len(argmax):
+                            best = _maximum(packed, window, width, zero, no_index)[0]
+                        elif lanes <= _MAX_LANES_IN_ONE_PASS:
+                            best, index = _maximum(packed, window, width, zero, no_index)
+                        else:
+                            best = _maximum(packed, window, width, zero, no_index)[0]
+                            index = _first_index_of(packed, window, width, best, no_index)
+                        if has_nan:
+                            best, index = _first_nan(packed, window, width, best, index)
+                    store(address(tile), bin * lanes, best)
+                    if len(argmax):
+                        if prefetches:
+                            packing.prefetch_bin(argmax, box, packed.channel, bin, lanes)
+                        store(address(argmax_tile), bin * lanes, index)
+            packing.unpack(address(tile), lanes, output, box, packed.channel, all_bins)
+            if len(argmax):
+                packing.unpack(address(argmax_tile), lanes, argmax, box, packed.channel, all_bins)
+
+
+@helper
+def _has_nan(packed: PackedBuffer, top: int, bottom: int) -> bool:
+    """One look at each packed row spares every bin the test for NaN."""
+    found = False
+    for y in range(top, bottom):
+        values = advance(packing.row_of(packed, y), packed.window.left * packed.lanes)
+        for offset in range(packed.window.columns * packed.lanes):
+            found |= values[offset] != values[offset]
+    return found
+
+
+@inlined
+def _maximum(packed: PackedBuffer, bin: Window, width: int, like: Vector, like_index: Vector) -> tuple[Vector, Vector]:
+    """The largest value other than NaN, and its first index. The compiler drops the index if it goes unused."""
+    best, index = simd.full(like, -np.inf), simd.full(like_index, bin.top * width + bin.left)
+    for y in range(bin.top, bin.top + bin.rows):
+        row = packing.row_of(packed, y)
+        for x in range(bin.left, bin.left + bin.columns):
+            simd.keep_rolled()
+            pixel = load(row, x * packed.lanes, like)
+            index = where_greater(pixel, best, simd.full(index, y * width + x), index)
+            best = where_greater(pixel, best, pixel, best)
+    return best, index
+
+
+@inlined
+def _first_index_of(packed: PackedBuffer, bin: Window, width: int, best: Vector, index: Vector) -> Vector:
+    """The first pixel that holds the maximum `best`. The search runs backwards, so that the first match is kept."""
+    for y in range(bin.top + bin.rows - 1, bin.top - 1, -1):
+        row = packing.row_of(packed, y)
+        for x in range(bin.left + bin.columns - 1, bin.left - 1, -1):
+            simd.keep_rolled()
+            pixel = load(row, x * packed.lanes, best)
+            index = where_greater(best, pixel, index, simd.full(index, y * width + x))
+    return index
+
+
+@inlined
+def _first_nan(packed: PackedBuffer, bin: Window, width: int, best: Vector, index: Vector) -> tuple[Vector, Vector]:
+    """In the lanes where the bin has a NaN, replace `best` and `index` with the first one."""
+    for y in range(bin.top + bin.rows - 1, bin.top - 1, -1):
+        row = packing.row_of(packed, y)
+        for x in range(bin.left + bin.columns - 1, bin.left - 1, -1):
+            simd.keep_rolled()
+            pixel = load(row, x * packed.lanes, best)
+            index = where_nan(pixel, simd.full(index, y * width + x), index)
+            best = where_nan(pixel, pixel, best)
+    return best, index
