@@ -1,1 +1,1 @@
-"""The Triton code that pooling operators share."""
+"""The Triton code that several families of operators share."""

@@ -1,265 +1,270 @@
-"""Finding the bins that touch a tile of the map, so that a gradient can be gathered instead of scattered.
+"""Finding the bins that touch a tile of the feature map, so that `grad_input` is gathered instead of scattered.
 
-One program owns a tile and adds up its bins in a fixed order: by box, then by row, then by column. That needs no
-float atomics and no zeroed maps, and gives the same bits every time. The bins are numbered through all boxes, so that
-a block of them is full however few each box has.
+Scattering needs float atomics and a zeroed result, and rounds differently in every run. Here one program computes one
+tile for a block of channels, and adds up its bins in a fixed order: by box, then row, then column. It takes two passes:
 
-A small map has too few tiles to fill the GPU, so its boxes are cut into slices. Crowded tiles are shared out further.
+1. A first kernel stores each bin's *support*, the range of pixels that it reads along each axis. From those it builds
+   the index: each image's range of boxes (`index_image`), and each box's range of bins in every row and every column
+   of tiles (`index_axis`). The bins that touch a tile are the product of two such ranges.
+2. The gradient kernel finds its tile (`tile_work`) and scans that image's boxes a block at a time. It counts their
+   bins on the tile (`count_bins`), lists those in a queue in registers (`queue_bins`), and adds up a few in each step
+   (`take_bins`). The queue runs across boxes, so a step is full however few bins each box brings.
+
+A small map has too few tiles to fill the GPU. Each image's boxes are then cut into `num_splits` ranges, each with its
+own copy of the result, and a last kernel adds the copies (split-K). `hot_tiles.py` splits busy tiles further.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.arrays import Boxes
-from regionops.ops.common.cuda.hot_tiles import Crowds, cast_vote, is_crowded, is_voter, load_vote, own_part
+from regionops.ops.common.cuda.boxes import Boxes
+from regionops.ops.common.cuda.hot_tiles import HotTiles, find_split, is_hot_tile, is_probe, load_hit, record_hit
 from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ceil_divide
 
+P = ParamSpec("P")
+
 _BLOCK_BOXES = tl.constexpr(512)
 _BLOCK_LINES = tl.constexpr(32)
-_SHORTEST_SLICE = 512  # bins for each warp and step. Shorter ones cost an H200 more in adding up than they save
+# Leave a split this many bins per warp and unrolled step. On an H200, shorter ones cost more to add up than they save.
+_MIN_BINS_PER_SPLIT = 512
 
 
-class Bands(NamedTuple):
-    """The cells that each bin reads. A box has `BIN_ROWS` entries for its rows, then `BIN_COLUMNS` for its columns."""
+class Supports(NamedTuple):
+    """The pixels that bins read. A box has an *entry* for each row of bins, and then one for each column of bins."""
 
-    images: Any
-    """`(K,)`: each box's image, or a negative number."""
-    first: Any
-    stop: Any
-    """The cell after the last. It is no more than `first` for an empty bin."""
+    images: Any  # (K,): each box's image, numbered through all levels of a pyramid, or negative for an invalid box
+    first: Any  # (K, bin rows + bin columns): the first pixel
+    stop: Any  # likewise, the pixel after the last. It is at most `first` for an empty bin
 
     @classmethod
-    def allocate(cls, recipe: Recipe, pooled: Buffer) -> "Bands":
-        count, _, bin_rows, bin_columns = pooled.shape
-        shape = count, bin_rows + bin_columns
-        return cls(recipe.allocate((count,), "int32"), recipe.allocate(shape, "int32"), recipe.allocate(shape, "int32"))
+    def allocate(cls, recipe: Recipe, pooled: Buffer) -> "Supports":
+        num_boxes, _, bin_rows, bin_columns = pooled.shape
+        shape = num_boxes, bin_rows + bin_columns
+        images = recipe.allocate((num_boxes,), "int32")
+        return cls(images, recipe.allocate(shape, "int32"), recipe.allocate(shape, "int32"))
 
 
 class TileIndex(NamedTuple):
-    """Filled by the kernel that fills the bands, since a launch of its own would cost a small call a tenth."""
+    """Filled by the kernel that fills the supports, since a launch of its own would slow a small call by a tenth."""
 
-    images: Any
-    spans: Any
-    """`(N, 2)`: each image's first box, and the one after its last."""
-    ranges: Any
-    """`(tile rows + tile columns, K)`: the first bin that touches a line of tiles, plus their number times 2^16."""
-    box_count: Any
-    tile_rows: Any
+    images: Any  # (K,): `Supports.images`
+    box_ranges: Any  # (N, 2): each image's first box, and the one after its last. Other images' boxes may lie between
+    bin_ranges: Any  # (tile_rows + tile_columns, K): `count << 16 | first` of a box's bins in a row or column of tiles
+    num_boxes: Any
+    tile_rows: Any  # the most that any level has
     tile_columns: Any
-    """The most that a level has, like `tile_rows`."""
     tile_height: Any
     tile_width: Any
-    slices: Any
-    """Of each image's span."""
-    batch: Any
-    owners: Any
-    """Programs that own a tile. The voters' come after them, where idle ones delay nobody."""
-    crowds: Crowds
+    num_splits: Any  # of each image's range of boxes
+    batch_size: Any
+    tile_programs: Any  # that own a tile. The probes' programs come after them, where idle ones delay nobody
+    hot: HotTiles
 
 
-class Tiling(NamedTuple):
-    """How a gradient kernel's work is cut up: each program has one tile and some channels."""
+class TileConfig(NamedTuple):
+    """One program's tile of `grad_input`, and how it steps through the bins."""
 
     height: int
     width: int
     channels: int
-    bins: int
-    """Added up in one step."""
-    warps: int
-    enough: int
-    """Programs. With half as many or fewer, the boxes are cut into slices."""
-    boxes: int = 512
-    """Looked through at a time."""
-    queue: int = 128
-    """Bins that one search finds. A multiple of `steps * bins`."""
-    steps: int = 1
-    """Loaded together, since one step's loads may leave the memory idle."""
-    registers: int = 0
-    """The most that a thread may have, or 0 to leave that to the compiler."""
+    bins: int  # added up in one step
+    num_warps: int
+    target_programs: int  # enough to fill the GPU. With half as many or fewer, the boxes are split
+    boxes: int = 512  # scanned at a time
+    queue: int = 128  # bins that one search finds: a multiple of `unroll * bins`
+    unroll: int = 1  # steps whose loads are issued together, since those of one step may leave the memory idle
+    max_registers: int = 0  # per thread, or 0 to leave that to the compiler
 
 
-class Work(NamedTuple):
-    """One program's."""
+class TileWork(NamedTuple):
+    """One program's tile, and the boxes that it scans: `range(first_box, stop_box, box_step)`."""
 
     level: Any
-    copy: Any
-    """Of an image, in that level's `Tiles.sums`."""
-    image: Any
-    """Numbered through all levels."""
-    row: Any
-    column: Any
-    """Of tiles, like `row`."""
-    block: Any
-    """Of channels."""
-    start: Any
-    stop: Any
-    """The box after the last."""
-    stride: Any
-    """From one of its boxes to the next."""
+    target_image: Any  # `split * N + n`: where it stores, in its level's array of `TileGrid.targets`
+    image: Any  # `level * N + n`, as in `Supports.images`
+    tile_row: Any
+    tile_column: Any
+    channel_block: Any
+    first_box: Any
+    stop_box: Any
+    box_step: Any
 
 
-class Tiles:
-    """A pyramid's gradient, cut up by a tiling."""
+class TileGrid:
+    """The scratch memory and the launch for one backward pass. `grad_inputs` has an array for each pyramid level."""
 
-    def __init__(self, recipe: Recipe, tiling: Tiling, pyramid: Sequence[Buffer], pooled: Buffer) -> None:
-        self._recipe, self._tiling, self._pyramid, self._pooled = recipe, tiling, pyramid, pooled
-        batch, (count, channels, bin_rows, bin_columns) = pyramid[0].shape[0], pooled.shape
-        sides = tiling.height, tiling.width
-        grids = [[*map(ceil_divide, maps.shape[2:], sides)] for maps in pyramid]
-        tiles = batch * sum(map(math.prod, grids))
-        programs = tiles * ceil_divide(channels, tiling.channels)
-        most = count * bin_rows * bin_columns // (batch * _SHORTEST_SLICE * tiling.warps * tiling.steps)
-        slices = max(min(tiling.enough // programs, most), 1)
-        self.sums = (
-            [allocate_partials(recipe, maps, slices) for maps in pyramid]
-            if recipe.either("split_k", slices > 1)
-            else pyramid
-        )
-        """Where the kernel is to store: the maps themselves, or a copy for each slice of the boxes."""
-        slices = self.sums[0].shape[0] // batch
-        crowds = Crowds.allocate(recipe, pooled, slices * tiles, math.prod(sides), tiling.channels)
-        self._programs = slices * programs + crowds.voters * crowds.blocks
-        self.bands = Bands.allocate(recipe, pooled)
-        division = slices, batch, slices * programs, crowds
-        lines = [*map(max, zip(*grids, strict=True))]
-        spans, ranges = recipe.allocate((batch, 2), "int32"), recipe.allocate((sum(lines), count), "int32")
-        self.index = TileIndex._make([self.bands.images, spans, ranges, count, *lines, *sides, *division])
+    def __init__(self, recipe: Recipe, config: TileConfig, grad_inputs: Sequence[Buffer], grad_output: Buffer) -> None:
+        self._recipe, self._config, self._grad_inputs = recipe, config, grad_inputs
+        batch_size = grad_inputs[0].shape[0]
+        num_boxes, channels, bin_rows, bin_columns = grad_output.shape
+        sides = config.height, config.width
+        rows = [ceil_divide(maps.shape[2], config.height) for maps in grad_inputs]
+        columns = [ceil_divide(maps.shape[3], config.width) for maps in grad_inputs]
+        tiles = batch_size * sum(map(math.prod, zip(rows, columns, strict=True)))
+        programs = tiles * ceil_divide(channels, config.channels)
 
-    def launch(self, kernel: Any, *arguments: Any) -> None:
-        """Run `kernel(tiling, index, *arguments)` on the tiles of all levels, once the index is filled."""
-        tiling, (_, _, bin_rows, bin_columns) = self._tiling, self._pooled.shape
-        self._recipe.launch(kernel, self._programs, num_warps=tiling.warps, max_registers=tiling.registers)(
-            as_constants(tiling), self.index, *arguments, BIN_ROWS=bin_rows, BIN_COLUMNS=bin_columns
-        )
-        if self.sums is not self._pyramid:
-            for sums, maps in zip(self.sums, self._pyramid, strict=True):
-                reduce_partials(self._recipe, sums, maps)
+        min_bins = _MIN_BINS_PER_SPLIT * config.num_warps * config.unroll
+        max_splits = num_boxes * bin_rows * bin_columns // (batch_size * min_bins)
+        num_splits = max(min(config.target_programs // programs, max_splits), 1)
+        self.targets = grad_inputs
+        """Where the kernel stores: `grad_inputs` itself, or partial sums of shape `(num_splits * N, C, H, W)`."""
+        if recipe.either("split_k", num_splits > 1):
+            self.targets = [allocate_partials(recipe, maps, num_splits) for maps in grad_inputs]
+        else:
+            num_splits = 1
+
+        hot = HotTiles.allocate(recipe, grad_output, num_splits * tiles, math.prod(sides), config.channels)
+        self.supports = Supports.allocate(recipe, grad_output)
+        box_ranges = recipe.allocate((batch_size, 2), "int32")
+        bin_ranges = recipe.allocate((max(rows) + max(columns), num_boxes), "int32")
+        arrays = self.supports.images, box_ranges, bin_ranges
+        sizes = num_boxes, max(rows), max(columns), *sides
+        self.index = TileIndex(*arrays, *sizes, num_splits, batch_size, num_splits * programs, hot)
+
+    def launch(
+        self, kernel: Callable[Concatenate[TileConfig, TileIndex, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Once the index is filled, run `kernel(config, index, ...)` on all tiles, and add up any partial sums."""
+        config, index = self._config, self.index
+        programs = index.tile_programs + index.hot.num_probes * index.hot.channel_blocks
+        launch = self._recipe.launch(kernel, programs, num_warps=config.num_warps, max_registers=config.max_registers)
+        launch(as_constants(config), index, *args, **kwargs)
+        if self.targets is not self._grad_inputs:
+            for partials, grad_input in zip(self.targets, self._grad_inputs, strict=True):
+                reduce_partials(self._recipe, partials, grad_input)
 
 
 @jit
 def index_image(index: TileIndex, boxes: Boxes, image: tl.tensor) -> None:
-    """Fill in an image's span."""
-    first, stop = index.box_count, 0
-    for start in range(0, index.box_count, _BLOCK_BOXES):
+    """Fill in an image's range of boxes."""
+    first, stop = index.num_boxes, 0
+    for start in range(0, index.num_boxes, _BLOCK_BOXES):
         box = start + tl.arange(0, _BLOCK_BOXES)
-        mine = tl.load(boxes.data + box * boxes.box_stride, box < index.box_count, -1) == image
-        first = tl.minimum(first, tl.min(tl.where(mine, box, first)))
-        stop = tl.maximum(stop, tl.max(tl.where(mine, box + 1, 0)))
-    tl.store(index.spans + 2 * image, first)
-    tl.store(index.spans + 2 * image + 1, stop)
+        in_image = tl.load(boxes.data + box * boxes.box_stride, box < index.num_boxes, -1) == image
+        first = tl.minimum(first, tl.min(tl.where(in_image, box, first)))
+        stop = tl.maximum(stop, tl.max(tl.where(in_image, box + 1, 0)))
+    tl.store(index.box_ranges + 2 * image, first)
+    tl.store(index.box_ranges + 2 * image + 1, stop)
 
 
 @jit
 def index_axis(
-    index: TileIndex, bands: Bands, box: tl.tensor, is_rows: tl.tensor, entries: tl.tensor, bins: tl.tensor
+    index: TileIndex, supports: Supports, box: tl.tensor, is_rows: tl.tensor, first_entry: tl.tensor, bins: tl.tensor
 ) -> None:
-    """Fill in a box's ranges and vote along one axis, from the bands that this program has stored from `entries` on."""
-    tl.debug_barrier()
+    """Fill in a box's ranges of bins along one axis, and a probe's hit. A *line* is a row or a column of tiles."""
+    tl.debug_barrier()  # this program has just stored the supports, from `first_entry` on
     lines = tl.where(is_rows, index.tile_rows, index.tile_columns)
-    size = tl.where(is_rows, index.tile_height, index.tile_width)
-    lowest, highest = 2**31 - 1, 0
+    side = tl.where(is_rows, index.tile_height, index.tile_width)
+    lowest, highest = 2**31 - 1, 0  # of the pixels that the box reads
     for first_line in range(0, lines, _BLOCK_LINES):
         line = first_line + tl.arange(0, _BLOCK_LINES)
-        first, stop = tl.zeros_like(line) + bins, tl.zeros_like(line)
+        first_bin, stop_bin = tl.zeros_like(line) + bins, tl.zeros_like(line)
         for bin in tl.range(bins, loop_unroll_factor=7):
-            first_cell, stop_cell = tl.load(bands.first + entries + bin), tl.load(bands.stop + entries + bin)
-            touches = tl.maximum(first_cell, line * size) < tl.minimum(stop_cell, (line + 1) * size)
-            first, stop = tl.where(touches, tl.minimum(first, bin), first), tl.where(touches, bin + 1, stop)
-            lowest = tl.where(first_cell < stop_cell, tl.minimum(lowest, first_cell), lowest)
-            highest = tl.where(first_cell < stop_cell, tl.maximum(highest, stop_cell - 1), highest)
-        places = index.ranges + (tl.where(is_rows, 0, index.tile_rows) + line).to(tl.int64) * index.box_count + box
-        tl.store(places, first + (tl.maximum(stop - first, 0) << 16), line < lines)
-    if is_voter(index.crowds, box):
-        image = tl.load(bands.images + box, is_rows, 0)
-        cast_vote(index.crowds, box, is_rows, image, (tl.minimum(lowest, highest), highest), size)
+            first, stop = tl.load(supports.first + first_entry + bin), tl.load(supports.stop + first_entry + bin)
+            touches = tl.maximum(first, line * side) < tl.minimum(stop, (line + 1) * side)
+            first_bin = tl.where(touches, tl.minimum(first_bin, bin), first_bin)
+            stop_bin = tl.where(touches, bin + 1, stop_bin)
+            lowest = tl.where(first < stop, tl.minimum(lowest, first), lowest)
+            highest = tl.where(first < stop, tl.maximum(highest, stop - 1), highest)
+        ptrs = index.bin_ranges + (tl.where(is_rows, 0, index.tile_rows) + line).to(tl.int64) * index.num_boxes + box
+        tl.store(ptrs, first_bin + (tl.maximum(stop_bin - first_bin, 0) << 16), line < lines)
+    if is_probe(index.hot, box):
+        image = tl.load(supports.images + box, is_rows, 0)
+        record_hit(index.hot, box, is_rows, image, (tl.minimum(lowest, highest), highest), side)
 
 
 @jit
-def owner_work(index: TileIndex, level: tl.tensor, owner: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """For an owner's number within a level of `rows` by `columns` tiles: its work, and whether voters do that.
+def tile_work(index: TileIndex, level: tl.tensor, program: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The work of a tile's own program, and whether the tile is hot, in which case its probes do that work.
 
-    Channels change slowest, for L2's sake.
+    `program` counts within a level of `rows` by `columns` tiles. It runs over channel blocks, splits, images, rows and
+    columns, with the channels slowest, so that the programs running at one time read the same data from L2.
     """
-    line, copies = owner // columns, index.slices * index.batch
-    row, column, copy, block = line % rows, owner % columns, line // rows % copies, line // rows // copies
-    image = level * index.batch + copy % index.batch
-    first, stop, length = _span(index, copy % index.batch)
-    start = first + copy // index.batch * length
-    stop = tl.minimum(start + length, stop)
-    work = Work(level, copy, image, row, column, block, start, stop, 1)
-    return work, is_crowded(index.crowds, (image, row, column), start, stop)
+    line, target_images = program // columns, index.num_splits * index.batch_size
+    row, column = line % rows, program % columns
+    target_image, channel_block = line // rows % target_images, line // rows // target_images
+    image = level * index.batch_size + target_image % index.batch_size
+    image_first, image_stop, split_size = _box_range(index, target_image % index.batch_size)
+    first_box = image_first + target_image // index.batch_size * split_size
+    stop_box = tl.minimum(first_box + split_size, image_stop)
+    work = TileWork(level, target_image, image, row, column, channel_block, first_box, stop_box, 1)
+    return work, is_hot_tile(index.hot, (image, row, column), first_box, stop_box)
 
 
 @jit
-def voter_work(index: TileIndex) -> tl.tensor:
-    """This program's work, and its part in a crowd. A crowd lies within one slice."""
-    crowds, program = index.crowds, tl.program_id(0) - index.owners
-    voter, block = program // crowds.blocks, program % crowds.blocks
-    image, row, column = load_vote(crowds, voter)
-    first, stop, length = _span(index, tl.maximum(image, 0) % index.batch)
-    slice = (voter * crowds.step - first) // tl.maximum(length, 1)
-    start, stop = first + slice * length, tl.minimum(first + (slice + 1) * length, stop)
-    part = own_part(crowds, (image, row, column), start, stop, voter * crowds.step, block)
-    copy = slice * index.batch + image % index.batch
-    stride = (part.count - 1) | 1  # odd, in case images take turns. That may leave the last voter without boxes
-    start = tl.where(part.rank < stride, start + part.rank, stop)
-    return Work(image // index.batch, copy, image, row, column, block, start, stop, stride), part
+def probe_work(index: TileIndex) -> tl.tensor:
+    """The work of a probe's program, and its `HotSplit`. It shares only the range of boxes in which the probe lies."""
+    hot, program = index.hot, tl.program_id(0) - index.tile_programs
+    probe, channel_block = program // hot.channel_blocks, program % hot.channel_blocks
+    image, row, column = load_hit(hot, probe)
+    image_first, image_stop, split_size = _box_range(index, tl.maximum(image, 0) % index.batch_size)
+    box_split = (probe * hot.probe_step - image_first) // tl.maximum(split_size, 1)
+    first_box = image_first + box_split * split_size
+    stop_box = tl.minimum(image_first + (box_split + 1) * split_size, image_stop)
+    split = find_split(hot, (image, row, column), first_box, stop_box, probe * hot.probe_step, channel_block)
+    target_image = box_split * index.batch_size + image % index.batch_size
+    box_step = (split.num_splits - 1) | 1  # odd, in case images alternate. That may leave the last probe no boxes
+    first_box = tl.where(split.rank < box_step, first_box + split.rank, stop_box)
+    level = image // index.batch_size
+    return TileWork(level, target_image, image, row, column, channel_block, first_box, stop_box, box_step), split
 
 
 @jit
-def _span(index: TileIndex, image: tl.tensor) -> tl.tensor:
-    """An image's first box, the one after its last, and how many a slice has."""
-    stop = tl.load(index.spans + 2 * image + 1)
-    first = tl.minimum(tl.load(index.spans + 2 * image), stop)
-    return first, stop, tl.cdiv(stop - first, index.slices)
+def _box_range(index: TileIndex, image: tl.tensor) -> tl.tensor:
+    """An image's first box, the one after its last, and the number of boxes in each split."""
+    stop = tl.load(index.box_ranges + 2 * image + 1)
+    first = tl.minimum(tl.load(index.box_ranges + 2 * image), stop)
+    return first, stop, tl.cdiv(stop - first, index.num_splits)
 
 
 @jit
-def places_of(tiling: Tiling, work: Work, LANES: tl.constexpr) -> tl.tensor:
-    """The rows, columns and channels of a tile's `(cells, lanes)`, for storing them.
-
-    Ranges from 0 would be merged with those of the loads, and then take up registers all through the loops.
-    """
-    cells: tl.constexpr = tiling.height * tiling.width
-    cell, lane = tl.arange(cells, 2 * cells)[:, None] - cells, tl.arange(LANES, 2 * LANES)[None, :] - LANES
-    row, column = work.row * tiling.height + cell // tiling.width, work.column * tiling.width + cell % tiling.width
-    return row, column, work.block * LANES + lane
+def tile_coordinates(config: TileConfig, work: TileWork, CHANNELS: tl.constexpr) -> tl.tensor:
+    """The rows, columns and channels at which to store a tile's `(pixels, CHANNELS)` sums."""
+    pixels: tl.constexpr = config.height * config.width
+    # Ranges from 0 would be merged with those of the loads, and then hold registers all through the loops.
+    pixel = tl.arange(pixels, 2 * pixels)[:, None] - pixels
+    lane = tl.arange(CHANNELS, 2 * CHANNELS)[None, :] - CHANNELS
+    row = work.tile_row * config.height + pixel // config.width
+    column = work.tile_column * config.width + pixel % config.width
+    return row, column, work.channel_block * CHANNELS + lane
 
 
 @jit
-def count_bins(tiling: Tiling, index: TileIndex, work: Work, first_box: tl.tensor) -> tl.tensor:
-    """For a block of boxes, the running count of their bins that touch a tile, and the total."""
-    box = first_box + tl.arange(0, tiling.boxes) * work.stride
-    exists = box < work.stop
-    rows, columns = _ranges(index, work, box, exists)
-    counts = tl.where(tl.load(index.images + box, exists, -1) == work.image, (rows >> 16) * (columns >> 16), 0)
+def count_bins(config: TileConfig, index: TileIndex, work: TileWork, first_box: tl.tensor) -> tl.tensor:
+    """For a block of boxes, the cumulative count of their bins that touch the tile, and the total."""
+    box = first_box + tl.arange(0, config.boxes) * work.box_step
+    exists = box < work.stop_box
+    rows, columns = _load_bin_ranges(index, work, box, exists)
+    in_image = tl.load(index.images + box, exists, -1) == work.image
+    counts = tl.where(in_image, (rows >> 16) * (columns >> 16), 0)
     return tl.cumsum(counts), tl.sum(counts)
 
 
 @jit
 def queue_bins(
-    tiling: Tiling,
+    config: TileConfig,
     index: TileIndex,
-    work: Work,
+    work: TileWork,
     first_box: tl.tensor,
-    running_count: tl.tensor,
-    first_number: tl.tensor,
+    cumulative: tl.tensor,
+    done: tl.tensor,
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The next bins that touch the tile, and -1 after the last."""
-    number = first_number + tl.arange(0, tiling.queue)
-    slot, rank = find_ranks(running_count, number)
-    box, exists = first_box + slot * work.stride, number < tl.gather(running_count, slot, 0)
-    rows, columns = _ranges(index, work, box, exists)
+    """The next of the counted bins after the first `done`, as flat indices into all boxes' bins, padded with -1."""
+    rank = done + tl.arange(0, config.queue)
+    slot, rank_in_box = find_ranks(cumulative, rank)  # a binary search for each bin's box
+    box = first_box + slot * work.box_step
+    exists = rank < tl.gather(cumulative, slot, 0)
+    rows, columns = _load_bin_ranges(index, work, box, exists)
     width = tl.maximum(columns >> 16, 1)
-    row, column = (rows & 0xFFFF) + rank // width, (columns & 0xFFFF) + rank % width
+    row, column = (rows & 0xFFFF) + rank_in_box // width, (columns & 0xFFFF) + rank_in_box % width
     return tl.where(exists, (box * BIN_ROWS + row) * BIN_COLUMNS + column, -1)
 
 
@@ -267,13 +272,13 @@ def queue_bins(
 def take_bins(
     queue: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, BIN_ROWS: tl.constexpr, BIN_COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """For some places in the queue: whether there is a bin, and its box, row and column."""
+    """For `queue[start : start + COUNT]`: whether there is a bin, and its box, row and column."""
     bin = queue if queue.shape[0] == COUNT else tl.gather(queue, start + tl.arange(0, COUNT), 0)
     return bin >= 0, bin // (BIN_ROWS * BIN_COLUMNS), bin // BIN_COLUMNS % BIN_ROWS, bin % BIN_COLUMNS
 
 
 @jit
-def _ranges(index: TileIndex, work: Work, box: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    rows = index.ranges + work.row.to(tl.int64) * index.box_count
-    columns = index.ranges + (index.tile_rows + work.column).to(tl.int64) * index.box_count
-    return tl.load(rows + box, mask, 0), tl.load(columns + box, mask, 0)
+def _load_bin_ranges(index: TileIndex, work: TileWork, box: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    rows_ptr = index.bin_ranges + work.tile_row.to(tl.int64) * index.num_boxes
+    columns_ptr = index.bin_ranges + (index.tile_rows + work.tile_column).to(tl.int64) * index.num_boxes
+    return tl.load(rows_ptr + box, mask, 0), tl.load(columns_ptr + box, mask, 0)
