@@ -1,7 +1,5 @@
 """RoI align and precise RoI pooling on the GPU."""
 
-from regionops.ops.roi_align.cuda.backward_boxes import box_gradient
-from regionops.ops.roi_align.cuda.backward_input import map_gradient
-from regionops.ops.roi_align.cuda.forward import forward
+from regionops.ops.roi_align.cuda import backward_boxes, backward_input, forward
 
-__all__ = ["box_gradient", "forward", "map_gradient"]
+__all__ = ["backward_boxes", "backward_input", "forward"]

@@ -1,97 +1,114 @@
-"""The boxes' gradient: the forward pass with slopes for weights, multiplied by the upstream gradient and summed."""
+"""The backward pass to the boxes' coordinates.
+
+A bin is the sum of `row_weight * column_weight * pixel`. Its derivative by a side of the box is the same sum, with
+one weight replaced by that weight's derivative. The first kernel pools so for all four sides, multiplies by
+`grad_output`, and sums over its block of bins and channels. The second adds up each box's blocks.
+"""
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element, for_gathering
-from regionops.ops.common.cuda.blocks import Share, Shares, own_share
-from regionops.ops.roi_align.cuda.weights import Weights, load_band, tabulate
-from regionops.ops.roi_align.shapes import SingleMapOptions
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element, maybe_channels_last
+from regionops.ops.common.cuda.blocks import BlockConfig, ConfigsByLayout, program_block
+from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table, load_support
+from regionops.ops.roi_align.shapes import BoxBackwardInputs, GradBoxes, SingleMapOptions
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
-_SHARES = Shares(Share(64, 1, 8, 2), Share(8, 2, 32, 2), Share(8, 2, 32, 2))
+_CHANNELS_LAST_CONFIG = BlockConfig(bins=8, groups=2, lanes=32, num_warps=2)
+_CONFIGS = ConfigsByLayout(BlockConfig(64, 1, 8, num_warps=2), _CHANNELS_LAST_CONFIG, _CHANNELS_LAST_CONFIG)
 
 
-def box_gradient(
-    options: SingleMapOptions, recipe: Recipe, gradient: Buffer, input: Buffer, boxes: Buffer, result: Buffer
+def backward_boxes(
+    options: SingleMapOptions, recipe: Recipe, x: BoxBackwardInputs[Buffer], out: GradBoxes[Buffer]
 ) -> None:
-    gradient = channels_first(gradient, options.layout)
-    (maps,) = for_gathering(recipe, [channels_first(input, options.layout)], gradient)
-    weights = tabulate(recipe, options, boxes, [maps], gradient, with_slopes=True)
-    share = _SHARES.pick(maps, gradient)
-    count, parts = boxes.shape[0], share.programs_per_box(gradient)
-    shares = recipe.allocate((count, parts, 4), boxes.dtype)
-    share.launch(recipe, weigh_slopes, gradient, as_maps(maps), weights, as_maps(gradient), shares, parts)
-    recipe.launch(add_shares, count, num_warps=1)(shares, parts, result, BLOCK=32)
+    grad_output = channels_first(x.grad_output, options.layout)
+    num_boxes, _, rows, columns = grad_output.shape
+    (input,) = maybe_channels_last(recipe, [channels_first(x.input, options.layout)], grad_output)
+    table = build_weight_table(recipe, options, x.boxes, [input], grad_output, with_derivatives=True)
+    config = _CONFIGS.pick(input, grad_output)
+    num_splits = config.programs_per_box(grad_output)
+    partials = recipe.allocate((num_boxes, num_splits, 4), x.boxes.dtype)
+    arguments = as_maps(input), table, as_maps(grad_output), partials, num_splits
+    config.launch(recipe, grad_output, roi_align_grad_boxes_kernel, *arguments, BIN_ROWS=rows, BIN_COLUMNS=columns)
+    recipe.launch(reduce_grad_boxes_kernel, num_boxes, num_warps=1)(partials, num_splits, out.grad_boxes, BLOCK=32)
 
 
 @jit
-def weigh_slopes(
-    share: Share,
-    maps: Maps,
-    weights: Weights,
-    gradient: Maps,
-    shares: tl.tensor,
-    parts: tl.tensor,
+def roi_align_grad_boxes_kernel(
+    config: BlockConfig,
+    input: Maps,  # (N, C, H, W)
+    table: WeightTable,
+    grad_output: Maps,  # (K, C, BIN_ROWS, BIN_COLUMNS)
+    partials_ptr: tl.tensor,  # (K, num_splits, 4): left, top, right, bottom
+    num_splits: tl.tensor,  # programs per box
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
-    """One program's share of one box's gradient."""
+    """One program computes what a block of one box's bins and channels adds to that box's gradient."""
     pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
-    box, first_bin, channel = own_share(share, gradient.images, bins)
-    image = tl.load(weights.bands.images + box)
-    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
+    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
+    box, first_bin, channel = program_block(config, grad_output.images, bins)
+    image = tl.load(table.supports.images + box)
+    bin = first_bin + tl.arange(0, config.bins)[:, None, None]
     bin_row, bin_column = bin // BIN_COLUMNS, bin % BIN_COLUMNS
-    top, bottom, row_weights = load_band(weights, box, bin_row, bin < bins, BIN_ROWS + BIN_COLUMNS)
-    left, right, column_weights = load_band(weights, box, BIN_ROWS + bin_column, bin < bins, BIN_ROWS + BIN_COLUMNS)
+    top, bottom, row_weights_ptr = load_support(table, box, bin_row, bin < bins, entries)
+    left, right, column_weights_ptr = load_support(table, box, BIN_ROWS + bin_column, bin < bins, entries)
     rows, columns = tl.max(bottom - top), tl.max(right - left)
-    in_channels = channel < maps.channels
+    in_channels = channel < input.channels
 
-    zeros = tl.zeros((share.bins, share.groups, share.lanes), shares.dtype.element_ty)
-    by_left, by_top, by_right, by_bottom = zeros, zeros, zeros, zeros
+    zeros = tl.zeros((config.bins, config.groups, config.lanes), partials_ptr.dtype.element_ty)
+    dbin_dleft, dbin_dtop, dbin_dright, dbin_dbottom = zeros, zeros, zeros, zeros
     for row_step in range(rows):
         row = top + row_step
-        row_weight, top_slope, bottom_slope = _load_slopes(weights, row_weights + row, row < bottom)
-        line, line_by_left, line_by_right = zeros, zeros, zeros
+        row_weight, dweight_dtop, dweight_dbottom = _load_weight(table, row_weights_ptr + row, row < bottom)
+        row_sum, drow_dleft, drow_dright = zeros, zeros, zeros
         for column_step in range(columns):
             column = left + column_step
-            weight, left_slope, right_slope = _load_slopes(weights, column_weights + column, column < right)
+            weight, dweight_dleft, dweight_dright = _load_weight(table, column_weights_ptr + column, column < right)
             mask = (row < bottom) & (column < right) & in_channels
-            values = tl.load(element(maps, image, channel, row, column), mask, 0)
-            values = values.to(zeros.dtype)
-            line = tl.fma(weight, values, line)
-            line_by_left = tl.fma(left_slope, values, line_by_left)
-            line_by_right = tl.fma(right_slope, values, line_by_right)
-        by_left, by_right = (tl.fma(row_weight, line_by_left, by_left), tl.fma(row_weight, line_by_right, by_right))
-        by_top, by_bottom = tl.fma(top_slope, line, by_top), tl.fma(bottom_slope, line, by_bottom)
+            values = tl.load(element(input, image, channel, row, column), mask, 0).to(zeros.dtype)
+            row_sum = tl.fma(weight, values, row_sum)
+            drow_dleft = tl.fma(dweight_dleft, values, drow_dleft)
+            drow_dright = tl.fma(dweight_dright, values, drow_dright)
+        dbin_dleft = tl.fma(row_weight, drow_dleft, dbin_dleft)
+        dbin_dright = tl.fma(row_weight, drow_dright, dbin_dright)
+        dbin_dtop = tl.fma(dweight_dtop, row_sum, dbin_dtop)
+        dbin_dbottom = tl.fma(dweight_dbottom, row_sum, dbin_dbottom)
 
-    places = element(gradient, box, channel, bin_row, bin_column)
-    upstream = tl.load(places, (top < bottom) & (left < right) & in_channels, 0).to(zeros.dtype)
-    bin_blocks: tl.constexpr = (bins + share.bins - 1) // share.bins
-    part = tl.program_id(0) // bin_blocks // gradient.images * bin_blocks + first_bin // share.bins
-    place = shares + (box.to(tl.int64) * parts + part) * 4
-    tl.store(place, tl.sum(upstream * by_left))
-    tl.store(place + 1, tl.sum(upstream * by_top))
-    tl.store(place + 2, tl.sum(upstream * by_right))
-    tl.store(place + 3, tl.sum(upstream * by_bottom))
-
-
-@jit
-def _load_slopes(weights: Weights, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A weight and its two slopes."""
-    by_start, by_end = place + weights.plane_stride, place + 2 * weights.plane_stride
-    return tl.load(place, mask, 0), tl.load(by_start, mask, 0), tl.load(by_end, mask, 0)
+    ptrs = element(grad_output, box, channel, bin_row, bin_column)
+    grad = tl.load(ptrs, (top < bottom) & (left < right) & in_channels, 0).to(zeros.dtype)
+    bin_blocks: tl.constexpr = (bins + config.bins - 1) // config.bins
+    channel_block = tl.program_id(0) // bin_blocks // grad_output.images
+    split = channel_block * bin_blocks + first_bin // config.bins
+    partial_ptr = partials_ptr + (box.to(tl.int64) * num_splits + split) * 4
+    tl.store(partial_ptr, tl.sum(grad * dbin_dleft))
+    tl.store(partial_ptr + 1, tl.sum(grad * dbin_dtop))
+    tl.store(partial_ptr + 2, tl.sum(grad * dbin_dright))
+    tl.store(partial_ptr + 3, tl.sum(grad * dbin_dbottom))
 
 
 @jit
-def add_shares(shares: tl.tensor, parts: tl.tensor, result: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """One program adds up one box's shares. Column 0, the image index, gets zero."""
+def _load_weight(table: WeightTable, weight_ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A weight, and its derivatives by the box's start and by its end along that axis."""
+    dstart_ptr, dend_ptr = weight_ptr + table.plane_stride, weight_ptr + 2 * table.plane_stride
+    return tl.load(weight_ptr, mask, 0), tl.load(dstart_ptr, mask, 0), tl.load(dend_ptr, mask, 0)
+
+
+@jit
+def reduce_grad_boxes_kernel(
+    partials_ptr: tl.tensor,  # (K, num_splits, 4)
+    num_splits: tl.tensor,
+    grad_boxes_ptr: tl.tensor,  # (K, 5); column 0, the image index, gets zero
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program adds up one box's partial gradients, in a fixed order."""
     pdl_wait()
-    box, column = tl.program_id(0).to(tl.int64), tl.arange(0, 8)
-    total = tl.zeros((BLOCK, 8), result.dtype.element_ty)
-    for first_part in range(0, parts, BLOCK):
-        part = first_part + tl.arange(0, BLOCK)[:, None]
-        mask = (part < parts) & ((column >= 1) & (column < 5))[None, :]
-        total += tl.load(shares + (box * parts + part) * 4 + (column[None, :] - 1), mask, 0)
-    tl.store(result + box * 5 + column, tl.sum(total, 0), column < 5)
+    box = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, 8)  # 5, rounded up to a power of two
+    acc = tl.zeros((BLOCK, 8), grad_boxes_ptr.dtype.element_ty)
+    for first_split in range(0, num_splits, BLOCK):
+        split = first_split + tl.arange(0, BLOCK)[:, None]
+        mask = (split < num_splits) & ((column >= 1) & (column < 5))[None, :]
+        acc += tl.load(partials_ptr + (box * num_splits + split) * 4 + (column[None, :] - 1), mask, 0)
+    tl.store(grad_boxes_ptr + box * 5 + column, tl.sum(acc, 0), column < 5)

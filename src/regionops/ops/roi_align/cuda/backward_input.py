@@ -1,173 +1,183 @@
-"""The maps' gradient: each tile multiplies its bins' weights by their upstream gradients, on tensor cores."""
+"""The backward pass to the feature maps.
+
+`grad_input[c, y, x]` is the sum over all bins of `row_weight[y] * column_weight[x] * grad_output[bin, c]`. Scattering
+those terms would need atomics, so one program gathers them for one tile of `grad_input`. The launches are:
+
+1. A kernel in `weights.py` computes the weights, and the index that leads from a tile to the bins that touch it.
+2. Each program here goes through its tile's bins, as `common/cuda/tile_index.py` describes. A step is one matrix
+   product on tensor cores: `(pixels, bins)` weights by `(bins, channels)` of `grad_output`.
+3. If the boxes were split to fill the GPU (split-K), a last kernel adds up the partial results.
+"""
 
 import triton.language as tl
 
+from regionops.ops.common.cuda import tile_index
 from regionops.ops.common.cuda.arrays import Maps, as_pooled, channels_first, element, element_in
-from regionops.ops.common.cuda.hot_tiles import WIDEST_PART, merge_parts
-from regionops.ops.common.cuda.tile_index import (
-    TileIndex,
-    Tiles,
-    Tiling,
-    Work,
-    count_bins,
-    owner_work,
-    places_of,
-    queue_bins,
-    take_bins,
-    voter_work,
-)
-from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, layer_of, sides_of
-from regionops.ops.roi_align.cuda.weights import Weights, tabulate
-from regionops.ops.roi_align.shapes import AnyOptions
+from regionops.ops.common.cuda.hot_tiles import MAX_PROBE_CHANNELS, merge_splits
+from regionops.ops.common.cuda.tile_index import TileConfig, TileGrid, TileIndex, TileWork
+from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, level_size, select_level
+from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table
+from regionops.ops.roi_align.shapes import AnyOptions, BackwardInputs, GradInput, GradInputs, PyramidBackwardInputs
 from regionops.runtime.cuda.language import clip, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
 
-# On an H200, both passes of 30 boxes on a photograph take 41 µs with this, and 64 with four warps and 16 channels.
-_NARROW_TILING = Tiling(height=4, width=8, channels=8, bins=16, warps=1, enough=4096, boxes=128, queue=32)
+# Few channels take one warp. H200, both passes, 30 boxes on a photograph: 41 µs, or 64 with four warps and 16 channels.
+_NARROW_CONFIG = TileConfig(4, 8, channels=8, bins=16, num_warps=1, target_programs=4096, boxes=128, queue=32)
 # Weights are at most 1. This lifts the small ones of large bins out of float16's subnormal range.
 _HALF_SCALE = tl.constexpr(2.0**15)
 
 
-def map_gradient(options: AnyOptions, recipe: Recipe, gradient: Buffer, boxes: Buffer, *results: Buffer) -> None:
-    pyramid = [channels_first(result, options.layout) for result in results]
-    gradient = channels_first(gradient, options.layout)
-    tiles = Tiles(recipe, _tiling(pyramid[0]), pyramid, gradient)
-    weights = tabulate(recipe, options, boxes, pyramid, gradient, tiles=tiles)
-    tiles.launch(spread_bins, weights, as_pooled(gradient), as_finest(tiles.sums), as_coarser(options, tiles.sums))
+def backward_input(
+    options: AnyOptions,
+    recipe: Recipe,
+    x: BackwardInputs[Buffer] | PyramidBackwardInputs[Buffer],
+    out: GradInput[Buffer] | GradInputs[Buffer],
+) -> None:
+    grad_inputs = [channels_first(grad_input, options.layout) for grad_input in out.grad_inputs]
+    grad_output = channels_first(x.grad_output, options.layout)
+    rows, columns = grad_output.shape[2:]
+    grid = TileGrid(recipe, _pick_config(grad_inputs[0]), grad_inputs, grad_output)
+    table = build_weight_table(recipe, options, x.boxes, grad_inputs, grad_output, grid=grid)
+    arrays = as_pooled(grad_output), as_finest(grid.targets), as_coarser(options, grid.targets)
+    grid.launch(roi_align_grad_input_kernel, table, *arrays, BIN_ROWS=rows, BIN_COLUMNS=columns)
 
 
-def _tiling(maps: Buffer) -> Tiling:
-    """On an H100, 4×16 tiles beat 8×8 by 5 to 20% on NCHW maps, whose rows they write in longer runs."""
-    if maps.shape[1] <= _NARROW_TILING.channels:
-        return _NARROW_TILING
-    most_channels, bins = 512 // ITEM_SIZES[maps.dtype], 32
-    if maps.dtype == "float64":
-        most_channels, bins = 32, 16
-    channels = min(next_power_of_two(maps.shape[1]), most_channels)
-    return Tiling(height=4, width=16, channels=channels, bins=bins, warps=4, enough=1100)
+def _pick_config(grad_input: Buffer) -> TileConfig:
+    """Wide tiles write longer runs of an NCHW map. On an H100, 4×16 beats 8×8 by 5 to 20%."""
+    if grad_input.shape[1] <= _NARROW_CONFIG.channels:
+        return _NARROW_CONFIG
+    max_channels, bins = (32, 16) if grad_input.dtype == "float64" else (512 // ITEM_SIZES[grad_input.dtype], 32)
+    channels = min(next_power_of_two(grad_input.shape[1]), max_channels)
+    return TileConfig(height=4, width=16, channels=channels, bins=bins, num_warps=4, target_programs=1100)
 
 
 @jit
-def spread_bins(
-    tiling: Tiling,
+def roi_align_grad_input_kernel(
+    config: TileConfig,
     index: TileIndex,
-    weights: Weights,
-    gradient: Maps,
-    maps: Maps,
-    coarser: tl.tuple,
+    table: WeightTable,
+    grad_output: Maps,  # (K, C, BIN_ROWS, BIN_COLUMNS)
+    grad_input: Maps,  # (num_splits * N, C, H, W), the finest level
+    coarser: tl.tuple,  # a pyramid's other levels, if any: see `levels.py`
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
+    """One program computes one tile of one level for a block of channels, unless very many boxes overlap that tile.
+
+    Such a *hot* tile is split among the extra programs at the end of the grid: see `common/cuda/hot_tiles.py`.
+    """
     pdl_wait()
-    if tl.program_id(0) < index.owners:
-        level, owner = _own_level(tiling, maps, coarser)
-        height, width = sides_of(level, maps.height, maps.width, coarser)
-        rows, columns = tl.cdiv(height, tiling.height), tl.cdiv(width, tiling.width)
-        tile, is_crowded = owner_work(index, level, owner, rows, columns)
-        if not is_crowded:
-            whole = _sum_bins(tiling, index, tile, weights, gradient, tiling.channels, BIN_ROWS, BIN_COLUMNS)
-            _store(tiling, tile, maps, coarser, whole)
+    if tl.program_id(0) < index.tile_programs:
+        level, program = _program_level(config, grad_input, coarser)
+        height, width = level_size(level, grad_input.height, grad_input.width, coarser)
+        tile_rows, tile_columns = tl.cdiv(height, config.height), tl.cdiv(width, config.width)
+        tile, is_hot = tile_index.tile_work(index, level, program, tile_rows, tile_columns)
+        if not is_hot:
+            sums = _sum_bins(config, index, tile, table, grad_output, config.channels, BIN_ROWS, BIN_COLUMNS)
+            _store_tile(config, tile, grad_input, coarser, sums)
     else:
-        work, part = voter_work(index)
-        lanes: tl.constexpr = tiling.channels if tiling.channels < WIDEST_PART else WIDEST_PART
-        if part.count:
-            sums = _sum_bins(tiling, index, work, weights, gradient, lanes, BIN_ROWS, BIN_COLUMNS)
-            is_last, total = merge_parts(index.crowds, part, sums)
+        work, split = tile_index.probe_work(index)
+        channels: tl.constexpr = config.channels if config.channels < MAX_PROBE_CHANNELS else MAX_PROBE_CHANNELS
+        if split.num_splits:
+            partial = _sum_bins(config, index, work, table, grad_output, channels, BIN_ROWS, BIN_COLUMNS)
+            is_last, total = merge_splits(index.hot, split, partial)
             if is_last:
-                _store(tiling, work, maps, coarser, total)
+                _store_tile(config, work, grad_input, coarser, total)
 
 
 @jit
-def _sum_bins(
-    tiling: Tiling,
-    index: TileIndex,
-    work: Work,
-    weights: Weights,
-    gradient: Maps,
-    LANES: tl.constexpr,
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """`(cells, channels)`."""
-    top, left = work.row * tiling.height, work.column * tiling.width
-    channel = work.block * LANES + tl.arange(0, LANES)[None, :]
-    cells: tl.constexpr = tiling.height * tiling.width
-    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
-
-    total = tl.zeros((cells, LANES), weights.table.dtype.element_ty)
-    for first_box in range(work.start, work.stop, work.stride * tiling.boxes):
-        running_count, count = count_bins(tiling, index, work, first_box)
-        for done in range(0, count, tiling.queue):
-            queue = queue_bins(tiling, index, work, first_box, running_count, done, BIN_ROWS, BIN_COLUMNS)
-            queued, boxes, bin_rows, bin_columns = take_bins(queue, 0, tiling.queue, BIN_ROWS, BIN_COLUMNS)
-            row_bands = _pack_bands(weights, boxes.to(tl.int64) * entries + bin_rows, queued, top)
-            column_bands = _pack_bands(weights, boxes.to(tl.int64) * entries + BIN_ROWS + bin_columns, queued, left)
-            for start in range(0, tl.minimum(count - done, tiling.queue), tiling.bins):
-                exists, box, bin_row, bin_column = take_bins(queue, start, tiling.bins, BIN_ROWS, BIN_COLUMNS)
-                places = element(gradient, box[:, None], channel, bin_row[:, None], bin_column[:, None])
-                upstream = tl.load(places, exists[:, None] & (channel < gradient.channels), 0)
-                row_weights = _weights_of(weights, box, row_bands, start, top, tiling.height)
-                column_weights = _weights_of(weights, box, column_bands, start, left, tiling.width)
-                cell_weights = tl.reshape(row_weights[:, :, None] * column_weights[:, None, :], (tiling.bins, cells))
-                total = _multiply_add(tl.trans(cell_weights), upstream, total)
-    if gradient.data.dtype.element_ty == tl.float16:
-        total *= 1 / _HALF_SCALE
-    return total
-
-
-@jit
-def _store(tiling: Tiling, work: Work, maps: Maps, coarser: tl.tuple, total: tl.tensor) -> None:
-    row, column, channel = places_of(tiling, work, total.shape[1])
-    layer = layer_of(work.level, maps, coarser)
-    mask = (row < layer.height) & (column < layer.width) & (channel < maps.channels)
-    tl.store(element_in(layer, maps.channels_last, work.copy, channel, row, column), total, mask)
-
-
-@jit
-def _own_level(tiling: Tiling, maps: Maps, coarser: tl.tuple) -> tl.tensor:
-    """An owner's level, and its number there. Coarse levels start first, since their tiles have the most bins."""
+def _program_level(config: TileConfig, finest: Maps, coarser: tl.tuple) -> tl.tensor:
+    """This program's level, and its number there. Coarse levels come first, since their tiles have the most bins."""
     level, program = tl.full((), len(coarser), tl.int32), tl.program_id(0)
-    for number in tl.static_range(len(coarser), 0, -1):
-        layer = coarser[number - 1].layer
-        tiles = maps.images * tl.cdiv(layer.height, tiling.height) * tl.cdiv(layer.width, tiling.width)
-        programs = tiles * tl.cdiv(maps.channels, tiling.channels)
-        is_finer = (level == number) & (program >= programs)
+    for candidate in tl.static_range(len(coarser), 0, -1):
+        maps = coarser[candidate - 1].maps
+        tiles = finest.images * tl.cdiv(maps.height, config.height) * tl.cdiv(maps.width, config.width)
+        programs = tiles * tl.cdiv(finest.channels, config.channels)
+        is_finer = (level == candidate) & (program >= programs)
         level, program = tl.where(is_finer, level - 1, level), tl.where(is_finer, program - programs, program)
     return level, program
 
 
 @jit
-def _multiply_add(weights: tl.tensor, upstream: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Tensor cores take short operands, so the weights go in as a leading part and a rest."""
-    if upstream.dtype == total.dtype:
-        total = multiply_add(weights, upstream, total)
-    else:
-        if upstream.dtype == tl.float16:
-            weights *= _HALF_SCALE
-        leading = weights.to(upstream.dtype)
-        total = tl.dot(leading, upstream, tl.dot((weights - leading).to(upstream.dtype), upstream, total))
-    return total
-
-
-@jit
-def _pack_bands(weights: Weights, entry: tl.tensor, exists: tl.tensor, corner: tl.tensor) -> tl.tensor:
-    """Each band's origin in its table, above a bit for each of the 16 cells from `corner` on that it covers.
-
-    Looking them up for a whole queue spares each step a wait for memory: on an H200, a tenth of its time.
-    """
-    first = clip(tl.load(weights.bands.first + entry, exists, 0) - corner, 0, 16)
-    stop = clip(tl.load(weights.bands.stop + entry, exists, 0) - corner, 0, 16)
-    covered = ((1 << stop) - 1) >> first << first
-    return tl.load(weights.origins + entry, exists, 0).to(tl.int64) << 32 | covered.to(tl.int64)
-
-
-@jit
-def _weights_of(
-    weights: Weights, box: tl.tensor, bands: tl.tensor, start: tl.tensor, corner: tl.tensor, CELLS: tl.constexpr
+def _sum_bins(
+    config: TileConfig,
+    index: TileIndex,
+    work: TileWork,
+    table: WeightTable,
+    grad_output: Maps,
+    CHANNELS: tl.constexpr,
+    BIN_ROWS: tl.constexpr,
+    BIN_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """`(bins, cells)` along one axis, for the queue's bins from `start` on."""
-    band, cell = tl.gather(bands, start + tl.arange(0, box.shape[0]), 0), tl.arange(0, CELLS)[None, :]
-    table = weights.table + box * weights.box_stride + (band >> 32).to(tl.int32)
-    return tl.load(table[:, None] + (corner + cell), (band.to(tl.int32)[:, None] >> cell & 1) != 0, 0)
+    """The tile's `(pixels, CHANNELS)` gradient. The loops take a block of boxes, a queue of their bins, and a step."""
+    top, left = work.tile_row * config.height, work.tile_column * config.width
+    channel = work.channel_block * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    pixels: tl.constexpr = config.height * config.width
+    entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
+
+    acc = tl.zeros((pixels, CHANNELS), table.data.dtype.element_ty)
+    for first_box in range(work.first_box, work.stop_box, work.box_step * config.boxes):
+        cumulative, count = tile_index.count_bins(config, index, work, first_box)
+        for done in range(0, count, config.queue):
+            queue = tile_index.queue_bins(config, index, work, first_box, cumulative, done, BIN_ROWS, BIN_COLUMNS)
+            # Load the whole queue's supports now, so that no step waits for them. On an H200, that saves a tenth.
+            queued, boxes, bin_rows, bin_columns = tile_index.take_bins(queue, 0, config.queue, BIN_ROWS, BIN_COLUMNS)
+            row_supports = _pack_supports(table, boxes.to(tl.int64) * entries + bin_rows, queued, top)
+            column_supports = _pack_supports(table, boxes.to(tl.int64) * entries + BIN_ROWS + bin_columns, queued, left)
+            for start in range(0, tl.minimum(count - done, config.queue), config.bins):
+                exists, box, row, column = tile_index.take_bins(queue, start, config.bins, BIN_ROWS, BIN_COLUMNS)
+                ptrs = element(grad_output, box[:, None], channel, row[:, None], column[:, None])
+                grad = tl.load(ptrs, exists[:, None] & (channel < grad_output.channels), 0)
+                row_weights = _load_weights(table, box, row_supports, start, top, config.height)
+                column_weights = _load_weights(table, box, column_supports, start, left, config.width)
+                weights = tl.reshape(row_weights[:, :, None] * column_weights[:, None, :], (config.bins, pixels))
+                acc = _accumulate(tl.trans(weights), grad, acc)
+    if grad_output.data.dtype.element_ty == tl.float16:
+        acc *= 1 / _HALF_SCALE
+    return acc
+
+
+@jit
+def _pack_supports(table: WeightTable, entry: tl.tensor, exists: tl.tensor, tile_start: tl.tensor) -> tl.tensor:
+    """For each entry, `origin << 32 | bits`. Of the 16 bits, `i` says if pixel `tile_start + i` is in the support."""
+    first = clip(tl.load(table.supports.first + entry, exists, 0) - tile_start, 0, 16)
+    stop = clip(tl.load(table.supports.stop + entry, exists, 0) - tile_start, 0, 16)
+    bits = ((1 << stop) - 1) >> first << first
+    return tl.load(table.origins + entry, exists, 0).to(tl.int64) << 32 | bits.to(tl.int64)
+
+
+@jit
+def _load_weights(
+    table: WeightTable, box: tl.tensor, supports: tl.tensor, start: tl.tensor, tile_start: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """The `(bins, SIDE)` weights along one side of the tile, for the queue's bins from `start` on."""
+    packed = tl.gather(supports, start + tl.arange(0, box.shape[0]), 0)
+    pixel = tl.arange(0, SIDE)[None, :]
+    origin_ptr = table.data + box * table.box_stride + (packed >> 32).to(tl.int32)
+    ptrs = origin_ptr[:, None] + (tile_start + pixel)
+    in_support = (packed.to(tl.int32)[:, None] >> pixel & 1) != 0
+    return tl.load(ptrs, in_support, 0)
+
+
+@jit
+def _accumulate(weights: tl.tensor, grad: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc + weights @ grad`. If `grad` has 16 bits, the weights stay accurate by going in as two 16-bit terms."""
+    if grad.dtype == acc.dtype:
+        acc = multiply_add(weights, grad, acc)
+    else:
+        if grad.dtype == tl.float16:
+            weights *= _HALF_SCALE
+        high = weights.to(grad.dtype)
+        low = (weights - high).to(grad.dtype)
+        acc = tl.dot(high, grad, tl.dot(low, grad, acc))
+    return acc
+
+
+@jit
+def _store_tile(config: TileConfig, work: TileWork, finest: Maps, coarser: tl.tuple, total: tl.tensor) -> None:
+    row, column, channel = tile_index.tile_coordinates(config, work, total.shape[1])
+    maps = select_level(work.level, finest, coarser)
+    mask = (row < maps.height) & (column < maps.width) & (channel < finest.channels)
+    tl.store(element_in(maps, finest.channels_last, work.target_image, channel, row, column), total, mask)

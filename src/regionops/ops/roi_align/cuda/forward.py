@@ -1,168 +1,206 @@
-"""The forward pass."""
+"""The forward pass: each bin is a weighted sum of pixels, and each weight a row weight times a column weight.
+
+With a few samples per bin, the kernel computes the weights as it goes. Otherwise it reads them from the weight table.
+"""
 
 import math
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.arrays import Boxes, Maps, as_boxes, as_maps, channels_first, element_in, for_gathering
-from regionops.ops.common.cuda.blocks import Share, Shares, mark_broken, own_share, store_bins
-from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, find_image, layer_of, load_box_and_level
-from regionops.ops.roi_align.cuda.weights import (
-    Weights,
-    count_taps,
-    divide_axis,
-    load_band,
-    next_tap,
-    place_samples,
-    tabulate,
-)
-from regionops.ops.roi_align.shapes import AnyOptions, Rule
-from regionops.runtime.cuda.language import jit, pdl_wait
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element_in, maybe_channels_last
+from regionops.ops.common.cuda.blocks import BlockConfig, ConfigsByLayout, program_block, store_bins
+from regionops.ops.common.cuda.boxes import Boxes, as_boxes, nan_if_broken
+from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, find_image, load_box_and_level, select_level
+from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table, divide_axis, load_support
+from regionops.ops.roi_align.shapes import AnyOptions, Inputs, Outputs, PyramidInputs, Rule
+from regionops.runtime.cuda.language import clip, divide, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 
-# Taps are unrolled, so beyond this many samples the code grows long, and a table serves better.
-_MOST_INLINE_SAMPLES = 4
-# So few samples gain little from a copy. On an H200, it takes 300 boxes on 80 channels from 14 µs to 18.
-_LAUNCH_COST = 2**20
+# The loop over a bin's columns is unrolled, so beyond this many samples the code grows long, and a table serves better.
+_MAX_INLINE_SAMPLES = 4
+# So few samples gain little from a channels-last copy. H200, 300 boxes on 80 channels: 18 µs with it, 14 without.
+_INLINE_COPY_COST = 2**20
 
-_SAMPLE_SHARES = Shares(Share(64, 1, 8, 2), Share(32, 4, 16, 4), Share(32, 4, 32, 4, registers=128))
-_BAND_SHARES = Shares(Share(64, 1, 32, 2), Share(32, 4, 16, 4, 2), Share(32, 4, 32, 4, 2, registers=128))
+_INLINE_CONFIGS = ConfigsByLayout(
+    BlockConfig(bins=64, groups=1, lanes=8, num_warps=2),
+    BlockConfig(bins=32, groups=4, lanes=16, num_warps=4),
+    BlockConfig(bins=32, groups=4, lanes=32, num_warps=4, max_registers=128),
+)
+_TABLE_CONFIGS = ConfigsByLayout(
+    BlockConfig(bins=64, groups=1, lanes=32, num_warps=2),
+    BlockConfig(bins=32, groups=4, lanes=16, num_warps=4, unroll=2),
+    BlockConfig(bins=32, groups=4, lanes=32, num_warps=4, unroll=2, max_registers=128),
+)
 
-# Masks and photographs: few channels, and bins of up to a thousand cells.
+# Masks and photographs have few channels, and bins of up to a thousand pixels. They get a kernel of their own if a box
+# of the whole map would have large bins. H200, 10,000 boxes, 78 pixels a bin: 58 µs with that kernel, 33 without.
 _FEW_CHANNELS = 4
-_LARGE_BIN = 256  # cells, in a box of the whole map. With 78, bands take an H200 33 µs for 10,000 boxes, and planes 58
-_PLANE_SHARE = Share(32, 1, 1, 2)
-_PLANE_COLUMNS = 8
+_LARGE_BIN_PIXELS = 256
+_LARGE_BINS_CONFIG = BlockConfig(bins=32, groups=1, lanes=1, num_warps=2)
+_BLOCK_COLUMNS = tl.constexpr(8)
 
 
-def forward(options: AnyOptions, recipe: Recipe, *buffers: Buffer) -> None:
-    *inputs, boxes, pooled = buffers
-    pooled, rule = channels_first(pooled, options.layout), options.rule()
-    is_inline = 0 < rule.samples <= _MOST_INLINE_SAMPLES
-    given = [channels_first(input, options.layout) for input in inputs]
-    pyramid = for_gathering(recipe, given, pooled, _LAUNCH_COST if is_inline else 0)
-    maps = as_finest(pyramid), as_coarser(options, pyramid)
+def forward(
+    options: AnyOptions, recipe: Recipe, x: Inputs[Buffer] | PyramidInputs[Buffer], out: Outputs[Buffer]
+) -> None:
+    output, rule = channels_first(out.output, options.layout), options.rule()
+    _, channels, rows, columns = output.shape
+    is_inline = 0 < rule.samples <= _MAX_INLINE_SAMPLES
+    levels = [channels_first(input, options.layout) for input in x.inputs]
+    levels = maybe_channels_last(recipe, levels, output, _INLINE_COPY_COST if is_inline else 0)
+    pyramid = as_finest(levels), as_coarser(options, levels)
     if is_inline:
-        arguments = as_boxes(boxes, options.levels()[0].scale), as_constants(rule), as_maps(pooled)
-        _SAMPLE_SHARES.pick(pyramid[0], pooled).launch(recipe, average_samples, pooled, *maps, *arguments)
+        arguments = *pyramid, as_boxes(x.boxes, options.levels()[0].scale), as_constants(rule), as_maps(output)
+        config = _INLINE_CONFIGS.pick(levels[0], output)
+        config.launch(recipe, output, roi_align_forward_inline_kernel, *arguments, BIN_ROWS=rows, BIN_COLUMNS=columns)
         return
-    tabulated = *maps, tabulate(recipe, options, boxes, pyramid, pooled), as_maps(pooled)
-    has_large_bins = math.prod(pyramid[0].shape[2:]) > _LARGE_BIN * math.prod(pooled.shape[2:])
-    if pooled.shape[1] <= _FEW_CHANNELS and recipe.either("large_bins", has_large_bins, pooled.shape[1]):
-        _PLANE_SHARE.launch(recipe, average_planes, pooled, *tabulated, COLUMNS=_PLANE_COLUMNS)
+    table = build_weight_table(recipe, options, x.boxes, levels, output)
+    has_large_bins = math.prod(levels[0].shape[2:]) > _LARGE_BIN_PIXELS * rows * columns
+    if channels <= _FEW_CHANNELS and recipe.either("large_bins", has_large_bins, channels):
+        kernel, config = roi_align_forward_large_bins_kernel, _LARGE_BINS_CONFIG
     else:
-        _BAND_SHARES.pick_for_any_bins(recipe, pyramid[0], pooled).launch(recipe, average_bands, pooled, *tabulated)
+        kernel, config = roi_align_forward_table_kernel, _TABLE_CONFIGS.pick_for_any_bin_size(recipe, levels[0], output)
+    config.launch(recipe, output, kernel, *pyramid, table, as_maps(output), BIN_ROWS=rows, BIN_COLUMNS=columns)
 
 
 @jit
-def average_samples(
-    share: Share,
-    maps: Maps,
+def roi_align_forward_inline_kernel(
+    config: BlockConfig,
+    input: Maps,  # (N, C, H, W), the finest level
     coarser: tl.tuple,
     boxes: Boxes,
     rule: Rule,
-    pooled: Maps,
+    output: Maps,  # (K, C, BIN_ROWS, BIN_COLUMNS)
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
-    """A few samples a bin, whose weights cost less to work out than to look up."""
+    """One program pools a block of bins and channels of one box. Its few weights cost less to compute than to load."""
     pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
-    box, first_bin, channel = own_share(share, boxes.total, bins)
-    level, image, top, left, bottom, right = load_box_and_level(boxes, box, maps.images, coarser)
-    layer = layer_of(level, maps, coarser)
+    box, first_bin, channel = program_block(config, boxes.num_boxes, bins)
+    level, image, top, left, bottom, right = load_box_and_level(boxes, box, input.images, coarser)
+    maps = select_level(level, input, coarser)
     top, bin_height, _ = divide_axis(rule, top, bottom, BIN_ROWS)
     left, bin_width, _ = divide_axis(rule, left, right, BIN_COLUMNS)
-    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
-    down = place_samples(top + bin // BIN_COLUMNS * bin_height, bin_height, layer.height, rule.samples)
-    across = place_samples(left + bin % BIN_COLUMNS * bin_width, bin_width, layer.width, rule.samples)
-    live = (image >= 0) & (bin < bins) & (channel < maps.channels)
+    bin = first_bin + tl.arange(0, config.bins)[:, None, None]
+    y_samples = _bin_samples(top + bin // BIN_COLUMNS * bin_height, bin_height, maps.height, rule.samples)
+    x_samples = _bin_samples(left + bin % BIN_COLUMNS * bin_width, bin_width, maps.width, rule.samples)
+    valid = (image >= 0) & (bin < bins) & (channel < input.channels)
 
-    total = tl.zeros(live.shape, top.dtype)
+    acc = tl.zeros(valid.shape, top.dtype)
     row = tl.full(bin.shape, -1, tl.int32)
-    for row_tap in range(count_taps(bin_height, rule.samples)):
-        row, row_weight = next_tap(down, row_tap, row)
+    for row_step in range(_max_pixels(bin_height, rule.samples)):
+        row, row_weight = _next_pixel(y_samples, row_step, row)
         column = tl.full(bin.shape, -1, tl.int32)
-        for column_tap in tl.static_range(2 * rule.samples):
-            column, column_weight = next_tap(across, column_tap, column)
-            # A load behind a branch waits for those before it. Sparing the fourth so would cost an eighth of the time.
-            if column_tap < 4 or column_tap < count_taps(bin_width, rule.samples):
+        for column_step in tl.static_range(2 * rule.samples):
+            column, column_weight = _next_pixel(x_samples, column_step, column)
+            # A load behind a branch waits for those before it. Branching on the fourth would cost an eighth more time.
+            if column_step < 4 or column_step < _max_pixels(bin_width, rule.samples):
                 weight = row_weight * column_weight
-                values = tl.load(
-                    element_in(layer, maps.channels_last, image, channel, row, column), live & (weight != 0), 0
-                )
-                total = tl.fma(weight, values.to(total.dtype), total)
-    mean = total * mark_broken(tl.full((), 1 / (rule.samples * rule.samples), total.dtype), image)
-    store_bins(pooled, box, bin, channel, mean, bins)
+                ptrs = element_in(maps, input.channels_last, image, channel, row, column)
+                acc = tl.fma(weight, tl.load(ptrs, valid & (weight != 0), 0).to(acc.dtype), acc)
+    inv_count = nan_if_broken(tl.full((), 1 / (rule.samples * rule.samples), acc.dtype), image)
+    store_bins(output, box, bin, channel, acc * inv_count, bins)
 
 
 @jit
-def average_bands(
-    share: Share,
-    maps: Maps,
+def _bin_samples(bin_start: tl.tensor, size: tl.tensor, length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    """For each of a bin's samples along one axis, in rising order: its position, and 1 if it counts or else 0."""
+    samples: tl.tuple = ()
+    for rank in tl.static_range(SAMPLES):
+        distance = tl.where(size < 0, SAMPLES - rank - 0.5, rank + 0.5).to(size.dtype) * size
+        # Dividing by a power of two is exact either way, and multiplying is much cheaper.
+        position = bin_start + (distance * (1 / SAMPLES) if SAMPLES & (SAMPLES - 1) == 0 else divide(distance, SAMPLES))
+        samples += ((clip(position, 0, length - 1), ((position >= -1) & (position <= length)).to(size.dtype)),)
+    return samples
+
+
+@jit
+def _next_pixel(samples: tl.tensor, step: tl.tensor, previous: tl.tensor) -> tl.tensor:
+    """The next pixel to read, and its weight in all samples. Each brings two, but none twice: the last may weigh 0."""
+    position = samples[0][0]
+    for rank in tl.static_range(1, len(samples)):
+        position = tl.where(step // 2 == rank, samples[rank][0], position)
+    pixel = tl.maximum(position.to(tl.int32) + step % 2, previous + 1)
+    weight = tl.zeros_like(position)
+    for rank in tl.static_range(len(samples)):
+        weight += tl.maximum(samples[rank][1] - tl.abs(samples[rank][0] - pixel), 0)
+    return pixel, weight
+
+
+@jit
+def _max_pixels(size: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    """How many pixels a bin can read along one axis. Close samples share them; a quarter pixel allows for rounding."""
+    return tl.minimum(tl.abs(size) * ((SAMPLES - 1) / SAMPLES) + 3.25, 2 * SAMPLES).to(tl.int32)
+
+
+@jit
+def roi_align_forward_table_kernel(
+    config: BlockConfig,
+    input: Maps,  # (N, C, H, W), the finest level
     coarser: tl.tuple,
-    weights: Weights,
-    pooled: Maps,
+    table: WeightTable,
+    output: Maps,  # (K, C, BIN_ROWS, BIN_COLUMNS)
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
 ) -> None:
-    """Any rule, reading each cell of a bin once."""
+    """One program pools a block of bins and channels of one box. It reads each pixel of a bin's support once."""
     pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
-    box, first_bin, channel = own_share(share, pooled.images, bins)
-    image, layer = find_image(tl.load(weights.bands.images + box), maps, coarser)
-    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
-    top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
-    left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
+    box, first_bin, channel = program_block(config, output.images, bins)
+    image, maps = find_image(tl.load(table.supports.images + box), input, coarser)
+    bin = first_bin + tl.arange(0, config.bins)[:, None, None]
+    top, bottom, row_weights_ptr = load_support(table, box, bin // BIN_COLUMNS, bin < bins, entries)
+    left, right, column_weights_ptr = load_support(table, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
     rows, columns = tl.max(bottom - top), tl.max(right - left)
 
-    total = tl.zeros((share.bins, share.groups, share.lanes), weights.table.dtype.element_ty)
+    acc = tl.zeros((config.bins, config.groups, config.lanes), table.data.dtype.element_ty)
     for row_step in range(rows):
         row = top + row_step
-        row_weight = tl.load(row_weights + row, row < bottom, 0)
-        line = tl.zeros_like(total)  # one running sum of a million cells would lose two digits
-        for column_step in tl.range(columns, loop_unroll_factor=share.unrolled):
+        row_weight = tl.load(row_weights_ptr + row, row < bottom, 0)
+        row_sum = tl.zeros_like(acc)  # one running sum of a million pixels would lose two digits
+        for column_step in tl.range(columns, loop_unroll_factor=config.unroll):
             column = left + column_step
-            weight = tl.load(column_weights + column, column < right, 0)
-            mask = (row < bottom) & (column < right) & (channel < maps.channels)
-            values = tl.load(element_in(layer, maps.channels_last, image, channel, row, column), mask, 0)
-            line = tl.fma(weight, values.to(total.dtype), line)
-        total = tl.fma(row_weight, line, total)
-    store_bins(pooled, box, bin, channel, mark_broken(total, image), bins)
+            column_weight = tl.load(column_weights_ptr + column, column < right, 0)
+            mask = (row < bottom) & (column < right) & (channel < input.channels)
+            values = tl.load(element_in(maps, input.channels_last, image, channel, row, column), mask, 0)
+            row_sum = tl.fma(column_weight, values.to(acc.dtype), row_sum)
+        acc = tl.fma(row_weight, row_sum, acc)
+    store_bins(output, box, bin, channel, nan_if_broken(acc, image), bins)
 
 
 @jit
-def average_planes(
-    share: Share,
-    maps: Maps,
+def roi_align_forward_large_bins_kernel(
+    config: BlockConfig,
+    input: Maps,  # (N, C, H, W), the finest level
     coarser: tl.tuple,
-    weights: Weights,
-    pooled: Maps,
+    table: WeightTable,
+    output: Maps,  # (K, C, BIN_ROWS, BIN_COLUMNS)
     BIN_ROWS: tl.constexpr,
     BIN_COLUMNS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    """`average_bands` for one channel. Neighbouring threads take neighbouring cells of a bin, and so share loads."""
+    """One program pools a block of one box's bins in one channel. Adjacent threads load adjacent pixels of a bin."""
     pdl_wait()
     bins: tl.constexpr = BIN_ROWS * BIN_COLUMNS
     entries: tl.constexpr = BIN_ROWS + BIN_COLUMNS
-    box, first_bin, channel = own_share(share, pooled.images, bins)
-    image, layer = find_image(tl.load(weights.bands.images + box), maps, coarser)
-    bin = first_bin + tl.arange(0, share.bins)[:, None, None]
-    top, bottom, row_weights = load_band(weights, box, bin // BIN_COLUMNS, bin < bins, entries)
-    left, right, column_weights = load_band(weights, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
+    box, first_bin, channel = program_block(config, output.images, bins)
+    image, maps = find_image(tl.load(table.supports.images + box), input, coarser)
+    bin = first_bin + tl.arange(0, config.bins)[:, None, None]
+    top, bottom, row_weights_ptr = load_support(table, box, bin // BIN_COLUMNS, bin < bins, entries)
+    left, right, column_weights_ptr = load_support(table, box, BIN_ROWS + bin % BIN_COLUMNS, bin < bins, entries)
     rows, columns = tl.max(bottom - top), tl.max(right - left)
-    plane = layer.data + image * layer.image_stride + channel * layer.channel_stride
+    plane_ptr = maps.data + image * maps.image_stride + channel * maps.channel_stride
 
-    total = tl.zeros((share.bins, 1, COLUMNS), weights.table.dtype.element_ty)
-    for column_step in range(0, columns, COLUMNS):
-        column = left + column_step + tl.arange(0, COLUMNS)[None, None, :]
-        line = tl.zeros_like(total)
+    acc = tl.zeros((config.bins, 1, _BLOCK_COLUMNS), table.data.dtype.element_ty)
+    for column_step in range(0, columns, _BLOCK_COLUMNS):
+        column = left + column_step + tl.arange(0, _BLOCK_COLUMNS)[None, None, :]
+        column_sum = tl.zeros_like(acc)
         for row_step in tl.range(rows, loop_unroll_factor=4):
             row = top + row_step
-            places = plane + (row * layer.row_stride + column * layer.column_stride)
-            values = tl.load(places, (row < bottom) & (column < right), 0)
-            line = tl.fma(tl.load(row_weights + row, row < bottom, 0), values.to(total.dtype), line)
-        total = tl.fma(tl.load(column_weights + column, column < right, 0), line, total)
-    store_bins(pooled, box, bin, channel, mark_broken(tl.sum(total, 2, keep_dims=True), image), bins)
+            ptrs = plane_ptr + (row * maps.row_stride + column * maps.column_stride)
+            values = tl.load(ptrs, (row < bottom) & (column < right), 0)
+            row_weight = tl.load(row_weights_ptr + row, row < bottom, 0)
+            column_sum = tl.fma(row_weight, values.to(acc.dtype), column_sum)
+        acc = tl.fma(tl.load(column_weights_ptr + column, column < right, 0), column_sum, acc)
+    store_bins(output, box, bin, channel, nan_if_broken(tl.sum(acc, 2, keep_dims=True), image), bins)

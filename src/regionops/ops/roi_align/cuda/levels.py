@@ -1,7 +1,6 @@
-"""A pyramid as kernel arguments: its finest `Maps`, and a tuple of the `coarser` levels.
+"""A feature pyramid as kernel arguments: the finest level as `Maps`, and a tuple of the `coarser` levels.
 
 A single map is a pyramid with no coarser level, for which all choices here vanish when the kernel is compiled.
-Kernels number the images of all levels together, finest level first.
 """
 
 from collections.abc import Sequence
@@ -9,14 +8,15 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.arrays import Boxes, Maps, as_maps, load_box
+from regionops.ops.common.cuda.arrays import Maps, as_maps
+from regionops.ops.common.cuda.boxes import Boxes, load_box
 from regionops.ops.roi_align.shapes import AnyOptions
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 from regionops.runtime.spec import arithmetic_type
 
 
-class Layer(NamedTuple):
+class LevelMaps(NamedTuple):
     """The fields of `Maps` that differ between levels."""
 
     data: Any
@@ -28,15 +28,15 @@ class Layer(NamedTuple):
     column_stride: Any
 
 
-class Coarser(NamedTuple):
-    layer: Layer
+class CoarserLevel(NamedTuple):
+    maps: LevelMaps
     scale: Any
-    least_area: Any
+    min_area: Any  # A box is pooled from the last level whose `min_area` it has.
 
 
-def as_finest(pyramid: Sequence[Buffer]) -> Maps:
-    """These say what is compiled in, so they keep only the constants that all levels share."""
-    finest, *others = map(as_maps, pyramid)
+def as_finest(levels: Sequence[Buffer]) -> Maps:
+    """The finest level decides what a kernel is compiled for, so it keeps only the constants that all levels share."""
+    finest, *others = map(as_maps, levels)
     if not all(isinstance(maps.channel_stride, Constant) for maps in others):
         finest = finest._replace(channel_stride=_variable(finest.channel_stride), channels_last=Constant(False))
     if not all(isinstance(maps.column_stride, Constant) for maps in others):
@@ -44,11 +44,11 @@ def as_finest(pyramid: Sequence[Buffer]) -> Maps:
     return finest
 
 
-def as_coarser(options: AnyOptions, pyramid: Sequence[Buffer]) -> tuple[Coarser, ...]:
-    dtype, coarser = arithmetic_type(pyramid[0].dtype), []
-    for maps, level in zip(map(as_maps, pyramid[1:]), options.levels()[1:], strict=True):
-        layer = Layer(*(_variable(getattr(maps, field)) for field in Layer._fields))
-        coarser.append(Coarser(layer, Scalar(level.scale, dtype), Scalar(level.least_area, dtype)))
+def as_coarser(options: AnyOptions, levels: Sequence[Buffer]) -> tuple[CoarserLevel, ...]:
+    dtype, coarser = arithmetic_type(levels[0].dtype), []
+    for maps, (scale, min_area) in zip(map(as_maps, levels[1:]), options.levels()[1:], strict=True):
+        level_maps = LevelMaps(*(_variable(getattr(maps, field)) for field in LevelMaps._fields))
+        coarser.append(CoarserLevel(level_maps, Scalar(scale, dtype), Scalar(min_area, dtype)))
     return tuple(coarser)
 
 
@@ -58,47 +58,48 @@ def _variable(argument: Any) -> Any:
 
 @jit
 def load_box_and_level(boxes: Boxes, box: tl.tensor, images: tl.tensor, coarser: tl.tuple) -> tl.tensor:
-    """A box's level, and what `load_box` gives on that level."""
+    """A box's level, followed by what `load_box` gives at that level's scale."""
     level, scale = tl.zeros((), tl.int32), boxes.scale
     if len(coarser) > 0:
-        corner, step = boxes.data + box * boxes.box_stride + boxes.column_stride, boxes.column_stride
-        area = (tl.load(corner + 2 * step) - tl.load(corner)) * (tl.load(corner + 3 * step) - tl.load(corner + step))
-        for number in tl.static_range(len(coarser)):
-            level = tl.where(area >= coarser[number].least_area, number + 1, level)
-            scale = tl.where(area >= coarser[number].least_area, coarser[number].scale, scale)
-    scaled = Boxes(boxes.data, boxes.total, boxes.box_stride, boxes.column_stride, scale)
+        x1_ptr, step = boxes.data + box * boxes.box_stride + boxes.column_stride, boxes.column_stride
+        width = tl.load(x1_ptr + 2 * step) - tl.load(x1_ptr)
+        area = width * (tl.load(x1_ptr + 3 * step) - tl.load(x1_ptr + step))
+        for i in tl.static_range(len(coarser)):
+            level = tl.where(area >= coarser[i].min_area, i + 1, level)
+            scale = tl.where(area >= coarser[i].min_area, coarser[i].scale, scale)
+    scaled = Boxes(boxes.data, boxes.num_boxes, boxes.box_stride, boxes.column_stride, scale)
     image, top, left, bottom, right = load_box(scaled, box, images)
     return level, image, top, left, bottom, right
 
 
 @jit
-def sides_of(level: tl.tensor, height: tl.tensor, width: tl.tensor, coarser: tl.tuple) -> tl.tensor:
+def level_size(level: tl.tensor, height: tl.tensor, width: tl.tensor, coarser: tl.tuple) -> tl.tensor:
     """A level's height and width, given the finest one's."""
-    for number in tl.static_range(len(coarser)):
-        height = tl.where(level == number + 1, coarser[number].layer.height, height)
-        width = tl.where(level == number + 1, coarser[number].layer.width, width)
+    for i in tl.static_range(len(coarser)):
+        height = tl.where(level == i + 1, coarser[i].maps.height, height)
+        width = tl.where(level == i + 1, coarser[i].maps.width, width)
     return height, width
 
 
 @jit
-def layer_of(level: tl.tensor, maps: Maps, coarser: tl.tuple) -> Layer:
-    data, image_stride, row_stride = maps.data, maps.image_stride, maps.row_stride
-    channel_stride, column_stride = maps.channel_stride, maps.column_stride
-    for number in tl.static_range(len(coarser)):
-        is_it, layer = level == number + 1, coarser[number].layer
-        data = tl.where(is_it, layer.data, data)
-        image_stride = tl.where(is_it, layer.image_stride, image_stride)
-        row_stride = tl.where(is_it, layer.row_stride, row_stride)
-        if isinstance(maps.channel_stride, tl.tensor):
-            channel_stride = tl.where(is_it, layer.channel_stride, channel_stride)
-        if isinstance(maps.column_stride, tl.tensor):
-            column_stride = tl.where(is_it, layer.column_stride, column_stride)
-    height, width = sides_of(level, maps.height, maps.width, coarser)
-    return Layer(data, height, width, image_stride, channel_stride, row_stride, column_stride)
+def select_level(level: tl.tensor, finest: Maps, coarser: tl.tuple) -> LevelMaps:
+    data, image_stride, row_stride = finest.data, finest.image_stride, finest.row_stride
+    channel_stride, column_stride = finest.channel_stride, finest.column_stride
+    for i in tl.static_range(len(coarser)):
+        is_selected, maps = level == i + 1, coarser[i].maps
+        data = tl.where(is_selected, maps.data, data)
+        image_stride = tl.where(is_selected, maps.image_stride, image_stride)
+        row_stride = tl.where(is_selected, maps.row_stride, row_stride)
+        if isinstance(finest.channel_stride, tl.tensor):
+            channel_stride = tl.where(is_selected, maps.channel_stride, channel_stride)
+        if isinstance(finest.column_stride, tl.tensor):
+            column_stride = tl.where(is_selected, maps.column_stride, column_stride)
+    height, width = level_size(level, finest.height, finest.width, coarser)
+    return LevelMaps(data, height, width, image_stride, channel_stride, row_stride, column_stride)
 
 
 @jit
-def find_image(number: tl.tensor, maps: Maps, coarser: tl.tuple) -> tuple[tl.tensor, Layer]:
-    """From an image's number among all levels, its number on its own, and that level. A negative one stays as it is."""
-    level = tl.maximum(number, 0) // tl.maximum(maps.images, 1) if len(coarser) > 0 else 0
-    return number - level * maps.images, layer_of(level, maps, coarser)
+def find_image(flat_image: tl.tensor, finest: Maps, coarser: tl.tuple) -> tuple[tl.tensor, LevelMaps]:
+    """From `level * N + image`, the image and its level's maps. An invalid box's negative index stays as it is."""
+    level = tl.maximum(flat_image, 0) // tl.maximum(finest.images, 1) if len(coarser) > 0 else 0
+    return flat_image - level * finest.images, select_level(level, finest, coarser)
