@@ -1,21 +1,12 @@
-"""Where an item lies on the maps, and what its cells weigh. Weights are worked out where they are used."""
+"""Where an *item* lies on the feature map: one bin of one box, for one class of output channels."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.arrays import (
-    BROKEN,
-    FARTHEST,
-    Boxes,
-    Maps,
-    as_boxes,
-    as_maps,
-    channels_first,
-    load_box,
-    round_half_away,
-)
+from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first
+from regionops.ops.common.cuda.boxes import BROKEN, FARTHEST, Boxes, as_boxes, load_box, round_half_away
 from regionops.ops.ps_roi_pool import shapes
 from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
@@ -29,9 +20,7 @@ SMALLEST_MXNET_EXTENT = tl.constexpr(shapes.SMALLEST_MXNET_EXTENT)
 
 
 class Offsets(NamedTuple):
-    """`(K, 2 * classes, part rows, part columns)`. Unlike `Maps`, no kernel is compiled for its strides."""
-
-    data: Any
+    data: Any  # (K, 2 * classes, part_rows, part_columns). Unlike with `Maps`, no kernel is compiled for its strides
     part_rows: Any
     part_columns: Any
     box_stride: Any
@@ -41,51 +30,44 @@ class Offsets(NamedTuple):
     trans_std: Any
 
 
-class Items(NamedTuple):
-    """All that places the items, beside the rule. Triton 3.6 loses constants that lie in a tuple within a tuple."""
+class ItemArgs(NamedTuple):
+    """All that locates the items, except the rule: Triton 3.6 loses constants that lie in a tuple within a tuple."""
 
     boxes: Boxes
-    offsets: Any
+    offsets: Any  # `Offsets`, in deformable pooling
     scale: Any
     images: Any
     height: Any
     width: Any
     classes: Any
-    class_channels: Any
-    """Output channels in each class."""
+    class_channels: Any  # output channels in each class
 
 
-class Axis(NamedTuple):
-    """Items along the rows or along the columns."""
+class ItemAxis(NamedTuple):
+    """The geometry of some items along y or along x."""
 
     start: Any
-    size: Any
-    """Of a bin, or for the deformed rule of the step from one sample to the next."""
-    samples: Any
-    """Their number, or that of the whole cells."""
-    share: Any
-    """What one of those weighs."""
-    length: Any
-    """Of the map."""
-    extent: Any
-    """Of the whole box."""
-    first: Any
+    size: Any  # of a bin, or in deformable pooling of the step from one sample to the next
+    samples: Any  # their number, or that of the pixels under a rule that averages whole pixels
+    inv_count: Any  # the weight of each of those
+    length: Any  # of the feature map
+    extent: Any  # of the whole box
+    first: Any  # `range(first, stop)` is the support: the pixels outside it have no weight
     stop: Any
-    """With `first`, a band of cells outside which all weights are zero."""
 
 
 def count_classes(options: AnyOptions, offset: Buffer | None) -> int:
-    return 1 if offset is None else channels_first(offset, shapes.layout).shape[1] // 2
+    return 1 if offset is None else channels_first(offset, options.layout).shape[1] // 2
 
 
-def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Buffer) -> Items:
-    rule, classes = shapes.rule(), count_classes(options, offset)
+def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Buffer) -> ItemArgs:
+    rule, classes = options.rule(), count_classes(options, offset)
     images, channels, height, width = maps.shape
     class_channels = channels // (rule.group_rows * rule.group_columns * classes)
-    return Items(
+    return ItemArgs(
         as_boxes(boxes, 1.0),  # MXNet rounds before it scales
         as_offsets(options, offset) if isinstance(options, DeformOptions) and offset else Constant(0),
-        Scalar(shapes.spatial_scale, boxes.dtype),
+        Scalar(options.spatial_scale, boxes.dtype),
         images,
         height,
         width,
@@ -95,10 +77,10 @@ def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Bu
 
 
 def as_offsets(options: DeformOptions, offset: Buffer) -> Offsets:
-    offset = channels_first(offset, shapes.layout)
+    offset = channels_first(offset, options.layout)
     box_stride, channel_stride, row_stride, column_stride = (Scalar(stride, "int64") for stride in offset.strides)
     _, _, rows, columns = offset.shape
-    trans_std = Scalar(shapes.trans_std, offset.dtype)
+    trans_std = Scalar(options.trans_std, offset.dtype)
     return Offsets(offset, rows, columns, box_stride, channel_stride, row_stride, column_stride, trans_std)
 
 
@@ -115,12 +97,13 @@ def split_positions(rule: Rule, maps: Buffer) -> tuple[Maps, Constant | Scalar]:
 
 @jit
 def position_of(rule: Rule, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Which of the position-sensitive score maps a bin reads."""
     return row * rule.group_rows // rule.bin_rows * rule.group_columns + column * rule.group_columns // rule.bin_columns
 
 
 @jit
 def part_of(bin: tl.tensor, BINS: tl.constexpr, parts: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """In floating point, as in the originals, where bin 13 of 22 reads part 12 of 22."""
+    """Which offset a bin reads along one axis. It is in floating point, as in MXNet: bin 13 of 22 reads 12 of 22."""
     return (divide(bin.to(dtype), BINS) * parts).to(tl.int32)
 
 
@@ -129,42 +112,43 @@ def offset_element(
     offsets: Offsets, box: tl.tensor, class_: tl.tensor, part_row: tl.tensor, part_column: tl.tensor
 ) -> tl.tensor:
     """Pointers to the x shifts. The y shifts are one channel further on."""
-    plane = offsets.data + box * offsets.box_stride + 2 * class_ * offsets.channel_stride
-    return plane + part_row * offsets.row_stride + part_column * offsets.column_stride
+    plane_ptr = offsets.data + box * offsets.box_stride + 2 * class_ * offsets.channel_stride
+    return plane_ptr + part_row * offsets.row_stride + part_column * offsets.column_stride
 
 
 @jit
-def place_items(
-    rule: Rule, items: Items, box: tl.tensor, class_: tl.tensor, row: tl.tensor, column: tl.tensor
+def locate_items(
+    rule: Rule, items: ItemArgs, box: tl.tensor, class_: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """The items' images (or `PADDING` or `BROKEN`) and their two axes. All indices must be in range."""
+    """The items' images (or `PADDING` or `BROKEN`), and their y and x axes. All indices must be in range."""
     image, top, left, bottom, right = load_box(items.boxes, box, items.images)
     shift_x, shift_y = 0.0, 0.0
     if rule.kind == DEFORMED:
         offsets = items.offsets
         part_row = part_of(row, rule.bin_rows, offsets.part_rows, top.dtype)
         part_column = part_of(column, rule.bin_columns, offsets.part_columns, top.dtype)
-        places = offset_element(offsets, box, class_, part_row, part_column)
-        shift_x = tl.load(places) * offsets.trans_std
-        shift_y = tl.load(places + offsets.channel_stride) * offsets.trans_std
+        ptrs = offset_element(offsets, box, class_, part_row, part_column)
+        shift_x = tl.load(ptrs) * offsets.trans_std
+        shift_y = tl.load(ptrs + offsets.channel_stride) * offsets.trans_std
         image = tl.where((image >= 0) & ((shift_x != shift_x) | (shift_y != shift_y)), BROKEN, image)
-    down = _place(rule, items, image >= 0, top, bottom, shift_y, row, rule.bin_rows, items.height)
-    return image, down, _place(rule, items, image >= 0, left, right, shift_x, column, rule.bin_columns, items.width)
+    y = _locate_axis(rule, items, image >= 0, top, bottom, shift_y, row, rule.bin_rows, items.height)
+    x = _locate_axis(rule, items, image >= 0, left, right, shift_x, column, rule.bin_columns, items.width)
+    return image, y, x
 
 
 @jit
-def _place(
+def _locate_axis(
     rule: Rule,
-    items: Items,
-    live: tl.tensor,
+    items: ItemArgs,
+    valid: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     shift: tl.tensor,
     bin: tl.tensor,
     BINS: tl.constexpr,
     length: tl.tensor,
-) -> Axis:
-    origin, extent = _span(rule, low, high, items.scale)
+) -> ItemAxis:
+    origin, extent = _box_extent(rule, low, high, items.scale)
     size = divide(extent, BINS)
     start = bin * size + origin
     if rule.kind == CELLS:
@@ -178,26 +162,27 @@ def _place(
         samples = tl.ceil(size) if rule.samples == 0 else tl.full(size.shape, rule.samples, size.dtype)
         if rule.kind == DEFORMED:
             start, size = start + shift * extent, divide(size, rule.samples)
-        one, other = _sample(rule, start, size, samples, 0), _sample(rule, start, size, samples, samples - 1)
-        lowest, highest = tl.minimum(one, other), tl.maximum(one, other)
+        first_sample = sample_position(rule, start, size, samples, 0)
+        last_sample = sample_position(rule, start, size, samples, samples - 1)
+        lowest, highest = tl.minimum(first_sample, last_sample), tl.maximum(first_sample, last_sample)
         if rule.kind == ALIGNED:
-            # In a bin of over 2^64 cells the last position overflows, and the band would take in all later bins.
+            # In a bin of over 2^64 pixels the last sample overflows, and the support would take in all later bins.
             highest = tl.minimum(highest, start + tl.abs(size))
-        live &= (highest >= -1) & (lowest <= length)
+        valid &= (highest >= -1) & (lowest <= length)
         first, stop = tl.floor(clip(lowest, 0, length - 1)), tl.ceil(clip(highest, 0, length - 1)) + 1
     count = samples
-    if rule.kind == DEFORMED:
+    if rule.kind == DEFORMED:  # Samples off the map are left out of the mean.
         count = tl.zeros_like(start)
-        for number in range(rule.samples):
-            count += _accepts(rule, start + number * size, length).to(count.dtype)
-    live &= count > 0
-    first, stop = tl.where(live, first, 0).to(tl.int32), tl.where(live, stop, 0).to(tl.int32)
-    return Axis(start, size, samples, tl.where(live, 1 / count, 0), length, extent, first, stop)
+        for sample in range(rule.samples):
+            count += is_on_map(rule, start + sample * size, length).to(count.dtype)
+    valid &= count > 0
+    first, stop = tl.where(valid, first, 0).to(tl.int32), tl.where(valid, stop, 0).to(tl.int32)
+    return ItemAxis(start, size, samples, tl.where(valid, 1 / count, 0), length, extent, first, stop)
 
 
 @jit
-def _span(rule: Rule, low: tl.tensor, high: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Where a box starts, and its extent, in cells."""
+def _box_extent(rule: Rule, low: tl.tensor, high: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Where a box starts, and its extent, in pixels."""
     if rule.kind == MXNET_CELLS or rule.kind == DEFORMED:
         low, high = round_half_away(low), round_half_away(high) + 1
     low, high = clip(low * scale, -FARTHEST, FARTHEST), clip(high * scale, -FARTHEST, FARTHEST)
@@ -214,97 +199,17 @@ def _span(rule: Rule, low: tl.tensor, high: tl.tensor, scale: tl.tensor) -> tl.t
 
 
 @jit
-def _sample(rule: Rule, start: tl.tensor, size: tl.tensor, samples: tl.tensor, number: tl.tensor) -> tl.tensor:
+def sample_position(rule: Rule, start: tl.tensor, size: tl.tensor, samples: tl.tensor, sample: tl.tensor) -> tl.tensor:
     if rule.kind == DEFORMED:
-        distance = number * size
+        distance = sample * size
     elif rule.samples > 0 and rule.samples & (rule.samples - 1) == 0:
-        distance = (number + 0.5) * size * (1 / rule.samples)  # as exact as dividing, and much cheaper
+        distance = (sample + 0.5) * size * (1 / rule.samples)  # as exact as dividing, and much cheaper
     else:
-        distance = divide((number + 0.5) * size, samples)
+        distance = divide((sample + 0.5) * size, samples)
     return start + distance
 
 
 @jit
-def _accepts(rule: Rule, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+def is_on_map(rule: Rule, position: tl.tensor, length: tl.tensor) -> tl.tensor:
     margin: tl.constexpr = 0.5 if rule.kind == DEFORMED else 1.0
     return (position >= -margin) & (position <= length - 1 + margin)
-
-
-@jit
-def count_patches(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
-    """How many runs of `SPAN` cells it takes to cover all that an item reads. One holds both cells of a sample."""
-    patches = tl.cdiv(tl.max(axis.stop - axis.first), SPAN)
-    if rule.kind == ALIGNED and rule.samples > 0:
-        patches = tl.minimum(patches, rule.samples)
-    return patches
-
-
-@jit
-def next_patch(rule: Rule, axis: Axis, number: tl.tensor, previous: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """Where a run starts, counted from the band's first cell: after the run before, but no earlier than its sample.
-
-    Deformed samples are denser. Looking for gaps between them costs registers, and a fifth of the time.
-    """
-    start = tl.zeros_like(previous) + number * SPAN
-    if rule.kind == ALIGNED and rule.samples > 0:
-        rank = tl.where(axis.size < 0, rule.samples - 1 - number, number)
-        position = _sample(rule, axis.start, axis.size, axis.samples, rank)
-        cell = tl.where(position > 0, tl.minimum(position, axis.length - 1), 0).to(tl.int32)
-        start = tl.maximum(previous + SPAN, cell - axis.first)
-    return start
-
-
-@jit
-def count_steps(rule: Rule, axis: Axis, SPAN: tl.constexpr) -> tl.tensor:
-    """How many of an item's samples can weigh on `SPAN` adjacent cells.
-
-    Adaptive samples lie over half a cell apart. Two more allow for rounding.
-    """
-    if rule.kind == ALIGNED and rule.samples == 0:
-        steps = tl.max(tl.where(axis.share > 0, tl.minimum(axis.samples, 2 * SPAN + 5), 0).to(tl.int32))
-    else:
-        steps = rule.samples
-    return steps
-
-
-@jit
-def weigh(rule: Rule, axis: Axis, origin: tl.tensor, distances: tl.tuple, steps: tl.tensor) -> tl.tensor:
-    """For the cells at each of some distances after `origin`: their weights, and the slopes of those by a shift.
-
-    A slope is zero where a sample lies on a whole coordinate.
-    """
-    zeros: tl.tuple = ()
-    for rank in tl.static_range(len(distances)):
-        zeros += (tl.zeros((axis.start + distances[rank]).shape, axis.share.dtype),)
-    weights, slopes = zeros, zeros
-    if rule.kind == CELLS or rule.kind == MXNET_CELLS:
-        weights = ()
-        for rank in tl.static_range(len(distances)):
-            inside = (axis.start - origin <= distances[rank]) & (distances[rank] < axis.start + axis.samples - origin)
-            weights += (tl.where(inside, axis.share, 0),)
-    else:
-        number = tl.zeros_like(axis.start)
-        if rule.samples == 0:
-            before = (origin - 1 - axis.start) * (axis.samples / axis.size) - 0.5
-            number = tl.where(before > 0, tl.minimum(tl.floor(before), axis.samples - 1), 0)
-        for _ in range(steps):
-            position = _sample(rule, axis.start, axis.size, axis.samples, number)
-            counts = _accepts(rule, position, axis.length) & (number < axis.samples)
-            position, share = tl.where(counts, clip(position, 0, axis.length - 1), 0), tl.where(counts, axis.share, 0)
-            below = tl.floor(position)
-            fraction, lower = position - below, below.to(tl.int32) - origin
-            weights = _add_pair(weights, distances, lower, (1 - fraction) * share, fraction * share)
-            slope = tl.where(fraction > 0, share, 0)
-            slopes = _add_pair(slopes, distances, lower, -slope, slope)
-            number += 1
-    return weights, slopes
-
-
-@jit
-def _add_pair(totals: tl.tuple, distances: tl.tuple, lower: tl.tensor, near: tl.tensor, far: tl.tensor) -> tl.tuple:
-    """Add `near` to the cell at distance `lower`, and `far` to the next."""
-    sums: tl.tuple = ()
-    for rank in tl.static_range(len(distances)):
-        added = tl.where(distances[rank] == lower, near, tl.where(distances[rank] == lower + 1, far, 0))
-        sums += (totals[rank] + added,)
-    return sums
