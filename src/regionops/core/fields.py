@@ -1,6 +1,7 @@
 """Between the named tuples that operators see and the flat lists of arrays that frameworks pass around."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
 from regionops.runtime.spec import Spec
@@ -22,6 +23,10 @@ class Fields(Generic[Named]):
         self.is_list = tuple(get_origin(each) is tuple for each in types)
         self.has_lists = any(self.is_list)
         self.ends_in_specs = Spec in (types[-1], *get_args(types[-1]))
+        self.pack_eagerly: Callable[[Sequence[Any]], Named] = (
+            self.pack if self.has_lists else partial(tuple.__new__, self._kind)
+        )
+        """`pack` in a third of the time, for code that `torch.compile` never traces."""
 
     def flatten(self, named: Named) -> Sequence[Any]:
         if not self.has_lists:

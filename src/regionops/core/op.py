@@ -65,8 +65,8 @@ class Op(Generic[Options, Inputs, Outputs]):
     def saved_arrays(
         self, needs_grad: Sequence[bool], arrays: Sequence[Array], outputs: Sequence[Array]
     ) -> tuple[Array | None, ...]:
-        pack = self.forward.inputs.pack
-        return self.save(pack(needs_grad), pack(arrays), self.training_forward.outputs.pack(outputs))
+        pack = self.forward.inputs.pack_eagerly
+        return self.save(pack(needs_grad), pack(arrays), self.training_forward.outputs.pack_eagerly(outputs))
 
     def gradients(
         self,

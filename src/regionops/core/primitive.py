@@ -80,8 +80,8 @@ class Primitive(Generic[Options, Inputs, Outputs]):
             memory.fault_in(output, threads)
             has_work |= output.size > 0
         if has_work:
-            inputs = self.inputs.pack([*map(memory.as_stored, arrays), *specs])
-            self._cpu(options, threads, inputs, self.outputs.pack([*map(memory.as_stored, outputs)]))
+            inputs = self.inputs.pack_eagerly([*map(memory.as_stored, arrays), *specs])
+            self._cpu(options, threads, inputs, self.outputs.pack_eagerly([*map(memory.as_stored, outputs)]))
 
     def record(
         self, options: Options, arrays: Sequence[StridedSpec], specs: Specs, outputs: Sequence[Spec], **settings: Any

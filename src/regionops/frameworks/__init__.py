@@ -16,9 +16,9 @@ def framework_of(operator: str, argument: str, array: object) -> Framework:
         # torch.compile carries out an import statement while it traces, so the primitives get registered even when
         # a compiled call is the first in the process.
         _import_once("regionops.frameworks.torch")
-        from regionops.frameworks.torch import TORCH
+        import regionops.frameworks.torch  # `from … import` would take a microsecond longer
 
-        return TORCH
+        return regionops.frameworks.torch.TORCH
     if "jax" in sys.modules and isinstance(array, _array_type("jax", "Array")):
         _import_once("regionops.frameworks.jax")
         from regionops.frameworks.jax import JAX

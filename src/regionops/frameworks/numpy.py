@@ -77,7 +77,7 @@ class NumPyFramework(Framework):
     ) -> Sequence[Array]:
         if backend != "portable":
             return run_kernels(primitive, options, arrays, specs)
-        _output_specs(primitive, options, arrays, specs)
+        _output_specs(primitive, options, specs, *[(array.shape, array.dtype) for array in arrays])
         with np.errstate(all="ignore"):
             return primitive.run_portable(options, self.namespace, [*map(np.asarray, arrays)], specs)
 
@@ -85,14 +85,16 @@ class NumPyFramework(Framework):
 def run_kernels(
     primitive: AnyPrimitive, options: Any, arrays: Sequence[HostArray], specs: Specs, thread_count: int = 0
 ) -> list[HostArray]:
-    described = _output_specs(primitive, options, arrays, specs)
+    described = _output_specs(primitive, options, specs, *[(array.shape, array.dtype) for array in arrays])
     outputs = [memory.aligned_empty(spec.shape, spec.dtype) for spec in described]
     primitive.run_cpu(options, thread_count or threads.default_count(), [*map(_native, arrays)], specs, outputs)
     return outputs
 
 
-def _output_specs(primitive: AnyPrimitive, options: Any, arrays: Sequence[HostArray], specs: Specs) -> Sequence[Spec]:
-    return primitive.output_specs(options, [*[Spec(array.shape, _name_of(array.dtype)) for array in arrays], *specs])
+@functools.lru_cache(maxsize=256)
+def _output_specs(primitive: AnyPrimitive, options: Any, specs: Specs, *arrays: tuple[Any, Any]) -> Sequence[Spec]:
+    """Each array is given as its shape and type. Checking takes a tenth of a small call."""
+    return primitive.output_specs(options, [*[Spec(shape, _name_of(dtype)) for shape, dtype in arrays], *specs])
 
 
 @functools.lru_cache(maxsize=64)

@@ -43,6 +43,6 @@ def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def tightest(choices: Mapping[int, Choice], size: int) -> Choice:
+def smallest_fitting(choices: Mapping[int, Choice], size: int) -> Choice:
     """The choice with the smallest key that is at least `size`, or else the one with the largest key."""
     return choices[min((key for key in choices if key >= size), default=max(choices))]

@@ -80,7 +80,8 @@ def layout_name(operator: str, value: Any) -> str:
 
 def adopt(operator: str, argument: str, value: object, framework: Framework) -> Array | None:
     """The value as one of the framework's arrays, or `None` if it is no such thing."""
-    check_unmasked(operator, argument, value)
+    if isinstance(value, np.ndarray):
+        check_unmasked(operator, argument, value)
     return framework.adopt(value)
 
 

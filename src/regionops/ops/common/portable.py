@@ -37,16 +37,16 @@ def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[An
 def read_pyramid_boxes(
     xp: Namespace, boxes: Array, levels: Sequence[tuple[float, float]], shapes: Sequence[Sequence[Any]], layout: str
 ) -> ScaledBoxes:
-    """Each level is `(scale, least_area)`. A box gets the last level whose least area it has, or else the first."""
+    """Each level is `(scale, min_area)`. A box gets the last level whose least area it has, or else the first."""
     index_type, pyramid = _index_type(shapes), [map_sizes(shape, layout) for shape in shapes]
     rois = _read_level(xp, boxes, levels[0][0], pyramid[0], index_type)
     level_start: Any = 0
-    for (scale, least_area), (finer, sizes) in zip(levels[1:], pairwise(pyramid), strict=True):
+    for (scale, min_area), (finer, sizes) in zip(levels[1:], pairwise(pyramid), strict=True):
         level_start = level_start + finer[0] * finer[2] * finer[3]
         area = (boxes[:, 3:4] - boxes[:, 1:2]) * (boxes[:, 4:5] - boxes[:, 2:3])
         coarser = _read_level(xp, boxes, scale, sizes, index_type)
         coarser = coarser._replace(first_pixel=coarser.first_pixel + xp.number(level_start, coarser.image))
-        rois = _where(xp, area >= xp.number(least_area, area), coarser, rois)
+        rois = _where(xp, area >= xp.number(min_area, area), coarser, rois)
     return rois
 
 

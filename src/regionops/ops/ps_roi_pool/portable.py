@@ -87,7 +87,7 @@ class _WholePixelAxis:
         bins = (options.pooled_height, options.pooled_width)[axis]
         low, high = rois.ends[axis]
         index, limit = xp.arange(bins, low), rois.lengths[axis]
-        if options.rule().kind == shapes.CELLS:
+        if options.rule().kind == shapes.WHOLE_PIXELS:
             start = round_half_away(xp, low)
             size = common.bin_size(xp, xp.clip(round_half_away(xp, high) - start, 1), bins)
             edges = xp.floor(index * size) + start, xp.ceil((index + 1) * size) + start
@@ -169,7 +169,7 @@ class _ItemGeometry:
     ) -> None:
         self.xp, self.layout, self.dtype, rule = xp, options.layout, xp.dtype(boxes), options.rule()
         # MXNet's rules round a box before they scale it.
-        scale = options.spatial_scale if rule.kind in (shapes.CELLS, shapes.ALIGNED) else 1.0
+        scale = options.spatial_scale if rule.kind in (shapes.WHOLE_PIXELS, shapes.ALIGNED) else 1.0
         rois = self.rois = common.read_boxes(xp, boxes, scale, map_shape, options.layout)
         valid, self.broken = rois.valid[:, :, None, None], rois.broken[:, :, None, None]
         self.classes: Any = 1

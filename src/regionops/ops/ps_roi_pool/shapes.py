@@ -13,9 +13,9 @@ from regionops.runtime.spec import Spec, arithmetic_type
 T = TypeVar("T")
 
 # How a box becomes weights:
-CELLS = 0
+WHOLE_PIXELS = 0
 """torchvision's whole pixels, from corners that are scaled and then rounded."""
-MXNET_CELLS = 1
+MXNET_WHOLE_PIXELS = 1
 """MXNet's whole pixels, from corners that are rounded and then scaled."""
 ALIGNED = 2
 """The samples of an aligned `roi_align`."""
@@ -45,7 +45,7 @@ class PoolOptions(NamedTuple):
 
     def rule(self) -> Rule:
         bins = self.pooled_height, self.pooled_width
-        return Rule(CELLS, 0, *bins, *bins)
+        return Rule(WHOLE_PIXELS, 0, *bins, *bins)
 
 
 class MXNetOptions(NamedTuple):
@@ -56,7 +56,7 @@ class MXNetOptions(NamedTuple):
     group_size: int
 
     def rule(self) -> Rule:
-        return Rule(MXNET_CELLS, 0, self.pooled_height, self.pooled_width, self.group_size, self.group_size)
+        return Rule(MXNET_WHOLE_PIXELS, 0, self.pooled_height, self.pooled_width, self.group_size, self.group_size)
 
 
 class AlignOptions(NamedTuple):

@@ -52,7 +52,7 @@ def _align_by_level(
     area, count = sides[:, 0] * sides[:, 1], graph.shape(corners)[0]
     levels = graph.full((count,), 0, "int64", corners)
     for index, level in enumerate(options.levels()[1:], 1):
-        levels = graph.where(area >= level.least_area, index, levels)
+        levels = graph.where(area >= level.min_area, index, levels)
 
     rows, parts, part_rows = graph.arange(count, images), [], []
     for index, maps in enumerate(pyramid):

@@ -33,10 +33,10 @@ class Rule(NamedTuple):
 
 
 class Level(NamedTuple):
-    """One map of a pyramid. A box is pooled from the last level whose `least_area` it has, or else from the first."""
+    """One map of a pyramid. A box is pooled from the last level whose `min_area` it has, or else from the first."""
 
     scale: float
-    least_area: float = 0.0
+    min_area: float = 0.0
 
 
 class AlignOptions(NamedTuple):

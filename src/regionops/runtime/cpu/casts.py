@@ -20,7 +20,7 @@ def rounded(value: float, dtype: np.dtype[Any]) -> Any:
     return dtype.type(value * math.inf if dtype.itemsize == 4 and abs(value) >= _FLOAT32_OVERFLOW else value)
 
 
-def dense_as(array: HostArray, dtype: DTypeLike) -> HostArray:
+def contiguous_as(array: HostArray, dtype: DTypeLike) -> HostArray:
     """A contiguous array of that type, which may be the array itself. At most one of the two types has 16 bits."""
     array = np.ascontiguousarray(array)
     if array.dtype == dtype:

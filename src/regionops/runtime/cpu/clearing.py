@@ -17,7 +17,7 @@ def clear(output: HostArray, thread_count: int) -> None:
     """Zero a dense float32 or float64 array, whose axes may lie in any order."""
     values, job_size = output.ravel("K").view(np.float32), _JOB_BYTES // 4
 
-    def worker(jobs: threads.Turns) -> None:
+    def worker(jobs: threads.JobRanges) -> None:
         for first, last in jobs:
             _zero_kernel(values[first * job_size : last * job_size], output.nbytes >= STREAMED_BYTES)
 

@@ -14,7 +14,7 @@ from regionops.runtime.cpu.moves import (
     move_wide_transposed,
     stream_line,
 )
-from regionops.runtime.cpu.simd import Pointer, advance, keep_rolled
+from regionops.runtime.cpu.simd import Pointer, advance, no_unroll
 
 STREAMED_BYTES = 16 << 20
 """Outputs this large are streamed. Two cores fill 240 MB that way in 5.5 ms, and otherwise in 12.5 ms."""
@@ -45,7 +45,7 @@ def copy(source: Pointer, source_strides: Pair, target: Pointer, target_strides:
         for pixel in range(pixels if done else 0):
             src, dst = advance(source, pixel * source_pixel), advance(target, pixel * target_pixel)
             for channel in range(0, done, TRANSPOSE_SIDE):
-                keep_rolled()
+                no_unroll()
                 simd.prefetch(advance(src, _PREFETCH_DISTANCE * source_pixel + channel))
                 move(advance(src, channel), advance(dst, channel), TRANSPOSE_SIDE)
     elif min(channels, pixels) >= TRANSPOSE_SIDE and (to_channels_last or to_channels_first):
@@ -60,7 +60,7 @@ def copy(source: Pointer, source_strides: Pair, target: Pointer, target_strides:
     for channel in range(done, channels):
         src, dst = advance(source, channel * source_channel), advance(target, channel * target_channel)
         for pixel in range(pixels):
-            keep_rolled()
+            no_unroll()
             move(advance(src, pixel * source_pixel), advance(dst, pixel * target_pixel), 1)
 
 
@@ -74,7 +74,7 @@ def stream(source: Pointer, lanes: int, target: Pointer, target_strides: Pair, s
             return False
         for pixel in range(pixels):
             for channel in range(0, channels, line):
-                keep_rolled()
+                no_unroll()
                 stream_line(advance(source, pixel * lanes + channel), advance(target, pixel * pixel_stride + channel))
         return True
     if pixel_stride != 1 or min(channels, pixels) < WIDE_SIDE:
@@ -102,7 +102,7 @@ def _transpose_strip(source: Pointer, source_strides: Pair, target: Pointer, tar
     side, pixels = shape
     source_stride, target_stride = source_strides[0] * source_strides[1], target_strides[0] * target_strides[1]
     for first in range(0, pixels, side):
-        keep_rolled()
+        no_unroll()
         pixel = min(first, pixels - side)
         src, dst = advance(source, pixel * source_strides[1]), advance(target, pixel * target_strides[1])
         if side == WIDE_SIDE:
@@ -117,9 +117,9 @@ def _stream_run(source: Pointer, target: Pointer, count: int) -> None:
     head = min(simd.rest_of_line(target), count)
     tail = count - (count - head) % line
     for offset in range(head, tail, line):
-        keep_rolled()
+        no_unroll()
         stream_line(advance(source, offset), advance(target, offset))
     for start, stop in (0, head), (tail, count):
         for offset in range(start, stop):
-            keep_rolled()
+            no_unroll()
             move(advance(source, offset), advance(target, offset), 1)

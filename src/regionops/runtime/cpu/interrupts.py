@@ -40,7 +40,7 @@ def poll_interrupt(_: Any) -> Lowering:
             builder.store(iterations, interval)
             builder.store(iterations, countdown)
             with cgutils.if_unlikely(builder, has_ticked):
-                _emit_check_in(context, builder)
+                _emit_check_interrupt(context, builder)
 
     return types.void(), emit
 
@@ -54,11 +54,11 @@ def _emit_tick(builder: Any) -> Any:
     return builder.lshr(total, _INT64(_TICK_BITS))
 
 
-def _emit_check_in(context: Any, builder: Any) -> None:
-    """Call `threads.check_in`, and leave the kernel with whatever it raises."""
+def _emit_check_interrupt(context: Any, builder: Any) -> None:
+    """Call `threads.check_interrupt`, and leave the kernel with whatever it raises."""
     python = context.get_python_api(builder)
     state = python.gil_ensure()
-    function = python.unserialize(python.serialize_object(threads.check_in))
+    function = python.unserialize(python.serialize_object(threads.check_interrupt))
     result = python.call_function_objargs(function, [])
     python.decref(function)
     python.decref(result)

@@ -55,7 +55,7 @@ def fault_in(output: HostArray, thread_count: int) -> None:
         low, high = max(low, start), min(high, stop - stop % mmap.PAGESIZE)
         _c_library().madvise(ctypes.c_void_p(low), ctypes.c_size_t(max(high - low, 0)), advice)
 
-    def worker(jobs: threads.Turns) -> None:
+    def worker(jobs: threads.JobRanges) -> None:
         for first, last in jobs:
             advise(base + first * _HUGE_PAGE, base + last * _HUGE_PAGE, _MADV_POPULATE_WRITE)
 

@@ -11,7 +11,7 @@ from regionops.runtime.cpu import copies, simd
 from regionops.runtime.cpu.copies import Pair
 from regionops.runtime.cpu.jit import helper, inlined, unspecialised
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import Pointer, address, advance, steps_of
+from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides
 
 
 class Window(NamedTuple):
@@ -95,7 +95,7 @@ def prefetch_bin(pooled: HostArray, box: int, channel: int, bin: int, lanes: int
 
     The processor does not foresee the jump from box to box. One call per bin hides that wait behind the arithmetic.
     """
-    box_stride, channel_stride, _, bin_stride = steps_of(pooled)
+    box_stride, channel_stride, _, bin_stride = element_strides(pooled)
     stride = bin_stride if channel_stride == 1 else lanes
     start = advance(address(pooled), box * box_stride + channel * channel_stride + bin * stride)
     for offset in range(0, lanes, simd.line_length(start)):
@@ -153,7 +153,7 @@ def copy_matrix(source: Pointer, source_strides: Pair, target: Pointer, target_s
 @inlined
 def _locate(maps: HostArray, image: int, channel: int, window: Window) -> tuple[Pointer, int, int, int, int, int]:
     """The window's first element, its three strides, its rows and its columns. Contiguous rows count as one."""
-    image_stride, channel_stride, row_stride, column_stride = steps_of(maps)
+    image_stride, channel_stride, row_stride, column_stride = element_strides(maps)
     offset = image * image_stride + channel * channel_stride
     corner = advance(address(maps), offset + window.top * row_stride + window.left * column_stride)
     if row_stride == window.columns * column_stride:

@@ -68,7 +68,7 @@ def advance(_: Any, pointer: Any, offset: Any) -> Lowering:
 
 
 @intrinsic
-def steps_of(_: Any, array: Any) -> Lowering:
+def element_strides(_: Any, array: Any) -> Lowering:
     """The array's strides in elements. Dividing by `array.itemsize` would be a real division, at run time."""
     kind, shift = types.UniTuple(types.intp, array.ndim), (array.dtype.bitwidth // 8).bit_length() - 1
 
@@ -112,7 +112,7 @@ def on_stack(_: Any, like: Any, count: Any) -> Lowering | None:
 
 
 @intrinsic
-def keep_rolled(_: Any) -> Lowering:
+def no_unroll(_: Any) -> Lowering:
     """Stop LLVM from unrolling the loop that calls this. It emits no instruction.
 
     An unrolled loop takes several branches to deal with a few iterations, and each can be mispredicted.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from queue import SimpleQueue
 
-Turns = Iterator[tuple[int, int]]
+JobRanges = Iterator[tuple[int, int]]
 """Ranges of job numbers, each handed to the first thread that asks."""
 
 # Waking a thread takes about 45 µs, in which a kernel moves about this many elements.
@@ -30,12 +30,12 @@ def default_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def worth_using(threads: int, elements: int) -> int:
+def useful_count(threads: int, elements: int) -> int:
     """How many of `threads` pay for themselves on work that reads and writes this many elements."""
     return max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
 
 
-def parallel_for(worker: Callable[[Turns], None], jobs: int, threads: int) -> None:
+def parallel_for(worker: Callable[[JobRanges], None], jobs: int, threads: int) -> None:
     """Call `worker` on up to `threads` threads, this one included, which between them get every job once."""
     threads = min(threads, jobs)
     if threads <= 1:
@@ -61,13 +61,13 @@ def parallel_for(worker: Callable[[Turns], None], jobs: int, threads: int) -> No
         raise task.errors.pop()  # left in the task, it would form a cycle that keeps the arrays alive
 
 
-def _job_ranges(jobs: int, count: int) -> Turns:
+def _job_ranges(jobs: int, count: int) -> JobRanges:
     """Cut the jobs into `count` ranges of falling length, so that no thread waits long for the last."""
     starts = [jobs - left - (jobs - count) * left**2 // count**2 for left in range(count, -1, -1)]
     return iter(list(pairwise(starts)))
 
 
-def check_in() -> None:
+def check_interrupt() -> None:
     """What a long kernel calls now and then. In the main thread, any Python function lets Ctrl-C through."""
     task = getattr(_local, "task", None)
     if task is not None and task.is_abandoned:
@@ -77,11 +77,11 @@ def check_in() -> None:
 class _Task:
     """One call's work. Pool threads register as they start, since one that was offered it may come late or never."""
 
-    def __init__(self, worker: Callable[[Turns], None], ranges: Turns) -> None:
+    def __init__(self, worker: Callable[[JobRanges], None], ranges: JobRanges) -> None:
         self.ranges = ranges
         self.is_abandoned = False
         self.errors: list[BaseException] = []
-        self._worker: Callable[[Turns], None] | None = worker
+        self._worker: Callable[[JobRanges], None] | None = worker
         self._running: list[threading.Lock] = []  # each is held by a pool thread while it works
 
     def run(self) -> None:

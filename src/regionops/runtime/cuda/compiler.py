@@ -37,7 +37,7 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared_bytes: int
-    awaits: bool
+    has_pdl_wait: bool
     """Whether it waits for earlier kernels by itself, and so may start before they have finished."""
 
 
@@ -123,10 +123,12 @@ def _binary(launch: Launch, compiled: Any) -> Binary:
     # Such a kernel compiles and loads without complaint, but is nothing but a trap.
     if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise KernelError(f"it needs {metadata.tmem_size} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}")
-    return Binary(metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared, _awaits(assembly))
+    return Binary(
+        metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared, _has_pdl_wait(assembly)
+    )
 
 
-def _awaits(assembly: str) -> bool:
+def _has_pdl_wait(assembly: str) -> bool:
     """Whether the wait comes before any branch and any use of global memory.
 
     Nor may a kernel wait with Blackwell's tensor memory in hand, which the one before it might still ask for.

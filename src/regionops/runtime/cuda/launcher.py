@@ -51,7 +51,7 @@ class Device:
         major = _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, handle)
         self.capability = 10 * major + _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, handle)
         self._shared_bytes = _query("cuDeviceGetAttribute", _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle)
-        self.starts_early = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_PDL
+        self.supports_pdl = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_PDL
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
         self._functions: dict[compiler.Binary, c_void_p] = {}
@@ -130,7 +130,7 @@ class Plan:
             binaries = [compiler.build(launch, device.capability) for launch in recipe.launches]
         for launch, binary, table in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
-            attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.awaits and device.starts_early
+            attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.has_pdl_wait and device.supports_pdl
             config = _LaunchConfig(*shape, None, *attributes)
             self._launches.append((config, (byref(config), device.load(binary), table, None)))
 

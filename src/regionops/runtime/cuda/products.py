@@ -13,12 +13,12 @@ _MAX_HIGH_PART = tl.constexpr((2 - 2**-10) * 2.0**127)
 
 
 @jit
-def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tensor:
-    return multiply_parts(split(left, THIRDS), split(right, THIRDS), total)
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, BF16_PARTS: tl.constexpr = False) -> tl.tensor:
+    return multiply_parts(split(left, BF16_PARTS), split(right, BF16_PARTS), total)
 
 
 @jit
-def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
+def split(value: tl.tensor, BF16_PARTS: tl.constexpr = False) -> tl.tuple:
     """A float32 as two tf32 parts or three bfloat16 ones. Any other type is its own single part.
 
     Tensor cores take bfloat16 with either axis contiguous, but tf32 only with the summed one. In bfloat16 parts, an
@@ -27,7 +27,7 @@ def split(value: tl.tensor, THIRDS: tl.constexpr = False) -> tl.tuple:
     parts: tl.tuple = ()
     if value.dtype != tl.float32:
         parts = (value,)
-    elif THIRDS:
+    elif BF16_PARTS:
         for _ in tl.static_range(3):
             bits = value.to(tl.int32, bitcast=True)
             parts += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)
@@ -64,7 +64,7 @@ def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tens
 
 
 @jit
-def awaited(total: tl.tensor) -> tl.tensor:
+def wait_for_dot(total: tl.tensor) -> tl.tensor:
     """Wait for the `tl.dot` that gives `total`. For pipelined loops whose operands are computed, not loaded.
 
     On Hopper, Triton 3.6 lets such a product run on into the next iteration, which may overwrite the registers that it

@@ -79,7 +79,7 @@ def _lanes(pooled: HostArray) -> Constant:
 
 
 def _threads_for(thread_count: int, plan: Plan, pooled: HostArray) -> int:
-    return threads.worth_using(thread_count, int(_READ_COST * plan.reads) * pooled.shape[1] + _BIN_COST * pooled.size)
+    return threads.useful_count(thread_count, int(_READ_COST * plan.reads) * pooled.shape[1] + _BIN_COST * pooled.size)
 
 
 @functools.lru_cache(maxsize=64)
@@ -124,7 +124,7 @@ def average_forward_direct(
                         row = advance(plane, indices[i] * source.row)
                         row_total = zero
                         for j in range(j_start, j_stop):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             pixel = gather(row, indices[j] * source.column, source.channel, remaining, zero)
                             row_total = multiply_add(values[j], pixel, row_total)
                         total = multiply_add(values[i], row_total, total)
@@ -163,7 +163,7 @@ def average_grad_input_direct(
                     grad = gather(bins, bin_offset, source.channel, remaining, zero)
                     for i in range(row_indptr[bin_row], row_indptr[bin_row + 1]):
                         for j in range(column_indptr[bin_column], column_indptr[bin_column + 1]):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             offset = indices[i] * target.row + indices[j] * target.column
                             total = gather(plane, offset, target.channel, remaining, zero)
                             total = multiply_add(values[i] * values[j], grad, total)
@@ -182,5 +182,5 @@ class _PlaneStrides(NamedTuple):
 
 @inlined
 def _strides(array: HostArray, positions: int) -> _PlaneStrides:
-    image, plane, row, column = simd.steps_of(array)
+    image, plane, row, column = simd.element_strides(array)
     return _PlaneStrides(image, positions * plane, plane, row, column)

@@ -63,7 +63,7 @@ def run_in_parallel(work: Callable[..., None], jobs: int, thread_count: int, *ar
         work(0, jobs, *arguments)
         return
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         for first, last in turns:
             work(first, last, *arguments)
 
@@ -92,7 +92,7 @@ def run_jobs(
     if thread_count > 1:
         copied = maps.size if writes_maps else min(maps.size, reads * maps.shape[1])
         map_cost = int(_COPY_COST * copied + _READ_COST * reads * ceil_divide(maps.shape[1], WIDE_SIDE))
-        thread_count = threads.worth_using(thread_count, len(order) * math.prod(pooled.shape[1:]) + map_cost)
+        thread_count = threads.useful_count(thread_count, len(order) * math.prod(pooled.shape[1:]) + map_cost)
     # Split each image into enough groups for two jobs per thread.
     num_splits = 1 if thread_count == 1 else ceil_divide(2 * thread_count, max(len(maps) * blocks, 1))
 
@@ -108,7 +108,7 @@ def run_jobs(
     affordable = max(maps.nbytes, SCRATCH_BYTES) // max(thread_bytes, 1)
     thread_count = max(min(thread_count, affordable), 1)
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         storage = aligned_empty((pixels, lanes), dtype)
         if writes_maps:
             storage.fill(0)

@@ -28,7 +28,7 @@ from regionops.ops.deform_conv.cpu.split_k import PositionSplits, reduce_partial
 from regionops.ops.deform_conv.cpu.tiles import TileExtent, clear, load_tile, store_tile, tile_extent, tile_length
 from regionops.ops.deform_conv.shapes import BackwardInputs, BackwardOptions, Grads
 from regionops.runtime.cpu import simd, threads
-from regionops.runtime.cpu.casts import dense_as
+from regionops.runtime.cpu.casts import contiguous_as
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
@@ -59,7 +59,7 @@ def backward(options: BackwardOptions, thread_count: int, x: BackwardInputs[Host
 
     reads_input = needs.offset_or_mask or needs.weight
     planes = aligned_empty((channels if reads_input else 0, plane_pixels(layer, chunks[0].stop)), dtype)
-    weight = dense_as(x.weight, dtype).reshape(out_channels, -1)
+    weight = contiguous_as(x.weight, dtype).reshape(out_channels, -1)
     weight_partials = np.zeros((num_splits * out_channels if needs.weight else 0, weight.shape[1]), dtype)
     bias_partials = np.zeros(num_splits * out_channels if needs.bias else 0, dtype)
 
@@ -131,7 +131,7 @@ def _run_jobs(
     sample_rows = min(BLOCK_CHANNELS, partition.vectors[-1]) * layer.taps
     shapes = (grad_rows, PITCH), (sample_rows, PITCH), (sample_rows, layer.out_per_group)
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         tables = samples.allocate_tables(layer.taps, arrays.shifts.dtype)
         scratch = [aligned_empty(shape, arrays.shifts.dtype) for shape in shapes]
         for first, last in turns:

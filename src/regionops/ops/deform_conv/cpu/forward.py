@@ -23,7 +23,7 @@ from regionops.ops.deform_conv.cpu.samples import ChannelVector, SampleTables
 from regionops.ops.deform_conv.cpu.tiles import store_tile, tile_extent, tile_length
 from regionops.ops.deform_conv.shapes import ConvOptions, Inputs, Outputs
 from regionops.runtime.cpu import threads
-from regionops.runtime.cpu.casts import dense_as
+from regionops.runtime.cpu.casts import contiguous_as
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
@@ -39,8 +39,8 @@ def forward(options: ConvOptions, thread_count: int, x: Inputs[HostArray], out: 
     layer, shifts = describe_layer(options, input, offset, x.weight), tap_shifts(options, x.weight)
     dtype, channels, out_channels = shifts.dtype, input.shape[1], len(x.weight)
     partition = partition_channels(channels, layer.offset_channels)
-    weight = dense_as(x.weight, dtype).reshape(out_channels, -1)
-    bias = dense_as(x.bias, dtype) if len(x.bias) else np.zeros(out_channels, dtype)
+    weight = contiguous_as(x.weight, dtype).reshape(out_channels, -1)
+    bias = contiguous_as(x.bias, dtype) if len(x.bias) else np.zeros(out_channels, dtype)
     chunks = batch_chunks(len(input), channels * plane_pixels(layer, 1) * dtype.itemsize)
     planes = aligned_empty((channels, plane_pixels(layer, chunks[0].stop)), dtype)
     for chunk in chunks:
@@ -62,7 +62,7 @@ class _ForwardArrays(NamedTuple):
 def _run_jobs(layer: ConvLayer, partition: ChannelPartition, arrays: _ForwardArrays, thread_count: int) -> None:
     positions, dtype = len(arrays.output) * layer.rows * layer.columns, arrays.shifts.dtype
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         tables = samples.allocate_tables(layer.taps, dtype)
         sample_tile = aligned_empty((min(len(arrays.planes), BLOCK_CHANNELS) * layer.taps, PITCH), dtype)
         output_tile = aligned_empty((len(arrays.weight), PITCH), dtype)

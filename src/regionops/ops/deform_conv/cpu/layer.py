@@ -99,7 +99,7 @@ def batch_chunks(images: int, image_bytes: int) -> list[slice]:
 def threads_for(layer: ConvLayer, input: HostArray, thread_count: int) -> int:
     """Reading a sample counts as moving one element, and so do 16 multiply-adds."""
     samples = len(input) * input.shape[1] * layer.taps * layer.rows * layer.columns
-    return threads.worth_using(thread_count, samples * (16 + layer.out_per_group) // 16)
+    return threads.useful_count(thread_count, samples * (16 + layer.out_per_group) // 16)
 
 
 @inlined

@@ -21,13 +21,13 @@ ROWS_PER_JOB = 16
 
 
 def pack_input(input: HostArray, planes: HostArray, partition: ChannelPartition, thread_count: int) -> None:
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         for first, last in turns:
             _pack_rows(first, last, input, planes, partition.vectors)
 
     row_blocks = ceil_divide(TOP_ROWS + len(input) * (input.shape[2] + 1) + 1, ROWS_PER_JOB)
     jobs = row_blocks * (len(partition.vectors) - 1)
-    threads.parallel_for(worker, jobs, threads.worth_using(thread_count, 2 * input.size))
+    threads.parallel_for(worker, jobs, threads.useful_count(thread_count, 2 * input.size))
 
 
 def plane_pixels(layer: ConvLayer, images: int) -> int:

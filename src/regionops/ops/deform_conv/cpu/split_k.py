@@ -12,7 +12,7 @@ from regionops.ops.deform_conv.cpu.layer import BLOCK_CHANNELS, ChannelPartition
 from regionops.ops.deform_conv.cpu.packed_input import ROWS_PER_JOB, TOP_ROWS, first_row
 from regionops.ops.deform_conv.cpu.tiles import clear, load_tile, pointer_to, tile_extent
 from regionops.runtime.cpu import simd, threads
-from regionops.runtime.cpu.casts import dense_as
+from regionops.runtime.cpu.casts import contiguous_as
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import copy_matrix
@@ -46,13 +46,13 @@ def split_positions(
     edges = np.arange(count + 1) * (len(offset) * layer.rows * layer.columns) // count
     rows, offset_y = np.zeros((count, 2), np.int64), offset[:, ::2]
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         tile = aligned_empty((PITCH,), shifts.dtype)
         for first, last in turns:
             _find_rows(first, last, layer, shifts, offset_y, edges, tile, rows)
 
     if channels:
-        threads.parallel_for(worker, count, threads.worth_using(thread_count, offset_y.size))
+        threads.parallel_for(worker, count, threads.useful_count(thread_count, offset_y.size))
     # Offsets that reach far would give every split a copy of the whole chunk, so join splits in pairs until they fit.
     row_bytes = channels * (layer.width + 1) * shifts.itemsize
     while np.diff(rows).sum() * row_bytes > max(_PLANE_BYTES, _MAX_COPIES * np.ptp(rows) * row_bytes):
@@ -70,27 +70,27 @@ def reduce_partials(partials: HostArray, result: HostArray, thread_count: int) -
         return
     axis = int(np.argmax(result.shape[:2]))
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         for first, last in turns:
             part = (slice(None),) * axis + (slice(first, last),)
             total, *others = (partial[part] for partial in partials.reshape(-1, *result.shape))
             with np.errstate(all="ignore"):
                 for partial in others:
                     total += partial
-            result[part] = dense_as(total, result.dtype)
+            result[part] = contiguous_as(total, result.dtype)
 
     # NumPy's calls are short and each takes the GIL, so a thread needs more work than usual to pay.
-    threads.parallel_for(worker, result.shape[axis], threads.worth_using(thread_count, partials.size // 8))
+    threads.parallel_for(worker, result.shape[axis], threads.useful_count(thread_count, partials.size // 8))
 
 
 def reduce_grad_input(splits: PositionSplits, partition: ChannelPartition, grad: HostArray, thread_count: int) -> None:
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         row_sums = aligned_empty((grad.shape[3] * BLOCK_CHANNELS,), splits.grad_planes.dtype)
         for first, last in turns:
             _reduce_rows(first, last, splits, partition.vectors, row_sums, grad)
 
     jobs = ceil_divide(len(grad) * grad.shape[2], ROWS_PER_JOB) * (len(partition.vectors) - 1)
-    threads.parallel_for(worker, jobs, threads.worth_using(thread_count, 2 * grad.size))
+    threads.parallel_for(worker, jobs, threads.useful_count(thread_count, 2 * grad.size))
 
 
 @inlined

@@ -8,8 +8,8 @@ every sum has one owner and a fixed order. For each chunk of images (`chunks.py`
 3. `backward_weight.py` adds to partial sums of `grad_weight` and `grad_bias`, which are reduced after the last chunk.
 
 `blocks.py` says how their kernels cut up channels, taps and positions. For accuracy, float32 operands reach the tensor
-cores as sums of tf32 or, with `THIRDS`, bfloat16 parts (`runtime/cuda/products.py`). Nothing runs here: the `Recipe`
-records allocations and launches from shapes alone, and is replayed on each call's arrays.
+cores as sums of tf32 or, with `BF16_PARTS`, bfloat16 parts (`runtime/cuda/products.py`). Nothing runs here: the
+`Recipe` records allocations and launches from shapes alone, and is replayed on each call's arrays.
 """
 
 from regionops.ops.deform_conv.cuda.backward_input import InputGradient, stores_grad_samples

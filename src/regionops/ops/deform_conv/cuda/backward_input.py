@@ -245,7 +245,7 @@ def _add_from_grad_output(
         for first in range(0, count if blocks.positions < _LOCATED else 1, blocks.positions):
             samples = _take_block(blocks, located, first)
             grad = _load_grad_output(grouping, grad_output, lists, task, out, samples)
-            pixel_grad = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, pixel_grad, THIRDS=True)
+            pixel_grad = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, pixel_grad, BF16_PARTS=True)
         if not blocks.prefetch:
             weights = _load_tap_weight(grouping, weight, task, out)
         acc = multiply_parts(split(pixel_grad.to(grad_output.data.dtype.element_ty)), weights, acc)
@@ -266,7 +266,7 @@ def _add_from_grad_samples(
     for first in range(0, count, blocks.positions):
         samples = _take_block(blocks, located, first)
         grad = _load_grad_samples(grad_samples, lists, source, samples)
-        acc = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, acc, THIRDS=True)
+        acc = multiply_add(_bilinear_matrix(samples).to(grad.dtype), grad, acc, BF16_PARTS=True)
     return acc
 
 

@@ -29,7 +29,7 @@ from regionops.ops.deform_conv.cuda.packed_weight import (
 )
 from regionops.ops.deform_conv.cuda.samples import Sampling, fetch, gather, interpolate, locate
 from regionops.runtime.cuda.language import jit, pdl_wait
-from regionops.runtime.cuda.products import awaited, multiply_parts, split, transposed
+from regionops.runtime.cuda.products import multiply_parts, split, transposed, wait_for_dot
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide, next_power_of_two
 
@@ -159,7 +159,9 @@ def deform_conv_grad_weight_kernel(
             fetched = fetch(input, (block + num_splits) // per_image, channel, has_channel, location)
         else:
             samples = gather(blocks, input, image, channel, has_channel, location)
-        acc = awaited(multiply_parts(transposed(split(samples, THIRDS=True)), split(grad, THIRDS=True), acc))
+        acc = wait_for_dot(
+            multiply_parts(transposed(split(samples, BF16_PARTS=True)), split(grad, BF16_PARTS=True), acc)
+        )
 
     flat = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
     acc_channel, acc_tap, has_row = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)

@@ -24,7 +24,7 @@ from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weig
 from regionops.ops.deform_conv.cuda.samples import Sampling, as_sampling, fetch, gather, interpolate, locate
 from regionops.ops.deform_conv.shapes import ConvOptions, Inputs, Outputs
 from regionops.runtime.cuda.language import jit, pdl_wait
-from regionops.runtime.cuda.products import awaited, multiply_parts, split
+from regionops.runtime.cuda.products import multiply_parts, split, wait_for_dot
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES
@@ -163,7 +163,7 @@ def _sum_steps(
             next_location = _locate_step(blocks, grouping, sampling, positions, step + 2, index + 2 < num_steps)
         else:
             samples = gather(blocks, input, image, *_step_channels(blocks, grouping, step, member), location)
-        acc = awaited(multiply_parts(split(samples), weights, acc))
+        acc = wait_for_dot(multiply_parts(split(samples), weights, acc))
     return acc
 
 

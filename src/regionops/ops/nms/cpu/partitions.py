@@ -11,7 +11,7 @@ import numpy as np
 from regionops.ops.nms.cpu.greedy import as_labels, suppress
 from regionops.ops.nms.shapes import NmsOptions, Outputs
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.threads import Turns, parallel_for, worth_using
+from regionops.runtime.cpu.threads import JobRanges, parallel_for, useful_count
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 _ELEMENTS_PER_BOX = 50  # a box takes as long as copying this many elements
@@ -22,10 +22,10 @@ _MAX_PARTITIONS = 256  # so that a partition's number is a byte, which NumPy sor
 
 def parallel_for_images(run: Callable[[slice], None], num_images: int, boxes_per_image: int, threads: int) -> None:
     """Call `run` on slices of the batch that cover every image once."""
-    threads = worth_using(threads, _ELEMENTS_PER_BOX * num_images * boxes_per_image)
+    threads = useful_count(threads, _ELEMENTS_PER_BOX * num_images * boxes_per_image)
     jobs = min(num_images, threads * ceil_divide(num_images * boxes_per_image + 1, threads * _BOXES_PER_JOB))
 
-    def worker(turns: Turns) -> None:
+    def worker(turns: JobRanges) -> None:
         for first, stop in turns:
             for job in range(first, stop):
                 run(slice(num_images * job // jobs, num_images * (job + 1) // jobs))
@@ -47,7 +47,7 @@ def suppress_by_class(
     starts = [0, *np.bincount(partitions, minlength=num_partitions).cumsum().tolist()]
     is_kept = np.zeros(len(boxes), bool)
 
-    def worker(turns: Turns) -> None:
+    def worker(turns: JobRanges) -> None:
         num_kept = np.empty(1, np.int64)
         for first, stop in turns:
             for partition in range(first, stop):

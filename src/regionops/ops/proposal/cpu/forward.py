@@ -14,7 +14,7 @@ from regionops.ops.nms.cpu.sort import topk_indices
 from regionops.ops.proposal.cpu.boxes import clip_axis, decode_axis, write_proposals
 from regionops.ops.proposal.shapes import Inputs, Level, Outputs, ProposalOptions, nhwc_axes, nms_options, pre_nms_count
 from regionops.runtime.cpu.arithmetic import at_most
-from regionops.runtime.cpu.casts import dense_as, rounded
+from regionops.runtime.cpu.casts import contiguous_as, rounded
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.moves import move
@@ -37,7 +37,7 @@ def forward(options: ProposalOptions, threads: int, x: Inputs[HostArray], out: O
         delta, start = np.empty(4, box_type), 0
         for level, num_anchors, length in zip(levels, anchor_counts, lengths, strict=True):
             own = np.s_[:, start : start + length]
-            level_scores = dense_as(level.scores[images], score_type).reshape(len(sizes), num_anchors)
+            level_scores = contiguous_as(level.scores[images], score_type).reshape(len(sizes), num_anchors)
             inputs = topk_indices(level_scores, length), level_scores, level.deltas[images], level.anchors, sizes
             _decode_topk(*inputs, *settings, delta, boxes[own], scores[own], is_valid[own])
             start += length

@@ -15,10 +15,10 @@ from regionops.ops.common.cpu.jobs import channels_first
 from regionops.ops.common.pooling import BROKEN, FARTHEST
 from regionops.ops.ps_roi_pool.shapes import (
     ALIGNED,
-    CELLS,
     DEFORMED,
-    MXNET_CELLS,
+    MXNET_WHOLE_PIXELS,
     SMALLEST_MXNET_EXTENT,
+    WHOLE_PIXELS,
     AnyOptions,
     DeformOptions,
     Rule,
@@ -28,7 +28,7 @@ from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.packing import Window
-from regionops.runtime.cpu.simd import address, advance, keep_rolled
+from regionops.runtime.cpu.simd import address, advance, no_unroll
 
 # The last axis of `Items.spans`. All three are in pixels.
 START, EXTENT, BIN_SIZE = 0, 1, 2
@@ -119,15 +119,15 @@ def _load_boxes(
 def _span(kind: int, boxes: HostArray, box: int, axis: int, scale: Real) -> tuple[Real, Real]:
     """A box's start and extent on one axis, in pixels."""
     real = boxes.dtype.type
-    if kind in (CELLS, ALIGNED):
+    if kind in (WHOLE_PIXELS, ALIGNED):
         start, end = scaled_ends(boxes, box, axis, scale)
     else:  # MXNet rounds before it scales
         start, end = scaled_ends(boxes, box, axis, real(1))
         start, end = round_half_away(start) * scale, (round_half_away(end) + real(1)) * scale
         start, end = min(max(start, real(-FARTHEST)), real(FARTHEST)), min(max(end, real(-FARTHEST)), real(FARTHEST))
-    if kind == CELLS:
+    if kind == WHOLE_PIXELS:
         return round_half_away(start), max(round_half_away(end) - round_half_away(start), real(1))
-    if kind != MXNET_CELLS:
+    if kind != MXNET_WHOLE_PIXELS:
         start, end = start - real(0.5), end - real(0.5)
     return start, end - start if kind == ALIGNED else max(end - start, real(SMALLEST_MXNET_EXTENT))
 
@@ -176,9 +176,9 @@ def _entries_at(weights: AxisWeights, entry: int) -> BinWeights:
 def _unshifted_bin(rule: Rule, box_start: Real, size: Real, bin: int, length: int, out: BinWeights) -> int:
     """Write a bin's entries along one axis, and return their number. So do the functions below."""
     low, high = np.float32(bin) * size, np.float32(bin + 1) * size
-    if rule.kind == CELLS:
+    if rule.kind == WHOLE_PIXELS:
         return _whole_pixels(np.floor(low) + box_start, np.ceil(high) + box_start, length - 1, out)
-    if rule.kind == MXNET_CELLS:
+    if rule.kind == MXNET_WHOLE_PIXELS:
         return _whole_pixels(np.floor(low + box_start), np.ceil(high + box_start), length, out)
     return sample_bin(low + box_start, size, rule.samples, length, out, False)
 
@@ -189,7 +189,7 @@ def _whole_pixels(low: Real, high: Real, limit: int, out: BinWeights) -> int:
     low, high = min(max(low, zero), highest), min(max(high, zero), highest)
     weight = np.float32(1) / (high - low)
     for entry in range(int(high - low)):
-        keep_rolled()
+        no_unroll()
         out.indices[entry], out.values[entry] = int(low) + entry, weight
     return max(int(high - low), 0)
 

@@ -71,7 +71,7 @@ def ps_roi_pool_grad_input_packed(
                             continue
                         row = row_in(packed, window, wy.indices[i], lanes)
                         for j in range(columns):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             weight, offset = wy.values[i] * wx.values[j], wx.indices[j] * lanes
                             store(row, offset, multiply_add(weight, grad, load(row, offset, zero)))
         packing.unpack(packed, lanes, grad_input[job.position, :, job.channels], job.image, 0, window)

@@ -73,7 +73,7 @@ def ps_roi_pool_grad_offset(
                     for i in range(rows):
                         row = row_in(packed, window, wy.indices[i], lanes)
                         for j in range(columns):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             product = simd.folded_product(grad, load(row, wx.indices[j] * lanes, wide), zero)
                             grad_x = multiply_add(wy.values[i] * wx.derivatives[j], product, grad_x)
                             grad_y = multiply_add(wy.derivatives[i] * wx.values[j], product, grad_y)

@@ -76,7 +76,7 @@ def ps_roi_pool_forward_packed(
                         row = row_in(packed, window, wy.indices[i], lanes)
                         row_total = zero  # one running sum of a million pixels would lose two digits
                         for j in range(columns):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             pixel = load(row, wx.indices[j] * lanes, zero)
                             row_total = multiply_add(wx.values[j], pixel, row_total)
                         total = multiply_add(wy.values[i], row_total, total)

@@ -75,7 +75,7 @@ def run_jobs(
     planes = maps.reshape(images, outputs, positions, height, width).transpose(2, 0, 1, 3, 4)
 
     count = images * classes * positions * blocks
-    thread_count = threads.worth_using(thread_count, maps.size + _PIXELS_PER_ITEM * staging.size)
+    thread_count = threads.useful_count(thread_count, maps.size + _PIXELS_PER_ITEM * staging.size)
     num_splits = ceil_divide(thread_count, max(count, 1))
     order = np.argsort(items.images, kind="stable")
     indptr = np.searchsorted(items.images[order], np.arange(images + 1))
@@ -85,7 +85,7 @@ def run_jobs(
     affordable = max(maps.nbytes, SCRATCH_BYTES) // max(pixels * lanes * dtype.itemsize, 1)
     entries = max_entries_per_bin(maps.shape)
 
-    def worker(turns: threads.Turns) -> None:
+    def worker(turns: threads.JobRanges) -> None:
         packed = aligned_empty((pixels, lanes), dtype)
         scratch = Scratch(packed, np.empty((2, entries), np.int32), np.empty((4, entries), dtype))
         for first, last in turns:

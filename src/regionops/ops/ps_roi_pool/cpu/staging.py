@@ -47,7 +47,7 @@ def item_in(staging: HostArray, class_: int, block: int, box: int, bin_row: int,
 
 def _copy(staging: HostArray, pooled: HostArray, packs: bool, thread_count: int) -> None:
     run_in_parallel(
-        _copy_boxes, len(pooled), threads.worth_using(thread_count, 2 * pooled.size), staging, pooled, packs
+        _copy_boxes, len(pooled), threads.useful_count(thread_count, 2 * pooled.size), staging, pooled, packs
     )
 
 

@@ -22,7 +22,7 @@ from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_parts, split, transposed
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
-from regionops.runtime.spec import ceil_divide, tightest
+from regionops.runtime.spec import ceil_divide, smallest_fitting
 
 
 class ItemTileConfig(NamedTuple):
@@ -66,7 +66,7 @@ def backward_input(
     rule, items = options.rule(), as_items(options, x.boxes, x.offset, grad_input)
     planes = count_classes(options, x.offset) * rule.group_rows * rule.group_columns
     channels = grad_input.shape[1] // planes
-    config = _FLOAT64_CONFIG if grad_input.dtype == "float64" else tightest(_CONFIGS, channels)
+    config = _FLOAT64_CONFIG if grad_input.dtype == "float64" else smallest_fitting(_CONFIGS, channels)
     masks = tile_masks.build_tile_masks(recipe, rule, items, planes, (config.height, config.width))
 
     programs = items.images * masks.tile_rows * masks.tile_columns * planes * ceil_divide(channels, config.channels)

@@ -12,8 +12,8 @@ from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 
-CELLS = tl.constexpr(shapes.CELLS)
-MXNET_CELLS = tl.constexpr(shapes.MXNET_CELLS)
+WHOLE_PIXELS = tl.constexpr(shapes.WHOLE_PIXELS)
+MXNET_WHOLE_PIXELS = tl.constexpr(shapes.MXNET_WHOLE_PIXELS)
 ALIGNED = tl.constexpr(shapes.ALIGNED)
 DEFORMED = tl.constexpr(shapes.DEFORMED)
 SMALLEST_MXNET_EXTENT = tl.constexpr(shapes.SMALLEST_MXNET_EXTENT)
@@ -151,11 +151,11 @@ def _locate_axis(
     origin, extent = _box_extent(rule, low, high, items.scale)
     size = divide(extent, BINS)
     start = bin * size + origin
-    if rule.kind == CELLS:
+    if rule.kind == WHOLE_PIXELS:
         first = clip(tl.floor(bin * size) + origin, 0, length - 1)
         stop = clip(tl.ceil((bin + 1) * size) + origin, 0, length - 1)
         start, samples = first, stop - first
-    elif rule.kind == MXNET_CELLS:
+    elif rule.kind == MXNET_WHOLE_PIXELS:
         first, stop = clip(tl.floor(start), 0, length), clip(tl.ceil((bin + 1) * size + origin), 0, length)
         start, samples = first, stop - first
     else:
@@ -183,14 +183,14 @@ def _locate_axis(
 @jit
 def _box_extent(rule: Rule, low: tl.tensor, high: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Where a box starts, and its extent, in pixels."""
-    if rule.kind == MXNET_CELLS or rule.kind == DEFORMED:
+    if rule.kind == MXNET_WHOLE_PIXELS or rule.kind == DEFORMED:
         low, high = round_half_away(low), round_half_away(high) + 1
     low, high = clip(low * scale, -FARTHEST, FARTHEST), clip(high * scale, -FARTHEST, FARTHEST)
-    if rule.kind == CELLS:
+    if rule.kind == WHOLE_PIXELS:
         low = round_half_away(low)
         extent = tl.maximum(round_half_away(high) - low, 1)
     else:
-        if rule.kind != MXNET_CELLS:
+        if rule.kind != MXNET_WHOLE_PIXELS:
             low, high = low - 0.5, high - 0.5
         extent = high - low
         if rule.kind != ALIGNED:

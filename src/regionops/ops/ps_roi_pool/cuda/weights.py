@@ -2,7 +2,14 @@
 
 import triton.language as tl
 
-from regionops.ops.ps_roi_pool.cuda.items import ALIGNED, CELLS, MXNET_CELLS, ItemAxis, is_on_map, sample_position
+from regionops.ops.ps_roi_pool.cuda.items import (
+    ALIGNED,
+    MXNET_WHOLE_PIXELS,
+    WHOLE_PIXELS,
+    ItemAxis,
+    is_on_map,
+    sample_position,
+)
 from regionops.ops.ps_roi_pool.shapes import Rule
 from regionops.runtime.cuda.language import clip, jit
 
@@ -52,7 +59,7 @@ def axis_weights(rule: Rule, axis: ItemAxis, origin: tl.tensor, distances: tl.tu
     for i in tl.static_range(len(distances)):
         zeros += (tl.zeros((axis.start + distances[i]).shape, axis.inv_count.dtype),)
     weights, derivatives = zeros, zeros
-    if rule.kind == CELLS or rule.kind == MXNET_CELLS:
+    if rule.kind == WHOLE_PIXELS or rule.kind == MXNET_WHOLE_PIXELS:
         weights = ()
         for i in tl.static_range(len(distances)):
             inside = (axis.start - origin <= distances[i]) & (distances[i] < axis.start + axis.samples - origin)

@@ -15,7 +15,7 @@ from regionops.ops.roi_align.shapes import AnyOptions, Rule
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import Pointer, address, advance, keep_rolled
+from regionops.runtime.cpu.simd import Pointer, address, advance, no_unroll
 
 
 def find_weights(
@@ -113,7 +113,7 @@ def _entries_at(weights: AxisWeights, derivatives: HostArray, entry: int) -> Bin
 def _drop_entries(weights: AxisWeights, first_slot: int, stop_slot: int) -> int:
     """A box that misses the map on one axis keeps no entries on the other, since their pixels will not be packed."""
     for slot in range(first_slot, stop_slot):
-        keep_rolled()
+        no_unroll()
         weights.indptr[slot] = weights.indptr[first_slot]
     return int(weights.indptr[first_slot])
 
@@ -122,7 +122,7 @@ def _drop_entries(weights: AxisWeights, first_slot: int, stop_slot: int) -> int:
 def _chain_to_box_ends(derivatives: Pointer, count: int, bin: int, bins: int, follows_end: bool, scale: Real) -> None:
     """The chain rule, for a bin of `size = (end - start) / bins` at `start + bin * size`."""
     for entry in range(count):
-        keep_rolled()
+        no_unroll()
         dweight_dshift, dweight_dsize = derivatives[2 * entry], derivatives[2 * entry + 1]
         dweight_dend = (bin * dweight_dshift + dweight_dsize) / bins if follows_end else 0.0
         derivatives[2 * entry] = scale * (dweight_dshift - dweight_dend)
@@ -135,7 +135,7 @@ def sample_bin(start: Real, size: Real, ratio: int, length: int, out: BinWeights
     samples, sample, step, steps = _rising_samples(start, size, ratio, length)
     count, inv_count = 0, np.float32(1) / samples
     for _ in range(steps):
-        keep_rolled()
+        no_unroll()
         centre = sample + np.float32(0.5)
         coordinate = start + centre * size / samples
         if -1 <= coordinate <= length and sample < samples:
@@ -185,7 +185,7 @@ def _integrate_bin(start: Real, size: Real, length: int, out: BinWeights, with_d
     first_pixel = int(min(max(start, 0), last))
     last_pixel = int(min(max(end, np.float32(0)) + 1, last))
     for pixel in range(first_pixel, last_pixel + 1):
-        keep_rolled()
+        no_unroll()
         weight, dweight_dshift, dweight_dsize = _mean_of_tent(start - np.float32(pixel), size)
         if weight != 0 or (with_derivatives and (dweight_dshift != 0 or dweight_dsize != 0)):
             out.indices[count], out.values[count] = pixel, weight

@@ -75,7 +75,7 @@ def roi_align_grad_boxes(
                         row = packing.row_of(packed, indices[i])
                         row_sum = drow_dx1 = drow_dx2 = zero
                         for j in range(column_indptr[bin_column], column_indptr[bin_column + 1]):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             product = simd.folded_product(grad, load(row, indices[j] * lanes, wide), zero)
                             row_sum = multiply_add(values[j], product, row_sum)
                             drow_dx1 = multiply_add(dweight_dstart[2 * j], product, drow_dx1)

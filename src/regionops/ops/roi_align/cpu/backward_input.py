@@ -81,7 +81,7 @@ def roi_align_grad_input_packed(
                             continue
                         row = packing.row_of(packed, indices[i])
                         for j in range(column_indptr[bin_column], column_indptr[bin_column + 1]):
-                            simd.keep_rolled()
+                            simd.no_unroll()
                             weight, offset = values[i] * values[j], indices[j] * lanes
                             store(row, offset, multiply_add(weight, grad, load(row, offset, zero)))
         packing.flush_rows(packed, grad_input, flushed, packed.window.top + packed.window.rows)

@@ -22,7 +22,7 @@ from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
 from regionops.runtime.cpu.packing import PackedBuffer, Window
-from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, multiply_add, store
+from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, load, multiply_add, no_unroll, store
 
 # Fill eight AVX2 registers with four sums of 16 float32 lanes, rather than one of 64. A packed buffer of 64 lanes
 # outgrows the second-level cache on a map 304 pixels wide, and then takes 9.8 ms instead of 6.5 to fill with 124 MB.
@@ -133,7 +133,7 @@ def _weights_of(weights: AxisWeights, box: int, bin_rows: int, bin_columns: int,
 def _locate_rows(box: _BoxWeights, packed: PackedBuffer, row_offsets: Pointer) -> None:
     """The last row is repeated, so that the first pass can always take `_UNROLL` rows."""
     for slot in range(box.rows + _UNROLL - 1 if box.rows else 0):
-        keep_rolled()
+        no_unroll()
         row = min(slot, box.rows - 1)
         y = box.top + row if box.is_dense else box.indices[box.row_indptr[0] + row]
         row_offsets[slot] = packing.row_offset(packed, y)
@@ -158,7 +158,7 @@ def _sum_across(
         for bin_column in range(*bin_columns):
             first = second = third = fourth = zero
             for j in range(box.column_indptr[bin_column], box.column_indptr[bin_column + 1]):
-                keep_rolled()
+                no_unroll()
                 weight, offset = box.values[j], box.indices[j] * packed.lanes
                 first = multiply_add(weight, load(rows[0], offset, zero), first)
                 second = multiply_add(weight, load(rows[1], offset, zero), second)
@@ -175,7 +175,7 @@ def _sum_across(
 def _sum_down(box: _BoxWeights, bin_row: int, row_sums: Pointer, lanes: int, total: Vector) -> Vector:
     """The second pass, for one row of bins. `total` holds four neighbouring bins."""
     for i in range(box.row_indptr[bin_row], box.row_indptr[bin_row + 1]):
-        keep_rolled()
+        no_unroll()
         row = box.indices[i] - box.top if box.is_dense else i - box.row_indptr[0]
         total = multiply_add(box.values[i], load(row_sums, row * _UNROLL * lanes, total), total)
     return total

@@ -19,7 +19,7 @@ from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import Window
-from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, multiply_add, store
+from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, load, multiply_add, no_unroll, store
 from regionops.runtime.spec import ceil_divide
 
 _VECTOR_BYTES = 256  # eight AVX2 registers
@@ -49,7 +49,7 @@ def forward(
     """Fill `output[order]`."""
 
     def run_direct(part: slice) -> None:
-        def worker(turns: threads.Turns) -> None:
+        def worker(turns: threads.JobRanges) -> None:
             tiles = aligned_empty((vectors, *output.shape[2:], lanes), input.dtype)
             for first, last in turns:
                 own = boxes[first:last]
@@ -61,7 +61,7 @@ def forward(
         vectors = min(ceil_divide(input.shape[1], lanes), _VECTORS)
         affordable = max(input.nbytes, SCRATCH_BYTES) // (vectors * math.prod(output.shape[2:]) * _VECTOR_BYTES)
         elements = output.size + int(plan.reads) * input.shape[1] // _VECTORS
-        threads.parallel_for(worker, len(boxes), threads.worth_using(max(min(thread_count, affordable), 1), elements))
+        threads.parallel_for(worker, len(boxes), threads.useful_count(max(min(thread_count, affordable), 1), elements))
 
     strategy.run_chosen(run_direct, run_packed, plan.reads < _READS_PER_COPY * plan.copies, output)
 
@@ -78,7 +78,7 @@ def roi_align_forward_channels_last(
 ) -> None:
     """A job computes all outputs of one box. A last vector of channels that is not full overlaps the one before."""
     lanes, (_, channels, bin_rows, bin_columns) = vector_lanes.value, output.shape
-    strides, tile_size = simd.steps_of(input), bin_rows * bin_columns * lanes
+    strides, tile_size = simd.element_strides(input), bin_rows * bin_columns * lanes
     zero = simd.zeros(address(tiles), lanes)
     for box in order:
         image = advance(address(input), images[box] * strides[0])
@@ -92,7 +92,7 @@ def roi_align_forward_channels_last(
                     i_range, j_range = advance(row_indptr, bin_row), advance(column_indptr, bin_column)
                     bin = advance(address(tiles), (bin_row * bin_columns + bin_column) * lanes)
                     for vector in range(vectors):
-                        keep_rolled()
+                        no_unroll()
                         corner = advance(image, min(first + vector * lanes, channels - lanes))
                         store(bin, vector * tile_size, _sum_bin(corner, strides, weights, i_range, j_range, initial))
             for vector in range(vectors):
@@ -110,7 +110,7 @@ def _sum_bin(
     for i in range(i_range[0], i_range[1]):
         row, row_total = advance(corner, indices[i] * strides[2]), simd.full(total, 0)
         for j in range(j_range[0], j_range[1]):
-            keep_rolled()
+            no_unroll()
             row_total = multiply_add(values[j], load(row, indices[j] * strides[3], total), row_total)
         total = multiply_add(values[i], row_total, total)
     return total

@@ -21,7 +21,7 @@ def each_level(
     if len(levels) > 1:
         with np.errstate(all="ignore"):
             areas = (boxes[:, 3] - boxes[:, 1]) * (boxes[:, 4] - boxes[:, 2])
-        assigned = np.sum([areas >= boxes.dtype.type(level.least_area) for level in levels[1:]], 0)
+        assigned = np.sum([areas >= boxes.dtype.type(level.min_area) for level in levels[1:]], 0)
     for index, level in enumerate(levels):
         maps = channels_first(pyramid[index], options.layout)
         own = boxes if len(levels) == 1 else np.where(assigned[:, None] == index, boxes, boxes.dtype.type(PADDING))

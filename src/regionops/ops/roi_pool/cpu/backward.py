@@ -25,8 +25,8 @@ from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.packing import PackedBuffer, Window
-from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, keep_rolled, load, steps_of, store
-from regionops.runtime.cpu.threads import worth_using
+from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, element_strides, load, no_unroll, store
+from regionops.runtime.cpu.threads import useful_count
 from regionops.runtime.spec import ceil_divide
 
 # Use packed buffers from this many channels, and this many bins for each pixel of the maps. Of 96 cases with 1 to 1024
@@ -75,7 +75,7 @@ def _backward_direct(
 ) -> None:
     clear(grad_input, threads)
     blocks = ceil_divide(grad_input.shape[1], _DIRECT_CHANNELS)
-    threads = worth_using(threads, _DIRECT_BIN_COST * grad_output.size)
+    threads = useful_count(threads, _DIRECT_BIN_COST * grad_output.size)
     run_in_parallel(roi_pool_grad_input_direct, blocks, threads, order, boxes, grad_input, grad_output, argmax)
 
 
@@ -140,7 +140,7 @@ def _add_by_pixel(packed: PackedBuffer, bin: Window, grad: Vector, index: Vector
     for y in range(bin.top, bin.top + bin.rows):
         row = packing.row_of(packed, y)
         for x in range(bin.left, bin.left + bin.columns):
-            keep_rolled()
+            no_unroll()
             addend = simd.where_equal(index, y * packed.window.columns + x, grad, zero)
             store(row, x * packed.lanes, simd.multiply_add(1, addend, load(row, x * packed.lanes, zero)))
 
@@ -170,7 +170,7 @@ def roi_pool_grad_input_direct(
 ) -> None:
     """A job owns one block of channels of `grad_input`, and adds all boxes to it in order."""
     (images, channels, height, width), (_, _, bin_rows, bin_columns) = grad_input.shape, grad_output.shape
-    target, source, indexed = steps_of(grad_input), steps_of(grad_output), steps_of(argmax)
+    target, source, indexed = element_strides(grad_input), element_strides(grad_output), element_strides(argmax)
     pixel_stride = target[3] if width > 1 else target[2]
     for block in range(first * _DIRECT_CHANNELS, last * _DIRECT_CHANNELS, _DIRECT_CHANNELS):
         for box in order:
@@ -184,7 +184,7 @@ def roi_pool_grad_input_direct(
                     grad = advance(address(grad_output), box * source[0] + channel * source[1] + row * source[2])
                     index = advance(address(argmax), box * indexed[0] + channel * indexed[1] + row * indexed[2])
                     for column in range(bin_columns):
-                        keep_rolled()
+                        no_unroll()
                         pixel = index[column * indexed[3]]
                         if np.uint64(pixel) < np.uint64(height * width):  # as unsigned, -1 is too large
                             plane[pixel * pixel_stride] += grad[column * source[3]]

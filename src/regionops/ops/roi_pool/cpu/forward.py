@@ -115,7 +115,7 @@ def _maximum(packed: PackedBuffer, bin: Window, width: int, like: Vector, like_i
     for y in range(bin.top, bin.top + bin.rows):
         row = packing.row_of(packed, y)
         for x in range(bin.left, bin.left + bin.columns):
-            simd.keep_rolled()
+            simd.no_unroll()
             pixel = load(row, x * packed.lanes, like)
             index = where_greater(pixel, best, simd.full(index, y * width + x), index)
             best = where_greater(pixel, best, pixel, best)
@@ -128,7 +128,7 @@ def _first_index_of(packed: PackedBuffer, bin: Window, width: int, best: Vector,
     for y in range(bin.top + bin.rows - 1, bin.top - 1, -1):
         row = packing.row_of(packed, y)
         for x in range(bin.left + bin.columns - 1, bin.left - 1, -1):
-            simd.keep_rolled()
+            simd.no_unroll()
             pixel = load(row, x * packed.lanes, best)
             index = where_greater(best, pixel, index, simd.full(index, y * width + x))
     return index
@@ -140,7 +140,7 @@ def _first_nan(packed: PackedBuffer, bin: Window, width: int, best: Vector, inde
     for y in range(bin.top + bin.rows - 1, bin.top - 1, -1):
         row = packing.row_of(packed, y)
         for x in range(bin.left + bin.columns - 1, bin.left - 1, -1):
-            simd.keep_rolled()
+            simd.no_unroll()
             pixel = load(row, x * packed.lanes, best)
             index = where_nan(pixel, simd.full(index, y * width + x), index)
             best = where_nan(pixel, pixel, best)

@@ -15,7 +15,7 @@ from regionops.ops.roi_pool.cuda.forward import bin_support
 from regionops.ops.roi_pool.shapes import BackwardInputs, Grads, PoolOptions
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
-from regionops.runtime.spec import tightest
+from regionops.runtime.spec import smallest_fitting
 
 # The keys are the most channels that a config serves; the last also serves all wider maps. Every bin is compared with
 # every pixel of its tile, so tiles are small unless most are empty. A tile with little to do takes one warp, which
@@ -59,8 +59,8 @@ def backward(options: PoolOptions, recipe: Recipe, x: BackwardInputs[Buffer], ou
 def _pick_config(recipe: Recipe, grad_input: Buffer, bins: int) -> TileConfig:
     images, channels, height, width = grad_input.shape
     if recipe.either("sparse", 2 * bins < images * height * width, channels):
-        return tightest(_SPARSE_CONFIGS, channels)
-    config = tightest(_DENSE_CONFIGS, channels)
+        return smallest_fitting(_SPARSE_CONFIGS, channels)
+    config = smallest_fitting(_DENSE_CONFIGS, channels)
     if config.channels < 32:
         return config
     if grad_input.dtype == "float64":
