@@ -92,7 +92,7 @@ def _row(
     ) -> torch.Tensor:
         return torch.nn.functional.conv2d(input, weight, bias, padding=1, groups=layer.groups)
 
-    variant = variant_name(dtype, channels_last) + (", all samples on one cell" if piled else "")
+    variant = variant_name(dtype, channels_last) + (", all samples on one pixel" if piled else "")
     row = Row(operator, name, variant, passes, call(regionops.deform_conv2d, formatted), 0)
     exact = FLOAT64 if dtype == FLOAT64 else FLOAT32
     # torchvision's atomics would queue up on piled samples, and its sums of so many terms are too rough a yardstick.
@@ -111,7 +111,7 @@ def _row(
 
 
 def _to_one_cell(images: int, samples: int, height: int, width: int) -> torch.Tensor:
-    """The offsets that send every tap of every position between the same four cells."""
+    """The offsets that send every tap of every position between the same four pixels."""
     tap = torch.arange(samples)[:, None, None] % 9
     down = height // 2 + 0.25 - (torch.arange(height)[:, None] + tap // 3 - 1)
     across = width // 2 + 0.5 - (torch.arange(width) + tap % 3 - 1)

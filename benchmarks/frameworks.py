@@ -50,7 +50,7 @@ def run(step: Step, repeats: int) -> None:
 
 
 def _crop_and_pool(maps: Any, boxes: Any) -> Any:
-    """What TensorFlow's detectors do: the same samples, but for those beyond the map's outermost cells."""
+    """What TensorFlow's detectors do: the same samples, but for those beyond the map's outermost pixels."""
     import tensorflow as tf
 
     samples, (height, width) = WORKLOAD.output_size * WORKLOAD.sampling_ratio, maps.shape[1:3]

@@ -65,7 +65,7 @@ def _cases() -> list[tuple[str, str, Callable[[str, str, Growth, str], Call], Se
 
 
 def _pooling(operator: str, name: str, growth: Growth, device: str) -> Call:
-    """A larger map has a finer stride, so each box covers that many more cells."""
+    """A larger map has a finer stride, so each box covers that many more pixels."""
     workload = WORKLOADS[name]
     images, channels, height, width = workload.map_shape
     boxes = workload._replace(box_count=workload.box_count * growth.boxes).boxes(device)

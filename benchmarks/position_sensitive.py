@@ -17,7 +17,7 @@ FIRST_CALLS = {
 }
 
 TRANS_STD = 0.1
-SCATTERED, PER_CLASS, ONE_CELL = "float32", "float32, offsets for each class", "float32, all bins on one cell"
+SCATTERED, PER_CLASS, ONE_PIXEL = "float32", "float32, offsets for each class", "float32, all bins on one pixel"
 
 
 def rows(device: str) -> Iterator[Callable[[], Row]]:
@@ -25,9 +25,9 @@ def rows(device: str) -> Iterator[Callable[[], Row]]:
     for operator in "ps_roi_pool", "ps_roi_align":
         for passes in "forward", "forward and backward":
             yield partial(_rigid_row, operator, passes, device)
-    for variant in SCATTERED, PER_CLASS, ONE_CELL:
+    for variant in SCATTERED, PER_CLASS, ONE_PIXEL:
         yield partial(_deformable_row, "deform_ps_roi_pool", "rfcn", 7, variant, device)
-    for variant in SCATTERED, ONE_CELL:
+    for variant in SCATTERED, ONE_PIXEL:
         yield partial(_deformable_row, "deform_ps_roi_pool", "dcn", 1, variant, device)
 
 
@@ -55,7 +55,7 @@ def _deformable_row(operator: str, name: str, group_size: int, variant: str, dev
     workload = WORKLOADS[name]
     maps, boxes, size = workload.maps(torch.float32, False, device), workload.boxes(device), workload.output_size
     gradient = torch.randn(len(boxes), maps.shape[1] // group_size**2, size, size, device=device)
-    if variant == ONE_CELL:
+    if variant == ONE_PIXEL:
         offset = _towards_the_centre(workload, boxes)
     else:
         offset = 2 * torch.randn(len(boxes), 2 * gradient.shape[1] if variant == PER_CLASS else 2, size, size).to(
@@ -75,7 +75,7 @@ def _deformable_row(operator: str, name: str, group_size: int, variant: str, dev
 
 
 def _towards_the_centre(workload: Workload, boxes: torch.Tensor) -> torch.Tensor:
-    """The offsets that put the first sample of every bin in the map's central cell."""
+    """The offsets that put the first sample of every bin in the map's central pixel."""
     (_, _, height, width), size = workload.map_shape, workload.output_size
     start = boxes[:, 1:3, None, None].round() / workload.stride - 0.5
     extent = (boxes[:, 3:, None, None].round() + 1) / workload.stride - 0.5 - start

@@ -191,7 +191,7 @@ def _mxnet_row(operator: str, workload: str, device: str) -> Row:
 
 
 def _mxnet_in_pytorch(scores: Tensor, deltas: Tensor, im_info: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-    """The whole batch at once wherever PyTorch can. The images fill their maps, so no cell is padding."""
+    """The whole batch at once wherever PyTorch can. The images fill their maps, so no pixel is padding."""
     scores, deltas = (
         scores[:, 9:].permute(0, 2, 3, 1).flatten(1),
         deltas.permute(0, 2, 3, 1).reshape(len(deltas), -1, 4),

@@ -18,10 +18,10 @@ from regionops.compat.mxnet import MultiProposal
 
 # Each stage's function on the CPU, and its kernels on the GPU.
 STAGES = {
-    "Decode, clip and demote": ("_decode_all", "decode_all"),
-    "Sort": ("rank", "rank_in_runs", "merge_runs"),
-    "NMS": ("suppress", "fill_queue", "find_rivals", "settle_chunk"),
-    "Write the rows": ("_emit", "emit_proposals"),
+    "Decode, clip and demote": ("_decode_all", "mxnet_proposal_decode_kernel"),
+    "Sort": ("topk_indices", "nms_sort_runs_kernel", "nms_merge_runs_kernel"),
+    "NMS": ("suppress", "nms_gather_sorted_kernel", "nms_overlap_mask_kernel", "nms_decide_kernel"),
+    "Write the rows": ("write_proposals", "proposal_write_kernel"),
 }
 REPEATS = 30
 
@@ -41,7 +41,7 @@ def table(device: str) -> str:
 
 
 def _on_cpu(call: Call) -> Counter[str]:
-    from regionops.ops.proposal import cpu
+    from regionops.ops.proposal.cpu import mxnet
 
     def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
@@ -54,7 +54,7 @@ def _on_cpu(call: Call) -> Counter[str]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         for name, *_ in STAGES.values():
-            stack.enter_context(mock.patch.object(cpu, name, partial(timed, name, getattr(cpu, name))))
+            stack.enter_context(mock.patch.object(mxnet, name, partial(timed, name, getattr(mxnet, name))))
         for _ in range(REPEATS):
             runs.append(Counter())
             call()

@@ -30,7 +30,7 @@ class Pooling(NamedTuple):
     channels: int = 80
     """Of the result, but of the maps in position-sensitive pooling, where they are rounded up to whole positions."""
     output: tuple[int, int] = (7, 7)
-    cells: tuple[int, int] = (50, 76)
+    pixels: tuple[int, int] = (50, 76)
     sides: tuple[int, int] = (32, 512)
     """In image pixels, at 16 to a pixel of the map."""
     piled: bool = False
@@ -59,11 +59,11 @@ POOLINGS: list[dict[str, Any]] = [
     *({"sides": sides} for sides in ((2, 16), (800, 1216))),
     {"piled": True},
     {"piled": True, "sides": (2, 16)},
-    *({"cells": (200, 304), "boxes": count} for count in (1, 10, 300, 10_000)),
-    {"cells": (200, 304), "piled": True, "sides": (2, 16)},
-    {"cells": (200, 304), "sides": (2000, 4000), "boxes": 10},
-    {"cells": (200, 304), "sides": (2000, 4000), "boxes": 10, "output": (1, 1)},
-    {"cells": (600, 800), "channels": 3, "sides": (800, 8000), "boxes": 30, "output": (28, 28)},
+    *({"pixels": (200, 304), "boxes": count} for count in (1, 10, 300, 10_000)),
+    {"pixels": (200, 304), "piled": True, "sides": (2, 16)},
+    {"pixels": (200, 304), "sides": (2000, 4000), "boxes": 10},
+    {"pixels": (200, 304), "sides": (2000, 4000), "boxes": 10, "output": (1, 1)},
+    {"pixels": (600, 800), "channels": 3, "sides": (800, 8000), "boxes": 30, "output": (28, 28)},
     {"boxes": 1, "channels": 2048},
     {"boxes": 10_000, "channels": 1},
     *FORMS,
@@ -153,7 +153,7 @@ def _label(change: dict[str, Any]) -> str:
 
 def _pooling(case: Pooling, operator: str, device: str) -> tuple[Tensor, Tensor]:
     positions = math.prod(case.output) if operator.startswith("ps_") else 1
-    workload = Workload((1, -(-case.channels // positions) * positions, *case.cells), 16, case.boxes, case.sides, 0)
+    workload = Workload((1, -(-case.channels // positions) * positions, *case.pixels), 16, case.boxes, case.sides, 0)
     boxes = workload.boxes(device).to(case.dtype)
     boxes = boxes[:1].repeat(case.boxes, 1) if case.piled else boxes
     return workload.maps(case.dtype, case.channels_last, device).requires_grad_(), boxes

@@ -30,7 +30,7 @@ def deform_conv2d(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """A convolution in which each tap, at each position, reads the input at a place of its own.
+    """A convolution in which each tap, at each position, reads the input at a location of its own.
 
     From "Deformable Convolutional Networks" (Dai et al., 2017) and, with a mask, "Deformable ConvNets v2" (Zhu et
     al., 2019), with the arguments and numbers of `torchvision.ops.deform_conv2d`. Taps read bilinearly, and pixels
