@@ -4,14 +4,16 @@ import signal
 import subprocess
 import sys
 import textwrap
-import threading
 
-import numpy as np
 import pytest
 import torch
 
+from tests.support.paths import ROOT
+
+HAS_GPU = torch.cuda.is_available()
+
 # These must be set before Triton, JAX and TensorFlow are imported.
-if not torch.cuda.is_available():
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     # Most programs run once, on tiny arrays. The JAX engines still optimise theirs: see `engines.jit`.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -25,32 +27,52 @@ for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":
 GC_THRESHOLD = 100_000
 gc.set_threshold(GC_THRESHOLD)
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICES = ["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])]
 
-pytest_plugins = ["guards"]
+pytest_plugins = ["tests.support.guards", "tests.support.strategies"]
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--every-combination", action="store_true", help="also run `long` tests, and what `only` leaves out"
-    )
+    parser.addoption("--every-combination", action="store_true", help="also run the tests marked `slow`")
     parser.addoption("--examples", type=int, default=12, help="for each property test; slow engines run a part of them")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--every-combination"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item)])
-        items[:] = filter(_is_chosen, items)
+    for item in items:
+        _mark(item)
+    if not config.getoption("--every-combination") and "slow" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
-def _is_chosen(item):
-    """An engine that a test's `only` marks name runs just the parameters that one of those marks gives."""
-    if item.get_closest_marker("long"):
-        return False
-    choices = [mark.kwargs for mark in item.iter_markers("only") if item.callspec.params["engine"].name in mark.args]
-    return not choices or any(
-        all(item.callspec.params[name] in values for name, values in choice.items()) for choice in choices
-    )
+def _mark(item):
+    """Add the markers that follow from a test's parameters and from the machine."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    for name in getattr(parameters.get("engine"), "markers", ()):
+        item.add_marker(name)
+    if _is_left_out(list(item.iter_markers("only")), parameters):
+        item.add_marker("slow")
+    if HAS_GPU and item.get_closest_marker("triton"):
+        item.add_marker("gpu")
+    if not HAS_GPU and item.get_closest_marker("gpu"):
+        item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def _is_left_out(marks, parameters):
+    """Whether a test's `only` marks leave these parameters to the slow run.
+
+    `only("jax", dtype=[...])` gives the values that this engine runs by default, and `only(seed=[...])` those that
+    any engine does. Several marks for the same engines add up. A value that has a name may be given by it.
+    """
+
+    def allows(mark):
+        chosen = ((parameters[name], values) for name, values in mark.kwargs.items())
+        return all(value in values or getattr(value, "name", value) in values for value, values in chosen)
+
+    for_this_engine = [mark for mark in marks if mark.args and parameters["engine"].name in mark.args]
+    for_any_engine = [mark for mark in marks if not mark.args]
+    return any(group and not any(map(allows, group)) for group in (for_this_engine, for_any_engine))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -62,7 +84,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def for_all(request, engine):
     """Runs the function that it decorates, `check(draw)`, on the examples of this test and engine."""
-    import drawing
+    from tests.support import drawing
 
     def run(check):
         # Hypothesis spends the first on the simplest values.
@@ -75,6 +97,13 @@ def for_all(request, engine):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
 
 
 @pytest.fixture
@@ -94,7 +123,7 @@ def heeding_ctrl_c():
 
 @pytest.fixture(autouse=True)
 def poisoned_host_memory(monkeypatch):
-    """Results start as NaN or a wrong index, so that a cell which no kernel writes shows."""
+    """Results start as NaN or a wrong index, so that an element which no kernel writes shows."""
     from regionops.runtime.cpu import memory
 
     fault_in = memory.fault_in
@@ -106,52 +135,13 @@ def poisoned_host_memory(monkeypatch):
     monkeypatch.setattr(memory, "fault_in", poison)
 
 
-@pytest.fixture(autouse=True)
-def both_ways(monkeypatch):
-    """On the CPU small calls work on the maps in place and large ones use slabs. Here they do both, and must agree."""
-    from regionops.ops.regions.cpu import in_place, ways
-    from regionops.ops.roi_average.cpu import whole_cells
-    from regionops.ops.roi_pool import cpu as roi_pool
-
-    def twice(function, written, size_of):
-        def run(*arguments):
-            if size_of(*arguments) > 10**8:
-                function(*arguments)
-                return
-            before, results = arguments[written].copy(), []
-            for choice.is_sparse in True, False:
-                arguments[written][...] = before
-                function(*arguments)
-                results.append(arguments[written].copy())
-            del choice.is_sparse
-            assert np.array_equal(*results, equal_nan=True)
-
-        return run
-
-    def size_of_averaging(threads, maps, pooled, reading, *_):
-        return max(maps.size, reading.reads * pooled.shape[1])
-
-    def size_of_rewarding(threads, maps, gradient, *_):
-        return max(maps.size, gradient.size)
-
-    def take_the_chosen(direct, through_slabs, is_sparse, tiles):
-        take(direct, through_slabs, getattr(choice, "is_sparse", is_sparse), tiles)
-
-    take, choice = ways.take_the_quicker, threading.local()
-    monkeypatch.setattr(ways, "take_the_quicker", take_the_chosen)
-    monkeypatch.setattr(in_place, "average", twice(in_place.average, 2, size_of_averaging))
-    monkeypatch.setattr(whole_cells, "average", twice(whole_cells.average, 2, size_of_averaging))
-    monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1, size_of_averaging))
-    monkeypatch.setattr(roi_pool, "_reward", twice(roi_pool._reward, 1, size_of_rewarding))
-
-
 @pytest.fixture
 def fresh_process():
     """Runs a script in a new interpreter, and returns what it prints."""
 
     def run(script, **variables):
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
         # Frozen objects are spared the collections at exit.
         prelude = f"import atexit, gc; gc.set_threshold({GC_THRESHOLD}); atexit.register(gc.freeze)\n"
         command = [sys.executable, "-c", prelude + textwrap.dedent(script)]

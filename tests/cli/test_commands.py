@@ -14,10 +14,9 @@ import regionops
 from regionops.cli import info, main, packages, photographs, pooling, probe, refine
 from regionops.cli.progress import showing_compilations
 from regionops.runtime import cache
+from tests.support.marks import on_posix
 
 HEALTHY = probe.Report([probe.Finding("cpu", "Numba kernels")], None)
-
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="uses a shell script or a signal")
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +97,8 @@ def test_compilations_are_shown_only_while_asked_for(capsys):
 
 
 class TestInfo:
+    @pytest.mark.jax
+    @pytest.mark.tensorflow
     def test_every_framework_passes_quietly(self, capfd):
         status = main(["info"])
         out, error = capfd.readouterr()
@@ -125,7 +126,7 @@ class TestInfo:
         [
             ("print('noise', end=''); raise ImportError('no\\nlibrary')", "ImportError: no library"),
             ("import os; os._exit(3)", "the process ended with status 3"),
-            pytest.param("import os; os.kill(os.getpid(), 9)", "the process crashed", marks=needs_posix),
+            pytest.param("import os; os.kill(os.getpid(), 9)", "the process crashed", marks=on_posix),
         ],
     )
     def test_framework_that_does_not_start(self, source, reason, installed, fake_module, capsys):
@@ -143,7 +144,7 @@ class TestInfo:
         assert main(["info"]) == 1
         assert "self-check FAILED: roi_align gave [0.0, 1.0, 4.0, 5.0]" in capsys.readouterr().out
 
-    @needs_posix
+    @on_posix
     def test_gpu_that_only_the_driver_sees(self, installed, monkeypatch, tmp_path, capsys):
         installed("numpy", "torch")
         monkeypatch.setattr(probe, "examine", lambda _: HEALTHY)

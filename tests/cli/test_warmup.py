@@ -15,6 +15,7 @@ from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
 from regionops.frameworks.torch import execution
 from regionops.runtime.cpu import jit
 from regionops.runtime.cuda import compiler, launcher, targets
+from tests.support.marks import on_posix
 
 
 def call(name, setting, device, height, width, count):
@@ -71,6 +72,7 @@ def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("memory", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.triton
 def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memory, dtype):
     met = []
 
@@ -95,6 +97,7 @@ def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, me
     assert met[rehearsed:] and not {variant[1] for variant in set(met[rehearsed:]) - set(met[:rehearsed])}
 
 
+@pytest.mark.triton
 def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_process, tmp_path):
     for framework in "torch", "jax", "tensorflow":
         (tmp_path / f"{framework}.py").write_text("raise ImportError")
@@ -132,6 +135,7 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
         ("nms", "cannot write to /dev/null/cache: Not a directory; set REGIONOPS_CACHE_DIR"),
     ],
 )
+@on_posix
 def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", "/dev/null/cache")
     assert main(["warmup", *arguments.split()]) == 1
@@ -140,6 +144,7 @@ def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+@on_posix
 def test_the_workers_end_with_the_command(heeding_ctrl_c, tmp_path, number, status):
     command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "deform_conv2d", "--device", "cpu"]
     environment = os.environ | {"REGIONOPS_CACHE_DIR": str(tmp_path)}
@@ -154,6 +159,7 @@ def test_the_workers_end_with_the_command(heeding_ctrl_c, tmp_path, number, stat
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+@on_posix
 def test_ctrl_c_while_the_workers_start_prints_no_traceback(heeding_ctrl_c, tmp_path):
     """A worker presses it for the whole group, before it has imported anything of ours."""
     press = "import os, signal, sys\nif '--multiprocessing-fork' in sys.orig_argv: os.killpg(0, signal.SIGINT)"

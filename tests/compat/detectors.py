@@ -5,7 +5,6 @@ import functools
 from types import SimpleNamespace
 
 import torch
-from engines import kernels_used
 from skimage import data
 from torch import nn
 from torchvision.models import detection
@@ -15,6 +14,7 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from regionops.compat import torchvision as stand_ins
+from tests.support.engines import kernels_used
 
 CHANNELS, CLASSES = 16, 5
 SIZES = {"min_size": 192, "max_size": 320}

@@ -6,22 +6,21 @@ import inspect
 import json
 import math
 import pickle
-from pathlib import Path
 
-import convolution_reference
 import numpy as np
 import pytest
 import torch
 import torchvision
-from cases import assert_close
-from position_cases import Case
 from torch import nn
 
 import regionops
 from regionops.compat import _tensors, dcn_v2, openseg, prroi_pool
 from regionops.torch import SelfDeformConv2d
+from tests.ops.deform_conv import reference as convolution_reference
+from tests.ops.ps_roi_pool.cases import PositionSensitive
+from tests.support.paths import DATA
+from tests.support.tolerances import assert_close
 
-DATA = Path(__file__).parent / "data"
 ROIS = torch.tensor([[0, 1.0, 2, 11, 9], [1, -3, 4, 8, 17], [1, 5, 5, 6, 7]])
 
 
@@ -224,7 +223,7 @@ def linear_layers(state, name, values):
 @pytest.mark.parametrize("kind", [dcn_v2.DCNPooling, openseg.ModulatedDeformRoIPoolingPack])
 def test_pooling_that_predicts_its_offsets(device, kind):
     options = {"group_size": 2, "sample_per_part": 2, "trans_std": 0.1}
-    reference = Case("shifted", regionops.deform_ps_roi_pool, (3, 3), options, classes=1)
+    reference = PositionSensitive("shifted", regionops.deform_ps_roi_pool, (3, 3), options, classes=1)
     maps, unused = torch.randn(2, 8, 8, 9), np.zeros((3, 2, 3, 3))
     plain = reference.expected([maps.numpy(), ROIS.numpy(), np.zeros((3, 2, 3, 3))], unused)[0]
 
@@ -365,14 +364,6 @@ def test_pickles_name_only_public_modules(network):
     assert not any(private in pickled for private in (b"._convolution", b"._pooling", b"._torch"))
     for twin in pickle.loads(pickled), copy.deepcopy(model):
         assert torch.equal(twin(*arguments), model(*arguments))
-
-
-def test_a_cell_at_the_lowest_float32_never_wins_in_tensorflows_roi_pooling_layer():
-    from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
-
-    lowest = float(np.finfo(np.float32).min)
-    output, argmax = roi_pool(np.float64([[[[lowest, 2 * lowest, lowest / 2]]]]), np.zeros((1, 5)), 1, 1, 1.0)
-    assert (np.ravel(output).tolist(), np.ravel(argmax).tolist()) == ([lowest, lowest, lowest / 2], [-1, -1, 2])
 
 
 def test_autocast(network, device):

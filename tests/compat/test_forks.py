@@ -1,21 +1,19 @@
 """Under `install()`, a fork's own Python runs on stand-ins for its compiled modules, and gives the fork's numbers."""
 
-# ruff: noqa: F811  (the fixture is imported)
-
 import importlib
 import io
 import pickle
 
-import checkouts
 import numpy as np
 import pytest
 import torch
-from checkouts import DCN_FORK, checkout, digest, imported  # noqa: F401
 from torch.testing import assert_close
 
 import regionops.torch
 from regionops.compat import dcn_v2, install, openseg, prroi_pool
 from regionops.compat._install import edits, table
+from tests.compat import checkouts
+from tests.compat.checkouts import DCN_FORK, digest, imported
 
 ROIS = torch.tensor([[0, 1.0, 2, 11, 9], [1.5, -3, 4, 8, 27], [1, 5, 5, 6, 7]])
 
@@ -122,6 +120,7 @@ SYMBOLIC = """
 
 @pytest.mark.parametrize("is_known", [False, True])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.onnx
 def test_a_forks_own_onnx_node_is_exported(load, monkeypatch, is_known):
     if is_known:
         monkeypatch.setitem(table.AUTOGRAD_FUNCTIONS, digest(DCN_FORK, "Convolve"), "dcn_v2.dcn_v2_conv")
@@ -201,6 +200,7 @@ def test_precise_poolings_autograd_function(device):
 
 @pytest.mark.parametrize("is_known", [False, True], ids=["own-gradient", "originals-gradient"])
 @pytest.mark.parametrize("kind", ["roi_pool", "prroi_pool"])
+@pytest.mark.tensorflow
 def test_a_fork_for_tensorflow(checkout, monkeypatch, kind, is_known):
     import tensorflow as tf
 

@@ -1,7 +1,5 @@
 """`regionops.compat.install()` and `regionops run`: which import gets what."""
 
-# ruff: noqa: F811  (the fixture is imported)
-
 import importlib
 import importlib.util
 import os
@@ -12,11 +10,11 @@ from multiprocessing import get_all_start_methods
 
 import pytest
 import torch
-from checkouts import DCN_FORK, checkout, digest, imported, write  # noqa: F401
 
 from regionops.compat import dcn_v2, install, openseg, prroi_pool
 from regionops.compat._install import table
 from regionops.compat.dcn_v2 import _ext
+from tests.compat.checkouts import DCN_FORK, digest, imported, write
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -71,6 +69,8 @@ def test_the_originals_imports(installed, module, name, stand_in):
     assert imported(module, name) is getattr(stand_in, name)
 
 
+@pytest.mark.tensorflow
+@pytest.mark.keras
 def test_the_tensorflow_originals_imports(installed):
     import roi_pooling_layer.roi_pooling_op as operation
     import roi_pooling_layer.roi_pooling_op_grad  # noqa: F401
@@ -130,7 +130,7 @@ def test_a_name_that_is_no_stand_ins_is_still_missing(name):
     ("module", "loaded", "names"),
     [
         ("prroi_pool", "", {"PrRoIPool2D", "functional", "prroi_pool"}),
-        ("prroi_pool", "keras", {"PreciseRoIPooling", "precise_roi_pooling_ops"}),
+        pytest.param("prroi_pool", "keras", {"PreciseRoIPooling", "precise_roi_pooling_ops"}, marks=pytest.mark.keras),
         ("prroi_pool.functional", "", {"prroi_pool2d"}),
         ("PreciseRoIPooling.pytorch.prroi_pool", "", {"PrRoIPool2D", "functional", "prroi_pool"}),
     ],

@@ -2,16 +2,17 @@
 
 import inspect
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import assert_close
-from engines import ENGINES, name_of
 
 from regionops.compat import mxnet
+from tests.support.engines import ENGINES, name_of
+from tests.support.paths import DATA
+from tests.support.tolerances import assert_close
 
-DATA = Path(__file__).parent / "data"
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 RECORDS = sorted(path.stem.removeprefix("mxnet_") for path in DATA.glob("mxnet_*roi_*.npz"))
 # One for each stand-in, for the engines that are slow to trace or to interpret.
 SHORT_LIST = "roi_pooling_edges", "psroi_pooling_groups_edges", "deform_psroi_no_trans"

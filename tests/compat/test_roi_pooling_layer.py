@@ -2,8 +2,13 @@
 
 import numpy as np
 import pytest
-import reference
-from cases import MAXIMUM, assert_close, problem
+
+from tests.ops.common.pooling import problem
+from tests.ops.roi_pool import reference
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.tolerances import assert_close
+
+pytestmark = pytest.mark.tensorflow
 
 SETTINGS = 3, 5, 0.5
 
@@ -25,13 +30,6 @@ def case():
 
 INPUTS, (OUTPUT, ARGMAX, MAP_GRADIENT) = case()
 MAPS, BOXES, GRADIENT = INPUTS
-
-
-@pytest.fixture
-def tf():
-    import tensorflow
-
-    return tensorflow
 
 
 @pytest.fixture
@@ -93,9 +91,9 @@ def test_a_session_with_placeholders_of_unknown_size(monkeypatch, backend):
 
 
 def test_a_session_with_all_of_version_1s_behaviour(fresh_process):
-    script = """
+    script = f"""
         import tensorflow.compat.v1 as tf
-        from test_tensorflow_stand_ins import run_session
+        from {__name__} import run_session
 
         tf.disable_v2_behavior()
         run_session()
@@ -132,3 +130,11 @@ def test_mistakes_are_named(tf, op):
         op.roi_pool_grad(MAPS, BOXES, GRADIENT, GRADIENT, *SETTINGS)
     with tf.Graph().as_default(), pytest.raises(ValueError, match="an int32 argmax can number"):
         op.roi_pool(tf.compat.v1.placeholder(tf.float32, [1, 2048, 2048, 512]), BOXES, *SETTINGS)
+
+
+def test_a_cell_at_the_lowest_float32_never_wins_in_tensorflows_roi_pooling_layer():
+    from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
+
+    lowest = float(np.finfo(np.float32).min)
+    output, argmax = roi_pool(np.float64([[[[lowest, 2 * lowest, lowest / 2]]]]), np.zeros((1, 5)), 1, 1, 1.0)
+    assert (np.ravel(output).tolist(), np.ravel(argmax).tolist()) == ([lowest, lowest, lowest / 2], [-1, -1, 2])

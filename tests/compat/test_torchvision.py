@@ -11,8 +11,6 @@ from unittest import mock
 import pytest
 import torch
 import torchvision
-from detector_cases import kernels, patched
-from recording import recording, variants_of
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torchvision import ops
@@ -22,6 +20,9 @@ from torchvision.ops import nms as nms_imported_early
 from regionops.compat import torchvision as stand_ins
 from regionops.compat.torchvision import _replacements, _warmup
 from regionops.runtime.cuda import compiler, launcher
+from tests.compat.detectors import kernels, patched
+from tests.support.marks import on_linux
+from tests.support.recording import recording, variants_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
 
@@ -369,8 +370,8 @@ class Head(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.onnx
 def test_torchvision_keeps_its_export_to_onnx():
-    pytest.importorskip("onnx")
     arguments = torch.randn(1, 2, 20, 20), *arguments_of("nms")[:2]
     file = io.BytesIO()
     with patched():
@@ -424,11 +425,12 @@ def calls_of_nms(device):
             yield functools.partial(ops.batched_nms, table[:, :4], table[:, 4], table[:, 5].to(class_type), 0.5)
 
 
+@on_linux
 def test_nms_is_ready_when_the_patch_takes_effect_and_a_child_can_still_use_the_gpu(fresh_process, device):
     script = f"""
         import os, torch
         from unittest import mock
-        from test_torchvision_stand_ins import calls_of_nms, stand_ins
+        from {__name__} import calls_of_nms, stand_ins
 
         stand_ins.patch()
         torch.set_num_threads(1)
@@ -442,6 +444,7 @@ def test_nms_is_ready_when_the_patch_takes_effect_and_a_child_can_still_use_the_
     assert fresh_process(script, PYTORCH_NVML_BASED_CUDA_CHECK="1") == "True"
 
 
+@pytest.mark.triton
 def test_the_patch_compiles_every_gpu_kernel_of_nms(monkeypatch):
     def execute(*arguments):
         indices, _ = recording(lambda recipe: needed.update(variants_of(recipe)))(*arguments)

@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-from detector_cases import detector, kernels, patched, photographs, targets
 from torch.testing import assert_close
 from torchvision.models.detection import rpn
 from torchvision.models.detection._utils import BoxCoder
 
 from regionops.compat import torchvision as stand_ins
+from tests.compat.detectors import detector, kernels, patched, photographs, targets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated", "ignore:RCNN always returns")
 

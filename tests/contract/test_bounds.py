@@ -1,18 +1,18 @@
 """No kernel touches memory outside its arrays, and the tools that look for that do find it."""
 
 import os
-import resource
 import signal
 
-import guards
 import numpy as np
 import pytest
 import torch
-from engines import TRITON
-from every_step import step, tensors
-from isolation import isolated, on_linux
 
 from regionops.runtime.cpu import threads
+from tests.support import guards
+from tests.support.engines import TRITON
+from tests.support.every_step import step, tensors
+from tests.support.isolation import isolated
+from tests.support.marks import on_linux
 
 HOSTILE = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e30, 2**31, -(2**31), 2**24, 1e-40, 0, -1, -0.5, 1, 8000])
 
@@ -43,7 +43,7 @@ def test_hostile_values_stay_between_guard_pages():
             assert torch.equal(step(given), expected), seed
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("first", range(0, 64, 8))
 def test_hostile_values_give_the_same_bits_twice_on_the_gpu(first):
     """This is above all for `compute-sanitizer`. Without it, what is read from freed memory may still show."""
@@ -54,6 +54,7 @@ def test_hostile_values_give_the_same_bits_twice_on_the_gpu(first):
         assert torch.equal(step(given), expected), seed
 
 
+@pytest.mark.triton
 def test_triton_scratch_can_be_separated_and_nothing_else_changes(monkeypatch):
     from regionops import nms
     from regionops.frameworks.torch import execution
@@ -72,6 +73,8 @@ def test_triton_scratch_can_be_separated_and_nothing_else_changes(monkeypatch):
 @on_linux
 @isolated
 def test_guard_pages_stop_a_planted_overrun():
+    import resource
+
     from regionops.runtime.cpu.jit import kernel
     from regionops.runtime.cpu.simd import address
 

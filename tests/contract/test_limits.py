@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from isolation import isolated, memory_cap, on_linux, time_cap
 
 import regionops
 from regionops.compat.mxnet import MultiProposal
 from regionops.runtime.spec import Spec
+from tests.support.isolation import isolated, memory_cap, time_cap
+from tests.support.marks import on_linux
 
 pytestmark = on_linux
 
@@ -113,6 +114,7 @@ def test_numpy_pytorch_and_jax_refuse_at_once():
         assert_all_refused(call)
 
 
+@pytest.mark.tensorflow
 @isolated
 def test_tensorflow_refuses_at_once():
     import tensorflow as tf

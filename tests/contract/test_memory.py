@@ -7,11 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from every_step import CALLS_IN_A_STEP, step, tensors
-from isolation import isolated, mapped_and_resident_bytes, memory_cap, on_linux
 
 import regionops
 from regionops.frameworks.torch import execution
+from tests.support.every_step import CALLS_IN_A_STEP, step, tensors
+from tests.support.isolation import isolated, mapped_and_resident_bytes, memory_cap
+from tests.support.marks import on_linux
 
 pytestmark = on_linux
 
@@ -65,7 +66,7 @@ def test_running_out_of_memory_raises_and_the_next_call_works():
         assert torch.equal(step(given), expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 @isolated
 def test_running_out_of_gpu_memory_raises_and_the_next_call_works():
     given = tensors(0, "cuda")

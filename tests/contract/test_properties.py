@@ -3,15 +3,21 @@
 import functools
 from dataclasses import dataclass, replace
 
-import drawing
 import numpy as np
 import pytest
-from drawing import CHANNELS_LAST, DENSE, DIRECT, SCATTERED, any_strides, assert_same, compiles_triton
-from drawn_problems import FAMILIES, Draw
-from engines import ENGINES, NUMBA, TRITON, name_of
 from hypothesis import strategies as st
 
+from tests.support import drawing
+from tests.support.case import collect
+from tests.support.drawing import CHANNELS_LAST, DENSE, DIRECT, SCATTERED, any_strides, assert_same, compiles_triton
+from tests.support.engines import ENGINES, NUMBA, TRITON, name_of
+from tests.support.marks import only
+from tests.support.problems import Draw
+
 NHWC, NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+FAMILIES = collect("FAMILIES", "drawn")
 
 
 @dataclass
@@ -31,9 +37,7 @@ class Form:
 USUAL, DOUBLE = Form("float32", 9, "NCHW", DENSE), Form("float64", 40, "NHWC", DENSE)
 WIDE, NARROW = Form("float32", 72, "NCHW", CHANNELS_LAST), Form("float32", 1, "NCHW", DENSE)
 FORMS = [USUAL, DOUBLE, WIDE, NARROW, Form("float16", 40, "NCHW", SCATTERED), Form("bfloat16", 64, "NHWC", DENSE)]
-
-only = pytest.mark.only
-pytestmark = pytest.mark.parametrize("family", FAMILIES, ids=name_of)
+pytestmark = [pytest.mark.parametrize("family", FAMILIES, ids=name_of), pytest.mark.usefixtures("both_ways")]
 
 
 def each(name, values):

@@ -6,16 +6,17 @@ The property tests draw strides at random, and so meet any one order, layout and
 import itertools
 from typing import NamedTuple
 
-import drawing
 import numpy as np
 import pytest
-import torch
-from cases import TOLERANCES
-from drawing import DENSE, PORTABLE, Strides
-from engines import NUMBA, TRITON, name_of
 
 import regionops
 from regionops.compat import mxnet
+from tests.support import drawing
+from tests.support.drawing import DENSE, PORTABLE, Strides
+from tests.support.engines import NUMBA, TRITON, name_of
+from tests.support.tolerances import TOLERANCES
+
+pytestmark = pytest.mark.usefixtures("both_ways")
 
 ORDERS = list(itertools.permutations(range(4)))
 RANDOM = np.random.default_rng(0)
@@ -156,33 +157,6 @@ def test_every_order_of_strides_in_numpy(case, layout):
     expected = function(*arrays, backend="portable")
     for strides in arrangements(arrays):
         assert_close(function(*map(arranged, arrays, strides), backend="kernel"), expected)
-
-
-@pytest.mark.parametrize(
-    ("rearranged", "box", "size", "total"),
-    [
-        (lambda: torch.randn(1, 40, 50, 256).contiguous(memory_format=torch.channels_last), 20, 7, 12544),
-        (lambda: torch.randn(1, 3, 20, 20).transpose(1, 3), 1, 2, 12),
-    ],
-)
-def test_roi_pool_of_nhwc_maps_whose_rows_lie_last_in_memory(device, rearranged, box, size, total):
-    maps, boxes = rearranged().to(device).requires_grad_(), torch.tensor([[0.0, 0, 0, box, box]], device=device)
-    regionops.roi_pool(maps, boxes, size, layout="NHWC").sum().backward()
-    assert maps.grad.sum() == total
-
-
-@pytest.mark.parametrize("order", [order for order in ORDERS if order[0] == 0], ids=str)
-def test_convolution_chooses_its_memory_format_as_conv2d_does(order):
-    maps, offset, weight, _ = map(torch.tensor, CONVOLVED)
-    maps = maps.permute(order).contiguous().permute(*np.argsort(order))
-    assert regionops.deform_conv2d(maps, offset, weight).stride() == torch.conv2d(maps, weight).stride()
-
-
-def test_an_upstream_gradient_of_zeros_that_has_no_memory(device):
-    """That is what the backward pass of `sgn` gives."""
-    maps = torch.tensor(MAPS, device=device, requires_grad=True)
-    regionops.roi_align(maps, torch.tensor(ROIS, device=device), 2).sgn().sum().backward()
-    assert torch.equal(maps.grad, torch.zeros_like(maps))
 
 
 @each_case

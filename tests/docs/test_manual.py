@@ -1,15 +1,21 @@
 """Every Python example in the manual runs."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.marks import needing
+from tests.support.paths import ROOT
+
+
+def marks_of(code):
+    return [getattr(pytest.mark, name) for name in ("jax", "tensorflow", "keras", "onnx") if name in code]
+
+
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}-{code.split()[1]}")
+    pytest.param(code, id=f"{page.stem}-{number}-{code.split()[1]}", marks=marks_of(code))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1)
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL), 1)
 ]
 
 
@@ -18,9 +24,9 @@ def test_example(code):
     exec(code, {})
 
 
-@pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+@pytest.mark.parametrize("framework", [needing("jax"), needing("tensorflow")])
 def test_the_readme_needs_only_one_framework(fresh_process, framework):
-    (code,) = re.findall(rf"```python\n(import {framework}.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (code,) = re.findall(rf"```python\n(import {framework}.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     blocked = dict.fromkeys({"torch", "jax", "tensorflow"} - {framework})
     script = f"import sys, numpy\nsys.modules.update({blocked})\n{code}print(round(numpy.sum(gradient, dtype=float)))"
     assert fresh_process(script) == str(7 * 7 * 256)

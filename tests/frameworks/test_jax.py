@@ -5,20 +5,26 @@ import functools
 from types import SimpleNamespace
 from unittest import mock
 
-import every_operator
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ALIGN, POOLINGS, assert_close, problem
-from engines import jit, name_of
-from selection_cases import clustered
 
 import regionops
-from regionops.frameworks.jax import JAX, gpu
-from regionops.frameworks.jax import callbacks as adapter
 from regionops.ops.nms.kernels import NMS, NmsOptions
 from regionops.runtime.spec import Spec
+from tests.ops.common.cases import POOLINGS
+from tests.ops.common.pooling import problem
+from tests.ops.nms.cases import clustered
+from tests.ops.roi_align.cases import ALIGN
+from tests.support import every_operator
+from tests.support.engines import jit, name_of
+from tests.support.tolerances import assert_close
+
+pytestmark = pytest.mark.jax
+
+# A machine without JAX must still be able to collect the tests.
+jax, jnp = pytest.importorskip("jax"), pytest.importorskip("jax.numpy")
+from regionops.frameworks.jax import JAX, gpu  # noqa: E402
+from regionops.frameworks.jax import callbacks as adapter  # noqa: E402
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
 
@@ -79,7 +85,8 @@ def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
 
 def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     script = """
-        import os, every_operator, regionops, jax, jax.numpy as jnp
+        import os, regionops, jax, jax.numpy as jnp
+        from tests.support import every_operator
         from jax.sharding import NamedSharding, PartitionSpec as P
 
         mesh = jax.sharding.Mesh(jax.devices(), "images")
@@ -112,6 +119,7 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
 
 
+@pytest.mark.triton
 def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
     monkeypatch.setattr(gpu, "_gpus", dict)
     given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
@@ -130,12 +138,14 @@ def two_gpus(monkeypatch):
     return gpus
 
 
+@pytest.mark.triton
 def test_every_gpu_is_checked(two_gpus):
     assert gpu.gpu_obstacle.__wrapped__() is None
     two_gpus[5].capability = 75
     assert "this GPU has 7.5" in gpu.gpu_obstacle.__wrapped__()
 
 
+@pytest.mark.triton
 def test_kernels_are_loaded_into_every_gpu_before_xla_runs_them(two_gpus):
     given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
     two_gpus[5].capability = 100
@@ -237,3 +247,21 @@ def test_the_portable_path_divides_as_numpy_does():
     found = jit(JAX.namespace.divide)(*np.broadcast_arrays(dividends, divisors))
     is_normal = ~(expected < np.finfo(np.float32).tiny)  # XLA flushes the others to zero
     np.testing.assert_array_equal(np.asarray(found)[is_normal], expected[is_normal])
+
+
+@pytest.mark.gpu
+@pytest.mark.triton
+def test_jax_needs_no_pytorch_and_no_c_compiler(fresh_process, tmp_path):
+    script = """
+        import sys
+        sys.modules["torch"] = None
+        import jax, jax.numpy as jnp, regionops
+
+        def loss(maps):
+            return regionops.roi_align(maps, jnp.array([[0.0, 1, 1, 6, 6]]), 2, backend="kernel").sum()
+
+        gradient = jax.jit(jax.grad(loss))(jnp.ones((1, 4, 8, 8)))
+        print(gradient.device.platform, round(float(gradient.sum()), 3))
+    """
+    caches = {"REGIONOPS_CACHE_DIR": str(tmp_path), "TRITON_CACHE_DIR": "/dev/null/triton"}
+    assert fresh_process(script, CC="/nonexistent", **caches) == "gpu 16.0"

@@ -4,19 +4,18 @@ import io
 import json
 import os
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import assert_close
 
 import regionops
+from tests.frameworks.keras_inputs import BOXES, MAPS, any_size, host
+from tests.support.paths import DATA
+from tests.support.tolerances import assert_close
+
+pytestmark = [pytest.mark.keras, pytest.mark.tensorflow]
 
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-
-RANDOM = np.random.default_rng(0)
-MAPS = RANDOM.normal(size=(2, 6, 7, 8)).astype("float32")
-BOXES = np.sort(RANDOM.uniform(0, 13, (2, 3, 2, 2)), 2).reshape(2, 3, 4).astype("float32")
 COUNTS = np.int32([3, 2])
 ROIS = regionops.to_rois(BOXES, COUNTS)
 
@@ -37,7 +36,7 @@ each_format = pytest.mark.parametrize("data_format", ["channels_last", "channels
 
 @pytest.fixture(params=[BACKEND])
 def keras():
-    """Imported here, so that a machine without the backend can leave these tests out by its name."""
+    """Imported here, so that a machine without Keras can still collect these tests."""
     import keras
 
     keras.utils.set_random_seed(0)
@@ -60,22 +59,12 @@ def precise(keras):
     return PreciseRoIPooling
 
 
-def host(tensor):
-    import keras
-
-    return keras.ops.convert_to_numpy(tensor)
-
-
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("float32")
 
 
 def arranged(maps, data_format):
     return maps if data_format == "channels_last" else np.moveaxis(maps, -1, -3).copy()
-
-
-def any_size(keras, channels, data_format="channels_last"):
-    return keras.Input((None, None, channels) if data_format == "channels_last" else (channels, None, None))
 
 
 @each_format
@@ -287,7 +276,7 @@ def test_mixed_precision_rounds_no_coordinate(keras, layers, monkeypatch):
 
 @each_format
 def test_the_precise_stand_in_gives_the_originals_results(keras, precise, data_format, tmp_path):
-    record = np.load(Path(__file__).parent / "data" / "prroi_fractional.npz")
+    record = np.load(DATA / "prroi_fractional.npz")
     features, expected = (arranged(np.moveaxis(record[name], 1, -1), data_format) for name in ("features", "output"))
     options = json.loads(str(record["params"]))
     layer = precise(**options) if data_format == "channels_first" else precise(**options, data_format=data_format)

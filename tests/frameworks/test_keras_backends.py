@@ -3,13 +3,17 @@
 from pathlib import Path
 
 import pytest
-from cases import assert_close
-from test_keras import BOXES, MAPS, any_size, host
+
+from tests.frameworks.keras_inputs import BOXES, MAPS, any_size, host
+from tests.support.marks import needing
+from tests.support.tolerances import assert_close
+
+pytestmark = pytest.mark.keras
 
 BACKENDS = {"jax", "tensorflow", "torch"}
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("backend", [needing("jax"), "torch"])
 def test_the_layers_with_no_other_framework(fresh_process, backend):
     arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
@@ -27,6 +31,7 @@ def test_the_layers_with_no_other_framework(fresh_process, backend):
     assert fresh_process(script, KERAS_BACKEND=backend, PYTEST_ADDOPTS="") == backend
 
 
+@pytest.mark.tensorflow
 def test_an_export_for_tensorflow_holds_no_callback(tmp_path):
     import keras
     import tensorflow as tf
@@ -40,6 +45,7 @@ def test_an_export_for_tensorflow_holds_no_callback(tmp_path):
     assert_close([tf.saved_model.load(tmp_path).serve([MAPS, BOXES]).numpy()], [host(model([MAPS, BOXES]))])
 
 
+@pytest.mark.tensorflow
 def test_same_padding_in_a_tensorflow_graph_of_unknown_size(monkeypatch):
     import keras
     import tensorflow as tf

@@ -4,26 +4,22 @@ import functools
 import itertools
 import signal
 
-import every_operator
 import numpy as np
 import pytest
-from cases import ALIGN, MAXIMUM, POOLINGS, PRECISE, assert_close, problem
-from engines import name_of
 
 import regionops
 from regionops.compat import mxnet
 from regionops.frameworks.numpy import NUMPY
+from tests.ops.common.cases import each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.roi_align.cases import ALIGN, PRECISE
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support import every_operator
+from tests.support.tolerances import assert_close
+
+pytestmark = pytest.mark.tensorflow
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
-
-each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
-
-
-@pytest.fixture
-def tf():
-    import tensorflow
-
-    return tensorflow
 
 
 def step(tf, function, maps, boxes):
@@ -168,6 +164,7 @@ def test_ctrl_c_in_an_eager_call_arrives_as_itself(tf, monkeypatch, calls_before
     assert_close([result.numpy() for result in step(*arguments)], MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0))
 
 
+@pytest.mark.keras
 def test_autograph_leaves_every_public_function_alone(tf, monkeypatch):
     from tensorflow.python.autograph.impl import api
 

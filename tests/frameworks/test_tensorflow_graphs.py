@@ -2,20 +2,18 @@
 
 import numpy as np
 import pytest
-from cases import MAXIMUM, assert_close, problem
 
 import regionops
 from regionops.frameworks.numpy import NUMPY
+from tests.ops.common.pooling import problem
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.marks import on_posix
+from tests.support.tolerances import assert_close
+
+pytestmark = pytest.mark.tensorflow
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 3, 6, 7), (3, 5), 1.0)
 EXPECTED = MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0)
-
-
-@pytest.fixture
-def tf():
-    import tensorflow
-
-    return tensorflow
 
 
 @pytest.fixture
@@ -118,6 +116,7 @@ def run_elsewhere(folder):
     return iterator
 
 
+@on_posix
 def test_a_frozen_session_runs_in_a_process_that_exits_while_prefetching(tf, kernels_run, tmp_path, fresh_process):
     v1 = tf.compat.v1
     for name, backend in ("default", None), ("kernel", "kernel"):
@@ -131,7 +130,7 @@ def test_a_frozen_session_runs_in_a_process_that_exits_while_prefetching(tf, ker
     assert kernels_run == ["roi_pool"] * 2
     fresh_process(f"""
         import pathlib, signal
-        from test_tensorflow_graphs import run_elsewhere
+        from {__name__} import run_elsewhere
 
         signal.alarm(180)  # ends an exit that hangs
         iterator = run_elsewhere(pathlib.Path({str(tmp_path)!r}))

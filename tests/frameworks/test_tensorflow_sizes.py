@@ -9,6 +9,8 @@ import pytest
 import regionops
 from regionops.compat import mxnet
 
+pytestmark = pytest.mark.tensorflow
+
 
 class Call(NamedTuple):
     name: str

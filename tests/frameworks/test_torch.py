@@ -2,25 +2,17 @@
 
 import io
 import shutil
+import sys
 
 import pytest
 import torch
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-from torch_cases import CALLS, Everything, assert_as_eager, tensors
 
 import regionops
 import regionops.torch
-
-
-def each_call(condition=lambda call: True):
-    chosen = {name: call for name, call in CALLS.items() if condition(call)}
-    return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
-
-
-each_differentiable = each_call(lambda call: call.variables)
-each_backend = pytest.mark.parametrize("backend", ["kernel", "portable"])
+from tests.support import torch_calls as torch_cases
+from tests.support.torch_calls import CALLS, Everything, assert_as_eager, each_backend, each_call, tensors
 
 
 def assert_equal(found, expected):
@@ -71,10 +63,10 @@ def test_opcheck(device):
 
 def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fresh_process, device):
     # Inductor needs a compiler of its own.
-    backend = "inductor" if shutil.which("g++") else "aot_eager"
+    backend = "inductor" if sys.platform == "linux" and shutil.which("g++") else "aot_eager"
     script = f"""
         import sys, torch._functorch.config
-        from torch_cases import Everything, assert_as_eager, tensors
+        from tests.support.torch_calls import Everything, assert_as_eager, tensors
 
         print("regionops.torch" in sys.modules)
         torch._functorch.config.donated_buffer = False  # the graph is differentiated once for each call
@@ -92,7 +84,7 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
 def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
     script = f"""
         import io, torch
-        from torch_cases import Everything, assert_as_eager, tensors
+        from tests.support.torch_calls import Everything, assert_as_eager, tensors
 
         given, free, stored = tensors("{device}"), torch.export.Dim.DYNAMIC, io.BytesIO()
         shapes = dict.fromkeys(given) | dict.fromkeys(["boxes", "scores", "shifts"], {{1: free}})
@@ -138,7 +130,7 @@ def test_autocast_leaves_boxes_and_offsets_alone_beside_half_maps(device, call):
     assert_equal(found, call(given))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 @each_call(lambda call: not call.varies)
 def test_a_cuda_graph_replays_forward_and_backward(call):
     static, fresh = (tensors("cuda", seed, 200, (30, 40)) for seed in (0, 1))
@@ -168,49 +160,6 @@ def test_lengths_that_depend_on_the_data_are_refused_on_meta_tensors_and_under_v
         call(tensors("meta"))
     with pytest.raises(TypeError, match=message):
         torch.vmap(call)({name: tensor[None] for name, tensor in tensors("cpu").items()})
-
-
-@each_backend
-@each_differentiable
-def test_first_and_second_derivatives_match_finite_differences(device, call, backend, monkeypatch):
-    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    function, values = call.of_variables(tensors(device, 0, 2, (4, 5), torch.float64))
-
-    def transposed(*values):
-        """This makes the upstream gradient non-contiguous."""
-        return function(*values).transpose(0, 3).contiguous()
-
-    # PyTorch's own sums, which the portable path uses, come in any order on a GPU.
-    portable = backend == "portable"
-    assert gradcheck(transposed, values, check_forward_ad=portable, fast_mode=portable, nondet_tol=1e-12 * portable)
-    assert gradgradcheck(transposed, values, fast_mode=True, nondet_tol=1e-12)
-
-
-@each_backend
-@each_call(lambda call: not call.variables)
-def test_selections_are_constants(device, call, backend, monkeypatch):
-    monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    assert not any(result.requires_grad for result in call(tensors(device)))
-
-
-@each_call()
-def test_grad_and_jvp_agree_with_the_kernels(device, call):
-    given, direction = (tensors(device, seed, dtype=torch.float64) for seed in (0, 1))
-
-    def loss(given):
-        # The second term shows a selection in the gradient.
-        result = call(given)[0].double()
-        return result.sin().sum() + result.detach().sum() * given["bias"].sum()
-
-    expected = dict(
-        zip(given, torch.autograd.grad(loss(given), [*given.values()], materialize_grads=True), strict=True)
-    )
-    torch.testing.assert_close(torch.func.grad(loss)(given), expected)
-    slope = sum((expected[name] * direction[name]).sum() for name in given)
-    torch.testing.assert_close(torch.func.jvp(loss, (given,), (direction,))[1], slope)
-    with forward_ad.dual_level():
-        duals = {name: forward_ad.make_dual(given[name], direction[name]) for name in given}
-        torch.testing.assert_close(forward_ad.unpack_dual(loss(duals)).tangent, slope)
 
 
 @each_call(lambda call: not call.varies)
@@ -266,3 +215,10 @@ def test_torch_func_on_direct_calls(device):
             expected = torch.autograd.grad(result.sum(), first)
             found = torch.func.grad(lambda first: function(first).sum())(first)
             torch.testing.assert_close(tree_leaves(found), expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_arguments_results_and_gradients_stay_resizable(name):
+    given = torch_cases.tensors("cpu")
+    for tensor in *CALLS[name].step(given), *given.values():
+        assert tensor.untyped_storage().resizable()

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_cases import CALLS, tensors
 
 import regionops
 import regionops.torch
+from tests.support.marks import on_linux
+from tests.support.torch_calls import CALLS, tensors
 
 
 def inputs(given):
@@ -104,11 +105,12 @@ def test_modules_compile(device):
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(given), model(given))
 
 
+@on_linux
 def test_distributed_data_parallel_averages_the_gradients(fresh_process, device, tmp_path):
     script = f"""
         import datetime, torch, torch.distributed
-        from test_torch_modules import Model
-        from torch_cases import tensors
+        from {__name__} import Model
+        from tests.support.torch_calls import tensors
 
         def batch(rank, step):
             # In the second step one process has no boxes, and must still take part.

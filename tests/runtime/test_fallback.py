@@ -5,15 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import TRITON
 
 import regionops
 from regionops.frameworks import settings
 from regionops.frameworks.torch import execution
 from regionops.runtime.cuda import compiler, launcher, targets
 from regionops.runtime.cuda.compiler import Binary, KernelError
+from tests.support.engines import TRITON
 
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.triton
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def step(backend):
     return output.flatten().tolist(), maps.grad.flatten().nonzero().flatten().tolist()
 
 
-@pytest.mark.parametrize("name", ["take_maxima", pytest.param("reward_winners", marks=on_a_gpu)])
+@pytest.mark.parametrize("name", ["take_maxima", pytest.param("reward_winners", marks=pytest.mark.gpu)])
 def test_pytorch_warns_once_and_takes_the_portable_path(broken, name):
     broken.names.append(name)
     with pytest.warns(
@@ -62,14 +62,15 @@ def test_pytorch_warns_once_and_takes_the_portable_path(broken, name):
         step("kernel")
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_a_kernel_that_only_other_sizes_need_may_fail(broken):
     broken.names.append("merge_runs")
     boxes = torch.tensor([[0.0, 0, 9, 9]] * 2, device="cuda")
     assert regionops.nms(boxes, boxes[:, 0], 0.5, backend="kernel").tolist() == [0] and broken.attempts
 
 
-@on_a_gpu
+@pytest.mark.gpu
+@pytest.mark.jax
 def test_jax_warns_and_takes_the_portable_path(broken):
     import jax.numpy as jnp
 

@@ -2,9 +2,10 @@
 
 import re
 import tomllib
-from pathlib import Path
 
-EXTRAS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+from tests.support.paths import ROOT
+
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
 
 
 def test_no_extra_upgrades_a_framework_or_chooses_a_build_of_tensorflow():

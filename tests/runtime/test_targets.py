@@ -5,6 +5,8 @@ import pytest
 from regionops.cli.rehearsal import OPERATORS
 from regionops.runtime.spec import FLOAT_TYPES
 
+pytestmark = pytest.mark.triton
+
 SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 """What a program may have, by compute capability."""
 
@@ -12,7 +14,7 @@ SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 22
 WIDTHS = [(name, 256) for name in OPERATORS] + [("deform_conv2d", channels) for channels in (16, 64, 128)]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "channels"), WIDTHS)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("capability", SHARED_KILOBYTES, ids="sm_{}".format)

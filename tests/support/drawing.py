@@ -9,11 +9,11 @@ from unittest import mock
 import hypothesis
 import numpy as np
 import torch
-from engines import ENGINES, NUMBA, TRITON, Torch, from_torch, to_torch
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from regionops.runtime.cpu import threads
+from tests.support.engines import ENGINES, NUMBA, TRITON, Torch, from_torch, to_torch
 
 # Both halves are NaN in either half type, the whole is NaN in float32 and twice over in float64, and it is no index.
 POISON = np.array([0xFFF8FFF8], np.uint32).view(np.int32)

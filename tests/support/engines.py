@@ -6,9 +6,12 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 from regionops.frameworks.torch import execution
+
+HAS_GPU = torch.cuda.is_available()
 
 
 def to_torch(array, device="cpu"):
@@ -35,6 +38,8 @@ class Engine:
     sees_values: bool = False
     """Whether a wrong image index raises."""
     has_gradients = True
+    markers = ()
+    """Those that a test gets if this engine is one of its parameters."""
     dtypes = ("float32", "float64", "float16", "bfloat16")
 
     def __call__(self, operator, maps, boxes, *arguments, gradient=None, others=(), **keywords):
@@ -56,6 +61,10 @@ class NumPy(Engine):
 class Torch(Engine):
     device: str = "cpu"
 
+    @property
+    def markers(self):
+        return ["gpu"] * (self.device == "cuda") + ["triton"] * self.name.startswith("triton")
+
     def context(self):
         return contextlib.nullcontext()
 
@@ -74,7 +83,7 @@ class Interpreter(Torch):
     dtypes = ("float32", "float64", "float16")  # it gets bfloat16 wrong
 
     def context(self):
-        import interpreter
+        from tests.support import interpreter
 
         return mock.patch.object(execution, "execute", interpreter.execute)
 
@@ -89,6 +98,10 @@ def jit(function):
 @dataclass
 class Jax(Engine):
     platform: str = "cpu"
+
+    @property
+    def markers(self):
+        return ["jax"] + ["gpu"] * (self.platform == "gpu") + ["triton"] * (self.name == "jax-gpu")
 
     def run(self, function, maps, boxes, gradient, *others):
         import jax
@@ -108,6 +121,8 @@ class Jax(Engine):
 class TensorFlow(Engine):
     xla: bool = False
 
+    markers = ("tensorflow",)
+
     def run(self, function, maps, boxes, gradient, *others):
         import tensorflow as tf
 
@@ -125,7 +140,7 @@ class TensorFlow(Engine):
         return tuple(result.numpy() for result in traced(maps, boxes, *others))
 
 
-if torch.cuda.is_available():
+if HAS_GPU:
     TRITON = Torch("triton", "kernel", device="cuda")
     _ON_GPU = [
         Torch("torch-cuda-portable", "portable", device="cuda"),
@@ -166,3 +181,9 @@ def kernels_used():
 
     with mock.patch.multiple(execution, result_specs=spy, plans={}, _host_plans={}):
         yield used
+
+
+each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
+
+
+each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)

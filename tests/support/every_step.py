@@ -1,10 +1,10 @@
 """Every operator and every gradient once, in PyTorch, for tests of what they all do to memory and to the process."""
 
-import every_operator
 import torch
 
 import regionops
 from regionops.compat.mxnet import MultiProposal
+from tests.support import every_operator
 
 CALLS_IN_A_STEP = 14
 

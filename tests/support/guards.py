@@ -77,11 +77,8 @@ def guarded(size, at_end):
     room = ceil_divide(size, mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * GUARD_BYTES, mmap.MAP_PRIVATE), np.uint8)
     for guard in memory[:GUARD_BYTES], memory[-GUARD_BYTES:]:
-        assert _c_library.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(GUARD_BYTES), 0) == 0
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(GUARD_BYTES), 0) == 0
     return np.ndarray(size, np.uint8, memory, GUARD_BYTES + (room - size if at_end else 0))
-
-
-_c_library = ctypes.CDLL(None)
 
 
 def separate_scratch():

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import inspect
-import resource
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits and /proc")
+if sys.platform == "linux":
+    import resource
 
 
 def isolated(test):
@@ -53,3 +53,15 @@ def _capped(kind, most):
         yield
     finally:
         resource.setrlimit(kind, before)
+
+
+def at_once(function, count):
+    """`function(number)` on so many threads, which start together."""
+    ready = threading.Barrier(count)
+
+    def run(number):
+        ready.wait(60)
+        return function(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))

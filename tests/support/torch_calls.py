@@ -3,6 +3,7 @@
 import inspect
 
 import numpy as np
+import pytest
 import torch
 
 import regionops
@@ -134,3 +135,11 @@ def assert_as_eager(captured, given):
     for (name, call), results in zip(CALLS.items(), captured(given), strict=True):
         step = *results, *call.gradients(given, results)
         torch.testing.assert_close(step, call.step(given), msg=lambda message, name=name: f"{name}: {message}")
+
+
+def each_call(condition=lambda call: True):
+    chosen = {name: call for name, call in CALLS.items() if condition(call)}
+    return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
+
+
+each_backend = pytest.mark.parametrize("backend", ["kernel", "portable"])

@@ -2,52 +2,14 @@
 
 import numpy as np
 import pytest
-from cases import ALIGN, MAXIMUM, POOLINGS, PRECISE, assert_close, problem
-from engines import NUMBA, name_of
-from numpy.lib.stride_tricks import as_strided
 
-import regionops
-from regionops.runtime.cpu import copies, simd
-from regionops.runtime.cpu.clearing import clear
-from regionops.runtime.cpu.jit import kernel
-from regionops.runtime.cpu.memory import aligned_empty, as_stored
-
-
-@kernel
-def stream_or_copy_in_a_test(source, target, streams):
-    origin, place, steps = simd.address(source), simd.address(target), simd.steps_of(target)
-    if streams and copies.stream(origin, simd.steps_of(source)[1], place, steps, target.shape):
-        return True
-    copies.copy(origin, simd.steps_of(source), place, steps, target.shape)
-    return False
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("streams", [False, True])
-def test_copies_write_their_target_and_nothing_around_it(dtype, streams):
-    random, streamed = np.random.default_rng(0), set()
-    for channels, cells in (7, 9), (8, 15), (11, 40), (16, 16), (16, 49), (35, 17), (32, 257), (21, 530):
-        source = random.normal(size=(cells, channels + 3)).astype(dtype).T[:channels]
-        widened = source.astype(np.promote_types(dtype, "float32"), order="F")
-        for steps in (cells, 1), (cells + 5, 1), (1, channels), (1, 64), (2 * cells, 2):
-            for shift in 0, 3:
-                found, expected = (aligned_empty((100 * cells + 256,), dtype) for _ in range(2))
-                found[:] = expected[:] = -7
-                strides = [step * found.itemsize for step in steps]
-                target, wanted = (as_strided(each[shift:], source.shape, strides) for each in (found, expected))
-                wanted[:] = source
-                if stream_or_copy_in_a_test(widened, as_stored(target), streams):
-                    streamed.add(steps[0] == 1)
-                np.testing.assert_array_equal(found, expected)
-    assert streamed == ({False, True} if streams else set())
-
-
-@pytest.mark.parametrize("count", [1, 21, copies.STREAMED_BYTES // 4 + 21])
-def test_clearing_stops_at_both_ends(count):
-    values = aligned_empty((count + 6,), np.float32)
-    values[:] = 1
-    clear(values[3:-3], 2)
-    assert not values[3:-3].any() and values.sum() == 6
+from regionops.runtime.cpu import copies
+from tests.ops.common.cases import POOLINGS, each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.roi_align.cases import ALIGN
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.engines import NUMBA, name_of
+from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("pooling", [ALIGN, MAXIMUM], ids=name_of)
@@ -79,20 +41,17 @@ def test_bins_of_every_size_beside_boxes_that_miss_one_axis(pooling, output_size
         assert_close(results, pooling.expected(maps, boxes[chosen], gradient[chosen], 1.0))
 
 
-@pytest.mark.parametrize("pooling", [ALIGN, PRECISE], ids=name_of)
-@pytest.mark.parametrize(("channels", "dtype"), [(64, "float32"), (301, "float32"), (45, "float64")])
-def test_channels_last_maps_with_whole_vectors_in_a_cell(pooling, channels, dtype):
-    maps, boxes, gradient = problem(2, (2, channels, 9, 11), (3, 5), 1.0, dtype, awkward=True)
-    expected = pooling.expected(maps, boxes, gradient, 1.0)[0]
-    boxes[0, 0], boxes[1, 2], expected[0], expected[1] = -1, np.nan, 0, np.nan
-    output = pooling(np.moveaxis(np.moveaxis(maps, 1, -1).copy(), -1, 1), boxes, (3, 5))
-    assert_close([output], [expected])
-    np.testing.assert_array_equal(output, pooling(maps, boxes, (3, 5)))
+@each_pooling
+def test_numpy_arrays_reversed_read_only_swapped_and_unaligned(pooling):
+    maps, boxes, _ = problem(6, (2, 16, 6, 9), (3, 5), 1.0)
 
+    def reversed_view(array):
+        return np.broadcast_to(np.flip(np.flip(array).copy()), array.shape)
 
-@pytest.mark.parametrize("channels", [1, 5, 37])
-def test_the_first_of_equal_values_wins_even_if_they_are_infinite(channels):
-    maps = np.full((1, channels, 4, 6), -np.inf, np.float32)
-    maps[..., 1, 4] = maps[..., 2, 3] = 0
-    indices = regionops.roi_pool(maps, np.float32([[0, 0, 1, 5, 3]]), (1, 2), return_indices=True).indices
-    assert (indices == [6, 10]).all()
+    def in_a_record(array):
+        records = np.zeros(array.shape, [("flag", "u1"), ("value", "f4")])
+        records["value"] = array
+        return records["value"]
+
+    for form in reversed_view, in_a_record, lambda array: array.astype(">f4"), np.asfortranarray:
+        np.testing.assert_array_equal(pooling(form(maps), form(boxes), (3, 5)), pooling(maps, boxes, (3, 5)))

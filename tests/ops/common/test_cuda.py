@@ -1,40 +1,103 @@
-"""Recipes choose their kernels by the size of a call. Here small calls take the ways that are meant for other sizes."""
+"""The Triton kernels of `roi_align` and `roi_pool`: each choice of a recipe, and what only a real GPU can show."""
 
 import itertools
+import logging
+from concurrent.futures import ThreadPoolExecutor
 
-import convolution_cases
 import numpy as np
 import pytest
-import test_pyramid
 import torch
-from cases import MAXIMUM, POOLINGS, assert_close, problem
-from convolution_cases import Layer
-from engines import TRITON, name_of
-from position_cases import DEFORM, FIXED, Case
-from recording import recording, variants_of
 
 import regionops
+from regionops.frameworks import settings
 from regionops.frameworks.torch import execution
 from regionops.runtime.cuda import compiler, launcher
-from regionops.runtime.cuda.recipe import Recipe
+from tests.ops.common.cases import POOLINGS, each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.engines import TRITON, name_of, to_torch
+from tests.support.recording import recording
+from tests.support.tolerances import assert_close
+
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
 
 
-@pytest.fixture(autouse=True)
-def no_plans(monkeypatch):
+def tensors(seed, map_shape=(2, 64, 30, 40), count=50):
+    return [to_torch(array, "cuda") for array in problem(seed, map_shape, (7, 7), 1.0, count=count)]
+
+
+def step(pooling, maps, boxes, gradient):
+    variables = maps.detach().requires_grad_(), boxes.detach().requires_grad_()
+    output = pooling(*variables, 7)
+    return output.detach(), *torch.autograd.grad(output, variables, gradient, materialize_grads=True)
+
+
+@pytest.mark.gpu
+@each_pooling
+def test_threads_on_side_streams(pooling):
+    inputs = [tensors(seed) for seed in range(4)]
+    expected = [step(pooling, *each) for each in inputs]
+    torch.cuda.synchronize()
+
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            maps, boxes, gradient = inputs[number]
+            late = torch.zeros_like(maps)
+            torch.cuda._sleep(20_000_000)  # a kernel on any other stream would read the zeros
+            late.copy_(maps)
+            return all(all(map(torch.equal, step(pooling, late, boxes, gradient), expected[number])) for _ in range(20))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+@pytest.mark.gpu
+@each_pooling
+def test_new_box_counts_and_image_sizes_load_no_new_kernel(pooling, caplog):
+    from regionops.runtime.cuda import compiler
+
+    step(pooling, *tensors(0))
+    known = len(compiler._binaries)
+    with caplog.at_level(logging.INFO, "regionops.compile"):
+        for images, height, width, count in ((1, 16, 32, 1), (3, 17, 5, 2000), (2, 200, 304, 16), (1, 2, 2, 129)):
+            step(pooling, *tensors(0, (images, 64, height, width), count))
+    assert len(compiler._binaries) == known and not caplog.records
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@pytest.mark.parametrize("map_shape", [(2, 3, 30, 40), (2, 80, 30, 40), (2, 80, 200, 304)], ids=str)
+def test_piles_of_boxes_repeat_their_bits(pooling, map_shape):
+    """Which of a crowd's programs is the last to finish changes from run to run."""
+    maps, boxes, gradient = problem(0, map_shape, (7, 7), 1.0, count=600)
+    boxes[100:300], boxes[400:] = (0, 15, 3, 16.5, 4.5), (1, 0, 0, 0, 0)
+    gradient /= 100
+    first, *others = (TRITON(pooling, maps, boxes, 7, gradient=gradient)[1] for _ in range(10))
+    assert_close([first], [pooling.expected(maps, boxes, gradient, 1.0)[1]])
+    assert all(first.tobytes() == other.tobytes() for other in others)
+
+
+@pytest.mark.gpu
+def test_a_wrong_image_index_raises_only_on_request(monkeypatch):
+    maps, boxes, _ = tensors(0)
+    boxes[3, 0] = 7
+    assert regionops.roi_align(maps, boxes, 7)[3].isnan().all()
+    monkeypatch.setenv("REGIONOPS_CHECK", "1")
+    with pytest.raises(ValueError, match=r"boxes\[3, 0\] must be the index of one of the 2 images"):
+        regionops.roi_align(maps, boxes, 7)
+
+
+@pytest.mark.gpu
+def test_without_triton_the_portable_path_runs_with_a_warning(monkeypatch):
+    maps, boxes, _ = tensors(0)
+    expected = regionops.roi_pool(maps, boxes, 7)
     monkeypatch.setattr(execution, "plans", {})
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """Makes each recipe's first choices as given."""
-
-    def force(*choices):
-        def record(*arguments, record=execution.record):
-            return Recipe(*record(*arguments)._given, forced=choices)
-
-        monkeypatch.setattr(execution, "record", record)
-
-    return force
+    monkeypatch.setattr(execution, "gpu_obstacle", lambda index: "Triton is not installed")
+    monkeypatch.setattr(settings, "_reasons_given", set())
+    with pytest.warns(UserWarning, match="portable path: Triton is not installed"):
+        assert torch.equal(regionops.roi_pool(maps, boxes, 7), expected)
+    with pytest.raises(RuntimeError, match="backend 'kernel' cannot run: Triton is not installed"):
+        regionops.roi_pool(maps, boxes, 7, backend="kernel")
 
 
 @pytest.mark.parametrize("pooling", [POOLINGS[1], MAXIMUM], ids=name_of)
@@ -44,31 +107,6 @@ def test_each_way_of_gathering(pooling, copies, is_small, choose):
     choose(copies, is_small)
     maps, boxes, gradient = problem(0, (2, 72, 9, 11), (3, 5), 1.0, count=3)
     assert_close(TRITON(pooling, maps, boxes, (3, 5)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
-
-
-@pytest.mark.parametrize("pooling", [POOLINGS[1], POOLINGS[2]], ids=name_of)
-@pytest.mark.parametrize("has_large_bins", [False, True])
-def test_each_way_of_averaging_a_few_channels(pooling, has_large_bins, choose):
-    choose(False, has_large_bins)
-    maps, boxes, gradient = problem(6, (2, 3, 9, 21), (3, 2), 1.0, count=3)
-    assert_close(TRITON(pooling, maps, boxes, (3, 2)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
-
-
-@pytest.mark.parametrize(
-    ("channels", "is_sparse", "is_large"),
-    [*itertools.product([1, 3, 8, 10, 40], [False, True], [False]), (40, False, True)],
-)
-def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, is_large, choose):
-    choose(is_sparse, is_large)
-    maps, boxes, gradient = problem(5, (1, channels, 10, 18), (3, 5), 1.0, count=4)
-    assert_close(
-        TRITON(MAXIMUM, maps, boxes, (3, 5), gradient=gradient)[:2], MAXIMUM.expected(maps, boxes, gradient, 1.0)
-    )
-
-
-@pytest.fixture
-def short_slices(monkeypatch):
-    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 2)
 
 
 @pytest.mark.usefixtures("short_slices")
@@ -82,22 +120,6 @@ def test_boxes_in_slices(pooling, dtype, layout):
     arrays = maps.transpose(there), boxes
     results = TRITON(pooling, *arrays, (2, 3), gradient=gradient.transpose(there), layout=layout)
     assert_close([result.transpose(back) for result in results[:2]], pooling.expected(maps, boxes, gradient, 1.0))
-
-
-@pytest.mark.usefixtures("short_slices")
-def test_a_pyramid_in_slices():
-    arrays = test_pyramid.problem(2, count=7)
-    assert_close(test_pyramid.run(TRITON, *arrays), test_pyramid.expected(*arrays, sampling_ratio=2))
-
-
-@pytest.fixture
-def small_crowds(monkeypatch):
-    """Every box votes, and three votes are enough."""
-    from regionops.ops.regions.cuda import crowds
-
-    allocate = crowds.Crowds.allocate
-    monkeypatch.setattr(crowds, "_SHORTEST_PART", 1)
-    monkeypatch.setattr(crowds.Crowds, "allocate", lambda *arguments: allocate(*arguments)._replace(quorum=3))
 
 
 def piled(channels, dtype):
@@ -134,97 +156,6 @@ def test_a_part_of_a_crowd_with_several_blocks_of_boxes(pooling, monkeypatch):
     assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
 
 
-@pytest.mark.usefixtures("small_crowds")
-def test_crowded_tiles_of_a_pyramid():
-    pyramid, boxes, gradient = test_pyramid.problem(2, count=12)
-    arrays = pyramid, np.tile(boxes[:4], (3, 1)), gradient
-    assert_close(test_pyramid.run(TRITON, *arrays), test_pyramid.expected(*arrays, sampling_ratio=2))
-
-
-def test_whole_rows_of_position_sensitive_tiles(monkeypatch):
-    monkeypatch.setattr("regionops.ops.ps_pool.cuda.blocks.MOST_PROGRAMS", 0)
-    arrays, gradient = FIXED.problem(3, images=1, sides=(5, 70), count=4)
-    assert_close(FIXED.run(TRITON, arrays, gradient), FIXED.expected(arrays, gradient))
-
-
-@pytest.mark.parametrize(
-    "case", [Case("align", regionops.ps_roi_align, (1, 2), {"sampling_ratio": 3}), DEFORM], ids=name_of
-)
-def test_position_sensitive_samples_that_lie_far_apart(case):
-    """The gaps are skipped, in boxes that hang off the map or are inverted too."""
-    arrays, gradient = case.problem(4, images=1, sides=(40, 60), count=4)
-    arrays[1][:, 1:] = (3, 5, 117, 77), (117, 77, 3, 5), (-90, -50, 100, 70), (30, 20, 260, 150)
-    assert_close(case.run(TRITON, arrays, None), case.expected(arrays, gradient)[:1])
-
-
-@pytest.mark.parametrize(
-    ("layer", "dtype"),
-    [
-        (Layer("deep", 80, 6, (1, 2)), "float32"),
-        (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16"),
-        (Layer("deep-and-wide", 136, 136, (1, 2)), "float16"),
-    ],
-    ids=lambda value: getattr(value, "name", value),
-)
-def test_a_convolution_in_shares(layer, dtype, monkeypatch):
-    """Six steps in five shares, of which the last two are empty."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving._FEWEST_STEPS", 1)
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
-    case = convolution_cases.problem(layer, (2, 3, 4), dtype)
-    convolution_cases.assert_close(convolution_cases.run(TRITON, case, []), case.expected(), TRITON)
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        Layer("many-outputs", 12, 136, (1, 2), offset_groups=2),
-        Layer("merged", 4, 136, (1, 2), groups=2),
-        Layer("wide", 72, 72, (1, 1)),
-    ],
-    ids=name_of,
-)
-def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
-    """One program weighs all blocks of positions, so it fetches across the images and past the last."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.weighing.PROCESSORS", 0)
-    case = convolution_cases.problem(layer, (2, 9, 4), "float16")
-    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["weight"]), case.expected(), TRITON)
-
-
-@pytest.mark.parametrize("budget", [100, 5000, 2**20])
-@pytest.mark.parametrize(
-    "layer",
-    [Layer("many-outputs", 36, 136, (1, 2), offset_groups=2), Layer("narrow", 6, 4, (1, 2), offset_groups=3)],
-    ids=name_of,
-)
-def test_stored_gradients_of_samples(layer, budget, monkeypatch):
-    """There is room for no plane's, for some of an image's, and for all."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
-    case = convolution_cases.problem(layer, (2, 3, 4))
-    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input", "offset"]), case.expected())
-
-
-@pytest.mark.parametrize("channels", [3, 20], ids=["stored", "not-stored"])
-@pytest.mark.parametrize("shares", [1, 2, 3])
-def test_taps_in_shares(channels, shares, monkeypatch):
-    warps = 2 * (1 if channels == 3 else 4)
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.spreading._ENOUGH_WARPS", shares * warps)
-    case = convolution_cases.problem(Layer("three-taps", channels, 4, (1, 3)), (2, 3, 4))
-    convolution_cases.assert_close(convolution_cases.run(TRITON, case, ["input"]), case.expected())
-
-
-@pytest.mark.parametrize("outputs", [27, 256])
-def test_a_deep_convolution_has_the_same_kernels_at_every_size(outputs, monkeypatch):
-    monkeypatch.setattr(execution, "execute", recording(lambda recipe: variants[-1].update(variants_of(recipe))))
-    variants = []
-    for images, *sides in (2, 24, 38), (2, 25, 37), (7, 201, 303):
-        variants.append(set())
-        shapes = (images, 256, *sides), (images, 18, *sides), (outputs, 256, 3, 3)
-        arrays = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
-        output = regionops.deform_conv2d(*arrays, padding=1)
-        output.backward(torch.empty_like(output))
-    assert variants[0] == variants[1] == variants[2]
-
-
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize("counts", [(2, 500), (500, 2)], ids=str)
 def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, counts, monkeypatch):
@@ -249,9 +180,44 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         assert built_after(second, counts[0]) == built_after(second, counts[1]), (first, second)
 
 
-@pytest.mark.parametrize("value", [np.inf, -np.inf, np.finfo(np.float32).max])
-def test_splitting_an_operand_keeps_the_largest_values(value):
-    case = convolution_cases.problem(Layer("one-tap", 2, 2, (1, 1)), (1, 2, 2), padding=(0, 0))
-    case.input[0, 0, 0, 0], case.offset[...], case.mask[...], case.weight[:, 0, 0, 0] = value, 0, 1, (1e-3, -0.5)
-    output = convolution_cases.run(TRITON, case, [])["output"]
-    np.testing.assert_allclose(output[0, :, 0, 0], value * case.weight[:, 0, 0, 0], rtol=1e-6)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
+    """Short of every combination: each type for one architecture, and the rarer two for one size of call."""
+    is_thorough = pytestconfig.getoption("--every-combination")
+    chosen = slice(None) if is_thorough else slice(capability == 90, None, 2)
+    printed = fresh_process(f"""
+        import regionops, torch
+        from unittest import mock
+        from tests.ops.common.cases import POOLINGS
+        from tests.ops.roi_align.cases import OTHER_ALIGNS
+        from tests.support.recording import compiled_names, recording
+        from regionops.frameworks.torch import execution
+        from regionops.runtime.cuda import compiler, launcher
+
+        @recording
+        def compile_only(recipe):
+            if {is_thorough} or dtype in (torch.float32, torch.float16):
+                launcher.prepare(recipe, {capability})
+            for launch in recipe.launches:
+                compiler.build(launch, {capability})
+
+        forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
+        for dtype, layout in forms[{chosen}]:
+            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
+                maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
+                boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
+                with mock.patch.object(execution, "execute", compile_only):
+                    output = pooling(maps, boxes, 7, layout=layout)
+                    output.backward(torch.empty_like(output))
+            if dtype.itemsize == 4 or dtype == torch.float16:
+                with mock.patch.object(execution, "execute", compile_only):
+                    regionops.roi_align(maps[:, :1, :, :1], boxes, 28, layout=layout)
+                    ratio = 2 if layout == "NCHW" else 0
+                    output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
+                    output.backward(torch.empty_like(output))
+        print(*compiled_names())
+    """)
+    assert printed.split() == [
+        *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
+        *("fill_weights", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
+    ]

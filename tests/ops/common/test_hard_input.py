@@ -1,4 +1,4 @@
-"""The inputs that compiled extensions get wrong, for every pooling operator. Refusals are in `test_arguments.py`.
+"""The inputs that compiled extensions get wrong, for every pooling operator. Refusals are in `test_errors.py`.
 
 By default each engine runs the operators that their own families' tests do not already take through it.
 """
@@ -6,11 +6,12 @@ By default each engine runs the operators that their own families' tests do not 
 import numpy as np
 import pytest
 import torch
-from cases import OPERATORS, assert_close
-from engines import ENGINES, NUMBA, TRITON, name_of
 
-only = pytest.mark.only
-each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
+from tests.ops.common.cases import OPERATORS
+from tests.support.engines import NUMBA, TRITON, each_engine
+from tests.support.marks import only
+from tests.support.tolerances import assert_close
+
 pytestmark = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
 
 

@@ -1,16 +1,17 @@
 """The Numba and Triton kernels at the sizes where they change how they cut up their work."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from cases import MAXIMUM, POOLINGS, assert_close, problem, random_boxes
-from engines import NUMBA, TRITON, from_torch, name_of, to_torch
 
 import regionops
-
-each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
-each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
+from tests.ops.common.cases import POOLINGS, each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.boxes import random_boxes
+from tests.support.engines import NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
+from tests.support.strides import REARRANGEMENTS
+from tests.support.tolerances import assert_close
 
 
 @each_kernel
@@ -65,35 +66,6 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, pooling, c
     assert runs[0] == runs[1] == runs[2]
 
 
-def test_roi_pool_selects_the_same_bits_on_both_devices():
-    count = 12 if "interpreter" in TRITON.name else 5000
-    maps, boxes, _ = problem(4, (2, 9, 60, 70), (7, 7), 0.3, count=count)
-    arguments = regionops.roi_pool, maps.round(), boxes.round(), 7, 0.3
-    on_cpu, on_gpu = (engine(*arguments, return_indices=True) for engine in (NUMBA, TRITON))
-    assert [result.tobytes() for result in on_cpu] == [result.tobytes() for result in on_gpu]
-
-
-def _sliced(tensor):
-    padded = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
-    return padded[(slice(1, None, 2),) * tensor.ndim].copy_(tensor)
-
-
-def _misaligned_channels_last(tensor):
-    order = (0, *range(2, tensor.ndim), 1)
-    dense = tensor.permute(order)
-    moved = tensor.new_empty(tensor.numel() + 1)[1:].view(dense.shape).copy_(dense)
-    return moved.permute(*np.argsort(order))
-
-
-REARRANGEMENTS = {
-    "sliced": _sliced,
-    "transposed": lambda tensor: tensor.mT.contiguous().mT,
-    "channels-last": lambda tensor: tensor.movedim(1, -1).contiguous().movedim(-1, 1),
-    "misaligned": _misaligned_channels_last,
-    "expanded": lambda tensor: tensor[:, :1].expand_as(tensor) if tensor.ndim == 4 else tensor,
-}
-
-
 @each_kernel
 @each_pooling
 @pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
@@ -108,89 +80,6 @@ def test_any_strides(engine, pooling, rearrangement):
     assert_close([*map(from_torch, (output, *gradients))], pooling.expected(*before, 1.0))
     for tensor, original in zip((maps, boxes, gradient), before, strict=True):
         np.testing.assert_array_equal(from_torch(tensor), original)
-
-
-@each_pooling
-def test_numpy_arrays_reversed_read_only_swapped_and_unaligned(pooling):
-    maps, boxes, _ = problem(6, (2, 16, 6, 9), (3, 5), 1.0)
-
-    def reversed_view(array):
-        return np.broadcast_to(np.flip(np.flip(array).copy()), array.shape)
-
-    def in_a_record(array):
-        records = np.zeros(array.shape, [("flag", "u1"), ("value", "f4")])
-        records["value"] = array
-        return records["value"]
-
-    for form in reversed_view, in_a_record, lambda array: array.astype(">f4"), np.asfortranarray:
-        np.testing.assert_array_equal(pooling(form(maps), form(boxes), (3, 5)), pooling(maps, boxes, (3, 5)))
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
-    from regionops.runtime.cpu import simd, slabs
-    from regionops.runtime.cpu.jit import kernel
-    from regionops.runtime.cpu.memory import as_stored
-
-    @kernel
-    def convert_in_a_test(source, target):
-        slabs.pack(source, 0, 0, slabs.Window(0, 0, 1, source.shape[3]), simd.address(target), 1)
-
-    def convert(array, dtype):
-        result = np.empty(array.shape, dtype)
-        convert_in_a_test(as_stored(array).reshape(1, 1, 1, -1), as_stored(result))
-        return result
-
-    halves = np.arange(2**16, dtype=np.uint16).view(dtype)
-    with np.errstate(all="ignore"):
-        exact = halves.astype(np.float32)
-        midpoints = exact[:-1] + (exact[1:] - exact[:-1]) / 2
-        near = [np.nextafter(midpoints, np.float32(side)) for side in (-np.inf, np.inf)]
-        singles = np.concatenate([exact, midpoints, *near, np.float32([65519.9, 65520, 1e38, 3.4e38, 1e-30])])
-        np.testing.assert_array_equal(convert(halves, np.float32), exact)
-        np.testing.assert_array_equal(convert(singles, dtype).astype("f4"), singles.astype(dtype).astype("f4"))
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
-    """Short of every combination: each type for one architecture, and the rarer two for one size of call."""
-    is_thorough = pytestconfig.getoption("--every-combination")
-    chosen = slice(None) if is_thorough else slice(capability == 90, None, 2)
-    printed = fresh_process(f"""
-        import regionops, torch
-        from unittest import mock
-        from cases import OTHER_ALIGNS, POOLINGS
-        from recording import compiled_names, recording
-        from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler, launcher
-
-        @recording
-        def compile_only(recipe):
-            if {is_thorough} or dtype in (torch.float32, torch.float16):
-                launcher.prepare(recipe, {capability})
-            for launch in recipe.launches:
-                compiler.build(launch, {capability})
-
-        forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
-        for dtype, layout in forms[{chosen}]:
-            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
-                maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
-                boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
-                with mock.patch.object(execution, "execute", compile_only):
-                    output = pooling(maps, boxes, 7, layout=layout)
-                    output.backward(torch.empty_like(output))
-            if dtype.itemsize == 4 or dtype == torch.float16:
-                with mock.patch.object(execution, "execute", compile_only):
-                    regionops.roi_align(maps[:, :1, :, :1], boxes, 28, layout=layout)
-                    ratio = 2 if layout == "NCHW" else 0
-                    output = regionops.multiscale_roi_align([maps, maps], boxes, 7, (1, 0.5), ratio, layout=layout)
-                    output.backward(torch.empty_like(output))
-        print(*compiled_names())
-    """)
-    assert printed.split() == [
-        *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
-        *("fill_weights", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
-    ]
 
 
 @pytest.mark.parametrize("operator", [regionops.roi_align, regionops.prroi_pool, regionops.ps_roi_align])

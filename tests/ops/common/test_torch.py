@@ -1,23 +1,17 @@
-"""Agreement with torchvision, and what is particular to RoI pooling in PyTorch."""
+"""`roi_align`, `prroi_pool` and `roi_pool` in PyTorch, and beside torchvision."""
 
 import numpy as np
 import pytest
 import torch
-import torch_cases
 import torchvision
-from cases import POOLINGS, PRECISE, assert_close, problem
-from engines import from_torch, kernels_used, name_of, to_torch
-from torch_cases import CALLS
 
 import regionops
 import regionops.torch
-
-each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
-
-
-def tensors(device, dtype="float32", map_shape=(2, 3, 6, 7), count=4):
-    maps, boxes, gradient = (to_torch(array, device) for array in problem(0, map_shape, (3, 2), 0.5, dtype, count))
-    return maps.requires_grad_(), boxes, gradient
+from tests.ops.common.cases import each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.common.running import tensors
+from tests.support.engines import from_torch, to_torch
+from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -41,13 +35,6 @@ def test_agreement_with_torchvision(device, seed):
             np.testing.assert_array_equal(results[0][0], results[1][0])
 
 
-def test_precise_pooling_of_whole_cells_is_average_pooling(device):
-    maps = torch.randn(2, 5, 9, 11, device=device)
-    boxes = torch.tensor([[1.0, 2, 1, 10, 8]], device=device)
-    expected = torch.nn.functional.avg_pool2d(maps, 2, 1)[1:, :, 1:8, 2:10]
-    torch.testing.assert_close(regionops.prroi_pool(maps, boxes, (7, 8)), expected)
-
-
 @each_pooling
 def test_torch_func_agrees_with_the_kernels_on_whole_coordinates(device, pooling):
     maps, boxes, gradient = tensors(device, "float64")
@@ -60,34 +47,10 @@ def test_torch_func_agrees_with_the_kernels_on_whole_coordinates(device, pooling
     torch.testing.assert_close(torch.func.grad(loss, (0, 1))(maps, boxes), expected)
 
 
-def test_second_derivatives_with_saved_tensor_hooks(device):
-    maps, boxes, _ = tensors(device)
-
-    def penalty_gradient():
-        (first,) = torch.autograd.grad(PRECISE(maps, boxes, (3, 2)).square().sum(), maps, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), maps)
-
-    expected = penalty_gradient()
-    with torch.autograd.graph.save_on_cpu():
-        torch.testing.assert_close(penalty_gradient(), expected)
-
-
 def test_boxes_are_constants_unless_asked_for(device):
     maps, boxes, _ = tensors(device)
     for operator in regionops.roi_align, regionops.roi_pool:
         assert not operator(maps.detach(), boxes.requires_grad_(), 2).requires_grad
-
-
-@pytest.mark.parametrize(
-    ("wanted", "kernel"), [(0, "_prroi_pool_map_gradient"), (1, "_prroi_pool_box_gradient")], ids=["maps", "boxes"]
-)
-def test_backward_computes_only_what_is_asked_for(device, wanted, kernel):
-    arguments = [tensor.detach() for tensor in tensors(device)[:2]]
-    arguments[wanted].requires_grad_()
-    output = PRECISE(*arguments, 2)
-    with kernels_used() as used:
-        output.sum().backward()
-    assert [each.name for each in used] == [kernel]
 
 
 @pytest.mark.parametrize("operator", [regionops.roi_align, regionops.roi_pool])
@@ -130,13 +93,6 @@ def test_direct_calls_are_checked_too(device):
         torch.ops.regionops.roi_pool(maps, boxes.half(), 3, 2, 1.0, "NCHW", "auto")
     with pytest.raises(ValueError, match=r"gradient must be float32 of shape \(4, 3, 3, 2\)"):
         torch.ops.regionops._prroi_pool_map_gradient(gradient[:1], boxes, 3, 2, 1.0, "NCHW", "auto", maps.shape, False)
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_arguments_results_and_gradients_stay_resizable(name):
-    given = torch_cases.tensors("cpu")
-    for tensor in *CALLS[name].step(given), *given.values():
-        assert tensor.untyped_storage().resizable()
 
 
 def test_boxes_stay_resizable_once_their_indices_have_been_checked():

@@ -1,26 +1,17 @@
-"""Every backend in every framework against the reference and against recorded results."""
-
-import functools
-import json
-from pathlib import Path
+"""`roi_align`, `prroi_pool` and `roi_pool` against the reference, on every backend in every framework."""
 
 import numpy as np
 import pytest
-import reference
-from cases import ADAPTIVE, ALIGN, MAXIMUM, OTHER_ALIGNS, POOLINGS, PRECISE, assert_close, problem
-from engines import ENGINES, name_of
 
-import regionops
-
-DATA = Path(__file__).parent / "data"
+from tests.ops.common.cases import POOLINGS, each_pooling
+from tests.ops.common.pooling import problem
+from tests.ops.common.running import in_portable_jax, in_tensorflow_xla
+from tests.ops.roi_align.cases import ADAPTIVE, ALIGN, OTHER_ALIGNS, PRECISE
+from tests.ops.roi_pool.cases import MAXIMUM
+from tests.support.engines import ENGINES, name_of
+from tests.support.tolerances import assert_close
 
 pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
-each_pooling = pytest.mark.parametrize("pooling", POOLINGS, ids=name_of)
-
-# These two take seconds to compile each case, from the portable code that NumPy and PyTorch run on all cases.
-# So they share out the cases of a test between them.
-in_portable_jax = functools.partial(pytest.mark.only, "jax-portable")
-in_tensorflow_xla = functools.partial(pytest.mark.only, "tensorflow-xla")
 
 
 @pytest.mark.parametrize("pooling", POOLINGS + OTHER_ALIGNS, ids=name_of)
@@ -147,65 +138,3 @@ def test_the_largest_boxes_give_finite_results(engine, pooling):
     assert all(np.isfinite(result).all() for result in results)
     if pooling in (ADAPTIVE, PRECISE):
         assert abs(results[0]).max() < 1e-30
-
-
-def test_precise_pooling_keeps_its_digits_in_tiny_boxes(engine):
-    maps, _, gradient = problem(5, (1, 9, 8, 300), (3, 5), 1.0, count=1)
-    boxes = np.array([[0, 280.25, 3.5, 280.251, 3.5001]], np.float32)
-    results = engine(PRECISE, maps, boxes, (3, 5), gradient=gradient)
-    assert_close(results, PRECISE.expected(maps, boxes, gradient, 1.0))
-
-
-def test_half_precision_sums_in_float32(engine):
-    maps, boxes = np.ones((1, 1, 128, 128), np.float16), np.array([[0, 0, 0, 128, 128]], np.float32)
-    if "interpreter" in engine.name or "portable" in engine.name or "xla" in engine.name:
-        maps, boxes = (maps[..., :48, :48], boxes * 48 / 128)  # they take a step a cell; 48² is past float16's 2048
-    assert engine(ADAPTIVE, maps, boxes, 1)[0].item() == 1
-
-
-def test_roi_pool_indices_with_ties_nans_and_infinities(engine):
-    _, boxes, _ = problem(6, (2, 9, 11, 19), (3, 5), 0.25, awkward=True)
-    maps = np.random.default_rng(6).choice([-1.0, -0.0, 0.0, 1.0], (2, 9, 11, 19), p=[0.3, 0.3, 0.3, 0.1]).astype("f4")
-    maps[0, 0], maps[0, 1], maps[1, 2, ::3, ::4], maps[1, 3, 2:, 5] = np.nan, -np.inf, np.nan, np.inf
-    output, indices = engine(MAXIMUM, maps, boxes, (3, 5), 0.25, return_indices=True)
-    expected = reference.roi_pool_with_indices(maps, boxes, (3, 5), 0.25)
-    np.testing.assert_array_equal(indices, expected[1])
-    assert indices.dtype == (np.int32 if "jax" in engine.name else np.int64)
-    planes = maps[boxes[:, 0].astype(int)].reshape(len(boxes), 9, -1)
-    chosen = np.take_along_axis(planes, indices.reshape(len(boxes), 9, -1), 2).reshape(indices.shape)
-    for values in output, engine(MAXIMUM, maps, boxes, (3, 5), 0.25)[0]:
-        np.testing.assert_array_equal(values, expected[0])
-        assert (np.signbit(values) == np.signbit(chosen))[(indices >= 0) & (values == 0)].all()
-
-
-def test_roi_pool_bin_edges_round_as_float32_does(engine):
-    widths = np.arange(1, 120) if "interpreter" not in engine.name else np.array([21, 29, 57, 114])
-    maps = np.tile(np.arange(130, dtype=np.float32), (1, 1, 1, 1))
-    boxes = np.array([[0, 0, 0, width - 1, 0] for width in widths], np.float32)
-    for ramp in maps, -maps:
-        (output,) = engine(MAXIMUM, ramp, boxes, (1, 7))
-        np.testing.assert_array_equal(output, reference.roi_pool_with_indices(ramp, boxes, (1, 7), 1.0)[0])
-
-
-def test_the_original_precise_pooling(engine):
-    record = np.load(DATA / "prroi_fractional.npz")
-    options = json.loads(str(record["params"]))
-    size = options["pooled_height"], options["pooled_width"]
-    arguments = record["features"], record["rois"], size, options["spatial_scale"]
-    results = engine(regionops.prroi_pool, *arguments, gradient=record["grad_output"])
-    assert_close(results, (record["output"], record["grad_features"], record["grad_rois"]))
-
-
-@pytest.mark.parametrize("case", ["basic", "edges", "float_edges", "ties"])
-@in_portable_jax(case=["basic", "float_edges"])
-@in_tensorflow_xla(case=["float_edges", "ties"])
-def test_mxnet_roi_pooling(engine, case):
-    record = np.load(DATA / f"mxnet_roi_pooling_{case}.npz")
-    options, maps, boxes = json.loads(str(record["params"])), record["data"], record["rois"]
-    boxes[(boxes[:, 0] < 0) | (boxes[:, 0] >= len(maps)), 0] = -1  # MXNet takes any such box for padding
-    arguments = maps, boxes, options["pooled_size"], options["spatial_scale"]
-    if case == "float_edges" and "interpreter" in engine.name:
-        pytest.skip("takes a minute in the interpreter, where the test of bin edges above covers the same")
-    results = engine(regionops.roi_pool, *arguments, gradient=record["grad_output"])
-    np.testing.assert_array_equal(results[0], record["output"])
-    assert_close(results, (record["output"], record["grad_data"]))

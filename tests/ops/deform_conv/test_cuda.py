@@ -5,12 +5,15 @@ import logging
 import numpy as np
 import pytest
 import torch
-from convolution_cases import PLAIN, Layer, assert_close, problem, run, run_tensors
-from engines import NUMBA, TRITON, name_of, to_torch
 
+import regionops
 from regionops.frameworks.torch import execution
+from tests.ops.deform_conv.cases import PLAIN, Layer, problem
+from tests.ops.deform_conv.running import assert_close, run, run_tensors
+from tests.support.engines import NUMBA, TRITON, name_of, to_torch
+from tests.support.recording import recording, variants_of
 
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
 
 POINTWISE = Layer("pointwise", 8, 8, (1, 1), offset_groups=2)
 
@@ -81,24 +84,13 @@ def test_triton_sorts_the_lists_of_samples_that_come_from_everywhere(monkeypatch
     assert_close(run(TRITON, case, ["input"]), case.expected())
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("spread", [20, 90, 300])
 def test_scattered_samples_on_a_large_map_repeat_their_bits_on_the_gpu(spread):
     case = scatter(problem(PLAIN, (2, 260, 300)), spread)
     first, second = run(TRITON, case, ["input"]), run(TRITON, case, ["input"])
     assert_close(first, run(NUMBA, case, ["input"]), TRITON)
     assert first["input"].tobytes() == second["input"].tobytes()
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs in the interpreter")
-@pytest.mark.parametrize("length", [0, 1, 2, 3, 64, 65, 129, 200])
-def test_the_sort_within_a_program(length):
-    from regionops.runtime.cuda.sorting import sort_in_place
-
-    values = torch.randperm(256, dtype=torch.int32) // 2
-    expected = torch.cat([values[:length].sort().values, values[length:]])
-    sort_in_place[(1,)](values, length)
-    assert torch.equal(values, expected)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +100,7 @@ def test_the_sort_within_a_program(length):
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
         import torch, regionops
-        from recording import compiled_names, recording
+        from tests.support.recording import compiled_names, recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
@@ -136,7 +128,7 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
     """With Triton 3.6, that gives wrong sums on Hopper now and then."""
     printed = fresh_process("""
         import re, torch, regionops
-        from recording import recording
+        from tests.support.recording import recording
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler
 
@@ -156,7 +148,7 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
     assert set(printed.splitlines()) == {"convolve_samples 0", "weigh_samples 0"}
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("layer", "dtype"),
     [
@@ -182,7 +174,7 @@ def on_the_gpu(size, seed=0):
     return problem(PLAIN, size, seed=seed).map(lambda array: to_torch(array, "cuda"))
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_a_cuda_graph_replays_a_convolution_and_its_gradients():
     static, fresh = on_the_gpu((2, 30, 40)), on_the_gpu((2, 30, 40), seed=1)
     expected = run_tensors(TRITON, fresh)
@@ -195,7 +187,7 @@ def test_a_cuda_graph_replays_a_convolution_and_its_gradients():
     assert all(torch.equal(results[name], expected[name]) for name in expected)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_new_batch_and_image_sizes_load_no_new_gpu_kernel(caplog):
     from regionops.runtime.cuda import compiler
 
@@ -205,3 +197,79 @@ def test_new_batch_and_image_sizes_load_no_new_gpu_kernel(caplog):
         for size in (1, 16, 32), (3, 17, 5), (5, 200, 304), (1, 2, 2):
             run_tensors(TRITON, on_the_gpu(size))
     assert len(compiler._binaries) == known and not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer("deep", 80, 6, (1, 2)), "float32"),
+        (Layer("deep-groups", 272, 4, (1, 2), groups=2), "float16"),
+        (Layer("deep-and-wide", 136, 136, (1, 2)), "float16"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_convolution_in_shares(layer, dtype, monkeypatch):
+    """Six steps in five shares, of which the last two are empty."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving._FEWEST_STEPS", 1)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
+    case = problem(layer, (2, 3, 4), dtype)
+    assert_close(run(TRITON, case, []), case.expected(), TRITON)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("many-outputs", 12, 136, (1, 2), offset_groups=2),
+        Layer("merged", 4, 136, (1, 2), groups=2),
+        Layer("wide", 72, 72, (1, 1)),
+    ],
+    ids=name_of,
+)
+def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
+    """One program weighs all blocks of positions, so it fetches across the images and past the last."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.weighing.PROCESSORS", 0)
+    case = problem(layer, (2, 9, 4), "float16")
+    assert_close(run(TRITON, case, ["weight"]), case.expected(), TRITON)
+
+
+@pytest.mark.parametrize("budget", [100, 5000, 2**20])
+@pytest.mark.parametrize(
+    "layer",
+    [Layer("many-outputs", 36, 136, (1, 2), offset_groups=2), Layer("narrow", 6, 4, (1, 2), offset_groups=3)],
+    ids=name_of,
+)
+def test_stored_gradients_of_samples(layer, budget, monkeypatch):
+    """There is room for no plane's, for some of an image's, and for all."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
+    case = problem(layer, (2, 3, 4))
+    assert_close(run(TRITON, case, ["input", "offset"]), case.expected())
+
+
+@pytest.mark.parametrize("channels", [3, 20], ids=["stored", "not-stored"])
+@pytest.mark.parametrize("shares", [1, 2, 3])
+def test_taps_in_shares(channels, shares, monkeypatch):
+    warps = 2 * (1 if channels == 3 else 4)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.spreading._ENOUGH_WARPS", shares * warps)
+    case = problem(Layer("three-taps", channels, 4, (1, 3)), (2, 3, 4))
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+@pytest.mark.parametrize("outputs", [27, 256])
+def test_a_deep_convolution_has_the_same_kernels_at_every_size(outputs, monkeypatch):
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: variants[-1].update(variants_of(recipe))))
+    variants = []
+    for images, *sides in (2, 24, 38), (2, 25, 37), (7, 201, 303):
+        variants.append(set())
+        shapes = (images, 256, *sides), (images, 18, *sides), (outputs, 256, 3, 3)
+        arrays = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+        output = regionops.deform_conv2d(*arrays, padding=1)
+        output.backward(torch.empty_like(output))
+    assert variants[0] == variants[1] == variants[2]
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.finfo(np.float32).max])
+def test_splitting_an_operand_keeps_the_largest_values(value):
+    case = problem(Layer("one-tap", 2, 2, (1, 1)), (1, 2, 2), padding=(0, 0))
+    case.input[0, 0, 0, 0], case.offset[...], case.mask[...], case.weight[:, 0, 0, 0] = value, 0, 1, (1e-3, -0.5)
+    output = run(TRITON, case, [])["output"]
+    np.testing.assert_allclose(output[0, :, 0, 0], value * case.weight[:, 0, 0, 0], rtol=1e-6)

@@ -2,32 +2,18 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from convolution_cases import (
-    ARRAYS,
-    BARE,
-    DEPTHWISE,
-    LAYERS,
-    NARROW,
-    PLAIN,
-    STRADDLING,
-    Problem,
-    assert_close,
-    problem,
-    run,
-    runs_triton,
-    skip_in_the_interpreter,
-)
-from engines import ENGINES, NumPy, Torch, name_of
 
-DATA = Path(__file__).parent / "data"
+from regionops.ops.deform_conv.api import deform_conv2d
+from tests.ops.deform_conv.cases import ARRAYS, BARE, DEPTHWISE, LAYERS, NARROW, PLAIN, STRADDLING, Problem, problem
+from tests.ops.deform_conv.running import assert_close, run, runs_triton, skip_in_the_interpreter
+from tests.support.engines import ENGINES, NumPy, Torch, each_engine, name_of
+from tests.support.paths import DATA
+
 COMPILED_PORTABLE = "jax-portable", "jax-gpu-portable", "tensorflow-xla"
-
-each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 # JAX and TensorFlow run the same code as these, and compile it anew for each shape.
 each_implementation = pytest.mark.parametrize(
     "engine", [engine for engine in ENGINES if isinstance(engine, (NumPy, Torch))], ids=name_of
@@ -209,3 +195,20 @@ def test_a_nan_stays_in_its_groups(engine, layer):
     expected = case.expected()
     assert 0 < np.isnan(expected["output"]).mean() < 0.5
     assert_close(run(engine, case, ("input", "weight", "mask")), expected)
+
+
+CASE = problem(PLAIN)
+
+
+def test_offsets_and_masks_of_any_real_type():
+    case = replace(CASE, offset=CASE.offset.round(), mask=(CASE.mask > 0.5).astype(np.float32))
+    for offset_type, mask_type in (np.int64, bool), (np.float64, np.float16):
+        arrays = case.arrays() | {"offset": case.offset.astype(offset_type), "mask": case.mask.astype(mask_type)}
+        np.testing.assert_array_equal(case.call(**arrays), case.call(**case.arrays()))
+
+
+def test_sizes_as_int_list_or_numpy_integer():
+    case = problem(BARE, stride=(2, 2))
+    arrays = case.input, case.offset, case.weight, None
+    for stride, padding in (2, 1), ([2, 2], np.array([1, 1])), (np.int32(2), (np.int64(1), 1)):
+        np.testing.assert_array_equal(deform_conv2d(*arrays, stride, padding), case.call(*arrays))

@@ -1,43 +1,6 @@
-"""Inputs for NMS and proposals, and a way to run them on any engine."""
+"""Inputs for NMS, and its entries in the tests of every operator."""
 
 import numpy as np
-import pytest
-from engines import ENGINES, NUMBA, TRITON, Jax, name_of
-
-import regionops
-
-VARYING_LENGTH = regionops.nms, regionops.batched_nms, regionops.soft_nms
-IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
-
-each_implementation = pytest.mark.parametrize("engine", IMPLEMENTATIONS, ids=name_of)
-
-
-def run(engine, function, *arrays, traced=True):
-    """The results of `function(*arrays, backend)`, as a tuple of NumPy arrays."""
-
-    def on_engine(_, *arrays):
-        results = function(*arrays, backend=engine.backend)
-        return tuple(results) if isinstance(results, (tuple, list)) else (results,)
-
-    is_wide = any(array.dtype == np.float64 for array in arrays)
-    if isinstance(engine, Jax) and not traced:
-        import jax
-
-        with jax.enable_x64(is_wide):
-            return tuple(map(np.asarray, on_engine(None, *jax.device_put(arrays, jax.devices(engine.platform)[0]))))
-    # Engines take maps first, and follow their type.
-    return engine.run(on_engine, np.zeros(1, np.float64 if is_wide else np.float32), arrays[0], None, *arrays[1:])
-
-
-def select(engine, operator, *arguments, **keywords):
-    """Call an operator whose arrays come first."""
-    arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
-
-    def function(*arrays, backend):
-        return operator(*arrays, *arguments[len(arrays) :], backend=backend, **keywords)
-
-    results = run(engine, function, *arrays, traced=operator not in VARYING_LENGTH)
-    return results if len(results) > 1 else results[0]
 
 
 def clustered(seed, count, dtype=np.float32):
@@ -78,22 +41,3 @@ def chain(count):
 def disjoint(count):
     corners = 3 * np.stack(np.divmod(np.arange(count), 1000), 1).astype(np.float32)
     return np.hstack([corners, corners + 2]), np.random.default_rng(0).random(count, np.float32)
-
-
-def rpn_outputs(seed, images, sides, dtype=np.float32, decimals=2):
-    """Scores with many ties, deltas and anchors for each level, and image sizes."""
-    random = np.random.default_rng(seed)
-    scores = [random.normal(size=(images, 3, *side)).round(decimals).astype(dtype) for side in sides]
-    deltas = [random.normal(0, 0.3, (images, 12, *side)).astype(dtype) for side in sides]
-    anchors = [regionops.anchor_grid(side, 8 << level, [32 << level]) for level, side in enumerate(sides)]
-    return scores, deltas, anchors, random.integers(5, 9, (images, 2)).astype(np.int32) * np.int32(sides[0])
-
-
-def propose(engine, scores, deltas, anchors, sizes, **keywords):
-    levels = len(scores)
-
-    def function(sizes, *arrays, backend):
-        lists = arrays[:levels], arrays[levels : 2 * levels], arrays[2 * levels :]
-        return regionops.proposal(*lists, sizes, backend=backend, **keywords)
-
-    return run(engine, function, sizes, *scores, *deltas, *anchors)

@@ -1,17 +1,19 @@
 """Every backend and framework selects the boxes that the plain loop does."""
 
+import doctest
+import importlib
+
 import ml_dtypes
 import numpy as np
 import pytest
-import selection_reference as reference
 import torch
 import torchvision
-from engines import ENGINES, NUMBA, TRITON, name_of
-from selection_cases import awkward, chain, clustered, disjoint, each_implementation, run, select, spoilt
 
 import regionops
-
-each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
+from tests.ops.nms import reference
+from tests.ops.nms.cases import awkward, chain, clustered, disjoint, spoilt
+from tests.ops.nms.running import each_implementation, run, select
+from tests.support.engines import NUMBA, TRITON, each_engine, name_of
 
 
 @each_engine
@@ -234,3 +236,8 @@ def test_thousands_of_cases_agree_with_torchvision(device):
         threshold = float(np.float32([0, 0.1, 0.25, 1 / 3, 0.5, 0.6, 0.7, 0.9, 1][seed % 9]))
         kept = regionops.nms(boxes.to(device), scores.to(device), threshold)
         assert torch.equal(kept.cpu(), torchvision.ops.nms(boxes, scores, threshold)), seed
+
+
+def test_the_examples_in_the_docstrings():
+    failed, attempted = doctest.testmod(importlib.import_module(regionops.nms.__module__))
+    assert attempted and not failed

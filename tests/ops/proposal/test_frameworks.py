@@ -1,40 +1,13 @@
-"""NMS and proposals under each framework's compilers, tracers and transforms."""
+"""What is particular to each framework in proposals."""
 
 import numpy as np
 import pytest
-import selection_reference as reference
 import torch
-from selection_cases import clustered, rpn_outputs
 
 import regionops
 import regionops.torch
 from regionops.compat.mxnet import MultiProposal
-
-RULE = "float iou_threshold, int? max_output, float? score_threshold, int pixel_offset"
-TOP_N = "int? pre_nms_top_n, int post_nms_top_n, float iou_threshold, float min_size"
-SCHEMAS = {
-    "nms": (f"Tensor boxes, Tensor scores, {RULE}", 2),
-    "batched_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, {RULE}", 2),
-    "padded_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, Tensor counts, {RULE}", 2),
-    "soft_nms": (f"Tensor boxes, Tensor scores, {RULE}, str method, float sigma", 3),
-    "proposal": (
-        f"Tensor[] scores, Tensor[] deltas, Tensor[] anchors, Tensor image_sizes, {TOP_N}, float? score_threshold, "
-        "float max_log_scale, int pixel_offset, str layout",
-        3,
-    ),
-    "mxnet_proposal": (
-        f"Tensor cls_prob, Tensor bbox_pred, Tensor im_info, {TOP_N}, float[] scales, float[] ratios, int stride, "
-        "bool iou_loss",
-        2,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_schemas_that_exported_models_store(name):
-    arguments, results = SCHEMAS[name]
-    expected = f"regionops::{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})"
-    assert str(getattr(torch.ops.regionops, name).default._schema) == expected
+from tests.ops.proposal.cases import rpn_outputs
 
 
 def maps(seed, side=(6, 7)):
@@ -60,22 +33,7 @@ def assert_as_numpy(results, scores, deltas):
         np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-5, atol=1e-4)
 
 
-def test_jax_points_from_nms_to_padded_nms_and_differentiates_around_both():
-    import jax
-
-    boxes, scores = jax.device_put(clustered(0, 50), jax.devices("cpu")[0])
-    with pytest.raises(TypeError, match=r"nms: the length of its result depends on the data.*padded_nms"):
-        jax.jit(lambda scores: regionops.nms(boxes, scores, 0.5))(scores)
-
-    def padded(scores):
-        return scores[regionops.padded_nms(boxes[None], scores[None], 0.5, 4).indices].sum()
-
-    expected = sorted(reference.nms(*clustered(0, 50), 0.5, max_output=4))
-    eager = jax.grad(lambda scores: scores[regionops.nms(boxes, scores, 0.5, max_output=4)].sum())(scores)
-    mapped = jax.jit(jax.vmap(jax.grad(padded)))(scores[None])[0]
-    assert np.flatnonzero(eager).tolist() == np.flatnonzero(mapped).tolist() == expected
-
-
+@pytest.mark.tensorflow
 def test_tensorflow_with_unknown_sizes_and_saved(tmp_path):
     import tensorflow as tf
 
@@ -90,8 +48,31 @@ def test_tensorflow_with_unknown_sizes_and_saved(tmp_path):
     assert_as_numpy(tf.saved_model.load(tmp_path).detect(*maps(1, (5, 9))), *maps(1, (5, 9)))
 
 
+@pytest.mark.tensorflow
 def test_tensorflow_keeps_the_digits_of_float64_constants():
     import tensorflow as tf
 
     anchors = regionops.anchor_grid(3, 8.1, 32, like=tf.zeros((), tf.float64))
     assert np.array_equal(anchors, regionops.anchor_grid(3, 8.1, 32, like=np.zeros(())))
+
+
+TOP_N = "int? pre_nms_top_n, int post_nms_top_n, float iou_threshold, float min_size"
+SCHEMAS = {
+    "proposal": (
+        f"Tensor[] scores, Tensor[] deltas, Tensor[] anchors, Tensor image_sizes, {TOP_N}, float? score_threshold, "
+        "float max_log_scale, int pixel_offset, str layout",
+        3,
+    ),
+    "mxnet_proposal": (
+        f"Tensor cls_prob, Tensor bbox_pred, Tensor im_info, {TOP_N}, float[] scales, float[] ratios, int stride, "
+        "bool iou_loss",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_schemas_that_exported_models_store(name):
+    arguments, results = SCHEMAS[name]
+    expected = f"regionops::{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})"
+    assert str(getattr(torch.ops.regionops, name).default._schema) == expected

@@ -1,23 +1,21 @@
-"""`proposal`, its anchors and boxes, and MXNet's two operators."""
+"""`proposal`, `anchor_grid` and `to_rois` against the reference and against torchvision."""
 
-import json
-from pathlib import Path
+import doctest
+import importlib
 
 import ml_dtypes
 import numpy as np
 import pytest
-import selection_reference as reference
 import torch
-from engines import ENGINES, name_of
-from selection_cases import IMPLEMENTATIONS, each_implementation, propose, rpn_outputs, run
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork
 
 import regionops
-from regionops.compat import mxnet
-
-each_engine = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
-RECORDED = sorted((Path(__file__).parent / "data").glob("mxnet_*proposal_*.npz"))
+from tests.ops.nms.running import each_implementation, run
+from tests.ops.proposal import reference
+from tests.ops.proposal.cases import rpn_outputs
+from tests.ops.proposal.running import propose
+from tests.support.engines import ENGINES, each_engine, name_of
 
 
 def assert_as_reference(results, inputs, **options):
@@ -139,35 +137,7 @@ def test_proposals_feed_the_pooling_operators():
     assert np.array_equal(pooled.reshape(2, 80) > 0, np.arange(80) < found.counts[:, None]) and found.counts.max() < 80
 
 
-def run_mxnet(engine, operator, monkeypatch, *arrays, **keywords):
-    if engine.backend:
-        monkeypatch.setenv("REGIONOPS_BACKEND", engine.backend)
-    return run(engine, lambda *arrays, backend: operator(*arrays, **keywords), *arrays)
-
-
-def recorded_cases():
-    for path in RECORDED:
-        for engine in ENGINES:
-            # The interpreter takes minutes over this file's 3,024 boxes.
-            if engine.name == "triton-interpreter" and path.stem == "mxnet_proposal_defaults":
-                continue
-            if engine in IMPLEMENTATIONS or engine.backend == "kernel" or path.stem == "mxnet_multi_proposal_basic":
-                yield pytest.param(engine, path, id=f"{engine.name}-{path.stem}")
-
-
-@pytest.mark.parametrize(("engine", "path"), list(recorded_cases()))
-def test_recorded_results_of_mxnet(engine, path, monkeypatch):
-    file = np.load(path)
-    operator, keywords = getattr(mxnet, str(file["op"]).split(".")[-1]), json.loads(str(file["params"]))
-    results = run_mxnet(engine, operator, monkeypatch, file["cls_prob"], file["bbox_pred"], file["im_info"], **keywords)
-    assert len(results) == 1 + ("score" in file)
-    np.testing.assert_allclose(results[0], file["output"], rtol=1e-4, atol=1e-3)
-    if "score" in file:
-        np.testing.assert_array_equal(results[1], file["score"])
-
-
-def test_the_old_keyword_and_a_negative_top_n():
-    file = np.load(RECORDED[0].with_name("mxnet_proposal_defaults.npz"))
-    arrays = {"bbox_pred": file["bbox_pred"], "im_info": file["im_info"]}
-    rois = mxnet.Proposal(cls_score=file["cls_prob"], rpn_pre_nms_top_n=-1, **arrays)
-    assert np.array_equal(rois, mxnet.MultiProposal(file["cls_prob"], rpn_pre_nms_top_n=10**12, **arrays))
+@pytest.mark.parametrize("function", [regionops.proposal, regionops.to_rois], ids=lambda each: each.__name__)
+def test_the_examples_in_the_docstrings(function):
+    failed, attempted = doctest.testmod(importlib.import_module(function.__module__))
+    assert attempted and not failed

@@ -1,44 +1,13 @@
-"""The operators as slow, obvious loops. Geometry is in the boxes' type and sums are in float64.
+"""`roi_align` and `prroi_pool` as slow, obvious loops. Geometry is in the boxes' type and sums are in float64.
 
-Each function returns the output, the maps' gradient and the boxes' gradient for an upstream gradient.
+Each function returns the output, `grad_input` and `grad_boxes` for a `grad_output`.
 """
 
 import math
 
 import numpy as np
 
-
-def roi_pool(maps, boxes, gradient, spatial_scale):
-    output, indices = roi_pool_with_indices(maps, boxes, gradient.shape[2:], spatial_scale)
-    map_gradient = np.zeros(maps.shape)
-    for (box, channel, row, column), index in np.ndenumerate(indices):
-        if index >= 0:
-            cell = divmod(index, maps.shape[3])
-            map_gradient[int(boxes[box, 0]), channel, *cell] += gradient[box, channel, row, column]
-    return output, map_gradient, np.zeros(boxes.shape)
-
-
-def roi_pool_with_indices(maps, boxes, output_size, spatial_scale):
-    real = boxes.dtype.type
-    output = np.zeros((len(boxes), maps.shape[1], *output_size))
-    indices = np.full(output.shape, -1)
-
-    def cells(low, high, bin, bins, length):
-        start, end = (int(math.copysign(math.floor(abs(float(u * real(spatial_scale))) + 0.5), u)) for u in (low, high))
-        size = real(max(end - start + 1, 1)) / real(bins)
-        first, stop = math.floor(real(bin) * size) + start, math.ceil(real(bin + 1) * size) + start
-        return range(max(first, 0), min(stop, length))
-
-    for box, image, (left, top, right, bottom) in _live_boxes(boxes, maps, output):
-        for row, column in np.ndindex(*output_size):
-            rows = cells(top, bottom, row, output_size[0], maps.shape[2])
-            columns = cells(left, right, column, output_size[1], maps.shape[3])
-            candidates = np.array([y * maps.shape[3] + x for y in rows for x in columns])
-            if len(candidates):
-                values = maps[image].reshape(maps.shape[1], -1)[:, candidates]
-                output[box, :, row, column] = values.max(1)
-                indices[box, :, row, column] = candidates[values.argmax(1)]
-    return output, indices
+from tests.ops.common.reference import live_boxes
 
 
 def roi_align(maps, boxes, gradient, spatial_scale, sampling_ratio=-1, aligned=False):
@@ -100,7 +69,7 @@ def prroi_pool(maps, boxes, gradient, spatial_scale):
 def _separable(maps, boxes, gradient, axis):
     maps, gradient = maps.astype(np.float64), gradient.astype(np.float64)
     output, map_gradient, box_gradient = np.zeros(gradient.shape), np.zeros(maps.shape), np.zeros(boxes.shape)
-    for box, image, (left, top, right, bottom) in _live_boxes(boxes, maps, output):
+    for box, image, (left, top, right, bottom) in live_boxes(boxes, maps, output):
         vertical = axis(top, bottom, gradient.shape[2], maps.shape[2])
         horizontal = axis(left, right, gradient.shape[3], maps.shape[3])
         window = image, slice(None), _reach(*vertical), _reach(*horizontal)
@@ -117,12 +86,3 @@ def _reach(*weights):
     """The run of cells along an axis outside which all these are zero."""
     cells = np.flatnonzero(np.any(weights, (0, 1)))
     return slice(cells[0], cells[-1] + 1) if len(cells) else slice(0)
-
-
-def _live_boxes(boxes, maps, output):
-    """Skips padding, and marks broken boxes' rows in `output`."""
-    for box, (image, *corners) in enumerate(boxes):
-        if image in range(len(maps)) and np.isfinite(corners).all():
-            yield box, int(image), corners
-        elif image != -1:
-            output[box] = np.nan

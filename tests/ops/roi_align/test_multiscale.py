@@ -1,63 +1,18 @@
 """`multiscale_roi_align`."""
 
 import doctest
-import math
 
 import numpy as np
 import pytest
-import reference
 import torch
 import torchvision
-from cases import assert_close, random_boxes
-from engines import ENGINES, NUMBA, TRITON, from_torch, name_of, to_torch
 
 import regionops.torch
 from regionops import multiscale_roi_align
 from regionops.ops.roi_average import pyramid as module
-
-SCALES = 1 / 2, 1 / 4, 1 / 8
-SIDES = (13, 18), (7, 9), (4, 5)
-# The levels part at sides of 6 and 12.
-CANONICAL = {"canonical_scale": 12, "canonical_level": 3}
-
-each_kernel = pytest.mark.parametrize("engine", [NUMBA, TRITON], ids=name_of)
-
-
-def problem(seed, dtype="float32", channels=3, count=9):
-    random = np.random.default_rng(seed)
-    maps = [random.normal(size=(2, channels, *sides)).astype(dtype) for sides in SIDES]
-    boxes = random_boxes(random, count, maps[0].shape, SCALES[0], np.float64 if dtype == "float64" else np.float32)
-    # One box for each level, two of them exactly on a boundary.
-    boxes[:3, 1:] = (1, 2, 6.9, 8), (1, 2, 10, 6), (3, 4, 15, 16)
-    return maps, boxes, random.normal(size=(count, channels, 2, 3)).astype(dtype)
-
-
-def level_of(box):
-    area = float(box[3] - box[1]) * float(box[4] - box[2])
-    return min(max(math.floor(3 + math.log2(math.sqrt(area) / 12) + 1e-6), 1), 3) - 1 if area > 0 else 0
-
-
-def expected(maps, boxes, gradient, **options):
-    """The result, and each level's gradient."""
-    pooled, gradients = np.empty(gradient.shape), []
-    for level, (own, scale) in enumerate(zip(maps, SCALES, strict=True)):
-        rows = np.array([level_of(box) == level for box in boxes], bool)
-        arrays = own.astype(np.float64), boxes[rows], gradient[rows].astype(np.float64)
-        pooled[rows], to_map, _ = reference.roi_align(*arrays, scale, **options)
-        gradients.append(to_map)
-    return [pooled, *gradients]
-
-
-def run(engine, maps, boxes, gradient, **options):
-    """The result, and each level's gradient if the engine has any."""
-
-    def function(finest, boxes, *coarser):
-        keywords = CANONICAL | options
-        return (multiscale_roi_align([finest, *coarser], boxes, (2, 3), SCALES, backend=engine.backend, **keywords),)
-
-    results = engine.run(function, maps[0], boxes, gradient, *maps[1:])
-    assert not np.any(results[2:3]), "boxes are constants"
-    return [*results[:2], *results[3:]]
+from tests.ops.roi_align.multiscale import CANONICAL, SCALES, expected, level_of, problem, run
+from tests.support.engines import ENGINES, NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
+from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=name_of)
@@ -178,33 +133,3 @@ def test_the_schemas_that_exported_models_store():
 def test_the_example_in_the_docstring():
     (example,) = doctest.DocTestFinder().find(multiscale_roi_align, globs=vars(module).copy())
     assert doctest.DocTestRunner().run(example) == (0, 4)
-
-
-def _with(level, change):
-    return lambda maps: [change(each) if place == level else each for place, each in enumerate(maps)]
-
-
-@pytest.mark.parametrize(
-    ("change", "keywords", "error", "message"),
-    [
-        (lambda maps: maps[0], {}, TypeError, "inputs must be a list of maps, got numpy.ndarray"),
-        (lambda maps: maps[:2], {}, ValueError, "a map for each of the 3 spatial_scales, got 2"),
-        (lambda maps: [], {"spatial_scales": []}, ValueError, "spatial_scales must be one or more positive"),
-        (lambda maps: maps[:1] * 17, {"spatial_scales": range(17, 0, -1)}, ValueError, "between 1 and 16 levels"),
-        (_with(1, torch.tensor), {}, TypeError, r"inputs\[1\] must be a NumPy array like inputs\[0\]"),
-        (_with(2, np.float64), {}, TypeError, r"inputs\[2\] must be float32, got float64"),
-        (_with(1, lambda each: each[:1]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
-        (_with(1, lambda each: each[:, :2]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
-        (_with(0, lambda each: each[0]), {}, ValueError, r"inputs\[0\] must have shape \(N, C, H, W\)"),
-        (_with(2, lambda each: each[..., :0]), {}, ValueError, r"inputs\[2\] must have at least one cell"),
-        (list, {"spatial_scales": SCALES[::-1]}, ValueError, "spatial_scales must fall"),
-        (list, {"spatial_scales": (1, 0.5, np.nan)}, ValueError, "spatial_scales must be one or more positive"),
-        (list, {"canonical_scale": np.nan}, ValueError, "canonical_scale must be positive"),
-        (list, {"canonical_level": -5000}, ValueError, "canonical_level must be within"),
-        (list, {"sampling_ratio": 5000}, ValueError, "sampling_ratio must be at most"),
-    ],
-)
-def test_errors(change, keywords, error, message):
-    maps, boxes, _ = problem(8)
-    with pytest.raises(error, match=f"multiscale_roi_align: .*{message}"):
-        multiscale_roi_align(change(maps), boxes, 2, **{"spatial_scales": SCALES} | keywords)
