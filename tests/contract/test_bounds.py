@@ -9,26 +9,38 @@ import torch
 
 from regionops.runtime.cpu import threads
 from tests.support import guards
+from tests.support.case import Inputs
 from tests.support.engines import TRITON
-from tests.support.every_step import step, tensors
+from tests.support.every_operator import floats, map_arrays, step, tensors
 from tests.support.isolation import isolated
 from tests.support.marks import on_linux
 
 HOSTILE = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e30, 2**31, -(2**31), 2**24, 1e-40, 0, -1, -0.5, 1, 8000])
 
 
+class Overreaching(Inputs):
+    """Boxes and offsets reach over the edges of the maps."""
+
+    def boxes(self, *shape):
+        return (super().boxes(*shape) - 2.5) * np.tile([self.width, self.height], 2) / 3.5
+
+    def offsets(self, *shape):
+        return super().offsets(*shape) * (1 + self.seed % 5)
+
+
 def hostile_tensors(seed, device):
-    """Small maps of any shape. Boxes and offsets reach over their edges, and up to half of all values are hostile."""
+    """Small maps of any shape. Up to half of all values are hostile, but for the image indices."""
     random = np.random.default_rng(seed)
     images, height, width, count = random.integers(1, (4, 20, 20, 40)).tolist()
-    given = tensors(seed, images=images, height=height, width=width, count=count)
-    given[1] = (given[1] - 1) * torch.tensor([width, height, width, height]) / 3
-    given[3] *= 1 + seed % 5
-    choices = np.concatenate([HOSTILE, np.float32([height, width, height - 1, width - 1, height - 0.5, width - 0.5])])
-    for tensor in given:
-        chosen = torch.tensor(random.random(tensor.shape) < random.choice([0, 0.05, 0.5]))
-        tensor[chosen] = torch.tensor(random.choice(choices, int(chosen.sum())))
-    return [tensor.to(device) for tensor in given]
+    given = tensors(seed, inputs=Overreaching, images=images, height=height, width=width, count=count)
+    edges = np.float32([height, width, height - 1, width - 1, height - 0.5, width - 0.5])
+    choices = np.concatenate([HOSTILE, edges, 2 * edges])  # boxes are scaled by one half
+    for own in floats(given).values():
+        for name, tensor in own.items():
+            values = tensor[:, 1:] if name == "rois" else tensor
+            chosen = torch.tensor(random.random(values.shape) < random.choice([0, 0.05, 0.5]))
+            values[chosen] = torch.tensor(random.choice(choices, int(chosen.sum())))
+    return map_arrays(lambda tensor: tensor.to(device), given)
 
 
 @on_linux

@@ -5,8 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import every_operator
-from tests.support.every_step import step, tensors
+from tests.support.every_operator import map_arrays, results, step, tensors
 from tests.support.isolation import at_once, isolated
 from tests.support.marks import on_linux
 
@@ -26,7 +25,7 @@ def test_forked_and_spawned_data_loader_workers():
     torch.set_num_threads(1)
     # Start our threads, but not autograd's: beside a GPU, PyTorch would refuse a backward pass in the forked child.
     with mock.patch.object(torch, "get_num_threads", lambda: 2):
-        every_operator.results(tensors(0, **LARGE), torch.reshape)
+        results(tensors(0, **LARGE))
     found = []
     for method, workers in ("fork", 2), ("spawn", 1):
         options = {"num_workers": workers, "multiprocessing_context": method, "timeout": 120}
@@ -50,10 +49,9 @@ def test_every_operator_stays_on_its_side_cuda_stream():
 
     def work(number):
         with torch.cuda.stream(torch.cuda.Stream()):
-            late = [*map(torch.zeros_like, inputs[number])]
+            late = map_arrays(torch.zeros_like, inputs[number])
             torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the zeros
-            for target, source in zip(late, inputs[number], strict=True):
-                target.copy_(source)
+            map_arrays(torch.Tensor.copy_, late, inputs[number])
             return torch.equal(step(late), expected[number])
 
     assert all(at_once(work, 8))

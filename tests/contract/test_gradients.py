@@ -4,22 +4,29 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-from tests.support.torch_calls import each_backend, each_call, tensors
+from tests.support.torch_calls import each_backend, each_case, tensors
 
 pytestmark = pytest.mark.usefixtures("both_ways")
 
-each_differentiable = each_call(lambda call: call.variables)
+each_differentiable = each_case(lambda case: case.variables)
 
 
 @each_backend
 @each_differentiable
-def test_first_and_second_derivatives_match_finite_differences(device, call, backend, monkeypatch):
+def test_first_and_second_derivatives_match_finite_differences(device, case, backend, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    function, values = call.of_variables(tensors(device, 0, 2, (4, 5), torch.float64))
+    given = tensors(case, device, 0, torch.float64, count=2, height=4, width=5)
+    # An image index must stay whole, so only the corners vary.
+    values = tuple(
+        given[name][:, 1:].detach().requires_grad_() if name == "rois" else given[name] for name in case.variables
+    )
 
     def transposed(*values):
-        """This makes the upstream gradient non-contiguous."""
-        return function(*values).transpose(0, 3).contiguous()
+        """This makes `grad_output` non-contiguous."""
+        changed = dict(zip(case.variables, values, strict=True))
+        if "rois" in changed:
+            changed["rois"] = torch.cat([given["rois"][:, :1].detach(), changed["rois"]], 1)
+        return case(given | changed)[0].transpose(0, -1).contiguous()
 
     # PyTorch's own sums, which the portable path uses, come in any order on a GPU.
     portable = backend == "portable"
@@ -28,20 +35,24 @@ def test_first_and_second_derivatives_match_finite_differences(device, call, bac
 
 
 @each_backend
-@each_call(lambda call: not call.variables)
-def test_selections_are_constants(device, call, backend, monkeypatch):
+@each_case(lambda case: not case.variables)
+def test_selections_are_constants(device, case, backend, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    assert not any(result.requires_grad for result in call(tensors(device)))
+    assert not any(result.requires_grad for result in case(tensors(case, device)))
 
 
-@each_call()
-def test_grad_and_jvp_agree_with_the_kernels(device, call):
-    given, direction = (tensors(device, seed, dtype=torch.float64) for seed in (0, 1))
+@each_case()
+def test_grad_and_jvp_agree_with_the_kernels(device, case):
+    def floats(seed):
+        own = {name: each for name, each in tensors(case, device, seed, torch.float64).items() if each.requires_grad}
+        return own | {"probe": torch.tensor(1.0 + seed, dtype=torch.float64, device=device, requires_grad=True)}
+
+    constants, given, direction = tensors(case, device, 0, torch.float64), floats(0), floats(1)
 
     def loss(given):
         # The second term shows a selection in the gradient.
-        result = call(given)[0].double()
-        return result.sin().sum() + result.detach().sum() * given["bias"].sum()
+        result = case({name: given.get(name, constant) for name, constant in constants.items()})[0].double()
+        return result.sin().sum() + result.detach().sum() * given["probe"]
 
     expected = dict(
         zip(given, torch.autograd.grad(loss(given), [*given.values()], materialize_grads=True), strict=True)

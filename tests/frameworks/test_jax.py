@@ -53,68 +53,75 @@ def test_eager_vmap_and_checkpoint(pooling):
     assert_close(np.asarray(gradients), [expected, expected])
 
 
-def all_results(arrays):
-    outputs = every_operator.results(arrays, jnp.reshape)
-    return every_operator.loss(outputs, jnp.sum), outputs
+def gradients_and_results(arrays, results=every_operator.results, transform=lambda function: function):
+    def loss(variables):
+        outputs = results({name: own | variables[name] for name, own in arrays.items()})
+        return every_operator.loss(outputs, jnp.sum), outputs
+
+    return jax.grad(transform(loss), has_aux=True)(every_operator.floats(arrays))
 
 
 @pytest.mark.parametrize("mode", ["eager", "checkpoint", "vmap"])
 def test_every_operator(mode):
     arrays = jax.tree.map(jnp.asarray, every_operator.arrays(0))
-    step = jax.grad(jax.checkpoint(all_results) if mode == "checkpoint" else all_results, has_aux=True)
+    step = functools.partial(gradients_and_results, **({"transform": jax.checkpoint} if mode == "checkpoint" else {}))
     if mode == "vmap":
         both = jax.tree.map(lambda *pair: jnp.stack(pair), every_operator.arrays(1), arrays)
         gradients, outputs = jax.tree.map(lambda pair: pair[1], jax.jit(jax.vmap(step))(both))
     else:
         gradients, outputs = (step if mode == "eager" else jax.jit(step))(arrays)
-    every_operator.assert_as_in_pytorch(outputs, gradients, 0)
+    every_operator.assert_as_in_pytorch(outputs, gradients, every_operator.arrays(0))
 
 
 def test_every_operator_takes_its_kernel_under_jit():
-    arrays = every_operator.arrays(0)
-    assert callbacks(all_results, arrays) == len(all_results(jax.tree.map(jnp.asarray, arrays))[1])
+    expected = sum(case.has_kernel for case in every_operator.TRACEABLE)
+    assert callbacks(every_operator.results, every_operator.arrays(0)) == expected
 
 
 def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
     """Only the branch for the arrays' own device would run, but both are traced, and their results must match."""
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     arrays = every_operator.arrays(0, height=5)  # of a size that no other test has traced
-    program = jax.make_jaxpr(jax.grad(all_results, has_aux=True))(arrays)
+    program = jax.make_jaxpr(gradients_and_results)(arrays)
     assert "platform_index" in str(program)
 
 
 def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
-    script = """
+    script = f"""
         import os, regionops, jax, jax.numpy as jnp
-        from tests.support import every_operator
         from jax.sharding import NamedSharding, PartitionSpec as P
+        from tests.support import every_operator
+        from {__name__} import gradients_and_results
 
         mesh = jax.sharding.Mesh(jax.devices(), "images")
-        specs = every_operator.Arrays(*[P("images")] * 5, P())
-        arrays = jax.device_put(every_operator.arrays(0), jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+        cases = [case for case in every_operator.TRACEABLE if case.has_kernel]
+        given, longer = (every_operator.arrays(0, cases, images=images) for images in (2, 3))
+        specs = every_operator.map_arrays(lambda a, b: P() if len(a) == len(b) else P("images"), given, longer)
+        arrays = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
-        def results(arrays):
-            return every_operator.results(arrays, jnp.reshape)
+        def on_one_device(arrays):
+            assert regionops.anchor_grid(2, 4, 8, 1, like=arrays["proposal"]["scores"]).shape == (2, 2, 1, 4)
+            for own in arrays.values():
+                if "rois" in own:  # its one image has the index 0
+                    own["rois"] = regionops.to_rois(own["rois"][None, :, 1:])
+            return every_operator.results(arrays)
 
         for backend, by_hand in ("kernel", True), ("portable", True), ("kernel", False):
             os.environ["REGIONOPS_BACKEND"] = backend
-            sharded = jax.shard_map(results, mesh=mesh, in_specs=(specs,), out_specs=P("images"))
-
-            def loss(arrays):
-                outputs = (sharded if by_hand else results)(arrays)
-                return every_operator.loss(outputs, jnp.sum), outputs
-
-            gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(arrays)
-            every_operator.assert_as_in_pytorch(outputs, gradients, 0)
+            sharded = jax.shard_map(on_one_device, mesh=mesh, in_specs=(specs,), out_specs=P("images"))
+            results = sharded if by_hand else every_operator.results
+            gradients, outputs = jax.jit(lambda arrays: gradients_and_results(arrays, results))(arrays)
+            every_operator.assert_as_in_pytorch(outputs, gradients, given)
             print(len(outputs["roi_pool"].sharding.device_set))
 
         def pool(maps):
             return regionops.roi_pool(maps, jnp.array([[0, 1, 1, 4, 4]]), 2, layout="NHWC")
 
-        eagerly = jax.shard_map(pool, mesh=mesh, in_specs=P("images"), out_specs=P("images"))(arrays.maps)
-        assert (eagerly[1:] == pool(every_operator.arrays(0).maps[1:] + jnp.zeros(()))).all()
+        maps, sharded_maps = given["roi_pool"]["maps"], arrays["roi_pool"]["maps"]
+        eagerly = jax.shard_map(pool, mesh=mesh, in_specs=P("images"), out_specs=P("images"))(sharded_maps)
+        assert (eagerly[1:] == pool(maps[1:] + jnp.zeros(()))).all()
         with jax.set_mesh(mesh):
-            assert pool(jax.device_put(every_operator.arrays(0).maps)).sharding.mesh == mesh
+            assert pool(jax.device_put(maps)).sharding.mesh == mesh
     """
     assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
 

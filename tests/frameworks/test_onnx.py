@@ -9,8 +9,7 @@ import regionops
 import regionops.torch
 from tests.ops.common.pooling import maps_and_boxes
 from tests.ops.nms.cases import clustered
-from tests.support.exporting import Exported, Model
-from tests.support.torch_calls import CALLS, tensors
+from tests.support.exporting import Exported
 
 pytestmark = pytest.mark.onnx
 
@@ -34,28 +33,6 @@ def test_onnx_of_a_saved_program_with_direct_calls_and_box_lists_whose_length_de
     boxes, scores = clustered(1, 300)
     exported.check(maps, boxes, scores)
     exported.check(maps, boxes, 0 * scores)
-
-
-REFUSED = {
-    "prroi_pool": (CALLS["prroi_pool"], "it has no standard operator"),
-    "ps_roi_pool": (CALLS["ps_roi_pool"], "it has no standard operator"),
-    "deform_ps_roi_pool": (CALLS["deform_ps_roi_pool"], "it has no standard operator"),
-    "soft_nms": (CALLS["soft_nms"], "it has no standard operator"),
-    "roi_pool": (CALLS["roi_pool-indices"], "return_indices must be False"),
-    "nms": (lambda given: regionops.nms(given["boxes"][0].double(), given["scores"][0], 0.5), "boxes must be float32"),
-    "padded_nms": (
-        lambda given: regionops.padded_nms(given["boxes"], given["scores"], -0.1, 3),
-        "iou_threshold must not be negative, got -0.1",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_what_onnx_cannot_express_is_refused(name):
-    call, reason = REFUSED[name]
-    message = f"{name}: cannot be exported to ONNX: {reason}"
-    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
-        torch.onnx.export(Model(call), ((tensors("cpu"),),), verbose=False)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")

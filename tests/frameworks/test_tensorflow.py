@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 import signal
 
 import numpy as np
@@ -90,52 +91,57 @@ def test_forward_mode_through_a_graph_of_unknown_sizes(tf, traced):
     assert_close([slope(tf.constant(MAPS)).numpy() / 2], MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0))
 
 
-def all_results(tf):
+OTHER_SIZES = {"images": 3, "height": 3, "width": 9, "count": 2}
+
+
+def signature_of_all(tf):
     """With the number of images, their size and the number of boxes unknown."""
-    given = every_operator.arrays(0)
-    known_axes = 1, 1, 3, 1, 1, 4
-    signature = [
-        tf.TensorSpec([None] * (array.ndim - count) + [*array.shape[-count:]])
-        for array, count in zip(given, known_axes, strict=True)
-    ]
-    return lambda *arrays: every_operator.results(arrays, tf.reshape, tf.shape), signature
+
+    def spec(array, other):
+        return tf.TensorSpec(
+            [a if a == b else None for a, b in zip(array.shape, other.shape, strict=True)], array.dtype
+        )
+
+    return [every_operator.map_arrays(spec, every_operator.arrays(0), every_operator.arrays(0, **OTHER_SIZES))]
 
 
-def with_gradients(tf, function, *arrays):
+def with_gradients(tf, arrays):
+    variables = every_operator.floats(arrays)
     with tf.GradientTape() as tape:
-        tape.watch(arrays)
-        outputs = function(*arrays)
+        tape.watch(variables)
+        outputs = every_operator.results(arrays)
         loss = every_operator.loss(outputs, tf.reduce_sum)
-    return outputs, [*map(tf.convert_to_tensor, tape.gradient(loss, arrays))]
+    gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
+    return outputs, tf.nest.map_structure(tf.convert_to_tensor, gradients)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode):
     ran, run = [], NUMPY.run
     monkeypatch.setattr(NUMPY, "run", lambda kernel, *a, **k: ran.append(kernel.operator) or run(kernel, *a, **k))
-    function, signature = all_results(tf)
-    step = functools.partial(with_gradients, tf, function)
+    step, given = functools.partial(with_gradients, tf), every_operator.arrays(0)
     if mode != "eager":
-        step = tf.function(step, signature, jit_compile=mode == "xla")
-    outputs, gradients = step(*map(tf.constant, every_operator.arrays(0)))
-    every_operator.assert_as_in_pytorch(outputs, gradients, 0)
-    assert set(ran) == (set() if mode == "xla" else set(outputs))
-    assert mode == "xla" or all(ran.count(name) >= 2 for name in every_operator.DIFFERENTIABLE)
+        step = tf.function(step, signature_of_all(tf), jit_compile=mode == "xla")
+    outputs, gradients = step(tf.nest.map_structure(tf.constant, given))
+    every_operator.assert_as_in_pytorch(outputs, gradients, given)
+    cases = [case for case in every_operator.TRACEABLE if case.has_kernel]
+    assert set(ran) == (set() if mode == "xla" else {case.name for case in cases})
+    assert mode == "xla" or all(ran.count(case.name) >= 2 for case in cases if case.variables)
 
 
 def test_eager_calls_of_new_sizes_use_no_new_kernel_of_tensorflows(tf):
     """It keeps one for good, of some 35 KB, for each operation and set of attributes."""
     from tensorflow.python.framework import op_callbacks
 
-    def operations(*sizes):
+    def operations(**sizes):
         def note(kind, inputs, attributes, *_, **__):
             seen.add((kind, str(attributes)))
 
-        seen, arrays = set(), [*map(tf.constant, every_operator.arrays(0, *sizes))]
-        boxes, scores = arrays[1][0], arrays[1][0, :, 0]
+        seen, arrays = set(), tf.nest.map_structure(tf.constant, every_operator.arrays(0, **sizes))
+        boxes, scores = arrays["padded_nms"]["boxes"][0], arrays["padded_nms"]["scores"][0]
         op_callbacks.add_op_callback(note)
         try:
-            with_gradients(tf, all_results(tf)[0], *arrays)
+            with_gradients(tf, arrays)
             for backend in "kernel", "portable":
                 regionops.nms(boxes, scores, 0.5, backend=backend)
             regionops.batched_nms(boxes, scores, tf.zeros_like(scores, tf.int32), 0.5)
@@ -144,8 +150,8 @@ def test_eager_calls_of_new_sizes_use_no_new_kernel_of_tensorflows(tf):
             op_callbacks.remove_op_callback(note)
         return seen
 
-    before = operations(2, 6, 7, 3)
-    assert before and operations(3, 5, 8, 4) - before == set()
+    before = operations()
+    assert before and operations(images=3, height=5, width=8, count=4) - before == set()
 
 
 @pytest.mark.parametrize("calls_before", [0, 1], ids=["forward", "backward"])
@@ -221,22 +227,25 @@ def test_errors_are_readable_while_tracing_and_while_running(tf):
 
 
 def test_a_model_traced_before_it_was_saved_differentiates_without_regionops(tf, tmp_path, fresh_process):
-    module = tf.Module()
-    module.everything = tf.function(*all_results(tf)).get_concrete_function()
+    module, given = tf.Module(), every_operator.arrays(1, **OTHER_SIZES)
+    module.everything = tf.function(every_operator.results, signature_of_all(tf)).get_concrete_function()
     tf.saved_model.save(module, tmp_path)
-    np.savez(tmp_path / "given.npz", *every_operator.arrays(1, 3, 5, 8, 2))
+    (tmp_path / "given").write_bytes(pickle.dumps(given))
     fresh_process(f"""
-        import sys
+        import pathlib, pickle, sys
         sys.modules["regionops"] = None
         import numpy as np, tensorflow as tf
 
-        arrays = [*map(tf.constant, np.load("{tmp_path}/given.npz").values())]
-        model = tf.saved_model.load("{tmp_path}")
+        folder = pathlib.Path({str(tmp_path)!r})
+        arrays = tf.nest.map_structure(tf.constant, pickle.loads((folder / "given").read_bytes()))
+        variables = {{case: {{k: v for k, v in own.items() if v.dtype.is_floating}} for case, own in arrays.items()}}
+        model = tf.saved_model.load(folder)
         with tf.GradientTape() as tape:
-            tape.watch(arrays)
-            outputs = model.everything(*arrays)
+            tape.watch(variables)
+            outputs = model.everything(arrays)
             loss = sum(tf.nn.l2_loss(outputs[name]) for name in {every_operator.DIFFERENTIABLE})
-        np.savez("{tmp_path}/found.npz", *map(tf.convert_to_tensor, tape.gradient(loss, arrays)), **outputs)
+        found = outputs, tape.gradient(loss, variables, unconnected_gradients="zero")
+        found = tf.nest.map_structure(lambda each: tf.convert_to_tensor(each).numpy(), found)
+        (folder / "found").write_bytes(pickle.dumps(found))
     """)
-    found = np.load(tmp_path / "found.npz")
-    every_operator.assert_as_in_pytorch(found, [found[f"arr_{number}"] for number in range(6)], 1, 3, 5, 8, 2)
+    every_operator.assert_as_in_pytorch(*pickle.loads((tmp_path / "found").read_bytes()), given)

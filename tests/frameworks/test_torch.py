@@ -9,10 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-import regionops
-import regionops.torch
-from tests.support import torch_calls as torch_cases
-from tests.support.torch_calls import CALLS, Everything, assert_as_eager, each_backend, each_call, tensors
+import regionops.torch  # noqa: F401  (it registers the operators)
+from tests.support.every_operator import CASES
+from tests.support.torch_calls import Everything, all_tensors, assert_as_eager, each_backend, each_case, step, tensors
+
+OTHER_SIZES = {"count": 23, "height": 11, "width": 9}
 
 
 def assert_equal(found, expected):
@@ -33,18 +34,18 @@ class Recording(TorchDispatchMode):
 
 
 def registered_calls(device, dtype=torch.float32):
-    given = tensors(device, dtype=dtype)
-    given["maps"] = given["maps"].to(memory_format=torch.channels_last)
     with Recording() as recording:
-        for call in CALLS.values():
-            call.step(given)
+        for case in CASES.values():
+            given = tensors(case, device, dtype=dtype)
+            if "maps" in given:
+                given["maps"] = given["maps"].to(memory_format=torch.channels_last)
+            step(case, given)
             with torch.no_grad():
-                call(given)
+                case(given)
     return recording.arguments
 
 
-def test_the_calls_reach_every_function_and_every_registered_operator():
-    assert set(regionops.__all__) - {name.split("-")[0] for name in CALLS} == {"anchor_grid", "to_rois"}
+def test_the_cases_reach_every_registered_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("regionops::")}
     assert {operator.name() for operator in registered_calls("cpu")} == registered
 
@@ -66,14 +67,15 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
     backend = "inductor" if sys.platform == "linux" and shutil.which("g++") else "aot_eager"
     script = f"""
         import sys, torch._functorch.config
-        from tests.support.torch_calls import Everything, assert_as_eager, tensors
+        from tests.support.torch_calls import Everything, all_tensors, assert_as_eager
 
         print("regionops.torch" in sys.modules)
         torch._functorch.config.donated_buffer = False  # the graph is differentiated once for each call
         compiled = torch.compile(Everything(), fullgraph=True, dynamic=True, backend="{backend}")
-        assert_as_eager(compiled, tensors("{device}", 0, 5, (7, 9)))
+        # Sizes that are equal by chance would have to stay equal.
+        assert_as_eager(compiled, all_tensors("{device}", count=17, height=13, width=19))
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert_as_eager(compiled, tensors("{device}", 1, 23, (11, 8)))
+            assert_as_eager(compiled, all_tensors("{device}", 1, **{OTHER_SIZES}))
     """
     # Inductor's own code may be scalar. Trying out each instruction set takes it a compilation and a process.
     settings = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -84,14 +86,18 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
 def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
     script = f"""
         import io, torch
-        from tests.support.torch_calls import Everything, assert_as_eager, tensors
+        from tests.support.torch_calls import Everything, all_tensors, assert_as_eager
+        from tests.support.every_operator import map_arrays
 
-        given, free, stored = tensors("{device}"), torch.export.Dim.DYNAMIC, io.BytesIO()
-        shapes = dict.fromkeys(given) | dict.fromkeys(["boxes", "scores", "shifts"], {{1: free}})
-        shapes |= dict.fromkeys(["maps", "offset", "mask"], {{2: free, 3: free}})
+        def free_axes(tensor, other):
+            axes = [axis for axis, size in enumerate(tensor.shape) if size != other.shape[axis]]
+            return dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+
+        given, other, stored = all_tensors("{device}"), all_tensors("{device}", 1, **{OTHER_SIZES}), io.BytesIO()
+        shapes = map_arrays(free_axes, given, other)
         torch.export.save(torch.export.export(Everything(), (given,), dynamic_shapes=[shapes], strict={strict}), stored)
         program = torch.export.load(stored)
-        assert_as_eager(program.module(), tensors("{device}", 1, 23, (11, 8)))
+        assert_as_eager(program.module(), other)
         print(*{{node.target.name() for node in program.graph.nodes if "regionops" in str(node.target)}})
     """
     forward = {operator.name() for operator in registered_calls(device) if "gradient" not in operator.name()}
@@ -101,87 +107,90 @@ def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_saved_trace_serves_other_sizes(device):
     stored = io.BytesIO()
-    torch.jit.save(torch.jit.trace(Everything(), (tensors(device),), strict=False, check_trace=False), stored)
-    assert_as_eager(torch.jit.load(io.BytesIO(stored.getvalue())), tensors(device, 1, 23, (11, 8)))
+    torch.jit.save(torch.jit.trace(Everything(), (all_tensors(device),), strict=False, check_trace=False), stored)
+    assert_as_eager(torch.jit.load(io.BytesIO(stored.getvalue())), all_tensors(device, 1, **OTHER_SIZES))
 
 
 @each_backend
-@each_call()
-def test_autocast_rounds_only_the_factors_of_a_convolution(device, call, backend, monkeypatch):
+@each_case()
+def test_autocast_rounds_only_the_factors_of_a_convolution(device, case, backend, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", backend)
-    given = tensors(device)
-    factors = ["maps", "weight", "bias"] if "weight" in call.parameters else []
-    expected = call.step(given | {name: given[name].half() for name in factors})
+    given = tensors(case, device)
+    factors = ["maps", "weight", "bias"] if "weight" in given else []
+    expected = step(case, given | {name: given[name].half() for name in factors if name in given})
     with torch.autocast(device, torch.float16):
-        found = call.step(given)
+        found = step(case, given)
     assert found[0].dtype == expected[0].dtype
     # PyTorch's own sums, which the portable path's gradients use, come in any order on a GPU.
     compared = 1 if (device, backend) == ("cuda", "portable") else None
     torch.testing.assert_close(found[:compared], expected[:compared], rtol=0, atol=0, check_dtype=False)
 
 
-@each_call(lambda call: call.variables == ["maps"] or "shifts" in call.variables)
-def test_autocast_leaves_boxes_and_offsets_alone_beside_half_maps(device, call):
-    given = tensors(device)
+@each_case(lambda case: case.variables == ("maps",) or "shifts" in case.variables)
+def test_autocast_leaves_boxes_and_offsets_alone_beside_half_maps(device, case):
+    given = tensors(case, device)
     given["maps"] = given["maps"].half()
     with torch.autocast(device, torch.float16):
-        found = call(given)
+        found = case(given)
     assert found[0].dtype == torch.float16
-    assert_equal(found, call(given))
+    assert_equal(found, case(given))
 
 
 @pytest.mark.gpu
-@each_call(lambda call: not call.varies)
-def test_a_cuda_graph_replays_forward_and_backward(call):
-    static, fresh = (tensors("cuda", seed, 200, (30, 40)) for seed in (0, 1))
-    expected = call.step(fresh)
+@each_case(lambda case: not case.varies)
+def test_a_cuda_graph_replays_forward_and_backward(case):
+    static, fresh = (tensors(case, "cuda", seed, count=200, height=30, width=40) for seed in (0, 1))
+    expected = step(case, fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = call.step(static)
+        results = step(case, static)
     for name, tensor in static.items():
         tensor.detach().copy_(fresh[name].detach())
     graph.replay()
     assert_equal(results, expected)
 
 
-@each_call(lambda call: not call.varies)
-def test_meta_tensors(call):
-    found, expected = (call.step(tensors(device)) for device in ("meta", "cpu"))
+@each_case(lambda case: not case.varies)
+def test_meta_tensors(case):
+    found, expected = (step(case, tensors(case, device)) for device in ("meta", "cpu"))
     assert all(tensor.is_meta for tensor in found)
     assert [(each.shape, each.stride(), each.dtype) for each in found] == [
         (each.shape, each.stride(), each.dtype) for each in expected
     ]
 
 
-@each_call(lambda call: call.varies)
-def test_lengths_that_depend_on_the_data_are_refused_on_meta_tensors_and_under_vmap(call):
+@each_case(lambda case: case.varies)
+def test_lengths_that_depend_on_the_data_are_refused_on_meta_tensors_and_under_vmap(case):
     message = r"nms: the length of its result depends on the data.*padded_nms"
     with pytest.raises(TypeError, match=message):
-        call(tensors("meta"))
+        case(tensors(case, "meta"))
     with pytest.raises(TypeError, match=message):
-        torch.vmap(call)({name: tensor[None] for name, tensor in tensors("cpu").items()})
+        torch.vmap(case)({name: tensor[None] for name, tensor in tensors(case, "cpu").items()})
 
 
-@each_call(lambda call: not call.varies)
-def test_vmap_over_each_tensor_and_over_all(device, call):
-    members = [tensors(device, seed, dtype=torch.float64) for seed in (0, 1)]
-    for names in [*([name] for name in call.parameters), call.parameters]:
+@each_case(lambda case: not case.varies)
+def test_vmap_over_each_tensor_and_over_all(device, case):
+    members = [tensors(case, device, seed, dtype=torch.float64) for seed in (0, 1)]
+    for names in [*([name] for name in members[0]), [*members[0]]]:
         batch = {name: torch.stack([member[name] for member in members]) for name in names}
-        found = torch.vmap(lambda mapped: call(members[0] | mapped))(batch)
+        found = torch.vmap(lambda mapped: case(members[0] | mapped))(batch)
         for number, member in enumerate(members):
-            expected = call(members[0] | {name: member[name] for name in names})
+            expected = case(members[0] | {name: member[name] for name in names})
             torch.testing.assert_close([result[number] for result in found], expected)
 
 
-@each_call()
-def test_torch_func_says_why_the_kernels_cannot_run(call, monkeypatch):
+@each_case(lambda case: case.has_kernel)
+def test_torch_func_says_why_the_kernels_cannot_run(case, monkeypatch):
     monkeypatch.setenv("REGIONOPS_BACKEND", "kernel")
+    given = tensors(case, "cpu")
+    floats = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
     with pytest.raises(RuntimeError, match=r"backend 'kernel' cannot run: torch\.func"):
-        torch.func.grad(lambda given: call(given)[0].float().sum())(tensors("cpu"))
+        torch.func.grad(lambda floats: case(given | floats)[0].float().sum())(floats)
 
 
 def test_setting_an_unrelated_variable_compiles_nothing_again(device, monkeypatch):
-    compiled, given = torch.compile(CALLS["roi_align"], fullgraph=True, backend="eager"), tensors(device)
+    case = CASES["roi_align-list"]
+    compiled, given = torch.compile(case, fullgraph=True, backend="eager"), tensors(case, device)
     compiled(given)
     monkeypatch.setenv("UNRELATED_TO_REGIONOPS", "1")
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -190,9 +199,9 @@ def test_setting_an_unrelated_variable_compiles_nothing_again(device, monkeypatc
 
 def test_a_compiled_vmap_calls_the_kernels(device):
     def function(given):
-        return [CALLS[name](given) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]
+        return [CASES[name](given[name]) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]
 
-    members = [tensors(device, seed, dtype=torch.float64) for seed in (0, 1)]
+    members = [all_tensors(device, seed, dtype=torch.float64) for seed in (0, 1)]
     batch = tree_map(lambda *each: torch.stack(each).detach(), *members)
     compiled = torch.compile(torch.vmap(function), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(batch), torch.vmap(function)(batch))
@@ -217,8 +226,8 @@ def test_torch_func_on_direct_calls(device):
             torch.testing.assert_close(tree_leaves(found), expected)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_arguments_results_and_gradients_stay_resizable(name):
-    given = torch_cases.tensors("cpu")
-    for tensor in *CALLS[name].step(given), *given.values():
+@each_case()
+def test_arguments_results_and_gradients_stay_resizable(case):
+    given = tensors(case, "cpu")
+    for tensor in *step(case, given), *given.values():
         assert tensor.untyped_storage().resizable()

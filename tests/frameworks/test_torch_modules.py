@@ -3,44 +3,33 @@
 import copy
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import regionops
 import regionops.torch
+from tests.support.case import collect
 from tests.support.marks import on_linux
-from tests.support.torch_calls import CALLS, tensors
+from tests.support.torch_calls import tensors
+
+MODULES = {module.name: module for module in collect("MODULES")}
 
 
-def inputs(given):
-    """Each module's arguments, by its class's name."""
-    maps, rois = given["maps"], regionops.to_rois(given["boxes"])
-    return dict.fromkeys(regionops.torch.__all__, (maps, rois)) | {
-        "MultiScaleRoIAlign": ([maps, given["offset"][:, :, 1:, 2:]], rois),
-        "DeformPSRoIPool": (maps, rois, given["shifts"].flatten(0, 1)),
-        "DeformConv2d": (maps, given["offset"], given["mask"]),
-        "SelfDeformConv2d": (maps,),
-    }
+def inputs(name, device):
+    """The arguments of the module of this class."""
+    return MODULES[name].arguments(**tensors(MODULES[name].case, device))
+
+
+def all_tensors(device, seed=0, **keywords):
+    """For `Model`."""
+    return {name: tensors(module.case, device, seed, **keywords) for name, module in MODULES.items()}
 
 
 def modules():
-    """One of each class. Their options are NumPy's numbers, which `torch.compile` would take for tensors."""
+    """One of each class."""
     torch.manual_seed(0)
-    size, two, scale = np.array([3, 2]), np.int64(2), np.float32(0.5)
-    made = [
-        regionops.torch.RoIAlign(size, scale, two, np.True_, box_grad=True),
-        regionops.torch.MultiScaleRoIAlign(size, np.array([0.5, 0.25]), canonical_scale=np.int32(21)),
-        regionops.torch.RoIPool(size, scale),
-        regionops.torch.PrRoIPool(size, scale),
-        regionops.torch.PSRoIPool(two, scale),
-        regionops.torch.PSRoIAlign(two, scale),
-        regionops.torch.DeformPSRoIPool(two, scale, group_size=(2, 1), sample_per_part=two),
-        regionops.torch.DeformConv2d(4, 6, (1, 2), 1, (0, 1), (1, two), two),
-        regionops.torch.SelfDeformConv2d(4, 6, 3, padding=1),
-    ]
-    return nn.ModuleDict({type(module).__name__: module for module in made})
+    return nn.ModuleDict({name: module.make() for name, module in MODULES.items()})
 
 
 class Model(nn.Module):
@@ -48,33 +37,27 @@ class Model(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.heads, self.stem = modules(), nn.Conv2d(4, 4, 1)
+        widths = {name: given["maps"].shape[1] for name, given in all_tensors("cpu").items()}
+        self.heads = modules()
+        self.stems = nn.ModuleDict({name: nn.Conv2d(width, width, 1) for name, width in widths.items()})
 
     def forward(self, given):
-        arguments = inputs(given | {"maps": self.stem(given["maps"])})
-        return sum(module(*arguments[name]).square().sum() / 100 for name, module in self.heads.items())
+        total = 0
+        for name, head in self.heads.items():
+            own = given[name] | {"maps": self.stems[name](given[name]["maps"])}
+            total = total + head(*MODULES[name].arguments(**own)).square().sum() / 100
+        return total
 
 
-POOLINGS = {
-    "RoIAlign": "roi_align-box_grad",
-    "MultiScaleRoIAlign": "multiscale_roi_align",
-    "RoIPool": "roi_pool",
-    "PrRoIPool": "prroi_pool",
-    "PSRoIPool": "ps_roi_pool",
-    "PSRoIAlign": "ps_roi_align",
-    "DeformPSRoIPool": "deform_ps_roi_pool",
-}
-
-
-@pytest.mark.parametrize("name", POOLINGS)
+@pytest.mark.parametrize("name", [name for name in MODULES if name.endswith(("Pool", "Align"))])
 def test_a_pooling_module_is_its_function(device, name):
-    module, given = modules()[name], tensors(device)
-    assert torch.equal(module(*inputs(given)[name]), CALLS[POOLINGS[name]](given)[0])
+    module, case = modules()[name], MODULES[name].case
+    assert torch.equal(module(*inputs(name, device)), case(tensors(case, device))[0])
     assert not module.state_dict() and "0.5" in repr(module)
 
 
 def test_a_module_passes_its_layout_on(device):
-    maps, rois = inputs(tensors(device))["RoIPool"]
+    maps, rois = inputs("RoIPool", device)
     assert torch.equal(
         regionops.torch.RoIPool(3, layout="NHWC")(maps, rois), regionops.roi_pool(maps, rois, 3, layout="NHWC")
     )
@@ -82,7 +65,7 @@ def test_a_module_passes_its_layout_on(device):
 
 @pytest.mark.parametrize("name", regionops.torch.__all__)
 def test_copies_and_pickles(device, name):
-    module, arguments = modules()[name].to(device), inputs(tensors(device))[name]
+    module, arguments = modules()[name].to(device), inputs(name, device)
     expected, pickled = module(*arguments), pickle.dumps(module)
     twins = copy.deepcopy(module), pickle.loads(pickled)
     for parameter in module.parameters():
@@ -96,12 +79,12 @@ def test_copies_and_pickles(device, name):
 def test_modules_made_on_the_meta_device(name):
     with torch.device("meta"):
         module = modules()[name]
-    found = module(*inputs(tensors("meta"))[name])
-    assert found.is_meta and found.shape == modules()[name](*inputs(tensors("cpu"))[name]).shape
+    found = module(*inputs(name, "meta"))
+    assert found.is_meta and found.shape == modules()[name](*inputs(name, "cpu")).shape
 
 
 def test_modules_compile(device):
-    model, given = Model().to(device), tensors(device)
+    model, given = Model().to(device), all_tensors(device)
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(given), model(given))
 
 
@@ -109,12 +92,11 @@ def test_modules_compile(device):
 def test_distributed_data_parallel_averages_the_gradients(fresh_process, device, tmp_path):
     script = f"""
         import datetime, torch, torch.distributed
-        from {__name__} import Model
-        from tests.support.torch_calls import tensors
+        from {__name__} import Model, all_tensors
 
         def batch(rank, step):
             # In the second step one process has no boxes, and must still take part.
-            return tensors("{device}", 2 * step + rank, [[5, 3], [4, 0]][step][rank], dtype=torch.float64)
+            return all_tensors("{device}", 2 * step + rank, count=[[5, 3], [4, 0]][step][rank], dtype=torch.float64)
 
         def train(rank):
             torch.distributed.init_process_group(

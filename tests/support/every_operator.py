@@ -1,84 +1,82 @@
-"""One call of each public function, on arrays of any framework, for tests of a framework's own machinery."""
+"""The families' cases together, for tests of a framework's own machinery and of what calls do to the process.
 
-import functools
-from typing import Any, NamedTuple
+Arrays come as `{case name: {array name: array}}`. Maps are NHWC.
+"""
 
 import numpy as np
 import torch
 
 import regionops
+from tests.support.case import Inputs, collect
+
+CASES = {case.name: case for case in collect("CASES")}
+PLAIN = [case for case in CASES.values() if not case.is_variant]
+WITH_KERNELS = [case for case in PLAIN if case.has_kernel]
+TRACEABLE = [case for case in PLAIN if case.name in regionops.__all__ and not case.varies]
+DIFFERENTIABLE = [case.name for case in TRACEABLE if case.variables]
 
 
-class Arrays(NamedTuple):
-    """Maps are NHWC. Each array but the last has a row for each image."""
-
-    maps: Any
-    boxes: Any
-    shifts: Any
-    offset: Any
-    mask: Any
-    weight: Any
+def arrays(seed, cases=TRACEABLE, inputs=Inputs, **sizes):
+    return {case.name: case.arrays(inputs(seed, **{"count": 3, "channels": 8} | sizes), "NHWC") for case in cases}
 
 
-def arrays(seed, images=2, height=6, width=7, count=3):
-    random = np.random.default_rng(seed)
-    corners = random.uniform(0, 3, (images, count, 2))
-    boxes = np.concatenate([corners, corners + random.uniform(1, 4, corners.shape)], 2)
-    shapes = (images, count, 2, 2, 2), (images, height, width, 4), (images, height, width, 2), (4, 8, 1, 2)
-    maps, *others = (random.normal(size=shape) for shape in ((images, height, width, 8), *shapes))
-    return Arrays(*(array.astype(np.float32) for array in (maps, boxes, *others)))
-
-
-def results(given, reshape, shape=lambda array: array.shape):
-    """By the function's name. `reshape` and `shape` are the framework's."""
-    maps, boxes, shifts, offset, mask, weight = given
-    rois, shifts, options = regionops.to_rois(boxes), reshape(shifts, (-1, 2, 2, 2)), {"layout": "NHWC"}
-    anchors = regionops.anchor_grid((shape(maps)[1], shape(maps)[2]), 4, 8, 1, like=maps)
-    found = regionops.proposal(mask[..., :1], offset, anchors, (20, 24), post_nms_top_n=5, **options)
+def map_arrays(function, *trees):
+    """`function` of the arrays that have the same names in each tree."""
     return {
-        "roi_align": regionops.roi_align(maps, rois, 2, sampling_ratio=2, box_grad=True, **options),
-        "multiscale_roi_align": regionops.multiscale_roi_align(
-            [maps, maps[:, ::2, ::2]], rois, 2, (1, 0.5), canonical_scale=2.5, canonical_level=1, **options
-        ),
-        "roi_pool": regionops.roi_pool(maps, rois, 2, **options),
-        "prroi_pool": regionops.prroi_pool(maps, rois, 2, **options),
-        "ps_roi_pool": regionops.ps_roi_pool(maps, rois, 2, **options),
-        "ps_roi_align": regionops.ps_roi_align(maps, rois, 2, **options),
-        "deform_ps_roi_pool": regionops.deform_ps_roi_pool(maps, rois, shifts, 2, group_size=2, **options),
-        "deform_conv2d": regionops.deform_conv2d(maps, offset, weight, None, 1, (0, 1), (1, 2), mask, **options),
-        "proposal": found.boxes,
-        "padded_nms": regionops.padded_nms(found.boxes, found.scores, 0.1, 4, counts=found.counts).indices,
+        case: {name: function(*(tree[case][name] for tree in trees)) for name in own} for case, own in trees[0].items()
     }
 
 
-DIFFERENTIABLE = [
-    "roi_align",
-    "multiscale_roi_align",
-    "roi_pool",
-    "prroi_pool",
-    "ps_roi_pool",
-    "ps_roi_align",
-    "deform_ps_roi_pool",
-    "deform_conv2d",
-]
+def floats(given):
+    """The arrays with respect to which a gradient can be asked for."""
+    return {
+        case: {name: each for name, each in own.items() if "float" in str(each.dtype)} for case, own in given.items()
+    }
+
+
+def results(given):
+    """Each case's first result, in any framework."""
+    return {name: CASES[name](own, "NHWC")[0] for name, own in given.items()}
 
 
 def loss(outputs, total):
-    return sum(total(outputs[name] ** 2) for name in DIFFERENTIABLE) / 2
+    """`total` is the framework's sum."""
+    return sum(total(outputs[name] ** 2) for name in DIFFERENTIABLE if name in outputs) / 2
 
 
-@functools.cache
-def _in_pytorch(*arguments):
-    given = [torch.tensor(array, requires_grad=True) for array in arrays(*arguments)]
-    outputs = results(given, torch.reshape)
-    gradients = torch.autograd.grad(loss(outputs, torch.sum), given)
-    return {name: each.numpy(force=True) for name, each in outputs.items()}, [each.numpy() for each in gradients]
+def tensors(seed, device="cpu", **keywords):
+    """For `step`."""
+    return map_arrays(lambda array: torch.tensor(array, device=device), arrays(seed, PLAIN, **keywords))
 
 
-def assert_as_in_pytorch(outputs, gradients, *arguments):
-    """For `arrays(*arguments)`. The gradients are those of `loss`, or `None`."""
-    expected_outputs, expected_gradients = _in_pytorch(*arguments)
-    pairs = [(name, outputs[name], expected) for name, expected in expected_outputs.items()]
-    pairs += [] if gradients is None else zip(Arrays._fields, gradients, expected_gradients, strict=True)
-    for name, found, expected in pairs:
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name)
+def _in_pytorch(case, given):
+    """The results, and the gradients of `loss` by name."""
+    given = {name: tensor.detach().requires_grad_(tensor.is_floating_point()) for name, tensor in given.items()}
+    found, variables = case(given, "NHWC"), floats({case.name: given})[case.name]
+    if case.variables:
+        gradients = torch.autograd.grad(found[0], [*variables.values()], found[0].detach(), materialize_grads=True)
+    else:
+        gradients = map(torch.zeros_like, variables.values())
+    return [result.detach() for result in found], dict(zip(variables, gradients, strict=True))
+
+
+def step(given):
+    """All results and gradients for some `tensors`, as one array of bytes, in which NaN equals NaN."""
+    parts = []
+    for name, own in given.items():
+        found, gradients = _in_pytorch(CASES[name], own)
+        parts += [*found, *(gradients[variable] for variable in CASES[name].variables)]
+    return torch.cat([part.reshape(-1).clone().view(torch.uint8) for part in parts])
+
+
+def assert_as_in_pytorch(outputs, gradients, given):
+    """`results(given)`, and the gradients of their `loss` for `floats(given)`. `given` holds NumPy's arrays."""
+    for case, own in map_arrays(torch.tensor, given).items():
+        (output, *_), expected = _in_pytorch(CASES[case], own)
+        pairs = [
+            ("output", outputs[case], output),
+            *((name, gradients[case][name], expected[name]) for name in expected),
+        ]
+        for name, found, wanted in pairs:
+            tolerance = 1e-5 * wanted.abs().max().item()
+            np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=tolerance, err_msg=f"{case}: {name}")

@@ -3,10 +3,12 @@
 import collections
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.support.tolerances import assert_close
+from tests.support.torch_calls import tensors
 
 FREE = torch.export.Dim.DYNAMIC
 
@@ -57,3 +59,9 @@ class Exported:
                 np.testing.assert_array_equal(theirs, ours, strict=True)
             else:
                 assert_close([theirs], [ours])
+
+
+def assert_refused(case, reason):
+    message = f"{case.name.split('-')[0]}: cannot be exported to ONNX: {reason}"
+    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
+        torch.onnx.export(Model(case), ((tensors(case, "cpu"),),), verbose=False)

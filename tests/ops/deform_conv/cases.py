@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
+import regionops
 from regionops.ops.deform_conv.api import conv_options, convolve, deform_conv2d
 from tests.ops.deform_conv import reference
+from tests.support.case import Case, Limit, LongCall, Module, WrongSizes, bound
 
 ARRAYS = ("input", "offset", "weight", "bias", "mask")
 
@@ -104,3 +107,87 @@ def problem(layer, size=(2, 5, 6), dtype="float32", *, stride=(1, 1), padding=(1
         padding,
         dilation,
     ).map(lambda array: array.astype(dtype))
+
+
+def _inputs(make, groups=1):
+    offset = make.offsets(make.images, 12, make.height, make.width)
+    return {"maps": make.maps(), "offset": offset, "weight": make.normal(6, make.channels // groups, 2, 3)}
+
+
+def _same_size(maps, offset, weight, bias=None, mask=None, layout="NCHW"):
+    return deform_conv2d(maps, offset, weight, bias, 1, 1, (2, 1), mask, layout=layout)
+
+
+DEFORM_CONV2D = Case(
+    "deform_conv2d",
+    _same_size,
+    lambda make: _inputs(make) | {"bias": make.normal(6), "mask": make.maps(6)},
+    maps=("maps", "offset", "mask"),
+    variables=("maps", "offset", "weight", "bias", "mask"),
+)
+CASES = [
+    DEFORM_CONV2D,
+    Case(
+        "deform_conv2d-bare", _same_size, lambda make: _inputs(make, groups=2), variables=("maps", "offset", "weight")
+    ),
+]
+MODULES = [
+    Module(
+        "DeformConv2d",
+        lambda: regionops.torch.DeformConv2d(4, 6, (2, 3), 1, 1, (np.int64(2), 1), np.int64(2)),
+        DEFORM_CONV2D,
+        lambda maps, offset, mask, **_: (maps, offset, mask),
+    ),
+    Module(
+        "SelfDeformConv2d",
+        lambda: regionops.torch.SelfDeformConv2d(4, 6, 3, padding=1),
+        DEFORM_CONV2D,
+        lambda maps, **_: (maps,),
+    ),
+]
+
+_ONE_PIXEL, _sparse = [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 1, 1)], bound(deform_conv2d, stride=2**20)
+LIMITS = [
+    *(
+        Limit(bound(deform_conv2d, **{option: 2**20 + 1}), _ONE_PIXEL, rf"{option} must be between \d and 1048576")
+        for option in ("stride", "padding", "dilation")
+    ),
+    Limit(deform_conv2d, [(1, 1, 2**20 + 1, 1), (1, 2, 2**20 + 1, 1), (1, 1, 1, 1)], "at most 1048576 rows"),
+    Limit(deform_conv2d, [(1, 1, 1, 2**20 + 1), (1, 2, 1, 2**20 + 1), (1, 1, 1, 1)], "at most 1048576 columns"),
+    Limit(_sparse, [(1, 1, 2**16, 2**15), (1, 2, 1, 1), (1, 1, 1, 1)], "at most 2147483647 cells"),
+    Limit(_sparse, [(1, 1, 2**15, 2**15), (1, 18, 1, 1), (1, 1, 3, 3)], "at most 8589934592 taps times cells"),
+    Limit(_sparse, [(1, 1, 129, 128), (1, 2 * 129 * 128, 1, 1), (1, 1, 129, 128)], "at most 16384 taps in the kernel"),
+    Limit(
+        deform_conv2d, [(1, 2**16, 1, 1), (1, 2, 1, 1), (2**15, 2**16, 1, 1)], "at most 2147483647 elements in weight"
+    ),
+    Limit(deform_conv2d, [(1, 1, 2**15, 2**14), (1, 2, 2**15, 2**14), (1, 1, 1, 1)], "536870911 taps times positions"),
+]
+
+HUGE_RESULTS = [lambda ones: deform_conv2d(ones(16, 8, 1024, 1024), ones(16, 2, 1024, 1024), ones(32, 8, 1, 1))]
+HUGE_SCRATCH = [lambda ones: deform_conv2d(ones(1, 8, 2**15, 2**15), ones(1, 2, 1, 1), ones(4, 8, 1, 1), stride=2**15)]
+
+
+def _many_taps():
+    maps, offset, weight = (
+        torch.ones(1).expand(each) for each in ((1, 8, 1000, 1000), (1, 800, 981, 981), (4, 8, 20, 20))
+    )
+    return deform_conv2d(maps.requires_grad_(), offset, weight.requires_grad_())
+
+
+LONG_CALLS = [LongCall(("_convolve_tiles", "_pull_back_pieces"), _many_taps)]
+
+
+WRONG_SIZES = [
+    WrongSizes(
+        "deform_conv2d",
+        lambda maps, offset, weight, bias, mask: regionops.deform_conv2d(maps, offset, weight, bias, mask=mask),
+        [(2, 8, 5, 6), (2, 4, 5, 5), (3, 8, 1, 2), (3,), (2, 2, 5, 5)],
+        [
+            ({1: (2, 4, 1, 25)}, "offset must have the images, rows and columns of the result"),
+            ({4: (1, 2, 10, 5)}, "mask must have the shape of offset"),
+            ({3: (1,)}, "bias must have shape (3,)"),
+            ({0: (2, 8, 5, 1), 1: (2, 4, 5, 0), 4: (2, 2, 5, 0)}, "input must have at least one cell"),
+        ],
+        {0: (None, 8, None, None), 1: (None, 4, None, None), 2: (3, 8, 1, 2)},
+    )
+]

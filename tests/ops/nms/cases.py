@@ -1,6 +1,10 @@
 """Inputs for NMS, and its entries in the tests of every operator."""
 
 import numpy as np
+import torch
+
+import regionops
+from tests.support.case import Case, Limit, LongCall, WrongSizes, as_integers, bound
 
 
 def clustered(seed, count, dtype=np.float32):
@@ -41,3 +45,93 @@ def chain(count):
 def disjoint(count):
     corners = 3 * np.stack(np.divmod(np.arange(count), 1000), 1).astype(np.float32)
     return np.hstack([corners, corners + 2]), np.random.default_rng(0).random(count, np.float32)
+
+
+def _scored(make, *shape):
+    shape = shape or (make.images * make.count,)
+    return {"boxes": make.boxes(*shape), "scores": make.random.random(shape)}
+
+
+def _padded(make):
+    shape = make.images, make.count
+    counts = make.count - np.arange(make.images, dtype=np.int32) % 2
+    return _scored(make, *shape) | {"idxs": make.random.integers(0, 2, shape), "counts": counts}
+
+
+NMS = Case("nms", lambda boxes, scores: regionops.nms(boxes, scores, 0.2), _scored, varies=True)
+SOFT_NMS = Case(
+    "soft_nms", lambda boxes, scores: regionops.soft_nms(boxes, scores, score_threshold=0.05), _scored, varies=True
+)
+PADDED_NMS = Case(
+    "padded_nms", lambda boxes, scores, **rest: regionops.padded_nms(boxes, scores, 0.2, 4, **rest), _padded
+)
+CASES = [
+    NMS,
+    Case(
+        "batched_nms",
+        lambda boxes, scores, idxs: regionops.batched_nms(boxes, scores, idxs, 0.2),
+        lambda make: _scored(make) | {"idxs": make.random.integers(0, 2, make.images * make.count)},
+        varies=True,
+    ),
+    Case(
+        "batched_nms-float-classes",
+        lambda boxes, scores: regionops.batched_nms(boxes, scores, (2 * scores).floor(), 0.2),
+        _scored,
+        varies=True,
+    ),
+    SOFT_NMS,
+    PADDED_NMS,
+    Case(
+        "padded_nms-computed",
+        lambda boxes, scores: regionops.padded_nms(
+            boxes, scores, 0.2, 4, idxs=2 * scores, counts=(scores > 0.2).sum(1)
+        ),
+        lambda make: _scored(make, make.images, make.count),
+    ),
+]
+
+MANY, TOO_MANY = 2**26 + 1, "at most 67108864 boxes in an image"
+LIMITS = [
+    Limit(bound(regionops.nms, 0.5), [(MANY, 4), (MANY,)], TOO_MANY),
+    Limit(bound(regionops.batched_nms, 0.5), [(MANY, 4), (MANY,), np.broadcast_to(np.int32(0), MANY)], TOO_MANY),
+    Limit(bound(regionops.soft_nms, max_output=1), [(MANY, 4), (MANY,)], TOO_MANY),
+    Limit(bound(regionops.soft_nms), [(2**18 + 1, 4), (2**18 + 1,)], "max_output may be at most 262143"),
+    Limit(bound(regionops.padded_nms, 0.5, 1), [(1, MANY, 4), (1, MANY)], TOO_MANY),
+    Limit(bound(regionops.padded_nms, 0.5, MANY), [(1, 1, 4), (1, 1)], "max_output must be between 0 and 67108864"),
+]
+
+HUGE_RESULTS = [
+    lambda ones: regionops.padded_nms(ones(2, 3, 4), ones(2, 3), 0.5, 2**26),
+    lambda ones: regionops.soft_nms(ones(2**26, 4), ones(2**26), max_output=1),
+]
+HUGE_SCRATCH = [lambda ones: regionops.padded_nms(ones(2, 2**26, 4), ones(2, 2**26), 0.5, 1)]
+
+
+def _nearly_equal_boxes():
+    boxes = torch.rand(400_000, 4) + torch.tensor([0, 0, 30, 30])
+    return regionops.nms(boxes, boxes[:, 0], 0.9999)
+
+
+LONG_CALLS = [LongCall(("_suppress",), _nearly_equal_boxes)]
+
+
+WRONG_SIZES = [
+    WrongSizes(
+        "soft_nms",
+        lambda boxes, scores: regionops.soft_nms(boxes, scores),
+        [(3, 4), (3,)],
+        [({0: (3, 5)}, "boxes must have 4 columns"), ({1: (0,)}, "scores must have an entry for each box")],
+    ),
+    WrongSizes(
+        "padded_nms",
+        lambda boxes, scores, idxs, counts: regionops.padded_nms(
+            boxes, scores, 0.5, 2, idxs=idxs, counts=as_integers(counts)
+        ),
+        [(2, 3, 4), (2, 3), (2, 3), (2,)],
+        [
+            ({1: (2, 2)}, "scores must have an entry for each box"),
+            ({2: (2, 4)}, "idxs must have an entry for each box"),
+            ({3: (1,)}, "counts must have an entry for each image"),
+        ],
+    ),
+]

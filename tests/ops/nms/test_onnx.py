@@ -1,13 +1,15 @@
 """NMS exported to ONNX."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import regionops
 import regionops.torch
-from tests.ops.nms.cases import awkward, chain, clustered, spoilt
-from tests.support.exporting import Exported
+from tests.ops.nms.cases import NMS, PADDED_NMS, SOFT_NMS, awkward, chain, clustered, spoilt
+from tests.support.exporting import Exported, assert_refused
 
 pytestmark = pytest.mark.onnx
 
@@ -35,3 +37,22 @@ def test_onnx_nms(device):
     assert exported.nodes["NonMaxSuppression"] == 7
     for boxes, scores in clustered(1, 3000), awkward(2, 500), spoilt(3, 500), chain(50), awkward(4, 1), awkward(5, 0):
         exported.check(boxes, scores, classes(len(boxes)))
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (SOFT_NMS, "it has no standard operator"),
+        (
+            replace(NMS, function=lambda boxes, scores: regionops.nms(boxes.double(), scores, 0.5)),
+            "boxes must be float32",
+        ),
+        (
+            replace(PADDED_NMS, function=lambda boxes, scores, **_: regionops.padded_nms(boxes, scores, -0.1, 3)),
+            "iou_threshold must not be negative, got -0.1",
+        ),
+    ],
+    ids=["soft_nms", "nms", "padded_nms"],
+)
+def test_what_onnx_cannot_express_is_refused(case, reason):
+    assert_refused(case, reason)

@@ -4,14 +4,26 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 import regionops
+from regionops.compat import mxnet
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
 from regionops.ops.ps_pool.options import MXNetOptions
 from regionops.ops.regions.arguments import map_and_boxes
-from tests.ops.common.pooling import problem
+from tests.ops.common.pooling import (
+    huge_result,
+    huge_scratch,
+    large_maps,
+    maps_and_rois,
+    pooling_limits,
+    problem,
+    sampling_limit,
+    whole_maps,
+)
 from tests.ops.ps_roi_pool.reference import position_sensitive
+from tests.support.case import Case, Limit, LongCall, Module, WrongSizes, bound
 
 
 def mxnet_rule(maps, boxes, size, scale, group_size, layout="NCHW", backend=None):
@@ -74,3 +86,124 @@ DEFORM = PositionSensitive(
     classes=2,
 )
 WIDE = PositionSensitive("deform-wide", regionops.deform_ps_roi_pool, (3, 2), channels=72, classes=1)
+
+
+def _grouped(make, multiple=6):
+    """The channels are rounded up to a multiple of the groups and classes."""
+    return {"maps": make.maps(math.ceil(make.channels / multiple) * multiple), "rois": make.rois()}
+
+
+def _shifted(maps, rois, shifts, layout):
+    options = {"group_size": (2, 3), "sample_per_part": 2}
+    return regionops.deform_ps_roi_pool(maps, rois, shifts, (2, 3), 0.5, **options, layout=layout)
+
+
+def _unshifted(maps, rois, *arguments, **keywords):
+    return regionops.deform_ps_roi_pool(maps, rois, None, *arguments, **keywords)
+
+
+PS_ROI_POOL = Case(
+    "ps_roi_pool",
+    lambda maps, rois, layout: regionops.ps_roi_pool(maps, rois, (2, 3), 0.5, layout=layout),
+    _grouped,
+    maps=("maps",),
+    variables=("maps",),
+)
+PS_ROI_ALIGN = Case(
+    "ps_roi_align",
+    lambda maps, rois, layout: regionops.ps_roi_align(maps, rois, (2, 3), 0.5, layout=layout),
+    _grouped,
+    maps=("maps",),
+    variables=("maps",),
+)
+DEFORM_PS_ROI_POOL = Case(
+    "deform_ps_roi_pool",
+    _shifted,
+    lambda make: _grouped(make, 12) | {"shifts": make.offsets(make.images * make.count, 4, 2, 3)},
+    maps=("maps", "shifts"),
+    variables=("maps", "shifts"),
+)
+CASES = [
+    PS_ROI_POOL,
+    PS_ROI_ALIGN,
+    DEFORM_PS_ROI_POOL,
+    Case(
+        "deform_ps_roi_pool-rigid",
+        lambda maps, rois: _unshifted(maps, rois, 2, sample_per_part=1),
+        maps_and_rois,
+        variables=("maps",),
+    ),
+    Case(
+        "PSROIPooling",
+        lambda maps, rois: mxnet.PSROIPooling(maps, rois, 0.5, maps.shape[1] // 4, 2),
+        lambda make: _grouped(make, 4),
+        variables=("maps",),
+    ),
+]
+
+_SIZE, _SCALE = np.array([2, 3]), np.float32(0.5)
+MODULES = [
+    Module("PSRoIPool", lambda: regionops.torch.PSRoIPool(_SIZE, _SCALE), PS_ROI_POOL),
+    Module("PSRoIAlign", lambda: regionops.torch.PSRoIAlign(_SIZE, _SCALE), PS_ROI_ALIGN),
+    Module(
+        "DeformPSRoIPool",
+        lambda: regionops.torch.DeformPSRoIPool(_SIZE, _SCALE, group_size=(2, 3), sample_per_part=np.int64(2)),
+        DEFORM_PS_ROI_POOL,
+    ),
+]
+
+_POOLINGS = regionops.ps_roi_pool, regionops.ps_roi_align, _unshifted
+_SMALL, _CLASSES = [(1, 1, 8, 8), (1, 5)], [(1, 128, 8, 8), (1, 5)]
+LIMITS = [
+    *(limit for pooling in _POOLINGS for limit in pooling_limits(pooling)),
+    sampling_limit(regionops.ps_roi_align),
+    Limit(bound(_unshifted, 1, group_size=4097), _SMALL, "group_size must be between 1 and 4096"),
+    Limit(bound(_unshifted, 1, part_size=4097), _SMALL, "part_size must be between 1 and 4096"),
+    Limit(bound(_unshifted, 1, sample_per_part=1025), _SMALL, "sample_per_part must be between 1 and 1024"),
+    Limit(
+        bound(regionops.deform_ps_roi_pool, 4096, part_size=1),
+        [*_CLASSES, (1, 256, 1, 1)],
+        "2147483647 bins in all boxes and classes",
+    ),
+    Limit(
+        bound(regionops.deform_ps_roi_pool, 1, part_size=4096), [*_CLASSES, (1, 256, 4096, 4096)], "2147483647 parts"
+    ),
+]
+
+HUGE_RESULTS = [*map(huge_result, _POOLINGS)]
+HUGE_SCRATCH = [*map(huge_scratch, _POOLINGS)]
+
+
+def _many_shifted_boxes():
+    shifts = torch.zeros(200_000, 2, 2, 2, requires_grad=True)
+    return regionops.deform_ps_roi_pool(large_maps(), whole_maps(200_000), shifts, 2, group_size=2, sample_per_part=200)
+
+
+LONG_CALLS = [
+    LongCall(
+        ("_read_boxes",), lambda: regionops.ps_roi_align(large_maps(), whole_maps(500_000), 2, sampling_ratio=1024)
+    ),
+    LongCall(("average_items", "spread_items", "weigh_item_slopes"), _many_shifted_boxes),
+]
+
+
+WRONG_SIZES = [
+    WrongSizes(
+        "deform_ps_roi_pool",
+        lambda maps, boxes, offset: regionops.deform_ps_roi_pool(maps, boxes, offset, 2, group_size=2),
+        [(2, 8, 5, 6), (3, 5), (3, 4, 2, 2)],
+        [
+            ({0: (2, 9, 5, 6)}, "input must have a multiple of 4 channels"),
+            ({2: (1, 4, 2, 2)}, "offset must have a row for each box"),
+            ({2: (3, 3, 2, 2)}, "offset must have two channels for each class"),
+            ({2: (3, 6, 2, 2)}, "offset must have classes that share the output channels evenly"),
+            ({2: (3, 4, 1, 2)}, "offset must have the grid of part_size (2, 2)"),
+        ],
+    ),
+    WrongSizes(
+        "PSROIPooling",
+        lambda maps, boxes: mxnet.PSROIPooling(maps, boxes, 1.0, 2, 2),
+        [(2, 8, 5, 6), (3, 5)],
+        [({0: (2, 4, 5, 6)}, "data must have output_dim * group_size**2 channels")],
+    ),
+]

@@ -1,4 +1,4 @@
-"""`multiscale_roi_align` exported to ONNX."""
+"""The averaging operators exported to ONNX. `roi_align` itself is in `ops/common`."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch
 import regionops
 import regionops.torch
 from tests.ops.common.pooling import maps_and_boxes
-from tests.support.exporting import Exported
+from tests.ops.roi_align.cases import PRROI_POOL
+from tests.support.exporting import Exported, assert_refused
 
 pytestmark = pytest.mark.onnx
 
@@ -30,3 +31,7 @@ def test_onnx_pyramid(device):
     *levels, boxes = arrays(1, (21, 15), 200)
     for rows in boxes, boxes[:2], boxes[4:5], boxes[:0]:
         exported.check(*levels, rows)
+
+
+def test_what_onnx_cannot_express_is_refused():
+    assert_refused(PRROI_POOL, "it has no standard operator")
