@@ -3,18 +3,19 @@ PYTHON ?= python3
 # Python compiles the few modules that get imported in far less time than pip compiles all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test benchmark
+.PHONY: demo test test-all benchmark
 
 demo: .venv-demo/.has-demo
 	.venv-demo/bin/regionops demo
 
 # Idle threads of one worker must not spin on the cores that the others need.
-test: export OMP_WAIT_POLICY = PASSIVE
-test: .venv/.has-test
+test test-all: export OMP_WAIT_POLICY = PASSIVE
+test-all: SWEEPS = --every-combination
+test test-all: .venv/.has-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	.venv/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(SWEEPS)
 
 benchmark: .venv/.has-benchmark
 	.venv/bin/python -m benchmarks $(OPTIONS)

@@ -130,8 +130,12 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
         ("--output-size 7 9999", "--output-size must be between 1 and 64, got 9999"),
         ("--device cuda", "--device must be cpu or a compute capability such as sm_90, got 'cuda'"),
         ("--device sm_75", "cannot compile for sm_75: Triton needs compute capability 8.0"),
-        ("--device sm_99", "cannot compile for sm_99: the installed Triton knows no such GPU"),
-        ("--device sm_89 sm_90 sm_120", "cannot write to "),
+        pytest.param(
+            "--device sm_99",
+            "cannot compile for sm_99: the installed Triton knows no such GPU",
+            marks=pytest.mark.triton,
+        ),
+        pytest.param("--device sm_89 sm_90 sm_120", "cannot write to ", marks=pytest.mark.triton),
         ("nms", "cannot write to /dev/null/cache: Not a directory; set REGIONOPS_CACHE_DIR"),
     ],
 )

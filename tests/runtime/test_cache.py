@@ -81,6 +81,7 @@ def test_threads_compile_once_even_if_the_cache_cannot_be_written(fresh_process)
 
 
 @pytest.mark.gpu
+@pytest.mark.triton
 def test_processes_share_a_cold_gpu_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     script = """
         import torch, regionops

@@ -17,6 +17,8 @@ from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
 
+pytestmark = pytest.mark.triton
+
 KERNEL = SimpleNamespace(__module__=__name__, __name__="noted", arg_names=["pair", "factors", "size", "BLOCK"])
 DEVICE = SimpleNamespace(capability=90, starts_early=True, context=ctypes.c_void_p(), load=lambda binary: "function")
 CONFIGURATION = "7IPPI"  # `CUlaunchConfig`, as cuda.h lays it out
