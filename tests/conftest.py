@@ -64,6 +64,7 @@ def _is_left_out(marks, parameters):
 
     `only("jax", dtype=[...])` gives the values that this engine runs by default, and `only(seed=[...])` those that
     any engine does. Several marks for the same engines add up. A value that has a name may be given by it.
+    An engine that `is_slow` runs nothing by default unless a mark names it.
     """
 
     def allows(mark):
@@ -72,6 +73,8 @@ def _is_left_out(marks, parameters):
 
     for_this_engine = [mark for mark in marks if mark.args and parameters["engine"].name in mark.args]
     for_any_engine = [mark for mark in marks if not mark.args]
+    if not for_this_engine and getattr(parameters.get("engine"), "is_slow", False):
+        return True
     return any(group and not any(map(allows, group)) for group in (for_this_engine, for_any_engine))
 
 

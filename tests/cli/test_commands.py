@@ -14,7 +14,7 @@ import regionops
 from regionops.cli import info, main, packages, photographs, pooling, probe, refine
 from regionops.cli.progress import showing_compilations
 from regionops.runtime import cache
-from tests.support.marks import on_posix
+from tests.support.marks import on_posix, only
 
 HEALTHY = probe.Report([probe.Finding("cpu", "Numba kernels")], None)
 
@@ -99,6 +99,7 @@ def test_compilations_are_shown_only_while_asked_for(capsys):
 class TestInfo:
     @pytest.mark.jax
     @pytest.mark.tensorflow
+    @pytest.mark.slow
     def test_every_framework_passes_quietly(self, capfd):
         status = main(["info"])
         out, error = capfd.readouterr()
@@ -179,6 +180,7 @@ class TestDemo:
             assert np.asarray(picture.convert("L")).std() > 50
 
     @pytest.mark.parametrize(("size", "out"), [((1, 1), "out.JPG"), ((3, 2000), "out.pdf")])
+    @only(out=["out.JPG"])
     def test_own_photograph_of_an_extreme_shape(self, size, out, tmp_path):
         Image.fromarray(noise(*size)).save("own.png")
         assert main(["demo", "--image", "own.png", "--out", out]) == 0

@@ -15,7 +15,7 @@ from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
 from regionops.frameworks.torch import execution
 from regionops.runtime.cpu import jit
 from regionops.runtime.cuda import compiler, launcher, targets
-from tests.support.marks import on_posix
+from tests.support.marks import on_posix, only
 
 
 def call(name, setting, device, height, width, count):
@@ -73,6 +73,7 @@ def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
 @pytest.mark.parametrize("memory", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.triton
+@only(dtype=["float16"])
 def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memory, dtype):
     met = []
 
@@ -98,6 +99,7 @@ def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, me
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_process, tmp_path):
     for framework in "torch", "jax", "tensorflow":
         (tmp_path / f"{framework}.py").write_text("raise ImportError")
@@ -149,6 +151,7 @@ def test_a_mistake_gets_one_line(monkeypatch, capsys, arguments, message):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
 @on_posix
+@pytest.mark.slow
 def test_the_workers_end_with_the_command(heeding_ctrl_c, tmp_path, number, status):
     command = [sys.executable, "-m", "regionops", "warmup", "soft_nms", "deform_conv2d", "--device", "cpu"]
     environment = os.environ | {"REGIONOPS_CACHE_DIR": str(tmp_path)}

@@ -15,6 +15,7 @@ from regionops.compat import dcn_v2, install, openseg, prroi_pool
 from regionops.compat._install import table
 from regionops.compat.dcn_v2 import _ext
 from tests.compat.checkouts import DCN_FORK, digest, imported, write
+from tests.support.marks import only
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -358,6 +359,7 @@ SUPPRESS = """
 
 
 @pytest.mark.parametrize("first", ["torchvision.ops", "regionops.compat.torchvision"])
+@only(first=["torchvision.ops"])
 def test_torchvision_is_patched_as_it_is_imported(python, first):
     # Without the patch, the profile does show torchvision's kernel.
     again = f"{SUPPRESS}\n    from regionops.compat.torchvision import unpatch\n    unpatch()\n{SUPPRESS}"

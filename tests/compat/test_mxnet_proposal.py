@@ -8,6 +8,7 @@ import pytest
 from regionops.compat import mxnet
 from tests.ops.nms.running import IMPLEMENTATIONS, run
 from tests.support.engines import ENGINES
+from tests.support.marks import only
 from tests.support.paths import DATA
 
 RECORDED = sorted(DATA.glob("mxnet_*proposal_*.npz"))
@@ -30,6 +31,7 @@ def recorded_cases():
 
 
 @pytest.mark.parametrize(("engine", "path"), list(recorded_cases()))
+@only("triton-interpreter", path=["mxnet_proposal_few_survivors.npz", "mxnet_proposal_tied_scores.npz"])
 def test_recorded_results_of_mxnet(engine, path, monkeypatch):
     file = np.load(path)
     operator, keywords = getattr(mxnet, str(file["op"]).split(".")[-1]), json.loads(str(file["params"]))

@@ -90,6 +90,7 @@ def test_a_session_with_placeholders_of_unknown_size(monkeypatch, backend):
     run_session()
 
 
+@pytest.mark.slow
 def test_a_session_with_all_of_version_1s_behaviour(fresh_process):
     script = f"""
         import tensorflow.compat.v1 as tf

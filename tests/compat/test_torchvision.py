@@ -21,7 +21,7 @@ from regionops.compat import torchvision as stand_ins
 from regionops.compat.torchvision import _replacements, _warmup
 from regionops.runtime.cuda import compiler, launcher
 from tests.compat.detectors import kernels, patched
-from tests.support.marks import on_linux
+from tests.support.marks import on_linux, only
 from tests.support.recording import recording, variants_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
@@ -173,6 +173,7 @@ def test_an_overlap_at_the_threshold(dtype):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@only(name=[*POOLING, "nms", "batched_nms"])
 def test_autocast_keeps_torchvisions_result_type(name, device):
     arguments = arguments_of(name, device)
     with torch.autocast(device, torch.bfloat16):

@@ -98,6 +98,7 @@ def test_no_proposal_is_good_enough(device):
     assert not len(expected[0]["boxes"])
 
 
+@pytest.mark.slow
 def test_autocast(device):
     """torchvision decodes proposals in the half type and we do not, so other boxes are sampled for the second stage."""
     step = detector("mask", device), photographs(device), targets(device)

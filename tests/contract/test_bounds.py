@@ -109,6 +109,7 @@ def test_guard_pages_stop_a_planted_overrun():
     assert [outcome(*places) for places in ((-1, 0), (7, 0), (0, -1), (0, 7))] == [-signal.SIGSEGV] * 4
 
 
+@pytest.mark.slow
 def test_checked_and_unchecked_kernels_are_cached_apart(fresh_process, tmp_path):
     script = """
         import logging, sys, numpy as np

@@ -59,6 +59,7 @@ def test_jax_refuses_at_once():
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 @isolated
 def test_tensorflow_refuses_at_once():
     import tensorflow as tf

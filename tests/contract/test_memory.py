@@ -52,6 +52,7 @@ def test_running_out_of_gpu_memory_raises_and_the_next_call_works():
         assert torch.equal(step(given), expected)
 
 
+@pytest.mark.slow
 @isolated
 def test_ten_thousand_calls_of_changing_shapes_compile_nothing_and_keep_nothing(device):
     random = np.random.default_rng(0)

@@ -99,7 +99,7 @@ def assert_within(results, expected, bounds):
 @each("form", FORMS)
 @only("torch", "torch-portable", "torch-cuda-portable", form=[USUAL])
 @only("torch", family=families("precise", "maximum", "position-deform"), form=[WIDE])
-@only("triton-interpreter", family=ONE_OF_EACH, form=[USUAL])
+@only("triton-interpreter", family=families("maximum"), form=[USUAL])
 @only(
     "numpy",
     "numpy-portable",

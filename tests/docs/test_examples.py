@@ -33,6 +33,7 @@ def test_the_detector_learns(example):
     assert int(re.search(r"found (\d+) of 300", output)[1]) > 200
 
 
+@pytest.mark.slow
 def test_the_detector_repeats_bit_for_bit_in_another_process(example, fresh_process):
     script = f"""
         import runpy, sys

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.marks import needing
+from tests.support.marks import needing, only
 from tests.support.paths import ROOT
 
 
@@ -25,6 +25,7 @@ def test_example(code):
 
 
 @pytest.mark.parametrize("framework", [needing("jax"), needing("tensorflow")])
+@only(framework=["jax"])
 def test_the_readme_needs_only_one_framework(fresh_process, framework):
     (code,) = re.findall(rf"```python\n(import {framework}.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     blocked = dict.fromkeys({"torch", "jax", "tensorflow"} - {framework})

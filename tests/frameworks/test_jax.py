@@ -17,6 +17,7 @@ from tests.ops.nms.cases import clustered
 from tests.ops.roi_align.cases import ALIGN
 from tests.support import every_operator
 from tests.support.engines import jit, name_of
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 pytestmark = pytest.mark.jax
@@ -62,6 +63,7 @@ def gradients_and_results(arrays, results=every_operator.results, transform=lamb
 
 
 @pytest.mark.parametrize("mode", ["eager", "checkpoint", "vmap"])
+@only(mode=["eager", "checkpoint"])
 def test_every_operator(mode):
     arrays = jax.tree.map(jnp.asarray, every_operator.arrays(0))
     step = functools.partial(gradients_and_results, **({"transform": jax.checkpoint} if mode == "checkpoint" else {}))
@@ -78,6 +80,7 @@ def test_every_operator_takes_its_kernel_under_jit():
     assert callbacks(every_operator.results, every_operator.arrays(0)) == expected
 
 
+@pytest.mark.slow
 def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
     """Only the branch for the arrays' own device would run, but both are traced, and their results must match."""
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
@@ -86,6 +89,7 @@ def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
     assert "platform_index" in str(program)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
     script = f"""
         import os, regionops, jax, jax.numpy as jnp

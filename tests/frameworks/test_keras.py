@@ -209,6 +209,7 @@ def test_a_detector_fits_and_is_saved(keras, layers, tmp_path, monkeypatch):
     assert_close([loaded.predict(inputs, verbose=0)], [host(model(inputs))])
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_is_built_without_values(keras, layers):
     class Head(keras.Model):
         def __init__(self):

@@ -14,6 +14,7 @@ BACKENDS = {"jax", "tensorflow", "torch"}
 
 
 @pytest.mark.parametrize("backend", [needing("jax"), "torch"])
+@pytest.mark.slow
 def test_the_layers_with_no_other_framework(fresh_process, backend):
     arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
@@ -32,6 +33,7 @@ def test_the_layers_with_no_other_framework(fresh_process, backend):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_an_export_for_tensorflow_holds_no_callback(tmp_path):
     import keras
     import tensorflow as tf

@@ -20,6 +20,7 @@ def saved_and_loaded(*arguments, **keywords):
     return torch.export.load(stored)
 
 
+@pytest.mark.slow
 def test_onnx_of_a_saved_program_with_direct_calls_and_box_lists_whose_length_depends_on_the_data(device):
     def detect(maps, boxes, scores):
         indices, count = torch.ops.regionops.nms(boxes, scores, 0.5, None, None, 0, "auto")

@@ -16,6 +16,7 @@ from tests.ops.common.pooling import problem
 from tests.ops.roi_align.cases import ALIGN, PRECISE
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support import every_operator
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 pytestmark = pytest.mark.tensorflow
@@ -33,6 +34,7 @@ def step(tf, function, maps, boxes):
 @pytest.mark.parametrize(
     ("pooling", "mode"), [(ALIGN, "xla"), (MAXIMUM, "graph"), (PRECISE, "eager")], ids=["xla", "graph", "eager"]
 )
+@only(mode=["graph", "eager"])
 def test_a_variable_whose_every_size_is_unknown(tf, pooling, mode):
     def function(maps, boxes):
         return step(tf, lambda *arrays: pooling(*arrays, (3, 5)), maps, boxes)
@@ -67,6 +69,7 @@ def test_second_derivatives(tf, pooling, mode):
 
 
 @each_pooling
+@only(pooling=[MAXIMUM])
 def test_forward_mode_with_numpy_boxes(tf, pooling):
     maps = tf.constant(MAPS)
     with tf.autodiff.ForwardAccumulator(maps, maps) as accumulator:
@@ -116,6 +119,7 @@ def with_gradients(tf, arrays):
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@only(mode=["eager"])
 def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode):
     ran, run = [], NUMPY.run
     monkeypatch.setattr(NUMPY, "run", lambda kernel, *a, **k: ran.append(kernel.operator) or run(kernel, *a, **k))
@@ -192,6 +196,7 @@ def test_autograph_leaves_every_public_function_alone(tf, monkeypatch):
     assert refused == functions and converted == [call]
 
 
+@pytest.mark.slow
 def test_in_a_parallel_dataset_of_images_of_many_sizes(tf):
     def examples():
         for count in range(1, 9):
@@ -226,6 +231,7 @@ def test_errors_are_readable_while_tracing_and_while_running(tf):
         tf.function(pool, [tf.TensorSpec([None, None])])(tf.ones((3, 4)))
 
 
+@pytest.mark.slow
 def test_a_model_traced_before_it_was_saved_differentiates_without_regionops(tf, tmp_path, fresh_process):
     module, given = tf.Module(), every_operator.arrays(1, **OTHER_SIZES)
     module.everything = tf.function(every_operator.results, signature_of_all(tf)).get_concrete_function()

@@ -7,7 +7,7 @@ import regionops
 from regionops.frameworks.numpy import NUMPY
 from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
-from tests.support.marks import on_posix
+from tests.support.marks import on_posix, only
 from tests.support.tolerances import assert_close
 
 pytestmark = pytest.mark.tensorflow
@@ -43,6 +43,7 @@ def check(results):
 
 
 @pytest.mark.parametrize("place", ["top", "branch", "loop"])
+@only(place=["branch"])
 def test_a_concrete_function_is_saved_without_its_callback(tf, kernels_run, tmp_path, place):
     def function(maps):
         if place == "branch":
@@ -87,6 +88,7 @@ def test_a_concrete_function_converts_to_tflite_even_after_it_was_frozen(tf):
     assert_close([interpreter.get_tensor(interpreter.get_output_details()[0]["index"])], [align(MAPS)])
 
 
+@pytest.mark.slow
 def test_vectorized_map(tf):
     outputs = tf.vectorized_map(align, tf.stack([MAPS, 2 * MAPS])).numpy()
     assert_close([outputs], [np.stack([align(MAPS), align(2 * MAPS)])])
@@ -117,6 +119,7 @@ def run_elsewhere(folder):
 
 
 @on_posix
+@pytest.mark.slow
 def test_a_frozen_session_runs_in_a_process_that_exits_while_prefetching(tf, kernels_run, tmp_path, fresh_process):
     v1 = tf.compat.v1
     for name, backend in ("default", None), ("kernel", "kernel"):

@@ -7,6 +7,7 @@ import pytest
 
 import regionops
 from tests.support.case import WrongSizes, as_integers, collect
+from tests.support.marks import only
 
 pytestmark = pytest.mark.tensorflow
 
@@ -48,6 +49,7 @@ def zeros(call, changes):
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
+@only(call=["roi_pool", "deform_conv2d", "soft_nms"])
 def test_a_wrong_size_raises_in_a_graph_and_under_xla(monkeypatch, call):
     import tensorflow as tf
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import regionops.torch  # noqa: F401  (it registers the operators)
 from tests.support.every_operator import CASES
+from tests.support.marks import only
 from tests.support.torch_calls import Everything, all_tensors, assert_as_eager, each_backend, each_case, step, tensors
 
 OTHER_SIZES = {"count": 23, "height": 11, "width": 9}
@@ -62,6 +63,7 @@ def test_opcheck(device):
         assert set(outcomes.values()) == {"SUCCESS"}, operator
 
 
+@pytest.mark.slow
 def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fresh_process, device):
     # Inductor needs a compiler of its own.
     backend = "inductor" if sys.platform == "linux" and shutil.which("g++") else "aot_eager"
@@ -83,6 +85,7 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@only(strict=[True])
 def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
     script = f"""
         import io, torch

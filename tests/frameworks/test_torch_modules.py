@@ -89,6 +89,7 @@ def test_modules_compile(device):
 
 
 @on_linux
+@pytest.mark.slow
 def test_distributed_data_parallel_averages_the_gradients(fresh_process, device, tmp_path):
     script = f"""
         import datetime, torch, torch.distributed

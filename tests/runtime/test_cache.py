@@ -9,7 +9,7 @@ import pytest
 import regionops
 from regionops.runtime import cache
 from tests.support.isolation import at_once
-from tests.support.marks import on_posix
+from tests.support.marks import on_posix, only
 
 CALL = """
     import logging, sys
@@ -26,6 +26,7 @@ CALL = """
 
 
 @pytest.mark.parametrize("form", ["bytecode", "archive"])
+@only(form=["archive"])
 def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_path, form):
     def fingerprint(name, change):
         package = Path(shutil.copytree(Path(regionops.__file__).parent, tmp_path / name / "regionops"))
@@ -51,6 +52,7 @@ def test_nothing_is_cached_where_the_modules_cannot_be_listed(monkeypatch, tmp_p
     assert cache.load("kernel", "key") is None and not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     cache = {"REGIONOPS_CACHE_DIR": str(tmp_path)}
     cold = at_once(lambda _: fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines(), 2)

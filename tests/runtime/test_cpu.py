@@ -9,9 +9,11 @@ from regionops.runtime.cpu import copies, simd
 from regionops.runtime.cpu.clearing import clear
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import aligned_empty, as_stored
+from tests.support.marks import only
 
 
 @pytest.mark.parametrize("features", [None, ""], ids=["this processor", "no extensions"])
+@only(features=[None])
 def test_the_products_take_any_rows_and_panels_with_either_size_of_step(fresh_process, features):
     script = """
         import numpy as np
@@ -73,6 +75,7 @@ def stream_or_copy_in_a_test(source, target, streams):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("streams", [False, True])
+@only(dtype=["float32"])
 def test_copies_write_their_target_and_nothing_around_it(dtype, streams):
     random, streamed = np.random.default_rng(0), set()
     for channels, cells in (7, 9), (8, 15), (11, 40), (16, 16), (16, 49), (35, 17), (32, 257), (21, 530):

@@ -42,6 +42,11 @@ class Engine:
     """Those that a test gets if this engine is one of its parameters."""
     dtypes = ("float32", "float64", "float16", "bfloat16")
 
+    @property
+    def is_slow(self):
+        """These take seconds to compile each call, from the portable code that NumPy and PyTorch run in every test."""
+        return self.name in ("jax-portable", "tensorflow-xla")
+
     def __call__(self, operator, maps, boxes, *arguments, gradient=None, others=(), **keywords):
         def function(*arrays):
             results = operator(*arrays, *arguments, backend=self.backend, **keywords)

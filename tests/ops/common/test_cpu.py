@@ -9,11 +9,13 @@ from tests.ops.common.pooling import problem
 from tests.ops.roi_align.cases import ALIGN
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import NUMBA, name_of
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("pooling", [ALIGN, MAXIMUM], ids=name_of)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@only(layout=["NHWC"])
 def test_results_too_large_for_the_caches(pooling, layout):
     """A few boxes come again and again, on maps that are mostly empty, so that the oracle has little to do."""
     maps, boxes, gradient = problem(0, (1, 48, 20, 30), (7, 7), 1.0, count=8)

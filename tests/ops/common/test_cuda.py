@@ -16,6 +16,7 @@ from tests.ops.common.cases import POOLINGS, each_pooling
 from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import TRITON, name_of, to_torch
+from tests.support.marks import only
 from tests.support.recording import recording
 from tests.support.tolerances import assert_close
 
@@ -134,6 +135,7 @@ def piled(channels, dtype):
 @pytest.mark.usefixtures("small_crowds")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize(("channels", "dtype", "shortest_slice"), [(3, "float16", 20), (72, "float64", 512)])
+@only(channels=[3])
 def test_crowded_tiles(pooling, channels, dtype, shortest_slice, monkeypatch):
     """In slices too, and in several blocks of channels."""
     monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", shortest_slice)
@@ -144,6 +146,7 @@ def test_crowded_tiles(pooling, channels, dtype, shortest_slice, monkeypatch):
 
 @pytest.mark.usefixtures("small_crowds")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@only(pooling=[MAXIMUM])
 def test_a_part_of_a_crowd_with_several_blocks_of_boxes(pooling, monkeypatch):
     from regionops.ops.regions.cuda.tiles import Tiles
 
@@ -181,10 +184,11 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@only(capability=[90])
 def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
-    """Short of every combination: each type for one architecture, and the rarer two for one size of call."""
+    """Short of every combination: float16 alone, and the usual sampling ratios."""
     is_thorough = pytestconfig.getoption("--every-combination")
-    chosen = slice(None) if is_thorough else slice(capability == 90, None, 2)
+    chosen = slice(None) if is_thorough else slice(1, 2)
     printed = fresh_process(f"""
         import regionops, torch
         from unittest import mock
@@ -196,14 +200,13 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
 
         @recording
         def compile_only(recipe):
-            if {is_thorough} or dtype in (torch.float32, torch.float16):
-                launcher.prepare(recipe, {capability})
+            launcher.prepare(recipe, {capability})
             for launch in recipe.launches:
                 compiler.build(launch, {capability})
 
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
         for dtype, layout in forms[{chosen}]:
-            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
+            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if {is_thorough} and dtype == torch.float16 else []):
                 maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
                 boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
                 with mock.patch.object(execution, "execute", compile_only):

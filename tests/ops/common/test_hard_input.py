@@ -23,8 +23,7 @@ AVERAGES = named("roi_align", "multiscale_roi_align", "prroi_pool", "ps_roi_alig
 
 
 @each_engine
-@only("triton-interpreter", "jax-portable", "jax-gpu-portable", operator=named("ps_roi_align"))
-@only("tensorflow-xla", operator=named("multiscale_roi_align"))
+@only("triton-interpreter", "jax-gpu-portable", operator=named("ps_roi_align"))
 @only("jax", "tensorflow", operator=named("ps_roi_align", "multiscale_roi_align"))
 def test_a_good_box_among_padding_broken_and_huge_ones(engine, operator):
     random = np.random.default_rng(0)
@@ -57,6 +56,7 @@ def test_the_tangent_of_a_map_that_rises_by_one_is_one(device, operator):
     torch.testing.assert_close(tangent, torch.ones_like(output))
 
 
+@only(operator=named("roi_align", "deform_ps_roi_pool"))
 def test_more_than_two_billion_elements(device, operator):
     """Little but the last image is ever touched, so on the CPU the rest takes no memory."""
     maps = torch.empty(2049, 1, 1024, 1024, dtype=torch.float16, device=device)

@@ -10,6 +10,7 @@ from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.boxes import random_boxes
 from tests.support.engines import NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
+from tests.support.marks import only, slow_in_the_interpreter
 from tests.support.strides import REARRANGEMENTS
 from tests.support.tolerances import assert_close
 
@@ -21,6 +22,8 @@ from tests.support.tolerances import assert_close
     [((1, 1, 1, 1), (2, 2)), ((3, 3, 1, 17), (1, 1)), ((1, 2, 9, 1), (35, 2)), ((1, 141, 5, 6), (9, 8))],
     ids=str,
 )
+@only("triton-interpreter", map_shape=[(1, 1, 1, 1)])
+@only("triton-interpreter", map_shape=[(3, 3, 1, 17)], pooling=[MAXIMUM])
 def test_odd_shapes(engine, pooling, map_shape, output_size):
     maps, boxes, gradient = problem(0, map_shape, output_size, 0.5, count=3)
     results = engine(pooling, maps, boxes, output_size, 0.5, gradient=gradient)
@@ -29,6 +32,7 @@ def test_odd_shapes(engine, pooling, map_shape, output_size):
 
 @each_kernel
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
+@slow_in_the_interpreter
 def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
     monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 10**6)
@@ -45,6 +49,8 @@ def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
 
 @each_pooling
 @pytest.mark.parametrize(("channels", "count"), [(1, 400), (5, 3), (70, 300)])
+@only(channels=[1, 5])
+@only(pooling=[MAXIMUM])
 def test_maps_larger_than_a_slab(device, pooling, channels, count):
     random = np.random.default_rng(2)
     maps, _, gradient = problem(2, (2, channels, 150, 260), (3, 5), 1.0, count=count)
@@ -69,6 +75,7 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(device, pooling, c
 @each_kernel
 @each_pooling
 @pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
+@only("triton-interpreter", rearrangement=["sliced"], pooling=["align-2-aligned", "maximum"])
 def test_any_strides(engine, pooling, rearrangement):
     arrays = problem(5, (2, 16, 6, 9), (3, 5), 1.0)
     maps, boxes, gradient = (REARRANGEMENTS[rearrangement](to_torch(array, engine.device)) for array in arrays)

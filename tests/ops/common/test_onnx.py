@@ -11,6 +11,7 @@ from tests.support.exporting import Exported
 pytestmark = pytest.mark.onnx
 
 
+@pytest.mark.slow
 def test_onnx_pooling(device):
     def pool(maps, boxes):
         last = maps.permute(0, 2, 3, 1)

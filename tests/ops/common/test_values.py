@@ -5,17 +5,19 @@ import pytest
 
 from tests.ops.common.cases import POOLINGS, each_pooling
 from tests.ops.common.pooling import problem
-from tests.ops.common.running import in_portable_jax, in_tensorflow_xla
 from tests.ops.roi_align.cases import ADAPTIVE, ALIGN, OTHER_ALIGNS, PRECISE
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import ENGINES, name_of
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 
 
 @pytest.mark.parametrize("pooling", POOLINGS + OTHER_ALIGNS, ids=name_of)
-@in_tensorflow_xla(pooling=POOLINGS)
+@only("jax-portable", pooling=[ALIGN])
+@only("tensorflow-xla", pooling=[MAXIMUM])
+@only("triton-interpreter", pooling=[ALIGN, PRECISE, MAXIMUM])
 def test_random_and_awkward_boxes(engine, pooling):
     maps, boxes, gradient = problem(0, (2, 9, 11, 19), (3, 5), 0.25, awkward=True)
     results = engine(pooling, maps, boxes, (3, 5), 0.25, gradient=gradient)
@@ -24,12 +26,9 @@ def test_random_and_awkward_boxes(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
-@in_portable_jax(pooling=[ALIGN], dtype=["bfloat16"])
-@in_portable_jax(pooling=[PRECISE], dtype=["float64"])
-@in_portable_jax(pooling=[MAXIMUM], dtype=["float16"])
-@in_tensorflow_xla(pooling=[ALIGN], dtype=["float64"])
-@in_tensorflow_xla(pooling=[PRECISE], dtype=["float16"])
-@in_tensorflow_xla(pooling=[MAXIMUM], dtype=["bfloat16"])
+@only("triton-interpreter", pooling=[ALIGN], dtype=["float16"])
+@only(dtype=["float64", "float16"])
+@only(pooling=[ALIGN])
 def test_other_types_are_right_to_their_rounding(engine, pooling, dtype):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -40,8 +39,7 @@ def test_other_types_are_right_to_their_rounding(engine, pooling, dtype):
 
 
 @each_pooling
-@in_portable_jax(pooling=[ALIGN, PRECISE])
-@in_tensorflow_xla(pooling=[MAXIMUM])
+@only("triton-interpreter", pooling=[MAXIMUM])
 def test_nhwc(engine, pooling):
     maps, boxes, gradient = problem(2, (2, 9, 6, 7), (3, 5), 0.5)
     nhwc, nchw = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -60,9 +58,6 @@ def test_nhwc(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("map_shape", [(2, 9, 6, 7), (0, 9, 6, 7), (2, 9, 0, 0)], ids=str)
-@in_portable_jax(pooling=[ALIGN, PRECISE, MAXIMUM])
-@in_tensorflow_xla(pooling=[MAXIMUM])
-@in_tensorflow_xla(pooling=[PRECISE], map_shape=[(2, 9, 6, 7)])
 def test_no_boxes(engine, pooling, map_shape):
     maps, gradient = np.ones(map_shape, np.float32), np.ones((0, 9, 3, 5), np.float32)
     results = engine(pooling, maps, np.ones((0, 5), np.float32), (3, 5), gradient=gradient)
@@ -70,8 +65,6 @@ def test_no_boxes(engine, pooling, map_shape):
 
 
 @each_pooling
-@in_portable_jax(pooling=[PRECISE, MAXIMUM])
-@in_tensorflow_xla(pooling=[ALIGN])
 def test_padding_for_no_images(engine, pooling):
     maps, boxes, gradient = (
         np.ones((0, 9, 6, 7), "f4"),
@@ -82,8 +75,7 @@ def test_padding_for_no_images(engine, pooling):
 
 
 @each_pooling
-@in_portable_jax(pooling=[ALIGN, PRECISE])
-@in_tensorflow_xla(pooling=[ALIGN, MAXIMUM])
+@only("triton-interpreter", pooling=[ALIGN])
 def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
     maps, boxes, gradient = problem(3, (2, 9, 6, 7), (3, 5), 1.0, count=11)
     boxes[1, 0] = -1
@@ -99,9 +91,9 @@ def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
 
 @each_pooling
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@in_portable_jax(pooling=[ALIGN, MAXIMUM])
-@in_portable_jax(pooling=[ADAPTIVE], value=[np.inf])
-@in_tensorflow_xla(pooling=[PRECISE, MAXIMUM])
+@only("jax-portable", pooling=[MAXIMUM])
+@only("tensorflow-xla", pooling=[PRECISE], value=[np.inf])
+@only("triton-interpreter", value=[np.inf])
 def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value):
     maps = np.ones((2, 9, 12, 12), np.float32)
     boxes = np.array([[0, 1, 1, 5, 5], [0, 7, 7, 11, 11], [1, 1, 1, 5, 5], [0, -9, -9, -5, -5], [-1, 0, 0, 5, 5]], "f4")
@@ -118,8 +110,7 @@ def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value
 
 
 @each_pooling
-@in_portable_jax(pooling=[ADAPTIVE, MAXIMUM])
-@in_tensorflow_xla(pooling=[PRECISE])
+@only("triton-interpreter", pooling=[ADAPTIVE])
 def test_huge_boxes(engine, pooling):
     maps, _, _ = problem(4, (1, 9, 8, 8), (3, 5), 1.0)
     boxes = np.array([[0, 0, 0, 8000, 8000], [0, -1e5, 1, 5e4, 6], [0, -3000, -4000, 5000, 4100]], np.float32)
@@ -129,8 +120,7 @@ def test_huge_boxes(engine, pooling):
 
 
 @each_pooling
-@in_portable_jax(pooling=[ADAPTIVE, PRECISE])
-@in_tensorflow_xla(pooling=[ALIGN, MAXIMUM])
+@only("triton-interpreter", pooling=[PRECISE])
 def test_the_largest_boxes_give_finite_results(engine, pooling):
     maps = np.ones((1, 9, 8, 8), np.float32)
     boxes = np.array([[0, 0, 0, 1e30, 1e30], [0, -1e30, -2e30, 1e30, 1e30], [0, -3e38, -3e38, 3e38, 3e38]], np.float32)

@@ -13,6 +13,7 @@ from tests.ops.deform_conv.cases import DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, p
 from tests.ops.deform_conv.running import assert_agrees_with_torchvision, assert_close, random_problem, run, run_tensors
 from tests.support.drawing import PORTABLE
 from tests.support.engines import NUMBA, name_of, to_torch
+from tests.support.marks import only
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -81,6 +82,7 @@ def test_the_cpu_compiles_nothing_for_new_sizes():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@only(dtype=["float32", "float64"])
 def test_each_width_of_vector_on_the_cpu(dtype):
     """45 channels are cut into 32, 8, 4 and 1, and the gradient of their offsets is summed over two blocks."""
     case = problem(Layer("every-width", 90, 22, (1, 2), groups=2, offset_groups=2), dtype=dtype)

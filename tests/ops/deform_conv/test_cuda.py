@@ -11,6 +11,7 @@ from regionops.frameworks.torch import execution
 from tests.ops.deform_conv.cases import PLAIN, Layer, problem
 from tests.ops.deform_conv.running import assert_close, run, run_tensors
 from tests.support.engines import NUMBA, TRITON, name_of, to_torch
+from tests.support.marks import only
 from tests.support.recording import recording, variants_of
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
@@ -97,6 +98,7 @@ def test_scattered_samples_on_a_large_map_repeat_their_bits_on_the_gpu(spread):
     ("capability", "dtype", "channels"),
     [(90, "float16", 256), (80, "bfloat16", 256), (90, "float32", 8), (80, "float32", 256), (100, "float32", 256)],
 )
+@only(channels=[8])
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
         import torch, regionops
@@ -124,6 +126,7 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     ]
 
 
+@pytest.mark.slow
 def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
     """With Triton 3.6, that gives wrong sums on Hopper now and then."""
     printed = fresh_process("""
@@ -225,6 +228,7 @@ def test_a_convolution_in_shares(layer, dtype, monkeypatch):
     ],
     ids=name_of,
 )
+@only(layer=["merged"])
 def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
     """One program weighs all blocks of positions, so it fetches across the images and past the last."""
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.weighing.PROCESSORS", 0)
@@ -238,6 +242,7 @@ def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
     [Layer("many-outputs", 36, 136, (1, 2), offset_groups=2), Layer("narrow", 6, 4, (1, 2), offset_groups=3)],
     ids=name_of,
 )
+@only(budget=[5000])
 def test_stored_gradients_of_samples(layer, budget, monkeypatch):
     """There is room for no plane's, for some of an image's, and for all."""
     monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)

@@ -9,6 +9,7 @@ import torch
 from tests.ops.deform_conv.cases import ARRAYS, PLAIN, Layer, problem
 from tests.ops.deform_conv.running import assert_close
 from tests.support.engines import from_torch, to_torch
+from tests.support.marks import only
 
 CASE = problem(PLAIN)
 TINY = problem(Layer("tiny", 2, 2, (1, 2), offset_groups=2), (1, 2, 3), "float64", padding=(0, 0))
@@ -59,6 +60,7 @@ def test_jax_under_vmap():
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.tensorflow
+@only(mode=["eager", "graph"])
 def test_tensorflow_with_unknown_batch_and_image_size(mode):
     import tensorflow as tf
 

@@ -15,6 +15,7 @@ from tests.ops.deform_conv.running import (
 )
 from tests.support.drawing import PORTABLE
 from tests.support.engines import NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
+from tests.support.marks import slow_in_the_interpreter
 from tests.support.strides import REARRANGEMENTS
 
 
@@ -60,6 +61,7 @@ def test_any_strides(engine, rearrangement):
 
 @pytest.mark.parametrize("engine", [NUMBA, PORTABLE, TRITON], ids=name_of)
 @pytest.mark.parametrize("names", [("input",), ("offset", "weight", "mask", "gradient")], ids="+".join)
+@slow_in_the_interpreter
 def test_results_follow_the_memory_format_of_their_arrays(engine, names):
     if "input" not in names:
         skip_in_the_interpreter(engine)

@@ -7,11 +7,13 @@ import torch
 import regionops
 import regionops.torch
 from tests.support.exporting import Exported
+from tests.support.marks import only
 
 pytestmark = pytest.mark.onnx
 
 
 @pytest.mark.parametrize(("opset", "nodes"), [(None, 4), (17, 0)])
+@only(opset=[None])
 def test_onnx_convolution(device, opset, nodes):
     def arrays(seed, images, height, width):
         random, sides = np.random.default_rng(seed), ((height + 1) // 2, width)

@@ -105,6 +105,7 @@ def test_the_convolution_schema_that_exported_models_store():
     )
 
 
+@pytest.mark.slow
 def test_a_self_deforming_layer_compiles_and_exports():
     layer = SelfDeformConv2d(6, 10, (2, 3), padding=1, bias=False, offset_groups=2)
     nn.init.normal_(layer.offset_bias)

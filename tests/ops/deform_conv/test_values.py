@@ -11,6 +11,7 @@ from regionops.ops.deform_conv.api import deform_conv2d
 from tests.ops.deform_conv.cases import ARRAYS, BARE, DEPTHWISE, LAYERS, NARROW, PLAIN, STRADDLING, Problem, problem
 from tests.ops.deform_conv.running import assert_close, run, runs_triton, skip_in_the_interpreter
 from tests.support.engines import ENGINES, NumPy, Torch, each_engine, name_of
+from tests.support.marks import only, slow_in_the_interpreter
 from tests.support.paths import DATA
 
 COMPILED_PORTABLE = "jax-portable", "jax-gpu-portable", "tensorflow-xla"
@@ -22,6 +23,7 @@ each_implementation = pytest.mark.parametrize(
 
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
 @each_implementation
+@only("triton-interpreter", layer=[PLAIN, BARE, DEPTHWISE, NARROW])
 def test_each_kind_of_layer(engine, layer):
     case = problem(layer, (2, 7, 6), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
     assert_close(run(engine, case), case.expected())
@@ -43,6 +45,9 @@ def test_mxnet_modulated_convolution(engine, name):
     [("float16", "float32"), ("bfloat16", "bfloat16"), ("float16", "float16"), ("float64", "float64")],
 )
 @each_engine
+@only(dtype=["float16"], geometry=["float32"])
+@only(dtype=["float64"])
+@only("triton-interpreter", dtype=["float16"])
 def test_other_types_are_right_to_their_rounding(engine, dtype, geometry):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -111,6 +116,7 @@ def test_samples_on_whole_coordinates_and_at_minus_one(engine, slope_at_border):
 
 
 @each_engine
+@slow_in_the_interpreter
 def test_infinite_and_huge_offsets_read_zero_and_have_no_gradient(engine):
     case = problem(PLAIN)
     far = np.random.default_rng(1).random(case.offset.shape) < 0.2
@@ -138,6 +144,7 @@ def test_a_nan_offset_reaches_what_uses_its_sample_and_nothing_else(engine):
 
 
 @each_engine
+@slow_in_the_interpreter
 def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
     case = problem(PLAIN)
     case.input[0, 1, 0, 0] = case.input[0, 4, -1, -1] = case.input[1, 0, 2, 0] = case.input[1, 5, 0, -1] = np.nan
@@ -147,6 +154,7 @@ def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
 
 
 @each_engine
+@slow_in_the_interpreter
 def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
     if not engine.has_gradients:
         pytest.skip("NumPy has no gradients")
@@ -176,6 +184,7 @@ def test_all_samples_at_one_place(engine):
 
 @pytest.mark.parametrize("name", ARRAYS)
 @each_engine
+@only("triton-interpreter", name=["offset", "bias"])
 def test_one_gradient_alone(engine, name):
     if not engine.has_gradients or "tensorflow" in engine.name:
         pytest.skip("this framework never asks for only some gradients")
@@ -187,6 +196,7 @@ def test_one_gradient_alone(engine, name):
 
 @each_implementation
 @pytest.mark.parametrize("layer", [DEPTHWISE, NARROW, STRADDLING], ids=name_of)
+@only("triton-interpreter", layer=[STRADDLING])
 def test_a_nan_stays_in_its_groups(engine, layer):
     case = problem(layer)
     case.offset[0, 0, 2, 3] = case.input[1, 5, 2, 2] = np.nan

@@ -10,6 +10,7 @@ import regionops
 import regionops.torch
 from tests.ops.nms.cases import NMS, PADDED_NMS, SOFT_NMS, awkward, chain, clustered, spoilt
 from tests.support.exporting import Exported, assert_refused
+from tests.support.marks import only
 
 pytestmark = pytest.mark.onnx
 
@@ -18,6 +19,7 @@ def classes(count):
     return np.random.default_rng(count).choice([-5, 0, 3, 2**40], count)
 
 
+@pytest.mark.slow
 def test_onnx_nms(device):
     def select(boxes, scores, idxs):
         pair = [torch.stack([array, array.flip(0)]) for array in (boxes, scores, idxs)]
@@ -54,5 +56,6 @@ def test_onnx_nms(device):
     ],
     ids=["soft_nms", "nms", "padded_nms"],
 )
+@only(case=["nms"])
 def test_what_onnx_cannot_express_is_refused(case, reason):
     assert_refused(case, reason)

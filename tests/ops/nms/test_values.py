@@ -14,9 +14,11 @@ from tests.ops.nms import reference
 from tests.ops.nms.cases import awkward, chain, clustered, disjoint, spoilt
 from tests.ops.nms.running import each_implementation, run, select
 from tests.support.engines import NUMBA, TRITON, each_engine, name_of
+from tests.support.marks import only, slow_in_the_interpreter
 
 
 @each_engine
+@only("jax-portable", "tensorflow-xla")
 def test_nms_and_batched_nms(engine):
     boxes, scores = map(np.concatenate, zip(clustered(0, 80), spoilt(0, 70), strict=True))
     classes = np.random.default_rng(0).integers(-1, 2, 150, np.int32)
@@ -141,6 +143,7 @@ def test_soft_nms_returns_no_score_below_the_threshold(engine):
 
 
 @each_implementation
+@slow_in_the_interpreter
 def test_equal_scores_keep_their_order_across_classes(engine):
     boxes, _ = disjoint(1001)
     kept = select(engine, regionops.batched_nms, boxes, np.ones(1001, np.float32), np.arange(1001) % 3, 0.5)
@@ -152,6 +155,7 @@ def test_equal_scores_keep_their_order_across_classes(engine):
     ("box_type", "score_type"),
     [(np.float16, np.float32), (ml_dtypes.bfloat16, np.float64), (np.int32, np.float16), (np.float64, np.int64)],
 )
+@only(box_type=[np.float64, np.int32])
 def test_boxes_and_scores_of_other_types(engine, box_type, score_type):
     boxes, scores = clustered(5, 40)
     boxes, scores = boxes.astype(box_type), (scores * 100).astype(score_type)
@@ -169,6 +173,7 @@ def test_float64_scores_that_float32_cannot_tell_apart(engine):
 
 
 @each_engine
+@only("tensorflow", engine=[])
 def test_no_boxes(engine):
     boxes, scores = np.zeros((2, 0, 4), np.float32), np.zeros((2, 0), np.float32)
     indices, counts = select(engine, regionops.padded_nms, boxes, scores, 0.5, 3)

@@ -10,6 +10,7 @@ from tests.support.exporting import Exported
 pytestmark = pytest.mark.onnx
 
 
+@pytest.mark.slow
 def test_onnx_proposals_and_the_pooling_of_them(device):
     def arrays(seed, images, sides):
         scores, deltas, _, sizes = rpn_outputs(seed, images, sides)

@@ -16,6 +16,7 @@ from tests.ops.proposal import reference
 from tests.ops.proposal.cases import rpn_outputs
 from tests.ops.proposal.running import propose
 from tests.support.engines import ENGINES, each_engine, name_of
+from tests.support.marks import only
 
 
 def assert_as_reference(results, inputs, **options):
@@ -31,6 +32,7 @@ def assert_as_reference(results, inputs, **options):
 
 
 @each_engine
+@only("tensorflow-xla")
 def test_a_pyramid(engine):
     inputs = rpn_outputs(0, 2, [(8, 10), (4, 5), (1, 2)])
     options = {"pre_nms_top_n": 30, "post_nms_top_n": 60, "iou_threshold": 0.5, "min_size": 9, "score_threshold": -0.5}

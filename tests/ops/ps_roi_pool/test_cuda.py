@@ -12,8 +12,10 @@ from tests.support.tolerances import assert_close
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
 
 
-def test_the_kernels_compile(fresh_process):
-    printed = fresh_process("""
+def test_the_kernels_compile(fresh_process, pytestconfig):
+    """Short of every combination: the last call alone."""
+    first = 0 if pytestconfig.getoption("--every-combination") else -1
+    printed = fresh_process(f"""
         import torch
         from unittest import mock
         from tests.ops.ps_roi_pool.cases import ADAPTIVE, POOL, WIDE
@@ -26,7 +28,7 @@ def test_the_kernels_compile(fresh_process):
         for capability, case, dtype in (
             (80, POOL, torch.float64), (80, WIDE, torch.bfloat16),
             (90, ADAPTIVE, torch.float32), (90, WIDE, torch.float16),
-        ):
+        )[{first}:]:
             maps = torch.empty(2, 9, 9, 72, dtype=dtype, device="meta", requires_grad=True)
             offset = [torch.empty(900, 3, 2, 2, device="meta", requires_grad=True)] * case.classes
             with mock.patch.object(execution, "execute", compile_only):

@@ -10,12 +10,14 @@ import regionops
 from tests.ops.ps_roi_pool.cases import ADAPTIVE, DEFORM, WIDE, PositionSensitive
 from tests.ops.ps_roi_pool.running import cases, check
 from tests.support.engines import HAS_GPU, NUMBA, TRITON, each_kernel, from_torch, to_torch
+from tests.support.marks import only
 from tests.support.strides import REARRANGEMENTS
 from tests.support.tolerances import assert_close
 
 
 @each_kernel
 @pytest.mark.parametrize("rearrangement", REARRANGEMENTS)
+@only("triton-interpreter", rearrangement=["sliced"])
 def test_any_strides(engine, rearrangement):
     arrays, gradient = DEFORM.problem(5, images=1, sides=(3, 4), count=2)
     tensors = [REARRANGEMENTS[rearrangement](to_torch(array, engine.device)) for array in (*arrays, gradient)]

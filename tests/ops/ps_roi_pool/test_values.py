@@ -15,6 +15,7 @@ from regionops.ops.ps_pool import api
 from tests.ops.ps_roi_pool.cases import ADAPTIVE, DEFORM, FIXED, MXNET, POOL, WIDE, PositionSensitive
 from tests.ops.ps_roi_pool.running import cases, check
 from tests.support.engines import ENGINES, NUMBA, TRITON, each_engine, name_of
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 # These run every kernel and the portable path. The other engines run the same code, and take long to trace it.
@@ -23,6 +24,7 @@ each_direct_engine = pytest.mark.parametrize("engine", DIRECT, ids=name_of)
 
 
 @each_engine
+@only("jax-portable")
 def test_random_and_awkward_boxes(engine):
     check(engine, ADAPTIVE, *ADAPTIVE.problem(0, images=1, sides=(4, 9), awkward=True))
 
@@ -39,6 +41,8 @@ def test_the_other_rules(engine, case):
     [(DEFORM, "float64"), (ADAPTIVE, "float64"), (DEFORM, "float16"), (POOL, "bfloat16")],
     ids=lambda value: getattr(value, "name", value),
 )
+@only(dtype=["float64", "float16"])
+@only("triton-interpreter", dtype=["float16"])
 def test_other_types_are_right_to_their_rounding(engine, case, dtype):
     if dtype not in engine.dtypes:
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -60,6 +64,7 @@ def test_offsets_may_have_another_type_than_the_maps(device, dtype):
 
 @each_direct_engine
 @cases(ADAPTIVE, DEFORM, WIDE)
+@only(case=[ADAPTIVE, DEFORM])
 def test_nhwc(engine, case):
     arrays, gradient = case.problem(4, images=1, sides=(4, 5), count=3)
     moved = [np.moveaxis(array, 1, 3).copy() if array.ndim == 4 else array for array in (*arrays, gradient)]
@@ -82,6 +87,7 @@ def test_empty_inputs(engine, missing):
 
 @each_direct_engine
 @cases(POOL, DEFORM)
+@only("triton-interpreter", case=[POOL])
 def test_padding_and_broken_boxes_leave_the_others_alone(engine, case):
     arrays, gradient = case.problem(8, images=1, sides=(4, 5), count=11)
     boxes = arrays[1]
@@ -118,6 +124,7 @@ def test_no_offsets_are_zero_offsets(engine):
 
 @each_direct_engine
 @cases(POOL, ADAPTIVE, DEFORM)
+@only("triton-interpreter", case=[POOL, DEFORM])
 def test_huge_boxes(engine, case):
     """The first three are checked. For the rest, no loop over their samples would end."""
     arrays, gradient = case.problem(11, images=1, sides=(3, 4), count=6)

@@ -6,11 +6,13 @@ import pytest
 from tests.ops.common.pooling import problem
 from tests.ops.roi_align.cases import ALIGN, PRECISE
 from tests.support.engines import name_of
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("pooling", [ALIGN, PRECISE], ids=name_of)
 @pytest.mark.parametrize(("channels", "dtype"), [(64, "float32"), (301, "float32"), (45, "float64")])
+@only(dtype=["float32"])
 def test_channels_last_maps_with_whole_vectors_in_a_cell(pooling, channels, dtype):
     maps, boxes, gradient = problem(2, (2, channels, 9, 11), (3, 5), 1.0, dtype, awkward=True)
     expected = pooling.expected(maps, boxes, gradient, 1.0)[0]

@@ -27,6 +27,7 @@ def test_a_pyramid_in_slices():
 
 
 @pytest.mark.usefixtures("small_crowds")
+@pytest.mark.slow
 def test_crowded_tiles_of_a_pyramid():
     pyramid, boxes, gradient = multiscale.problem(2, count=12)
     arrays = pyramid, np.tile(boxes[:4], (3, 1)), gradient

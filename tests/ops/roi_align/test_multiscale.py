@@ -12,12 +12,13 @@ from regionops import multiscale_roi_align
 from regionops.ops.roi_average import pyramid as module
 from tests.ops.roi_align.multiscale import CANONICAL, SCALES, expected, level_of, problem, run
 from tests.support.engines import ENGINES, NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
+from tests.support.marks import only
 from tests.support.tolerances import assert_close
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 @pytest.mark.parametrize("options", [{"sampling_ratio": 2}, {"sampling_ratio": 0, "aligned": True}], ids=str)
-@pytest.mark.only("jax-portable", "tensorflow-xla", options=[{"sampling_ratio": 2}])
+@pytest.mark.only("jax-portable", options=[{"sampling_ratio": 2}])
 def test_each_box_is_pooled_from_its_level(engine, options):
     maps, boxes, gradient = problem(0)
     assert [*map(level_of, boxes[:3])] == [0, 1, 2]
@@ -26,6 +27,7 @@ def test_each_box_is_pooled_from_its_level(engine, options):
 
 @each_kernel
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+@only(dtype=["float16"])
 def test_other_types_channels_last(engine, dtype):
     if dtype not in engine.dtypes:
         pytest.skip("the interpreter has no bfloat16")
@@ -38,6 +40,7 @@ def test_other_types_channels_last(engine, dtype):
 @each_kernel
 @pytest.mark.parametrize("first", range(3))
 @pytest.mark.parametrize("count", [4, 150], ids=["as they lie", "copied"])
+@only("triton-interpreter", count=[4])
 def test_each_level_has_strides_of_its_own(engine, first, count):
     if "interpreter" in engine.name and count > 4 and first:
         pytest.skip("slow in the interpreter")

@@ -7,10 +7,10 @@ import pytest
 
 import regionops
 from tests.ops.common.pooling import problem
-from tests.ops.common.running import in_portable_jax, in_tensorflow_xla
 from tests.ops.roi_pool import reference
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import ENGINES, name_of
+from tests.support.marks import slow_in_the_interpreter
 from tests.support.paths import DATA
 from tests.support.tolerances import assert_close
 
@@ -42,8 +42,7 @@ def test_roi_pool_bin_edges_round_as_float32_does(engine):
 
 
 @pytest.mark.parametrize("case", ["basic", "edges", "float_edges", "ties"])
-@in_portable_jax(case=["basic", "float_edges"])
-@in_tensorflow_xla(case=["float_edges", "ties"])
+@slow_in_the_interpreter
 def test_mxnet_roi_pooling(engine, case):
     record = np.load(DATA / f"mxnet_roi_pooling_{case}.npz")
     options, maps, boxes = json.loads(str(record["params"])), record["data"], record["rois"]
