@@ -160,7 +160,7 @@ class TestInfo:
 
     def test_gpu_without_kernels(self, installed, monkeypatch, capsys):
         installed("torch")
-        gpu = probe.Finding("cuda:0", "portable path", obstacle="Triton is not installed")
+        gpu = probe.Finding("cuda:0", "portable path", unavailable_reason="Triton is not installed")
         monkeypatch.setattr(probe, "examine", lambda _: probe.Report([*HEALTHY.findings, gpu], None))
         monkeypatch.setattr(info, "_nvidia_gpu", lambda: "NVIDIA A100")
         assert main(["info"]) == 0

@@ -11,8 +11,9 @@ import torch
 
 import regionops
 from regionops.cli import main
-from regionops.cli.rehearsal import LAYOUTS, OPERATORS, Setting, rehearse
+from regionops.cli.precompile import OPERATORS, warm_up
 from regionops.frameworks.torch import execution
+from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.runtime.cpu import jit
 from regionops.runtime.cuda import compiler, launcher, targets
 from tests.support.marks import on_posix, only
@@ -54,7 +55,7 @@ def call(name, setting, device, height, width, count):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
+def test_a_warm_up_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
     met, run = [], jit.kernel.__call__
 
     def note(kernel, *arguments):
@@ -63,10 +64,10 @@ def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
 
     monkeypatch.setattr(jit.kernel, "__call__", note)
     setting = Setting("float32", "NCHW", 8, 2)
-    rehearse(name, setting, None)
-    rehearsed = len(met)
+    warm_up(name, setting, None)
+    warmed_up = len(met)
     call(name, setting, "cpu", 41, 50, 1500)
-    assert met[rehearsed:] and set(met[rehearsed:]) <= set(met[:rehearsed])
+    assert met[warmed_up:] and set(met[warmed_up:]) <= set(met[:warmed_up])
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -74,13 +75,13 @@ def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.triton
 @only(dtype=["float16"])
-def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memory, dtype):
+def test_a_warm_up_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memory, dtype):
     met = []
 
-    def record(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like, 90)
+    def record(primitive, options, backend, tensors, specs):
+        recipe = execution.record(primitive, options, tensors, specs, 90)
         met.extend(compiler._variant(launch, 90) for launch in recipe.launches)
-        results = recipe.allocations[: recipe.result_count]
+        results = recipe.allocations[: recipe.output_count]
         return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
 
     def build(*arguments):
@@ -91,11 +92,11 @@ def test_a_rehearsal_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, me
     monkeypatch.setattr(compiler, "build", build)
     monkeypatch.setattr(execution, "execute", record)
     setting = Setting(dtype, memory, 256, 7)
-    rehearse(name, setting, 90)
-    rehearsed = len(met)
+    warm_up(name, setting, 90)
+    warmed_up = len(met)
     for sizes in (200, 304, 7), (25, 39, 9000):
         call(name, setting, "meta", *sizes)
-    assert met[rehearsed:] and not {variant[1] for variant in set(met[rehearsed:]) - set(met[:rehearsed])}
+    assert met[warmed_up:] and not {variant[1] for variant in set(met[warmed_up:]) - set(met[:warmed_up])}
 
 
 @pytest.mark.triton
@@ -113,10 +114,11 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
 
     script = """
         import logging, sys, numpy as np, regionops
-        from regionops.cli.rehearsal import Setting, rehearse
+        from regionops.cli.precompile import warm_up
+        from regionops.ops.common.warmup import Setting
 
         logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
-        rehearse("soft_nms", Setting("float32", "NCHW", 1, 1), 80)
+        warm_up("soft_nms", Setting("float32", "NCHW", 1, 1), 80)
         print(regionops.soft_nms(np.float32([[0, 0, 1, 1]]), np.float32([1])).indices)
     """
     assert fresh_process(script, **caches) == "[0]"

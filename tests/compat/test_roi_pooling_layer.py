@@ -21,8 +21,8 @@ def case():
     """Maps, boxes and a gradient, and then the output, argmax and maps' gradient that they should give."""
     maps, boxes, gradient = problem(0, (2, 9, 6, 7), SETTINGS[:2], SETTINGS[2], awkward=True)
     output, map_gradient = MAXIMUM.expected(maps, boxes, gradient, SETTINGS[2])[:2]
-    cells = channels_last(reference.roi_pool_with_indices(maps, boxes, SETTINGS[:2], SETTINGS[2])[1])
-    argmax = np.where(cells < 0, -1, cells * 9 + np.arange(9))
+    pixels = channels_last(reference.roi_pool_with_indices(maps, boxes, SETTINGS[:2], SETTINGS[2])[1])
+    argmax = np.where(pixels < 0, -1, pixels * 9 + np.arange(9))
     boxes[:, 0] += 0.5  # the original truncates
     inputs = channels_last(maps), boxes, channels_last(gradient)
     return inputs, (channels_last(output), argmax, channels_last(map_gradient))
@@ -133,7 +133,7 @@ def test_mistakes_are_named(tf, op):
         op.roi_pool(tf.compat.v1.placeholder(tf.float32, [1, 2048, 2048, 512]), BOXES, *SETTINGS)
 
 
-def test_a_cell_at_the_lowest_float32_never_wins_in_tensorflows_roi_pooling_layer():
+def test_a_pixel_at_the_lowest_float32_never_wins_in_tensorflows_roi_pooling_layer():
     from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
 
     lowest = float(np.finfo(np.float32).min)

@@ -396,13 +396,13 @@ def test_compiling_before_and_under_the_patch():
     assert "ops.torchvision" in graphs[0] and "ops.regionops" in graphs[-1] and "ops.torchvision" not in graphs[-1]
 
 
-@pytest.mark.parametrize(("obstacle", "library"), [(None, "regionops"), ("it is a T4", "torchvision")])
-def test_a_compiled_call_keeps_torchvisions_kernel_on_a_gpu_without_ours(monkeypatch, obstacle, library):
+@pytest.mark.parametrize(("unavailable_reason", "library"), [(None, "regionops"), ("it is a T4", "torchvision")])
+def test_a_compiled_call_keeps_torchvisions_kernel_on_a_gpu_without_ours(monkeypatch, unavailable_reason, library):
     class Pool(torch.nn.Module):
         def forward(self, maps, rois):
             return ops.roi_pool(maps, rois, 2)
 
-    monkeypatch.setattr(_replacements, "gpu_obstacle", lambda index: obstacle)
+    monkeypatch.setattr(_replacements, "unavailable_reason", lambda index: unavailable_reason)
     torch.compiler.reset()
     with FakeTensorMode():
         arguments = torch.empty(1, 2, 8, 8, device="cuda:0"), torch.empty(3, 5, device="cuda:0")

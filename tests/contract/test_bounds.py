@@ -79,7 +79,7 @@ def test_triton_scratch_can_be_separated_and_nothing_else_changes(monkeypatch):
         assert nms(boxes, boxes[:, 0], 0.5).tolist() == [2, 1]
     (recipe,) = recipes
     slots = {getattr(parameter, "slot", 0) for launch in recipe.launches for parameter in launch.parameters}
-    assert len(recipe.allocations) > recipe.result_count + 1 and max(slots) == 1 + len(recipe.allocations)
+    assert len(recipe.allocations) > recipe.output_count + 1 and max(slots) == 1 + len(recipe.allocations)
 
 
 @on_linux

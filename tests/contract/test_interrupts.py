@@ -45,7 +45,7 @@ def interrupt(call, name, skipped=()):
 def test_ctrl_c_stops_each_long_kernel_and_the_next_call_works():
     def press_ctrl_c(number, frame):
         """Only in what a running kernel calls, and not just before it starts or once it has finished."""
-        if frame.f_back.f_code is CALL and frame.f_code.co_name in ("check_in", "_numba_unpickle"):
+        if frame.f_back.f_code is CALL and frame.f_code.co_name in ("check_interrupt", "_numba_unpickle"):
             raise KeyboardInterrupt
         signal.setitimer(signal.ITIMER_REAL, 0.02)
 

@@ -231,7 +231,7 @@ def test_a_row_does_not_depend_on_the_others(for_all, engine, family, form):
 @each("form", [USUAL, WIDE])
 @only("torch", form=[USUAL])
 @only("torch-portable", "triton-interpreter", form=[])
-def test_a_bad_cell_reaches_the_outputs_that_weigh_it_and_no_other_image(for_all, engine, family, form):
+def test_a_bad_pixel_reaches_the_outputs_that_weigh_it_and_no_other_image(for_all, engine, family, form):
     @for_all
     def check(draw):
         problem, solve = draw_problem(draw, engine, family, form)

@@ -1,9 +1,12 @@
 """Every Python example in the manual runs."""
 
+import doctest
+import inspect
 import re
 
 import pytest
 
+import regionops
 from tests.support.marks import needing, only
 from tests.support.paths import ROOT
 
@@ -31,3 +34,17 @@ def test_the_readme_needs_only_one_framework(fresh_process, framework):
     blocked = dict.fromkeys({"torch", "jax", "tensorflow"} - {framework})
     script = f"import sys, numpy\nsys.modules.update({blocked})\n{code}print(round(numpy.sum(gradient, dtype=float)))"
     assert fresh_process(script) == str(7 * 7 * 256)
+
+
+@pytest.mark.parametrize("name", regionops.__all__)
+def test_the_example_in_each_docstring(name):
+    (example,) = doctest.DocTestFinder().find(getattr(regionops, name), globs=vars(regionops).copy())
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", regionops.__all__)
+def test_the_reference_has_each_functions_arguments(name):
+    (row,) = re.findall(rf"\| \[`{name}`\].*", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    listed = re.findall(r"(?:`\(|, )([a-z_]+)", row)
+    assert listed == list(inspect.signature(getattr(regionops, name)).parameters)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import regionops
-from regionops.ops.nms.kernels import NMS, NmsOptions
+from regionops.ops.nms.op import NMS
+from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.spec import Spec
 from tests.ops.common.cases import POOLINGS
 from tests.ops.common.pooling import problem
@@ -50,7 +51,7 @@ def test_eager_vmap_and_checkpoint(pooling):
         return (pooling(maps, BOXES, (3, 5)) * GRADIENT).sum()
 
     expected = pooling.expected(MAPS, BOXES, GRADIENT, 1.0)[1]
-    gradients = jax.vmap(jax.grad(jax.checkpoint(loss)))(jnp.stack([MAPS, 2 * MAPS]))
+    gradients = jax.vmap(jax.grad(jax.poll_interrupt(loss)))(jnp.stack([MAPS, 2 * MAPS]))
     assert_close(np.asarray(gradients), [expected, expected])
 
 
@@ -151,9 +152,9 @@ def two_gpus(monkeypatch):
 
 @pytest.mark.triton
 def test_every_gpu_is_checked(two_gpus):
-    assert gpu.gpu_obstacle.__wrapped__() is None
+    assert gpu.unavailable_reason.__wrapped__() is None
     two_gpus[5].capability = 75
-    assert "this GPU has 7.5" in gpu.gpu_obstacle.__wrapped__()
+    assert "this GPU has 7.5" in gpu.unavailable_reason.__wrapped__()
 
 
 @pytest.mark.triton

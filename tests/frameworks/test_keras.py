@@ -364,7 +364,7 @@ def test_wrong_settings_are_named(layers, name, arguments, options, message):
         ("DeformConv2D", [4, 3], {"offset": (2, 6, 7, 18)}, r"offset must have shape \(2, 4, 5, 18 × offset groups\)"),
         ("DeformConv2D", [4, 1], {"offset": (2, 6, 7, 2), "mask": (2, 6, 7, 2)}, r"mask must have shape \(2, 6, 7, 1"),
         ("SelfDeformConv2D", [3, 3, 1, "same", None, 1, 3], {}, "groups must divide the 8 channels of inputs, got 3"),
-        ("SelfDeformConv2D", [4, 7], {}, "inputs must cover the kernel's 7×7 cells"),
+        ("SelfDeformConv2D", [4, 7], {}, "inputs must cover the kernel's 7×7 pixels"),
         ("Proposal", [4, 8], {"deltas": (2, 6, 7, 12)}, "scores must have 3 channels for 3 aspect ratios and 1 sizes"),
         ("Proposal", [[4, 8], [8, 16]], {"deltas": (2, 6, 7, 32)}, "a tensor for each of the 2 strides, got 1 and 1"),
         ("Proposal", [4, range(1, 9), 1], {"deltas": (2, 6, 7, 8)}, r"must have shape \(2, 6, 7, 32\)"),

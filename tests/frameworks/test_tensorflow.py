@@ -10,7 +10,7 @@ import pytest
 
 import regionops
 from regionops.compat import mxnet
-from regionops.frameworks.numpy import NUMPY
+from regionops.core.primitive import Primitive
 from tests.ops.common.cases import each_pooling
 from tests.ops.common.pooling import problem
 from tests.ops.roi_align.cases import ALIGN, PRECISE
@@ -121,8 +121,8 @@ def with_gradients(tf, arrays):
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @only(mode=["eager"])
 def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode):
-    ran, run = [], NUMPY.run
-    monkeypatch.setattr(NUMPY, "run", lambda kernel, *a, **k: ran.append(kernel.operator) or run(kernel, *a, **k))
+    ran, run = [], Primitive.run_cpu
+    monkeypatch.setattr(Primitive, "run_cpu", lambda *a: ran.append(a[0].operator) or run(*a))
     step, given = functools.partial(with_gradients, tf), every_operator.arrays(0)
     if mode != "eager":
         step = tf.function(step, signature_of_all(tf), jit_compile=mode == "xla")
@@ -166,8 +166,8 @@ def test_ctrl_c_in_an_eager_call_arrives_as_itself(tf, monkeypatch, calls_before
             signal.raise_signal(signal.SIGINT)
         return run(*arguments, **keywords)
 
-    calls, run = itertools.count(), NUMPY.run
-    monkeypatch.setattr(NUMPY, "run", pressing)
+    calls, run = itertools.count(), Primitive.run_cpu
+    monkeypatch.setattr(Primitive, "run_cpu", pressing)
     arguments = tf, lambda *arrays: MAXIMUM(*arrays, (3, 5)), tf.constant(MAPS), tf.constant(BOXES)
     with pytest.raises(KeyboardInterrupt):
         step(*arguments)
@@ -213,8 +213,8 @@ def test_in_a_parallel_dataset_of_images_of_many_sizes(tf):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_the_kernels_read_nhwc_maps_where_they_lie(tf, monkeypatch, mode):
-    seen, run = [], NUMPY.run
-    monkeypatch.setattr(NUMPY, "run", lambda *a, **k: seen.append(a[2].ctypes.data) or run(*a, **k))
+    seen, run = [], Primitive.run_cpu
+    monkeypatch.setattr(Primitive, "run_cpu", lambda *a, **k: seen.append(a[3][0].ctypes.data) or run(*a, **k))
     maps, function = tf.ones((2, 6, 7, 9)), lambda maps: ALIGN(maps, BOXES, (3, 5), layout="NHWC")
     (function if mode == "eager" else tf.function(function))(maps)
     assert seen == [np.from_dlpack(maps).ctypes.data]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import regionops
-from regionops.frameworks.numpy import NUMPY
+from regionops.core.primitive import Primitive
 from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.marks import on_posix, only
@@ -18,8 +18,8 @@ EXPECTED = MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0)
 
 @pytest.fixture
 def kernels_run(monkeypatch):
-    ran, run = [], NUMPY.run
-    monkeypatch.setattr(NUMPY, "run", lambda kernel, *a, **k: ran.append(kernel.operator) or run(kernel, *a, **k))
+    ran, run = [], Primitive.run_cpu
+    monkeypatch.setattr(Primitive, "run_cpu", lambda *a: ran.append(a[0].operator) or run(*a))
     return ran
 
 

@@ -30,14 +30,14 @@ CALLS = [
         "roi_pool_grad",
         gradient_of_roi_pool,
         [(2, 8, 5, 6), (3, 5), (3, 1, 1, 6), (3, 1, 1, 6)],
-        [({1: (1, 5)}, "argmax must have the shape of top_data"), ({3: (3, 1, 1, 2)}, "grad must have the shape")],
+        [({1: (1, 5)}, "argmax must have shape"), ({3: (3, 1, 1, 2)}, "grad must have shape")],
     ),
     pytest.param(
         WrongSizes(
             "RoIPool",
             padded_boxes_in_keras,
             [(2, 8, 5, 6), (2, 3, 4)],
-            [({1: (1, 3, 4)}, "boxes must have a row for each")],
+            [({1: (1, 3, 4)}, "boxes must have shape (None, n, 4)")],
         ),
         marks=pytest.mark.keras,
     ),
@@ -73,7 +73,9 @@ def test_a_saved_model_keeps_its_checks(tmp_path):
     module = tf.Module()
     module.pick = tf.function(regionops.soft_nms, [tf.TensorSpec([None, 4]), tf.TensorSpec([None])])
     tf.saved_model.save(module, tmp_path)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"soft_nms: scores must have an entry .*, got\W+2"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"soft_nms: scores must have shape .*, here\W+3\W+but got\W+2"
+    ):
         tf.saved_model.load(tmp_path).pick(tf.zeros((3, 4)), tf.zeros(2))
 
 

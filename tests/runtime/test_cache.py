@@ -25,12 +25,39 @@ CALL = """
 """
 
 
+FAMILIES = ["roi_pool", "roi_align", "ps_roi_pool", "deform_conv", "nms", "proposal"]
+
+
+def fingerprints(fresh_process, path):
+    modules = [f"regionops.ops.{family}.cpu.forward" for family in FAMILIES]
+    script = f"from regionops.runtime import cache; print(*map(cache.fingerprint, {modules}))"
+    return dict(zip(FAMILIES, fresh_process(script, PYTHONPATH=str(path)).split(), strict=True))
+
+
+def test_an_edit_recompiles_only_what_depends_on_it(fresh_process, tmp_path):
+    package = Path(shutil.copytree(Path(regionops.__file__).parent, tmp_path / "regionops"))
+    before = fingerprints(fresh_process, tmp_path)
+    for edited, expected in {
+        "ops/deform_conv/cpu/samples.py": ["deform_conv"],
+        "ops/nms/cpu/greedy.py": ["nms", "proposal"],
+        "ops/roi_align/shapes.py": ["roi_align", "ps_roi_pool"],
+        "ops/common/cpu/iou.py": FAMILIES,
+        "runtime/cpu/simd.py": FAMILIES,
+        "frameworks/numpy.py": [],
+    }.items():
+        with (package / edited).open("a") as source:
+            source.write("CHANGED = 1\n")
+        after = fingerprints(fresh_process, tmp_path)
+        assert [family for family in FAMILIES if after[family] != before[family]] == expected, edited
+        before = after
+
+
 @pytest.mark.parametrize("form", ["bytecode", "archive"])
 @only(form=["archive"])
 def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_path, form):
     def fingerprint(name, change):
         package = Path(shutil.copytree(Path(regionops.__file__).parent, tmp_path / name / "regionops"))
-        with (package / "ops/roi_pool/cpu/maxima.py").open("a") as source:
+        with (package / "ops/roi_pool/cpu/forward.py").open("a") as source:
             source.write(change)
         if form == "archive":
             path = shutil.make_archive(tmp_path / name, "zip", package.parent)
@@ -39,7 +66,7 @@ def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_p
             compileall.compile_dir(package, ddir="regionops", legacy=True, quiet=1)
             for source in package.rglob("*.py"):
                 source.unlink()
-        return fresh_process("from regionops.runtime import cache; print(cache._fingerprint())", PYTHONPATH=path)
+        return fingerprints(fresh_process, path)["roi_pool"]
 
     assert fingerprint("old", "") == fingerprint("copy", "") != fingerprint("new", "CHANGED = 1")
 
@@ -47,16 +74,17 @@ def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_p
 def test_nothing_is_cached_where_the_modules_cannot_be_listed(monkeypatch, tmp_path):
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("pkgutil.iter_modules", lambda *_: [])
-    monkeypatch.setattr(cache, "_fingerprint", cache._fingerprint.__wrapped__)
-    cache.save("kernel", "key", b"code")
-    assert cache.load("kernel", "key") is None and not any(tmp_path.iterdir())
+    for cached in "fingerprint", "_summary":
+        monkeypatch.setattr(cache, cached, getattr(cache, cached).__wrapped__)
+    cache.save(__name__, "kernel", "key", b"code")
+    assert cache.load(__name__, "kernel", "key") is None and not any(tmp_path.iterdir())
 
 
 @pytest.mark.slow
 def test_processes_share_a_cold_cache_and_survive_a_damaged_one(fresh_process, tmp_path):
     cache = {"REGIONOPS_CACHE_DIR": str(tmp_path)}
     cold = at_once(lambda _: fresh_process(f"{CALL}\n    call(9, 3, np.asfortranarray)", **cache).splitlines(), 2)
-    assert any("compiling take_maxima for the CPU" in lines for lines in cold)
+    assert any("compiling roi_pool_forward_packed for the CPU" in lines for lines in cold)
     assert all(lines[-2:] == ["1.0", "1.0"] for lines in cold)
     assert fresh_process(CALL, **cache) == "1.0"
     (stored,) = tmp_path.glob("*/_fill_edges-*")

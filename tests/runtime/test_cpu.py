@@ -41,13 +41,13 @@ def test_the_products_take_any_rows_and_panels_with_either_size_of_step(fresh_pr
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
-    from regionops.runtime.cpu import simd, slabs
+    from regionops.runtime.cpu import packing, simd
     from regionops.runtime.cpu.jit import kernel
     from regionops.runtime.cpu.memory import as_stored
 
     @kernel
     def convert_in_a_test(source, target):
-        slabs.pack(source, 0, 0, slabs.Window(0, 0, 1, source.shape[3]), simd.address(target), 1)
+        packing.pack(source, 0, 0, packing.Window(0, 0, 1, source.shape[3]), simd.address(target), 1)
 
     def convert(array, dtype):
         result = np.empty(array.shape, dtype)
@@ -66,10 +66,10 @@ def test_the_cpu_converts_every_half_value_as_numpy_does(dtype):
 
 @kernel
 def stream_or_copy_in_a_test(source, target, streams):
-    origin, place, steps = simd.address(source), simd.address(target), simd.steps_of(target)
-    if streams and copies.stream(origin, simd.steps_of(source)[1], place, steps, target.shape):
+    origin, place, steps = simd.address(source), simd.address(target), simd.element_strides(target)
+    if streams and copies.stream(origin, simd.element_strides(source)[1], place, steps, target.shape):
         return True
-    copies.copy(origin, simd.steps_of(source), place, steps, target.shape)
+    copies.copy(origin, simd.element_strides(source), place, steps, target.shape)
     return False
 
 
@@ -78,12 +78,12 @@ def stream_or_copy_in_a_test(source, target, streams):
 @only(dtype=["float32"])
 def test_copies_write_their_target_and_nothing_around_it(dtype, streams):
     random, streamed = np.random.default_rng(0), set()
-    for channels, cells in (7, 9), (8, 15), (11, 40), (16, 16), (16, 49), (35, 17), (32, 257), (21, 530):
-        source = random.normal(size=(cells, channels + 3)).astype(dtype).T[:channels]
+    for channels, pixels in (7, 9), (8, 15), (11, 40), (16, 16), (16, 49), (35, 17), (32, 257), (21, 530):
+        source = random.normal(size=(pixels, channels + 3)).astype(dtype).T[:channels]
         widened = source.astype(np.promote_types(dtype, "float32"), order="F")
-        for steps in (cells, 1), (cells + 5, 1), (1, channels), (1, 64), (2 * cells, 2):
+        for steps in (pixels, 1), (pixels + 5, 1), (1, channels), (1, 64), (2 * pixels, 2):
             for shift in 0, 3:
-                found, expected = (aligned_empty((100 * cells + 256,), dtype) for _ in range(2))
+                found, expected = (aligned_empty((100 * pixels + 256,), dtype) for _ in range(2))
                 found[:] = expected[:] = -7
                 strides = [step * found.itemsize for step in steps]
                 target, wanted = (as_strided(each[shift:], source.shape, strides) for each in (found, expected))

@@ -36,7 +36,7 @@ def broken(monkeypatch, tmp_path):
     if torch.cuda.is_available():
         yield broken
         return
-    monkeypatch.setattr(execution, "gpu_obstacle", lambda _: None)
+    monkeypatch.setattr(execution, "unavailable_reason", lambda _: None)
     monkeypatch.setattr(launcher, "device", lambda _: SimpleNamespace(capability=90, context=None))
     with mock.patch.multiple(torch.Tensor, is_cuda=True, is_cpu=False):
         yield broken
@@ -49,7 +49,9 @@ def step(backend):
     return output.flatten().tolist(), maps.grad.flatten().nonzero().flatten().tolist()
 
 
-@pytest.mark.parametrize("name", ["take_maxima", pytest.param("reward_winners", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", ["roi_pool_forward_kernel", pytest.param("roi_pool_grad_input_kernel", marks=pytest.mark.gpu)]
+)
 def test_pytorch_warns_once_and_takes_the_portable_path(broken, name):
     broken.names.append(name)
     with pytest.warns(
@@ -64,7 +66,7 @@ def test_pytorch_warns_once_and_takes_the_portable_path(broken, name):
 
 @pytest.mark.gpu
 def test_a_kernel_that_only_other_sizes_need_may_fail(broken):
-    broken.names.append("merge_runs")
+    broken.names.append("nms_merge_runs_kernel")
     boxes = torch.tensor([[0.0, 0, 9, 9]] * 2, device="cuda")
     assert regionops.nms(boxes, boxes[:, 0], 0.5, backend="kernel").tolist() == [0] and broken.attempts
 
@@ -74,8 +76,8 @@ def test_a_kernel_that_only_other_sizes_need_may_fail(broken):
 def test_jax_warns_and_takes_the_portable_path(broken):
     import jax.numpy as jnp
 
-    broken.names.append("rank_in_runs")
-    with pytest.warns(UserWarning, match="cannot compile rank_in_runs"):
+    broken.names.append("nms_sort_runs_kernel")
+    with pytest.warns(UserWarning, match="cannot compile nms_sort_runs_kernel"):
         assert regionops.nms(jnp.array([[0.0, 0, 9, 9]] * 2), jnp.ones(2), 0.123).tolist() == [0]
 
 
@@ -113,4 +115,7 @@ def test_a_kernel_that_the_gpu_cannot_hold_is_refused(monkeypatch, threads, shar
 
 def test_a_gpu_that_triton_does_not_know_gets_no_kernels():
     """Compiling for it would abort the process."""
-    assert targets.obstacle(120) is None and targets.obstacle(990) == "the installed Triton knows no such GPU"
+    assert (
+        targets.unavailable_reason(120) is None
+        and targets.unavailable_reason(990) == "the installed Triton knows no such GPU"
+    )

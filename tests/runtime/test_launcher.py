@@ -12,7 +12,8 @@ import torch
 
 import regionops
 from regionops.frameworks.torch import execution
-from regionops.ops.nms.kernels import NMS, NmsOptions
+from regionops.ops.nms.op import NMS
+from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
@@ -20,7 +21,7 @@ from regionops.runtime.spec import Spec
 pytestmark = pytest.mark.triton
 
 KERNEL = SimpleNamespace(__module__=__name__, __name__="noted", arg_names=["pair", "factors", "size", "BLOCK"])
-DEVICE = SimpleNamespace(capability=90, starts_early=True, context=ctypes.c_void_p(), load=lambda binary: "function")
+DEVICE = SimpleNamespace(capability=90, supports_pdl=True, context=ctypes.c_void_p(), load=lambda binary: "function")
 CONFIGURATION = "7IPPI"  # `CUlaunchConfig`, as cuda.h lays it out
 
 
@@ -40,7 +41,7 @@ def compiled(monkeypatch, tmp_path):
     monkeypatch.setattr(
         compiler,
         "_binary",
-        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.warps, 48, True),
+        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.num_warps, 48, True),
     )
     return launches
 
@@ -48,8 +49,8 @@ def compiled(monkeypatch, tmp_path):
 def plan(size, block=8):
     def write(recipe, given, result):
         factors = Scalar(0.5, "float32"), Constant(3), Scalar(2**40, "int64")
-        warps = 2 if recipe.either(size < 100) else 4
-        recipe.launch(KERNEL, 5, Pair(given.part(2, 1), result), factors, size, warps=warps, BLOCK=block)
+        warps = 2 if recipe.either("small", size < 100) else 4
+        recipe.launch(KERNEL, 5, num_warps=warps)(Pair(given.part(2, 1), result), factors, size, BLOCK=block)
 
     spec = Spec((9, 4), "float32")
     return launcher.Plan(Recipe(write, [(spec, (4, 1), True)], [spec]), DEVICE)
@@ -71,10 +72,10 @@ def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch)
     assert values == [1024 + 32, 4096, 0.5, 2**40, 7, 0, 0]
 
 
-@pytest.mark.parametrize(("awaits", "starts_early"), [(False, True), (True, False)])
-def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, awaits, starts_early, monkeypatch):
+@pytest.mark.parametrize(("awaits", "supports_pdl"), [(False, True), (True, False)])
+def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, awaits, supports_pdl, monkeypatch):
     monkeypatch.setattr(compiler, "_binary", lambda *_: compiler.Binary("noted", b"", 32, 0, awaits))
-    monkeypatch.setattr(DEVICE, "starts_early", starts_early)
+    monkeypatch.setattr(DEVICE, "supports_pdl", supports_pdl)
     plan(7).launch(99, [1024, 4096])
     ((configuration, *_),) = gpu.launches
     assert struct.unpack_from(CONFIGURATION, configuration._obj)[-1] == 0
@@ -91,11 +92,11 @@ def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, await
     ],
 )
 def test_only_a_wait_that_comes_first_counts(body, awaits):
-    assert compiler._awaits(f".entry kernel(.param .u64 .ptr .global maps) {{ {body} }}") == awaits
+    assert compiler._has_pdl_wait(f".entry kernel(.param .u64 .ptr .global maps) {{ {body} }}") == awaits
 
 
-@pytest.mark.parametrize(("version", "starts_early"), [(12020, False), (12030, True)])
-def test_a_device_has_the_capability_and_context_of_its_own_gpu(version, starts_early, monkeypatch):
+@pytest.mark.parametrize(("version", "supports_pdl"), [(12020, False), (12030, True)])
+def test_a_device_has_the_capability_and_context_of_its_own_gpu(version, supports_pdl, monkeypatch):
     def answer(place, value):
         place._obj.value = value
 
@@ -110,7 +111,7 @@ def test_a_device_has_the_capability_and_context_of_its_own_gpu(version, starts_
     )
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     assert [(each.capability, each.context.value) for each in map(launcher.Device, (0, 1))] == [(86, 1000), (90, 1100)]
-    assert launcher.Device(1).starts_early == starts_early
+    assert launcher.Device(1).supports_pdl == supports_pdl
 
 
 @pytest.fixture
@@ -126,7 +127,7 @@ def gpu(compiled, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 99, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     monkeypatch.setattr(execution, "plans", {})
-    monkeypatch.setattr(execution, "gpu_obstacle", lambda _: None)
+    monkeypatch.setattr(execution, "unavailable_reason", lambda _: None)
     in_use = partial(patch.object, torch.Tensor, "is_cuda", True)
     return SimpleNamespace(in_use=in_use, launches=launches, device=device)
 
@@ -201,7 +202,7 @@ def test_the_plan_follows_which_gradients_are_wanted(handed_over):
     output = regionops.roi_pool(maps.requires_grad_(), boxes, 2)
     with torch.no_grad():
         assert not regionops.roi_pool(maps, boxes, 2).requires_grad
-    assert [len(note.results) for note in handed_over] == [1, 2, 1]  # the winners are kept only for a gradient
+    assert [len(note.results) for note in handed_over] == [1, 2, 1]  # the argmax is saved only for a gradient
     output.sum().backward()
     assert maps.grad is not None and boxes.grad is None
 
@@ -251,12 +252,12 @@ def test_only_a_new_constant_compiles_again(compiled):
 def test_every_way_through_the_choices_is_compiled_for_each_trait(compiled):
     def prepare(trait):
         def write(recipe, result):
-            block = 1 if recipe.either(True, trait) else 10 * trait + recipe.either(False)
-            recipe.launch(KERNEL, 1, result, 0, 0, warps=1 + recipe.either(False), BLOCK=block)
+            block = 1 if recipe.either("first", True, trait) else 10 * trait + recipe.either("second", False)
+            recipe.launch(KERNEL, 1, num_warps=1 + recipe.either("last", False))(result, 0, 0, BLOCK=block)
 
         compiled.clear()
         launcher.prepare(Recipe(write, [], [Spec((1,), "float32")]), 90)
-        return sorted((launch.forms[-1], launch.warps) for launch in compiled)
+        return sorted((launch.forms[-1], launch.num_warps) for launch in compiled)
 
     assert prepare(2) == [(block, warps) for block in (1, 20, 21) for warps in (1, 2)]
     assert prepare(3) == [(block, warps) for block in (30, 31) for warps in (1, 2)]

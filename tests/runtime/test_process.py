@@ -9,8 +9,8 @@ from tests.support.marks import on_linux
 def test_first_calls_from_several_threads_import_one_after_the_other(fresh_process):
     script = """
         import itertools, sys, threading
-        from regionops.ops.nms.kernels import NMS
-        from regionops.ops.roi_pool.api import ROI_POOL
+        from regionops.ops.nms.op import NMS
+        from regionops.ops.roi_pool.op import ROI_POOL
 
         importers = []
         sys.addaudithook(lambda event, _: event == "import" and importers.append(threading.current_thread().name))
@@ -27,10 +27,10 @@ def test_first_calls_from_several_threads_import_one_after_the_other(fresh_proce
 def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(fresh_process):
     script = """
         import os, signal, threading, time
-        from regionops.runtime.loading import undisturbed
+        from regionops.runtime.loading import compile_lock
 
         def compile_slowly():
-            with undisturbed():
+            with compile_lock():
                 started.set()
                 time.sleep(0.3)
 
@@ -39,7 +39,7 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(fresh_
         started.wait()
         if not os.fork():
             signal.alarm(20)
-            with undisturbed():
+            with compile_lock():
                 os._exit(7)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
@@ -50,11 +50,11 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(fresh_
 def test_a_fork_waits_for_a_compilation_that_logs(fresh_process):
     script = """
         import os, signal, threading, time
-        from regionops.runtime.loading import undisturbed
+        from regionops.runtime.loading import compile_lock
         import logging
 
         def compile_slowly():
-            with undisturbed():
+            with compile_lock():
                 started.set()
                 time.sleep(0.3)
                 logging.getLogger("regionops.compile").info("compiling")
@@ -74,10 +74,10 @@ def test_a_fork_waits_for_a_compilation_that_logs(fresh_process):
 def test_a_child_that_is_forked_while_another_thread_waits_for_a_kernel_can_load_it(fresh_process):
     script = """
         import os, signal, threading, time
-        from regionops.ops.roi_pool.api import ROI_POOL
-        from regionops.runtime.loading import undisturbed
+        from regionops.ops.roi_pool.op import ROI_POOL
+        from regionops.runtime.loading import compile_lock
 
-        with undisturbed():
+        with compile_lock():
             threading.Thread(target=lambda: ROI_POOL.forward.portable).start()
             time.sleep(0.3)
             child = os.fork()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from regionops.cli.rehearsal import OPERATORS
+from regionops.cli.precompile import OPERATORS
 from regionops.runtime.spec import FLOAT_TYPES
 
 pytestmark = pytest.mark.triton
@@ -21,10 +21,11 @@ WIDTHS = [(name, 256) for name in OPERATORS] + [("deform_conv2d", channels) for 
 def test_every_kernel_compiles_and_fits(fresh_process, capability, dtype, name, channels):
     """The compiler itself refuses a kernel that needs too much tensor memory."""
     printed = fresh_process(f"""
-        from regionops.cli.rehearsal import Setting, rehearse
+        from regionops.cli.precompile import warm_up
+        from regionops.ops.common.warmup import Setting
         from regionops.runtime.cuda import compiler
 
-        rehearse({name!r}, Setting({dtype!r}, "NCHW", {channels}, 7), {capability})
+        warm_up({name!r}, Setting({dtype!r}, "NCHW", {channels}, 7), {capability})
         print(*max((binary.shared_bytes, binary.name) for binary in compiler._binaries.values()))
     """)
     shared_bytes, kernel = printed.split()

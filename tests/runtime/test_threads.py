@@ -30,10 +30,10 @@ def test_ctrl_c_waits_for_the_compiler_unless_pressed_twice(monkeypatch, tmp_pat
 
 def test_shared_jobs_are_each_done_once_and_errors_come_back():
     done = []
-    threads.share(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)
+    threads.parallel_for(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)
     assert sorted(done) == list(range(101))
     with pytest.raises(ZeroDivisionError):
-        threads.share(lambda turns: [1 / (first - 3) for first, _ in turns], 8, 3)
+        threads.parallel_for(lambda turns: [1 / (first - 3) for first, _ in turns], 8, 3)
 
 
 def test_ctrl_c_while_waiting_for_a_helper_still_waits_for_it():
@@ -53,11 +53,11 @@ def test_ctrl_c_while_waiting_for_a_helper_still_waits_for_it():
         with pytest.raises(InterruptedError):
             for _ in range(100 * WAIT):
                 finished.wait(0.01)
-                threads.check_in()
+                threads.check_interrupt()
         finished.set()
 
     with mock.patch.object(threads._Task, "close", close_unless_pressed), pytest.raises(KeyboardInterrupt):
-        threads.share(worker, 2, 2)
+        threads.parallel_for(worker, 2, 2)
     assert finished.is_set()
 
 
@@ -65,5 +65,5 @@ def test_the_caller_does_all_the_work_if_no_thread_can_start(monkeypatch):
     monkeypatch.setattr(threads, "_pool", threads._Pool())
     monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread")))
     done = []
-    threads.share(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)
+    threads.parallel_for(lambda turns: done.extend(job for first, last in turns for job in range(first, last)), 101, 3)
     assert done == list(range(101))

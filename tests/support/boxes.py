@@ -4,7 +4,7 @@ import numpy as np
 
 
 def random_boxes(random, count, map_shape, spatial_scale, dtype=np.float32):
-    """From under a cell to larger than the map, and often hanging off it."""
+    """From under a pixel to larger than the map, and often hanging off it."""
     images, _, height, width = map_shape
     centre = random.uniform(-0.1, 1.1, (count, 2)) * (width, height)
     size = np.exp(random.uniform(np.log(0.3), np.log(1.3 * max(height, width)), (count, 2)))

@@ -93,7 +93,7 @@ def on_threads(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with mock.patch.object(threads, "worth_using", lambda available, elements: available):
+        with mock.patch.object(threads, "useful_count", lambda available, elements: available):
             yield
     finally:
         torch.set_num_threads(before)

@@ -79,8 +79,8 @@ class Torch(Engine):
             tensors = [to_torch(array, self.device).requires_grad_(gradient is not None) for array in arrays]
             results = function(*tensors)
             if gradient is not None:
-                upstream = to_torch(gradient, self.device)
-                results += torch.autograd.grad(results[0], tensors, upstream, materialize_grads=True)
+                grad_output = to_torch(gradient, self.device)
+                results += torch.autograd.grad(results[0], tensors, grad_output, materialize_grads=True)
         return tuple(map(from_torch, results))
 
 

@@ -65,7 +65,7 @@ def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpret
 
 
 interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
-language._await_if_supported = lambda: None  # here each kernel ends before the next starts
+language._pdl_wait_if_supported = lambda: None  # here each kernel ends before the next starts
 
 CAPABILITY = 90
 """Of the GPU whose blocks the kernels get."""
@@ -73,9 +73,9 @@ CAPABILITY = 90
 NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 
 
-def execute(kernel, options, backend, tensors, like):
+def execute(primitive, options, backend, tensors, specs):
     """A stand-in for `execution.execute`."""
-    recipe = execution.record(kernel, options, tensors, like, CAPABILITY)
+    recipe = execution.record(primitive, options, tensors, specs, CAPABILITY)
     made = [
         torch.empty_strided(
             tensors[0].shape[:1] if recipe.has_row_count(place) else spec.shape,
@@ -112,7 +112,7 @@ def execute(kernel, options, backend, tensors, like):
         for launch in recipe.launches:
             with _patching_once():
                 launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
-    return made[: recipe.result_count]
+    return made[: recipe.output_count]
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ class Draw:
             self.sprinkle(boxes[:, 1:], math.nan, math.inf, -math.inf)
         return self.random.permutation(boxes).astype(self.geometry)
 
-    def upstream(self, boxes, channels, size):
+    def grad_output(self, boxes, channels, size):
         """NaN for the boxes that must pass nothing on."""
         gradient = self.normal(len(boxes), channels, *size)
         if self.has_nans:

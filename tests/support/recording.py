@@ -7,10 +7,10 @@ from regionops.runtime.cuda import compiler, targets
 def recording(look_at, capability=90):
     """What takes the place of `execution.execute`, and passes each recipe to `look_at`."""
 
-    def execute(kernel, options, backend, tensors, like):
-        recipe = execution.record(kernel, options, tensors, like, capability)
+    def execute(primitive, options, backend, tensors, specs):
+        recipe = execution.record(primitive, options, tensors, specs, capability)
         look_at(recipe)
-        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.result_count]]
+        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.output_count]]
 
     return execute
 
@@ -21,7 +21,7 @@ def compiled_names():
     A kernel that holds tensor memory must not, which `test_launcher.py` checks.
     """
     for (*_, capability, _), binary in compiler._binaries.items():
-        assert targets.has_tensor_memory(capability) or binary.awaits == (capability >= 90), binary.name
+        assert targets.has_tensor_memory(capability) or binary.has_pdl_wait == (capability >= 90), binary.name
     return sorted({binary.name for binary in compiler._binaries.values()})
 
 

@@ -9,9 +9,9 @@ import pytest
 @pytest.fixture
 def both_ways(monkeypatch):
     """On the CPU small calls read the maps directly and large ones pack them. Here they do both, and must agree."""
-    from regionops.ops.regions.cpu import in_place, ways
-    from regionops.ops.roi_average.cpu import whole_cells
-    from regionops.ops.roi_pool import cpu as roi_pool
+    from regionops.ops.common.cpu import direct, strategy
+    from regionops.ops.roi_align.cpu import forward_channels_last
+    from regionops.ops.roi_pool.cpu import backward
 
     def twice(function, written, size_of):
         def run(*arguments):
@@ -19,27 +19,27 @@ def both_ways(monkeypatch):
                 function(*arguments)
                 return
             before, results = arguments[written].copy(), []
-            for choice.is_sparse in True, False:
+            for choice.use_direct in True, False:
                 arguments[written][...] = before
                 function(*arguments)
                 results.append(arguments[written].copy())
-            del choice.is_sparse
+            del choice.use_direct
             assert np.array_equal(*results, equal_nan=True)
 
         return run
 
-    def size_of_averaging(threads, maps, pooled, reading, *_):
-        return max(maps.size, reading.reads * pooled.shape[1])
+    def size_of_averaging(threads, maps, pooled, plan, *_):
+        return max(maps.size, plan.reads * pooled.shape[1])
 
-    def size_of_rewarding(threads, maps, gradient, *_):
-        return max(maps.size, gradient.size)
+    def size_of_max_pooling(threads, grad_input, grad_output, *_):
+        return max(grad_input.size, grad_output.size)
 
-    def take_the_chosen(direct, through_slabs, is_sparse, tiles):
-        take(direct, through_slabs, getattr(choice, "is_sparse", is_sparse), tiles)
+    def run_forced(run_direct, run_packed, use_direct, pooled):
+        run_chosen(run_direct, run_packed, getattr(choice, "use_direct", use_direct), pooled)
 
-    take, choice = ways.take_the_quicker, threading.local()
-    monkeypatch.setattr(ways, "take_the_quicker", take_the_chosen)
-    monkeypatch.setattr(in_place, "average", twice(in_place.average, 2, size_of_averaging))
-    monkeypatch.setattr(whole_cells, "average", twice(whole_cells.average, 2, size_of_averaging))
-    monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1, size_of_averaging))
-    monkeypatch.setattr(roi_pool, "_reward", twice(roi_pool._reward, 1, size_of_rewarding))
+    run_chosen, choice = strategy.run_chosen, threading.local()
+    monkeypatch.setattr(strategy, "run_chosen", run_forced)
+    monkeypatch.setattr(direct, "forward", twice(direct.forward, 2, size_of_averaging))
+    monkeypatch.setattr(forward_channels_last, "forward", twice(forward_channels_last.forward, 2, size_of_averaging))
+    monkeypatch.setattr(direct, "backward_input", twice(direct.backward_input, 1, size_of_averaging))
+    monkeypatch.setattr(backward, "_run_cheaper", twice(backward._run_cheaper, 1, size_of_max_pooling))

@@ -12,8 +12,8 @@ SCALES = 1.0, 0.5, 1 / 16, 0.3, 2.0
 
 def pooling_terms(maps, gradient, slope):
     """A bin's weights add up to at most 1, and their slopes to at most `2 * slope`."""
-    largest, upstream = magnitudes(maps).max(initial=0), magnitudes(gradient)
-    return [largest, upstream.sum((0, 2, 3)).max(), 2 * slope * largest * upstream.sum((1, 2, 3)).max(initial=0)]
+    largest, grad_output = magnitudes(maps).max(initial=0), magnitudes(gradient)
+    return [largest, grad_output.sum((0, 2, 3)).max(), 2 * slope * largest * grad_output.sum((1, 2, 3)).max(initial=0)]
 
 
 def pooling(draw, case):
@@ -26,7 +26,7 @@ def pooling(draw, case):
     maps, boxes = draw.normal(images, draw.channel_count(), *sides), draw.boxes(images, sides, scale)
     if case.operator == "roi_pool" and draw(st.booleans()):
         maps = maps.astype(np.float32).round().astype(maps.dtype)  # for ties
-    gradient = draw.upstream(boxes, maps.shape[1], size)
+    gradient = draw.grad_output(boxes, maps.shape[1], size)
     return Problem(
         [maps, boxes],
         gradient,

@@ -56,7 +56,7 @@ def pooling_limits(pooling):
         Limit(bound(pooling, (1, 4097)), [(1, 1, 8, 8), (1, 5)], "output_size must be between 1 and 4096"),
         Limit(bound(pooling, 1), [(1, 1, 2**20 + 1, 2**10), (1, 5)], "at most 1048576 rows"),
         Limit(bound(pooling, 1), [(1, 1, 2**10, 2**20 + 1), (1, 5)], "at most 1048576 columns"),
-        Limit(bound(pooling, 1), [(1, 1, 2**16, 2**15), (1, 5)], "at most 2147483647 cells"),
+        Limit(bound(pooling, 1), [(1, 1, 2**16, 2**15), (1, 5)], "at most 2147483647 pixels"),
         Limit(bound(pooling, 1), [(2**24 + 1, 1, 8, 8), (1, 5)], "at most 16777216 images"),
         Limit(bound(pooling, 1), [(1, 2**31, 1, 1), (1, 5)], "at most 2147483647 channels"),
         Limit(bound(pooling, 4096), [(1, 1, 8, 8), (128, 5)], "at most 2147483647 bins"),

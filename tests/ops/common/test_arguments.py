@@ -1,7 +1,5 @@
 """The forms that the pooling operators' arguments may take."""
 
-import doctest
-
 import numpy as np
 import pytest
 import torch
@@ -13,12 +11,6 @@ from tests.ops.common.pooling import problem
 MAPS, BOXES = np.ones((2, 4, 8, 8), np.float32), np.array([[0, 1, 1, 6, 6]], np.float32)
 # The other families have such tests in their own files.
 each_plain_operator = pytest.mark.parametrize("operator", OPERATORS[:3], ids=lambda operator: operator.__name__)
-
-
-@each_plain_operator
-def test_the_docstring_example(operator):
-    (example,) = doctest.DocTestFinder().find(operator)
-    assert doctest.DocTestRunner().run(example) == (0, 3)
 
 
 @each_operator

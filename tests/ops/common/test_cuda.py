@@ -69,7 +69,7 @@ def test_new_box_counts_and_image_sizes_load_no_new_kernel(pooling, caplog):
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize("map_shape", [(2, 3, 30, 40), (2, 80, 30, 40), (2, 80, 200, 304)], ids=str)
 def test_piles_of_boxes_repeat_their_bits(pooling, map_shape):
-    """Which of a crowd's programs is the last to finish changes from run to run."""
+    """Which of a hot tile's programs is the last to finish changes from run to run."""
     maps, boxes, gradient = problem(0, map_shape, (7, 7), 1.0, count=600)
     boxes[100:300], boxes[400:] = (0, 15, 3, 16.5, 4.5), (1, 0, 0, 0, 0)
     gradient /= 100
@@ -93,7 +93,7 @@ def test_without_triton_the_portable_path_runs_with_a_warning(monkeypatch):
     maps, boxes, _ = tensors(0)
     expected = regionops.roi_pool(maps, boxes, 7)
     monkeypatch.setattr(execution, "plans", {})
-    monkeypatch.setattr(execution, "gpu_obstacle", lambda index: "Triton is not installed")
+    monkeypatch.setattr(execution, "unavailable_reason", lambda index: "Triton is not installed")
     monkeypatch.setattr(settings, "_reasons_given", set())
     with pytest.warns(UserWarning, match="portable path: Triton is not installed"):
         assert torch.equal(regionops.roi_pool(maps, boxes, 7), expected)
@@ -104,23 +104,32 @@ def test_without_triton_the_portable_path_runs_with_a_warning(monkeypatch):
 @pytest.mark.parametrize("pooling", [POOLINGS[1], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize("copies", [False, True])
 @pytest.mark.parametrize("is_small", [False, True])
-def test_each_way_of_gathering(pooling, copies, is_small, choose):
-    choose(copies, is_small)
+def test_each_way_of_gathering(pooling, copies, is_small, forced, launches):
+    forced.update(channels_last_copy=copies, few_outputs=is_small)
     maps, boxes, gradient = problem(0, (2, 72, 9, 11), (3, 5), 1.0, count=3)
     assert_close(TRITON(pooling, maps, boxes, (3, 5)), pooling.expected(maps, boxes, gradient, 1.0)[:1])
+    kernel = "roi_pool_forward_kernel" if pooling is MAXIMUM else "roi_align_forward_table_kernel"
+    assert bool(launches.of("copy_maps_kernel")) == copies
+    assert (launches.argument(kernel, "config").unroll == 8) == is_small
 
 
-@pytest.mark.usefixtures("short_slices")
+@pytest.mark.usefixtures("short_splits")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize(("dtype", "layout"), [("float32", "NCHW"), ("float16", "NHWC")])
-def test_boxes_in_slices(pooling, dtype, layout):
-    """Slices of uneven length, in two images that share their boxes and one that has none."""
+def test_boxes_in_splits(pooling, dtype, layout, launches):
+    """Splits of uneven length, in two images that share their boxes and one that has none."""
     maps, boxes, gradient = problem(1, (3, 8, 5, 4), (2, 3), 1.0, count=13)
     maps, gradient, boxes[:, 0] = maps.astype(dtype), gradient.astype(dtype), np.arange(13) % 2 * 2
     there, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if layout == "NHWC" else (range(4), range(4))
     arrays = maps.transpose(there), boxes
     results = TRITON(pooling, *arrays, (2, 3), gradient=gradient.transpose(there), layout=layout)
     assert_close([result.transpose(back) for result in results[:2]], pooling.expected(maps, boxes, gradient, 1.0))
+    assert launches.of("reduce_partials_kernel") and tile_index_of(pooling, launches).num_splits > 1
+
+
+def tile_index_of(pooling, launches):
+    kernel = "roi_pool_grad_input_kernel" if pooling is MAXIMUM else "roi_align_grad_input_kernel"
+    return launches.argument(kernel, "index")
 
 
 def piled(channels, dtype):
@@ -132,31 +141,34 @@ def piled(channels, dtype):
     return maps.astype(dtype), boxes, gradient.astype(dtype)
 
 
-@pytest.mark.usefixtures("small_crowds")
+@pytest.mark.usefixtures("small_hot_tiles")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
-@pytest.mark.parametrize(("channels", "dtype", "shortest_slice"), [(3, "float16", 20), (72, "float64", 512)])
+@pytest.mark.parametrize(("channels", "dtype", "min_bins_per_split"), [(3, "float16", 20), (72, "float64", 512)])
 @only(channels=[3])
-def test_crowded_tiles(pooling, channels, dtype, shortest_slice, monkeypatch):
-    """In slices too, and in several blocks of channels."""
-    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", shortest_slice)
+def test_hot_tiles(pooling, channels, dtype, min_bins_per_split, monkeypatch, launches):
+    """With split-K too, and in several blocks of channels."""
+    monkeypatch.setattr("regionops.ops.common.cuda.tile_index._MIN_BINS_PER_SPLIT", min_bins_per_split)
     maps, boxes, gradient = piled(channels, dtype)
     results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
     assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
+    hot = tile_index_of(pooling, launches).hot
+    assert (hot.num_probes, hot.min_hits) == (len(boxes), 3)
 
 
-@pytest.mark.usefixtures("small_crowds")
+@pytest.mark.usefixtures("small_hot_tiles")
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @only(pooling=[MAXIMUM])
-def test_a_part_of_a_crowd_with_several_blocks_of_boxes(pooling, monkeypatch):
-    from regionops.ops.regions.cuda.tiles import Tiles
+def test_a_split_of_a_hot_tile_with_several_blocks_of_boxes(pooling, monkeypatch, launches):
+    from regionops.ops.common.cuda.tile_index import TileGrid
 
-    def in_pairs(tiles, recipe, tiling, *arrays, cut=Tiles.__init__):
-        cut(tiles, recipe, tiling._replace(boxes=2), *arrays)
+    def in_pairs(tiles, recipe, config, *arrays, cut=TileGrid.__init__):
+        cut(tiles, recipe, config._replace(boxes=2), *arrays)
 
-    monkeypatch.setattr(Tiles, "__init__", in_pairs)
+    monkeypatch.setattr(TileGrid, "__init__", in_pairs)
     maps, boxes, gradient = piled(3, "float32")
     results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
     assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
+    assert tile_index_of(pooling, launches).hot.num_probes == len(boxes)
 
 
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
@@ -220,7 +232,9 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
                     output.backward(torch.empty_like(output))
         print(*compiled_names())
     """)
+    roi_align = "forward_inline", "forward_large_bins", "forward_table", "grad_boxes", "grad_input", "weights"
     assert printed.split() == [
-        *("add_shares", "add_slices", "average_bands", "average_planes", "average_samples", "copy_maps", "fill_bands"),
-        *("fill_weights", "reward_winners", "spread_bins", "take_maxima", "weigh_slopes"),
+        *("copy_maps_kernel", "reduce_grad_boxes_kernel", "reduce_partials_kernel"),
+        *(f"roi_align_{name}_kernel" for name in roi_align),
+        *(f"roi_pool_{name}_kernel" for name in ("forward", "grad_input", "index")),
     ]

@@ -25,7 +25,7 @@ def worded_for(operator, pattern):
     [
         ({"input": MAPS[None]}, ValueError, "input must have shape (N, C, H, W), got (1, 2, 4, 8, 8)"),
         ({"input": MAPS.astype(np.int32)}, TypeError, "input must be float32, float64, float16 or bfloat16, got int32"),
-        ({"input": MAPS[:, :, :0, :0]}, ValueError, "input must have at least one cell"),
+        ({"input": MAPS[:, :, :0, :0]}, ValueError, "input must have at least one pixel"),
         ({"boxes": BOXES[:, 1:]}, ValueError, "boxes must have shape (K, 5), got (1, 4); put the image index"),
         ({"boxes": BOXES[0]}, ValueError, "boxes must have shape (K, 5), got (5,)"),
         ({"boxes": BOXES > 0}, TypeError, "boxes must hold floats or integers, got bool"),
@@ -89,7 +89,7 @@ def test_tensors_on_two_devices(operator, device, requires_grad):
     ("map_shape", "count", "size", "subject"),
     [
         ((1, 1, 2**20 + 1, 1), 1, 1, "rows"),
-        ((1, 1, 2**16, 2**16), 1, 1, "cells"),
+        ((1, 1, 2**16, 2**16), 1, 1, "pixels"),
         ((2**24 + 1, 1, 1, 1), 1, 1, "images"),
         ((1, 1, 1, 1), 200, 4096, "bins"),
     ],

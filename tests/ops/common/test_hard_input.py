@@ -43,7 +43,7 @@ def test_a_good_box_among_padding_broken_and_huge_ones(engine, operator):
 
 
 def test_the_half_precision_mean_of_a_whole_image_of_ones(device, operator):
-    """A float16 sum would stall at 2048. The box ends at the last cell, beyond which `prroi_pool` reads zeros."""
+    """A float16 sum would stall at 2048. The box ends at the last pixel, beyond which `prroi_pool` reads zeros."""
     maps, boxes = np.ones((1, 1, 128, 128), np.float16), np.float32([[0, 0, 0, 127, 127]])
     assert (NUMBA if device == "cpu" else TRITON)(operator, maps, boxes, 1)[0].item() == 1
 
@@ -77,7 +77,7 @@ def test_more_than_two_billion_elements(device, operator):
 
 @pytest.mark.parametrize("side", [8000, 1e5, 1e30])
 def test_a_huge_box_costs_no_more_than_the_map(device, operator, side):
-    """An array for each sample, or a step for each cell that it claims, would never finish."""
+    """An array for each sample, or a step for each pixel that it claims, would never finish."""
     maps = torch.ones(1, 49, 8, 8, device=device)
     output = operator(maps, torch.tensor([[0, 0, 0, side, side]], device=device), 7).cpu()
     expected = operator(maps.cpu(), torch.tensor([[0, 0, 0, side, side]]), 7, backend="portable")

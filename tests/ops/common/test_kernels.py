@@ -35,7 +35,7 @@ def test_odd_shapes(engine, pooling, map_shape, output_size):
 @slow_in_the_interpreter
 def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
-    monkeypatch.setattr("regionops.ops.regions.cuda.tiles._SHORTEST_SLICE", 10**6)
+    monkeypatch.setattr("regionops.ops.common.cuda.tile_index._MIN_BINS_PER_SPLIT", 10**6)
     maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=270)
     if "interpreter" in engine.name:
         if pooling is not MAXIMUM:
@@ -90,7 +90,7 @@ def test_any_strides(engine, pooling, rearrangement):
 
 
 @pytest.mark.parametrize("operator", [regionops.roi_align, regionops.prroi_pool, regionops.ps_roi_align])
-def test_the_mean_of_a_million_cells_keeps_its_digits(device, operator):
+def test_the_mean_of_a_million_pixels_keeps_its_digits(device, operator):
     maps, boxes = torch.ones(1, 1, 1002, 1002, device=device), torch.tensor([[0.0, 1, 1, 1001, 1001]], device=device)
     # Each of the two sums has a thousand equal terms, whose roundings may all go one way.
     assert abs(operator(maps, boxes, 1).item() - 1) < 2 * 1000 * 2**-25

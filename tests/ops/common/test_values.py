@@ -94,7 +94,7 @@ def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
 @only("jax-portable", pooling=[MAXIMUM])
 @only("tensorflow-xla", pooling=[PRECISE], value=[np.inf])
 @only("triton-interpreter", value=[np.inf])
-def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value):
+def test_a_bad_pixel_reaches_its_own_bins_and_no_other_box(engine, pooling, value):
     maps = np.ones((2, 9, 12, 12), np.float32)
     boxes = np.array([[0, 1, 1, 5, 5], [0, 7, 7, 11, 11], [1, 1, 1, 5, 5], [0, -9, -9, -5, -5], [-1, 0, 0, 5, 5]], "f4")
     gradient = np.ones((5, 9, 3, 5), np.float32)
@@ -102,7 +102,7 @@ def test_a_bad_cell_reaches_its_own_bins_and_no_other_box(engine, pooling, value
     marked[0, 4, 3, 3] = 1000
     clean, raised = (pooling.expected(each, boxes, gradient, 1.0)[0] for each in (maps, marked))
     maps[0, 4, 3, 3] = value
-    maps[0, :, 0, 0] = 1 if pooling.options.get("aligned") else value  # an aligned box at 1 adjoins cell 0
+    maps[0, :, 0, 0] = 1 if pooling.options.get("aligned") else value  # an aligned box at 1 adjoins pixel 0
     (output,) = engine(pooling, maps, boxes, (3, 5))
     np.testing.assert_array_equal(output[raised > clean + 0.01], value)
     assert_close([output[1:]], [clean[1:]])

@@ -154,8 +154,8 @@ LIMITS = [
     ),
     Limit(deform_conv2d, [(1, 1, 2**20 + 1, 1), (1, 2, 2**20 + 1, 1), (1, 1, 1, 1)], "at most 1048576 rows"),
     Limit(deform_conv2d, [(1, 1, 1, 2**20 + 1), (1, 2, 1, 2**20 + 1), (1, 1, 1, 1)], "at most 1048576 columns"),
-    Limit(_sparse, [(1, 1, 2**16, 2**15), (1, 2, 1, 1), (1, 1, 1, 1)], "at most 2147483647 cells"),
-    Limit(_sparse, [(1, 1, 2**15, 2**15), (1, 18, 1, 1), (1, 1, 3, 3)], "at most 8589934592 taps times cells"),
+    Limit(_sparse, [(1, 1, 2**16, 2**15), (1, 2, 1, 1), (1, 1, 1, 1)], "at most 2147483647 pixels"),
+    Limit(_sparse, [(1, 1, 2**15, 2**15), (1, 18, 1, 1), (1, 1, 3, 3)], "at most 8589934592 taps times pixels"),
     Limit(_sparse, [(1, 1, 129, 128), (1, 2 * 129 * 128, 1, 1), (1, 1, 129, 128)], "at most 16384 taps in the kernel"),
     Limit(
         deform_conv2d, [(1, 2**16, 1, 1), (1, 2, 1, 1), (2**15, 2**16, 1, 1)], "at most 2147483647 elements in weight"
@@ -174,7 +174,7 @@ def _many_taps():
     return deform_conv2d(maps.requires_grad_(), offset, weight.requires_grad_())
 
 
-LONG_CALLS = [LongCall(("_convolve_tiles", "_pull_back_pieces"), _many_taps)]
+LONG_CALLS = [LongCall(("_forward_tiles", "_backward_tiles"), _many_taps)]
 
 
 WRONG_SIZES = [
@@ -183,10 +183,10 @@ WRONG_SIZES = [
         lambda maps, offset, weight, bias, mask: regionops.deform_conv2d(maps, offset, weight, bias, mask=mask),
         [(2, 8, 5, 6), (2, 4, 5, 5), (3, 8, 1, 2), (3,), (2, 2, 5, 5)],
         [
-            ({1: (2, 4, 1, 25)}, "offset must have the images, rows and columns of the result"),
-            ({4: (1, 2, 10, 5)}, "mask must have the shape of offset"),
+            ({1: (2, 4, 1, 25)}, "offset must have shape (None, 4 × offset groups, None, None)"),
+            ({4: (1, 2, 10, 5)}, "mask must have shape (None, 2, None, None)"),
             ({3: (1,)}, "bias must have shape (3,)"),
-            ({0: (2, 8, 5, 1), 1: (2, 4, 5, 0), 4: (2, 2, 5, 0)}, "input must have at least one cell"),
+            ({0: (2, 8, 5, 1), 1: (2, 4, 5, 0), 4: (2, 2, 5, 0)}, "input must have at least one pixel"),
         ],
         {0: (None, 8, None, None), 1: (None, 4, None, None), 2: (3, 8, 1, 2)},
     )

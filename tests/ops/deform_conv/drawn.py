@@ -38,11 +38,11 @@ def convolution(draw, layer):
         given = {"bias": None, "mask": None} | dict(zip(names, arrays, strict=True))
         return [each for each in reference.deform_conv2d(**given, gradient=gradient, **geometry) if each is not None]
 
-    maps, weight, upstream = (magnitudes(array) for array in (case.input, case.weight, case.gradient))
+    maps, weight, grad_output = (magnitudes(array) for array in (case.input, case.weight, case.gradient))
     mask = 1 if case.mask is None else magnitudes(case.mask).max()
     filters = weight.reshape(layer.groups, -1, weight.shape[1], math.prod(layer.kernel))
-    shares = np.einsum("goct,ngop->ngctp", filters, upstream.reshape(len(upstream), *filters.shape[:2], -1))
-    to_factor, to_bias = shares.sum((1, 2)).max() * maps.max(), upstream.sum((0, 2, 3)).max()
+    shares = np.einsum("goct,ngop->ngctp", filters, grad_output.reshape(len(grad_output), *filters.shape[:2], -1))
+    to_factor, to_bias = shares.sum((1, 2)).max() * maps.max(), grad_output.sum((0, 2, 3)).max()
     terms = {
         "output": weight.sum((1, 2, 3)).max() * maps.max() * mask + (layer.has_bias and magnitudes(case.bias).max()),
         "input": shares.sum((3, 4)).max() * mask,

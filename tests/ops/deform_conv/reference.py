@@ -18,8 +18,8 @@ def deform_conv2d(input, offset, weight, bias, mask, gradient, stride, padding, 
     factors = np.ones((images, offset_groups * taps, rows, columns)) if mask is None else mask.astype(np.float64)
 
     filters = weight.reshape(groups, outputs // groups, group_channels, taps)
-    upstream = gradient.reshape(images, groups, outputs // groups, rows, columns)
-    to_samples = np.einsum("goct,ngoij->ngctij", filters, upstream).reshape(images, channels, taps, rows, columns)
+    grad_output = gradient.reshape(images, groups, outputs // groups, rows, columns)
+    to_samples = np.einsum("goct,ngoij->ngctij", filters, grad_output).reshape(images, channels, taps, rows, columns)
     samples, to_input = np.zeros(to_samples.shape), np.zeros(input.shape)
     to_offset, to_mask = np.zeros(offset.shape), np.zeros(factors.shape)
 
@@ -39,16 +39,16 @@ def deform_conv2d(input, offset, weight, bias, mask, gradient, stride, padding, 
             _ends(y), _ends(x)
         ):
             if 0 <= row < height and 0 <= column < width:
-                cell = input[image, shared, row, column]
-                samples[image, shared, tap, i, j] += factor * row_weight * column_weight * cell
+                pixel = input[image, shared, row, column]
+                samples[image, shared, tap, i, j] += factor * row_weight * column_weight * pixel
                 to_input[image, shared, row, column] += factor * row_weight * column_weight * share
-                to_offset[image, 2 * z, i, j] += factor * row_slope * column_weight * (share @ cell)
-                to_offset[image, 2 * z + 1, i, j] += factor * row_weight * column_slope * (share @ cell)
-                to_mask[image, z, i, j] += row_weight * column_weight * (share @ cell)
+                to_offset[image, 2 * z, i, j] += factor * row_slope * column_weight * (share @ pixel)
+                to_offset[image, 2 * z + 1, i, j] += factor * row_weight * column_slope * (share @ pixel)
+                to_mask[image, z, i, j] += row_weight * column_weight * (share @ pixel)
 
     samples = samples.reshape(images, groups, group_channels, taps, rows, columns)
     output = np.einsum("goct,ngctij->ngoij", filters, samples).reshape(gradient.shape)
-    to_weight = np.einsum("ngoij,ngctij->goct", upstream, samples).reshape(weight.shape)
+    to_weight = np.einsum("ngoij,ngctij->goct", grad_output, samples).reshape(weight.shape)
     if bias is not None:
         output += bias.astype(np.float64)[:, None, None]
     to_bias = None if bias is None else gradient.sum((0, 2, 3))
@@ -56,6 +56,6 @@ def deform_conv2d(input, offset, weight, bias, mask, gradient, stride, padding, 
 
 
 def _ends(position):
-    """The cells on either side of a position, each with its weight and that weight's slope."""
+    """The pixels on either side of a position, each with its weight and that weight's slope."""
     low = math.floor(position)
     return (low, 1 - (position - low), -1), (low + 1, position - low, 1)

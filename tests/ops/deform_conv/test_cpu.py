@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from regionops.ops.deform_conv.cpu import layer as cpu_layer
-from regionops.ops.deform_conv.cpu import pieces
+from regionops.ops.deform_conv.cpu import split_k
 from regionops.runtime.cpu import jit
 from tests.ops.deform_conv.cases import DEPTHWISE, LAYERS, PLAIN, WIDE, Layer, problem
 from tests.ops.deform_conv.running import assert_agrees_with_torchvision, assert_close, random_problem, run, run_tensors
@@ -43,22 +43,22 @@ def test_numpy_arrays_reversed_read_only_and_swapped(layer):
 
 
 @pytest.fixture
-def waves_of_few_images(monkeypatch):
+def chunks_of_few_images(monkeypatch):
     """Makes the CPU cut small problems as it does large ones."""
-    monkeypatch.setattr(cpu_layer, "_WAVE_BYTES", 1 << 17)
-    monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 5)
+    monkeypatch.setattr(cpu_layer, "_CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(split_k, "_MIN_POSITIONS_PER_SPLIT", 5)
 
 
 @pytest.mark.parametrize("layer", [PLAIN, DEPTHWISE, WIDE], ids=name_of)
 @pytest.mark.parametrize("spread", [0, 0.3, 1, 8])
-def test_the_cpu_gives_each_piece_of_work_the_rows_that_it_reaches(waves_of_few_images, layer, spread):
+def test_the_cpu_gives_each_split_the_rows_that_it_reaches(chunks_of_few_images, layer, spread):
     case = problem(layer, (7, 23, 7), stride=(2, 1), padding=(3, 1), dilation=(2, 1))
     case.offset *= spread
     case.offset[2, 0, 5, 5], case.offset[4, 0, 0, 0], case.offset[5, ::2] = -9, 22, 100
     assert_agrees_with_torchvision(NUMBA, case)
 
 
-def test_cpu_scratch_stops_growing_with_the_batch(waves_of_few_images, thread_count):
+def test_cpu_scratch_stops_growing_with_the_batch(chunks_of_few_images, thread_count):
     def peak(images):
         tensors = problem(WIDE, (images, 20, 20)).map(to_torch)
         tracemalloc.start()  # it sees NumPy's arrays, which the scratch is, and not PyTorch's results
@@ -90,11 +90,9 @@ def test_each_width_of_vector_on_the_cpu(dtype):
 
 
 def test_offsets_that_reach_far_join_the_cpu_jobs(monkeypatch):
-    from regionops.ops.deform_conv.cpu import gradients, pieces
-
-    made = []
-    monkeypatch.setattr(pieces, "_PLANE_BYTES", 0)
-    monkeypatch.setattr(gradients, "cut_pieces", lambda *given: made.append(pieces.cut_pieces(*given)) or made[-1])
+    made, split = [], split_k.split_positions
+    monkeypatch.setattr(split_k, "_PLANE_BYTES", 0)
+    monkeypatch.setattr(split_k, "split_positions", lambda *given: made.append(split(*given)) or made[-1])
     case = problem(PLAIN, (1, 120, 130))
     case.offset[:, 0, :, 0], case.offset[:, 0, :, 1] = -200, 200
     assert_agrees_with_torchvision(NUMBA, case)

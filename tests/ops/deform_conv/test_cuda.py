@@ -19,43 +19,46 @@ pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
 POINTWISE = Layer("pointwise", 8, 8, (1, 1), offset_groups=2)
 
 
-def test_triton_takes_a_batch_in_runs_of_images_and_of_offset_groups(monkeypatch):
+def test_triton_takes_a_batch_in_chunks_of_images_and_of_offset_groups(monkeypatch, launches):
     case = problem(POINTWISE, (3, 4, 5), padding=(0, 0))
     monkeypatch.setattr(execution, "plans", {})
     for budget in 1, 4000:
-        monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
+        monkeypatch.setattr("regionops.ops.deform_conv.cuda.chunks.SCRATCH_BYTES", budget)
         execution.plans.clear()
+        launches.clear()
         assert_close(run(TRITON, case), case.expected())
+        assert len(launches.of("deform_conv_search_kernel")) > 1
 
 
-def test_triton_with_the_blocks_that_fit_tensor_memory(monkeypatch):
-    monkeypatch.setattr(execution, "plans", {})
+def test_triton_with_the_blocks_that_fit_tensor_memory(monkeypatch, launches):
     monkeypatch.setattr("regionops.runtime.cuda.targets.has_tensor_memory", lambda capability: True)
     case = problem(Layer("wide", 136, 136, (1, 2)), (1, 3, 5), padding=(0, 0))
     assert_close(run(TRITON, case), case.expected())
+    assert launches.argument("deform_conv_grad_input_kernel", "blocks").lanes == 64
 
 
 @pytest.mark.parametrize(("channels", "side", "kernel"), [(256, 66, 3), (3, 224, 32), (8, 3, 3)])
 def test_triton_scratch_stops_growing_with_the_batch(channels, side, kernel):
-    from regionops.ops.deform_conv import api, shapes
+    from regionops.ops.deform_conv import api, op, shapes
 
     stride = kernel if kernel > 3 else 1
     positions = (side - kernel) // stride + 1
-    options = shapes.GradientOptions(*api.conv_options("", stride, 0, 1, "NCHW"), *[True] * 5)
+    options = shapes.BackwardOptions(*api.conv_options("", stride, 0, 1, "NCHW"), *[True] * 5)
     images = 700_000 if side == 3 else 400
     sizes = (channels, positions), (channels, side), (2 * kernel**2, positions), (kernel**2, positions)
     *maps, mask = (torch.empty(images, count, length, length, device="meta") for count, length in sizes)
     weight = torch.empty(channels, channels, kernel, kernel, device="meta")
-    recipe = execution.record(api.DEFORM_CONV.backward_kernels[0], options, (*maps, weight, mask), (), 90)
+    recipe = execution.record(op.BACKWARD, options, (*maps, weight, mask), (), 90)
     assert sum(4 * np.prod(spec.shape) for spec in recipe.allocations[5:]) < 128 << 20
 
 
-def test_triton_shares_out_a_crowded_tile():
+def test_triton_splits_a_hot_tile(launches):
     """All samples lie on the corner of four tiles, and are more than one program takes."""
     case = problem(POINTWISE, (1, 15, 18), padding=(0, 0))
     rows, columns = np.mgrid[:15, :18]
     case.offset[0, 0], case.offset[0, 1] = 7.25 - rows, 7.5 - columns
     assert_close(run(TRITON, case, ["input"]), case.expected())
+    assert len(launches.of("deform_conv_grad_input_kernel")) == 2  # the first is for the further segments
 
 
 def test_triton_finds_samples_that_come_from_afar():
@@ -66,7 +69,7 @@ def test_triton_finds_samples_that_come_from_afar():
 
 
 def scatter(case, spread):
-    """Half of the samples go anywhere in a corner of the map, some of them exactly onto a cell."""
+    """Half of the samples go anywhere in a corner of the map, some of them exactly onto a pixel."""
     random = np.random.default_rng(0)
     places = np.mgrid[: case.offset.shape[2], : case.offset.shape[3]]
     anywhere = (random.uniform(-2, spread, case.offset.shape) * 4).round() / 4
@@ -75,14 +78,14 @@ def scatter(case, spread):
     return case
 
 
-def test_triton_sorts_the_lists_of_samples_that_come_from_everywhere(monkeypatch):
-    from regionops.ops.deform_conv.cuda import listing
-
-    monkeypatch.setattr(execution, "plans", {})
-    monkeypatch.setattr(listing, "_FEWEST_SCATTERED", 0)
-    monkeypatch.setattr(listing, "_WIDEST_WINDOW", -900)  # the fullest lists are still searched
+def test_triton_sorts_the_lists_of_samples_that_come_from_everywhere(monkeypatch, forced, launches):
+    forced.update(sort_lists=True)
+    monkeypatch.setattr(
+        "regionops.ops.deform_conv.cuda.tile_lists._MAX_WINDOW", -900
+    )  # the fullest lists are still searched
     case = scatter(problem(Layer("pointwise", 2, 2, (1, 1)), (1, 18, 20), padding=(0, 0)), 13)
     assert_close(run(TRITON, case, ["input"]), case.expected())
+    assert launches.of("deform_conv_sort_lists_kernel")
 
 
 @pytest.mark.gpu
@@ -119,11 +122,9 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     assert (
         int(shared_bytes) <= {80: 99, 90: 227, 100: 227}[capability] * 1024
     )  # 8.6 and 8.9 run the same code, and have 99 KB
-    assert names == [
-        *("add_far_samples", "add_parts", "add_slices", "clear_counts", "convolve_samples"),
-        *("copy_maps", "pack_filters", "search_windows", "sort_scattered", "spread_samples", "sum_outputs"),
-        *("weigh_corners", "weigh_samples", "widen_windows"),
-    ]
+    own = "append_far", "clear_lists", "forward", "grad_bias", "grad_input", "grad_offset", "grad_weight"
+    own += "pack_weight", "reduce_grad_weight", "search", "sort_lists", "widen_windows"
+    assert names == ["copy_maps_kernel", *(f"deform_conv_{name}_kernel" for name in own), "reduce_partials_kernel"]
 
 
 @pytest.mark.slow
@@ -148,7 +149,7 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
             output = regionops.deform_conv2d(input, offset, weight.requires_grad_(), padding=1)
             output.backward(torch.empty_like(output))
     """)
-    assert set(printed.splitlines()) == {"convolve_samples 0", "weigh_samples 0"}
+    assert set(printed.splitlines()) == {"deform_conv_forward_kernel 0", "deform_conv_grad_weight_kernel 0"}
 
 
 @pytest.mark.gpu
@@ -211,12 +212,13 @@ def test_new_batch_and_image_sizes_load_no_new_gpu_kernel(caplog):
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_a_convolution_in_shares(layer, dtype, monkeypatch):
-    """Six steps in five shares, of which the last two are empty."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving._FEWEST_STEPS", 1)
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.convolving.PROCESSORS", 5 * layer.groups)
+def test_a_convolution_in_splits(layer, dtype, monkeypatch, launches):
+    """Six steps in five splits, of which the last two are empty."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.forward._MIN_STEPS_PER_SPLIT", 1)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.forward.NUM_SMS", 5 * layer.groups)
     case = problem(layer, (2, 3, 4), dtype)
     assert_close(run(TRITON, case, []), case.expected(), TRITON)
+    assert launches.argument("reduce_partials_kernel", "num_splits") > 1
 
 
 @pytest.mark.parametrize(
@@ -229,11 +231,12 @@ def test_a_convolution_in_shares(layer, dtype, monkeypatch):
     ids=name_of,
 )
 @only(layer=["merged"])
-def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
-    """One program weighs all blocks of positions, so it fetches across the images and past the last."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.weighing.PROCESSORS", 0)
+def test_pixels_that_are_fetched_a_step_ahead(layer, monkeypatch, launches):
+    """One program takes all blocks of positions, so it fetches across the images and past the last."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.backward_weight.NUM_SMS", 0)
     case = problem(layer, (2, 9, 4), "float16")
     assert_close(run(TRITON, case, ["weight"]), case.expected(), TRITON)
+    assert launches.argument("deform_conv_grad_weight_kernel", "blocks").prefetch_corners
 
 
 @pytest.mark.parametrize("budget", [100, 5000, 2**20])
@@ -243,20 +246,23 @@ def test_cells_that_are_fetched_a_step_ahead(layer, monkeypatch):
     ids=name_of,
 )
 @only(budget=[5000])
-def test_stored_gradients_of_samples(layer, budget, monkeypatch):
+def test_stored_gradients_of_samples(layer, budget, monkeypatch, launches):
     """There is room for no plane's, for some of an image's, and for all."""
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.batches.SCRATCH_BYTES", budget)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.chunks.SCRATCH_BYTES", budget)
     case = problem(layer, (2, 3, 4))
     assert_close(run(TRITON, case, ["input", "offset"]), case.expected())
+    assert launches.argument("deform_conv_grad_input_kernel", "STORED") == (layer.name == "narrow" or budget > 100)
 
 
 @pytest.mark.parametrize("channels", [3, 20], ids=["stored", "not-stored"])
-@pytest.mark.parametrize("shares", [1, 2, 3])
-def test_taps_in_shares(channels, shares, monkeypatch):
+@pytest.mark.parametrize("splits", [1, 2, 3])
+def test_taps_in_splits(channels, splits, monkeypatch, launches):
     warps = 2 * (1 if channels == 3 else 4)
-    monkeypatch.setattr("regionops.ops.deform_conv.cuda.spreading._ENOUGH_WARPS", shares * warps)
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.backward_input._MIN_WARPS", splits * warps)
     case = problem(Layer("three-taps", channels, 4, (1, 3)), (2, 3, 4))
     assert_close(run(TRITON, case, ["input"]), case.expected())
+    assert launches.argument("deform_conv_grad_input_kernel", "num_splits") == splits
+    assert launches.argument("deform_conv_grad_input_kernel", "STORED") == (channels == 3)
 
 
 @pytest.mark.parametrize("outputs", [27, 256])

@@ -86,7 +86,7 @@ def test_no_images(engine):
 
 
 @each_implementation
-def test_a_map_of_one_cell(engine):
+def test_a_map_of_one_pixel(engine):
     skip_in_the_interpreter(engine)
     case = problem(PLAIN, (3, 1, 1))
     assert_close(run(engine, case), case.expected())
@@ -110,7 +110,7 @@ def test_samples_on_whole_coordinates_and_at_minus_one(engine, slope_at_border):
     case = replace(problem(BARE), slope_at_border=slope_at_border)
     case.offset[0], case.offset[1] = 0, np.round(2 * case.offset[1]) / 2
     expected = case.expected()
-    # The second tap of the first row of positions reads row -1, straight above a cell.
+    # The second tap of the first row of positions reads row -1, straight above a pixel.
     assert (expected["offset"][0, 2, 0] != 0).all() if slope_at_border else not expected["offset"][0, 2, 0].any()
     assert_close(run(engine, case), expected)
 
@@ -145,7 +145,7 @@ def test_a_nan_offset_reaches_what_uses_its_sample_and_nothing_else(engine):
 
 @each_engine
 @slow_in_the_interpreter
-def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
+def test_a_nan_pixel_reaches_only_the_samples_that_adjoin_it(engine):
     case = problem(PLAIN)
     case.input[0, 1, 0, 0] = case.input[0, 4, -1, -1] = case.input[1, 0, 2, 0] = case.input[1, 5, 0, -1] = np.nan
     expected = case.expected()
@@ -155,7 +155,7 @@ def test_a_nan_cell_reaches_only_the_samples_that_adjoin_it(engine):
 
 @each_engine
 @slow_in_the_interpreter
-def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
+def test_a_nan_upstream_reaches_only_the_pixels_that_its_position_reads(engine):
     if not engine.has_gradients:
         pytest.skip("NumPy has no gradients")
     case = problem(PLAIN)
@@ -163,7 +163,7 @@ def test_a_nan_upstream_reaches_only_the_cells_that_its_position_reads(engine):
     expected = case.expected()
     assert 0 < np.isnan(expected["input"]).mean() < 0.5
     results = run(engine, case)
-    if runs_triton(engine):  # where it also fills the tiles of the map around those cells, but no other image
+    if runs_triton(engine):  # where it also fills the tiles of the map around those pixels, but no other image
         assert np.isnan(results["input"][np.isnan(expected["input"])]).all()
         results["input"], expected["input"] = results["input"][1], expected["input"][1]
     assert_close({name: results[name] for name in ("output", "input")}, expected)

@@ -120,7 +120,7 @@ WRONG_SIZES = [
         "soft_nms",
         lambda boxes, scores: regionops.soft_nms(boxes, scores),
         [(3, 4), (3,)],
-        [({0: (3, 5)}, "boxes must have 4 columns"), ({1: (0,)}, "scores must have an entry for each box")],
+        [({0: (3, 5)}, "boxes must have shape (n, 4)"), ({1: (0,)}, "scores must have shape (None,)")],
     ),
     WrongSizes(
         "padded_nms",
@@ -129,9 +129,9 @@ WRONG_SIZES = [
         ),
         [(2, 3, 4), (2, 3), (2, 3), (2,)],
         [
-            ({1: (2, 2)}, "scores must have an entry for each box"),
-            ({2: (2, 4)}, "idxs must have an entry for each box"),
-            ({3: (1,)}, "counts must have an entry for each image"),
+            ({1: (2, 2)}, "scores must have shape (None, None)"),
+            ({2: (2, 4)}, "idxs must have shape (None, None)"),
+            ({3: (1,)}, "counts must have shape (None,)"),
         ],
     ),
 ]

@@ -32,7 +32,7 @@ def test_the_grid_misses_no_overlap(threshold, monkeypatch):
         boxes[:, 2:] -= offset
         found = []
         for fewest in 0, 10**9:
-            monkeypatch.setattr(greedy, "_FEWEST_FOR_GRID", fewest)
+            monkeypatch.setattr(greedy, "_MIN_BOXES_FOR_GRID", fewest)
             found.append(regionops.batched_nms(boxes, scores, classes, threshold, pixel_offset=offset))
         assert np.array_equal(*found), seed
 
@@ -47,13 +47,13 @@ def test_the_grid_takes_classes_that_differ_only_in_their_upper_bits():
 @pytest.mark.parametrize("make", [clustered, spoilt])
 @pytest.mark.parametrize("bar", [None, 0.4, np.inf])
 def test_sharing_out_by_class_changes_nothing(make, bar, thread_count, monkeypatch):
-    monkeypatch.setattr("regionops.ops.nms.cpu.classes._BOXES_PER_SHARE", 300)
+    monkeypatch.setattr("regionops.ops.nms.cpu.partitions._BOXES_PER_PARTITION", 300)
     boxes, scores = make(0, 3000)
     thread_count(3)
     for classes in np.arange(3000) % 7 - 3, np.arange(3000, dtype=np.int32) % 2 * 256:
         found = []
         for fewest in 0, 10**9:
-            monkeypatch.setattr("regionops.ops.nms.cpu.FEWEST_TO_SHARE", fewest)
+            monkeypatch.setattr("regionops.ops.nms.cpu.forward._MIN_BOXES_TO_PARTITION", fewest)
             found.append(select(NUMBA, regionops.batched_nms, boxes, scores, classes, 0.5, score_threshold=bar))
         assert np.array_equal(*found)
 

@@ -15,22 +15,23 @@ pytestmark = pytest.mark.triton
 
 @pytest.mark.usefixtures("short_chunks_and_runs")
 @pytest.mark.parametrize("most", [330, 50])
-def test_triton_over_many_chunks_and_merges(most):
+def test_triton_over_many_chunks_and_merges(most, launches):
     boxes, scores = map(np.stack, zip(clustered(0, 330), chain(330), strict=True))
     indices, counts = select(TRITON, regionops.padded_nms, boxes, scores.round(1), 0.6, most)
     for image in range(2):
         expected = reference.nms(boxes[image], scores[image].round(1), 0.6, max_output=most)
         assert indices[image].tolist() == expected + [-1] * (most - counts[image])
+    assert len(launches.of("nms_merge_runs_kernel")) > 1 and len(launches.of("nms_decide_kernel")) > 1
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU does this in every test")
 def test_words_that_wait_for_each_other():
-    from regionops.ops.nms.cuda.greedy import settle_chunk
+    from regionops.ops.nms.cuda.greedy import nms_decide_kernel
     from tests.support import interpreter
 
     boxes, scores = chain(160)
     shuffled = np.random.default_rng(0).permutation(scores)
-    with interpreter.side_by_side(settle_chunk):
+    with interpreter.side_by_side(nms_decide_kernel):
         indices, counts = select(
             TRITON, regionops.padded_nms, np.stack([boxes] * 2), np.stack([scores, shuffled]), 0.6, 160
         )

@@ -1,8 +1,5 @@
 """Every backend and framework selects the boxes that the plain loop does."""
 
-import doctest
-import importlib
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -241,8 +238,3 @@ def test_thousands_of_cases_agree_with_torchvision(device):
         threshold = float(np.float32([0, 0.1, 0.25, 1 / 3, 0.5, 0.6, 0.7, 0.9, 1][seed % 9]))
         kept = regionops.nms(boxes.to(device), scores.to(device), threshold)
         assert torch.equal(kept.cpu(), torchvision.ops.nms(boxes, scores, threshold)), seed
-
-
-def test_the_examples_in_the_docstrings():
-    failed, attempted = doctest.testmod(importlib.import_module(regionops.nms.__module__))
-    assert attempted and not failed

@@ -87,7 +87,7 @@ LIMITS = [
     ),
     Limit(_anchors((1, 2**20 + 1), 1), [(1,)], "map_size must be between 0 and 1048576"),
     Limit(_anchors(4096, 3), [(1,)], TOO_MANY),
-    Limit(_anchors(1, 10_000), [(1,)], "at most 65536 anchors in a cell"),
+    Limit(_anchors(1, 10_000), [(1,)], "at most 65536 anchors at a pixel"),
 ]
 
 HUGE_RESULTS = [
@@ -104,16 +104,16 @@ WRONG_SIZES = [
         lambda *arrays: regionops.proposal(*arrays, post_nms_top_n=2),
         [(2, 1, 2, 3), (2, 4, 2, 3), (2, 3, 1, 4), (2, 2)],
         [
-            ({1: (2, 4, 3, 2)}, "deltas must have four channels for each of scores"),
-            ({2: (3, 2, 1, 4)}, "anchors must have shape (H, W, A, 4)"),
-            ({3: (1, 2)}, "image_sizes must have shape (N, 2)"),
+            ({1: (2, 4, 3, 2)}, "deltas must have shape"),
+            ({2: (3, 2, 1, 4)}, "anchors must have shape (None, None, None, 4)"),
+            ({3: (1, 2)}, "image_sizes must have shape (None, 2)"),
         ],
     ),
     WrongSizes(
         "to_rois",
         lambda boxes, counts: regionops.to_rois(boxes, as_integers(counts)),
         [(2, 3, 4), (2,)],
-        [({1: (1,)}, "counts must have an entry for each image"), ({0: (2, 3, 5)}, "boxes must have shape (N, n, 4)")],
+        [({1: (1,)}, "counts must have shape (None,)"), ({0: (2, 3, 5)}, "boxes must have shape (N, n, 4)")],
     ),
     WrongSizes(
         "Proposal",
@@ -121,8 +121,8 @@ WRONG_SIZES = [
         [(1, 2, 2, 3), (1, 4, 2, 3), (1, 3)],
         [
             ({0: (2, 2, 2, 3), 1: (2, 4, 2, 3), 2: (2, 3)}, "cls_prob must hold one image"),
-            ({1: (1, 4, 3, 2)}, "bbox_pred must have shape (N, 4, H, W)"),
-            ({2: (1, 4)}, "im_info must have shape (N, 3)"),
+            ({1: (1, 4, 3, 2)}, "bbox_pred must have shape (None, 4, None, None)"),
+            ({2: (1, 4)}, "im_info must have shape (None, 3)"),
         ],
     ),
 ]

@@ -119,14 +119,14 @@ def test_the_selection_kernels_compile(fresh_process):
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler, launcher
 
-        def compile_only(kernel, options, backend, tensors, like):
-            recipe = execution.record(kernel, options, tensors, like, capability)
+        def compile_only(primitive, options, backend, tensors, specs):
+            recipe = execution.record(primitive, options, tensors, specs, capability)
             launcher.prepare(recipe, capability)
             for launch in recipe.launches:
                 # A word's state must come from one load in each of the two loops that wait.
-                if launch.kernel.__name__ == "settle_chunk":
+                if launch.kernel.__name__ == "nms_decide_kernel":
                     assert compiler.compile_with_triton(launch, capability).asm["ttgir"].count("isVolatile = true") == 2
-            return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.allocations[: kernel.result_count]]
+            return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.allocations[: recipe.output_count]]
 
         with mock.patch.object(execution, "execute", compile_only):
             for capability, dtype in (80, torch.float64), (90, torch.bfloat16):
@@ -136,7 +136,6 @@ def test_the_selection_kernels_compile(fresh_process):
             MultiProposal(maps[:, :4], maps, torch.zeros(1, 3), scales=[1, 2], ratios=[1])
         print(*compiled_names())
     """)
-    assert printed.split() == [
-        *("decode_all", "decode_best", "emit_proposals", "fill_queue", "find_rivals", "merge_runs"),
-        *("pick_and_decay", "rank_in_runs", "settle_chunk"),
-    ]
+    nms = "decide", "gather_sorted", "merge_runs", "overlap_mask", "sort_runs"
+    names = "mxnet_proposal_decode", *(f"nms_{name}" for name in nms), "proposal_decode", "proposal_write", "soft_nms"
+    assert printed.split() == [f"{name}_kernel" for name in names]

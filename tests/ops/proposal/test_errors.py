@@ -54,7 +54,7 @@ BAD = [
     ("MultiProposal", {"im_info": None}, TypeError, "im_info must be a NumPy array like cls_prob"),
     ("MultiProposal", {"im_info": zeros(1, 2)}, ValueError, r"im_info must have shape \(1, 3\)"),
     ("MultiProposal", {"feature_stride": 0}, ValueError, "feature_stride must be between 1 and"),
-    ("MultiProposal", {"cls_prob": zeros(1, 24, 0, 3), "bbox_pred": zeros(1, 48, 0, 3)}, ValueError, ".* one cell"),
+    ("MultiProposal", {"cls_prob": zeros(1, 24, 0, 3), "bbox_pred": zeros(1, 48, 0, 3)}, ValueError, ".* one pixel"),
 ]
 
 

@@ -1,8 +1,5 @@
 """`proposal`, `anchor_grid` and `to_rois` against the reference and against torchvision."""
 
-import doctest
-import importlib
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -137,9 +134,3 @@ def test_proposals_feed_the_pooling_operators():
         np.ones((2, 1, 6, 7), np.float32), regionops.to_rois(found.boxes, found.counts), 1, 1 / 8
     )
     assert np.array_equal(pooled.reshape(2, 80) > 0, np.arange(80) < found.counts[:, None]) and found.counts.max() < 80
-
-
-@pytest.mark.parametrize("function", [regionops.proposal, regionops.to_rois], ids=lambda each: each.__name__)
-def test_the_examples_in_the_docstrings(function):
-    failed, attempted = doctest.testmod(importlib.import_module(function.__module__))
-    assert attempted and not failed

@@ -9,9 +9,9 @@ import torch
 import regionops
 from regionops.compat import mxnet
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.ps_pool.operators import MXNET_PS_ROI_POOL
-from regionops.ops.ps_pool.options import MXNetOptions
-from regionops.ops.regions.arguments import map_and_boxes
+from regionops.ops.common.pooling import map_and_boxes
+from regionops.ops.ps_roi_pool.op import MXNET_PS_ROI_POOL
+from regionops.ops.ps_roi_pool.shapes import MXNetOptions
 from tests.ops.common.pooling import (
     huge_result,
     huge_scratch,
@@ -181,9 +181,11 @@ def _many_shifted_boxes():
 
 LONG_CALLS = [
     LongCall(
-        ("_read_boxes",), lambda: regionops.ps_roi_align(large_maps(), whole_maps(500_000), 2, sampling_ratio=1024)
+        ("_load_boxes",), lambda: regionops.ps_roi_align(large_maps(), whole_maps(500_000), 2, sampling_ratio=1024)
     ),
-    LongCall(("average_items", "spread_items", "weigh_item_slopes"), _many_shifted_boxes),
+    LongCall(
+        ("ps_roi_pool_forward_packed", "ps_roi_pool_grad_input_packed", "ps_roi_pool_grad_offset"), _many_shifted_boxes
+    ),
 ]
 
 
@@ -193,17 +195,17 @@ WRONG_SIZES = [
         lambda maps, boxes, offset: regionops.deform_ps_roi_pool(maps, boxes, offset, 2, group_size=2),
         [(2, 8, 5, 6), (3, 5), (3, 4, 2, 2)],
         [
-            ({0: (2, 9, 5, 6)}, "input must have a multiple of 4 channels"),
-            ({2: (1, 4, 2, 2)}, "offset must have a row for each box"),
-            ({2: (3, 3, 2, 2)}, "offset must have two channels for each class"),
-            ({2: (3, 6, 2, 2)}, "offset must have classes that share the output channels evenly"),
-            ({2: (3, 4, 1, 2)}, "offset must have the grid of part_size (2, 2)"),
+            ({0: (2, 9, 5, 6)}, "input must have shape (N, C, H, W) with C a multiple of 4"),
+            ({2: (1, 4, 2, 2)}, "offset must have shape (None, 2 * classes"),
+            ({2: (3, 3, 2, 2)}, "offset must have shape (None, 2 * classes"),
+            ({2: (3, 6, 2, 2)}, "offset must have two channels for each class"),
+            ({2: (3, 4, 1, 2)}, "offset must have shape (K, 2 * classes, 2, 2) for part_size (2, 2)"),
         ],
     ),
     WrongSizes(
         "PSROIPooling",
         lambda maps, boxes: mxnet.PSROIPooling(maps, boxes, 1.0, 2, 2),
         [(2, 8, 5, 6), (3, 5)],
-        [({0: (2, 4, 5, 6)}, "data must have output_dim * group_size**2 channels")],
+        [({0: (2, 4, 5, 6)}, "data must have shape (N, 8, H, W) for output_dim 2")],
     ),
 ]

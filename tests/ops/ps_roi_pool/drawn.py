@@ -22,7 +22,7 @@ def position_sensitive(draw, case):
     images, sides, scale = draw.one_of(2, 1, 3), draw.sides(largest=40), draw.one_of(*SCALES)
     outputs = draw.channel_count() * max(classes, 1)
     maps, boxes = draw.normal(images, outputs * math.prod(case.groups), *sides), draw.boxes(images, sides, scale, 20)
-    arrays, gradient = [maps, boxes], draw.upstream(boxes, outputs, case.size)
+    arrays, gradient = [maps, boxes], draw.grad_output(boxes, outputs, case.size)
     terms = pooling_terms(maps, gradient, 0)
     if classes:
         offset = draw.normal(len(boxes), 2 * classes, *options["part_size"], dtype=draw.geometry)

@@ -27,11 +27,11 @@ def position_sensitive(case, arrays, gradient, scale):
             columns, by_x = rule(left, right, real(scale), bin[1], case.size[1], maps.shape[3], shift_x, case.options)
         group_row, group_column = (bin[i] * case.groups[i] // case.size[i] for i in (0, 1))
         planes = int(image), (channels * case.groups[0] + group_row) * case.groups[1] + group_column
-        upstream = gradient[box, channels, *bin]
+        grad_output = gradient[box, channels, *bin]
         output[box, channels, *bin] = rows @ maps[planes] @ columns
-        map_gradient[planes] += upstream[:, None, None] * np.outer(rows, columns)
-        offset_gradient[box, 2 * class_, *part] += upstream @ (rows @ maps[planes] @ by_x)
-        offset_gradient[box, 2 * class_ + 1, *part] += upstream @ (by_y @ maps[planes] @ columns)
+        map_gradient[planes] += grad_output[:, None, None] * np.outer(rows, columns)
+        offset_gradient[box, 2 * class_, *part] += grad_output @ (rows @ maps[planes] @ by_x)
+        offset_gradient[box, 2 * class_ + 1, *part] += grad_output @ (by_y @ maps[planes] @ columns)
     return output, map_gradient, np.zeros(boxes.shape), offset_gradient
 
 
@@ -39,8 +39,8 @@ def _round(value):
     return type(value)(math.copysign(math.floor(abs(float(value)) + 0.5), value))
 
 
-def _cells(first, stop, limit, length):
-    inside = np.array([first <= cell < min(stop, limit) for cell in range(length)])
+def _pixels(first, stop, limit, length):
+    inside = np.array([first <= pixel < min(stop, limit) for pixel in range(length)])
     return inside / max(inside.sum(), 1), np.zeros(length)
 
 
@@ -57,16 +57,16 @@ def _samples(positions, length):
     return weights, slopes
 
 
-def _torchvision_cells(low, high, scale, bin, bins, length, shift, options):
+def _torchvision_pixels(low, high, scale, bin, bins, length, shift, options):
     real, start = type(low), _round(low * scale)
     size = max(_round(high * scale) - start, real(1)) / real(bins)
-    return _cells(np.floor(real(bin) * size) + start, np.ceil(real(bin + 1) * size) + start, length - 1, length)
+    return _pixels(np.floor(real(bin) * size) + start, np.ceil(real(bin + 1) * size) + start, length - 1, length)
 
 
-def _mxnet_cells(low, high, scale, bin, bins, length, shift, options):
+def _mxnet_pixels(low, high, scale, bin, bins, length, shift, options):
     real, start = type(low), _round(low) * scale
     size = max((_round(high) + real(1)) * scale - start, real(0.1)) / real(bins)
-    return _cells(np.floor(real(bin) * size + start), np.ceil(real(bin + 1) * size + start), length, length)
+    return _pixels(np.floor(real(bin) * size + start), np.ceil(real(bin + 1) * size + start), length, length)
 
 
 def _aligned(low, high, scale, bin, bins, length, shift, options):
@@ -92,8 +92,8 @@ def _deformed(low, high, scale, bin, bins, length, shift, options):
 
 
 RULES = {
-    "ps_roi_pool": _torchvision_cells,
-    "mxnet_rule": _mxnet_cells,
+    "ps_roi_pool": _torchvision_pixels,
+    "mxnet_rule": _mxnet_pixels,
     "ps_roi_align": _aligned,
     "deform_ps_roi_pool": _deformed,
 }

@@ -36,7 +36,8 @@ def test_the_kernels_compile(fresh_process, pytestconfig):
                 output.backward(torch.empty_like(output))
         print(*compiled_names())
     """)
-    assert printed == "add_parts add_slices average_items mark_items spread_items weigh_item_slopes"
+    names = "forward", "grad_input", "grad_offset", "reduce_grad_offset", "tile_masks"
+    assert printed.split() == [*(f"ps_roi_pool_{name}_kernel" for name in names), "reduce_partials_kernel"]
 
 
 @pytest.mark.gpu
@@ -51,10 +52,11 @@ def test_new_box_counts_and_image_sizes_load_no_new_gpu_kernel(case):
     assert len(compiler._binaries) == known
 
 
-def test_whole_rows_of_position_sensitive_tiles(monkeypatch):
-    monkeypatch.setattr("regionops.ops.ps_pool.cuda.blocks.MOST_PROGRAMS", 0)
+def test_whole_rows_of_position_sensitive_tiles(forced, launches):
+    forced.update(row_per_program=True)
     arrays, gradient = FIXED.problem(3, images=1, sides=(5, 70), count=4)
     assert_close(FIXED.run(TRITON, arrays, gradient), FIXED.expected(arrays, gradient))
+    assert launches.argument("ps_roi_pool_grad_input_kernel", "tiles_per_program") > 1
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_any_strides(engine, rearrangement):
 @each_kernel
 def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
     """Several slices, more words than a program looks through at once, and more items than one step takes."""
-    from regionops.ops.ps_pool.cuda import blocks
+    from regionops.ops.ps_roi_pool.cuda import blocks
 
     case, count = WIDE, 400
     if not HAS_GPU:
@@ -48,14 +48,14 @@ def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
 @each_kernel
 @pytest.mark.parametrize("channels", [1, 3, 21, 40, 136])
 def test_a_few_boxes_on_maps_of_several_tiles(engine, channels):
-    """Each of these channel counts has its own tiling on the GPU. The CPU copies only the cells that it reads."""
+    """Each of these channel counts has its own tiling on the GPU. The CPU copies only the pixels that it reads."""
     case = PositionSensitive("", regionops.deform_ps_roi_pool, (2, 2), {"sample_per_part": 2}, channels)
     sides = (70, 90) if engine is NUMBA or HAS_GPU else (5, 17) if channels > 32 else (9, 66 if channels > 1 else 34)
     (maps, boxes), gradient = case.problem(15, images=1, sides=sides, count=8)
     boxes[:, 3:] = np.minimum(boxes[:, 3:], boxes[:, 1:3] + 7)
     boxes[0, 1:] = 2 * sides[1] - 9, 2 * sides[0] - 9, 2 * sides[1], 2 * sides[0]
-    maps, upstream = (np.moveaxis(array, 1, 3).copy() for array in (maps, gradient))
-    results = case.run(engine, [maps, boxes], upstream, layout="NHWC")[:2]
+    maps, grad_output = (np.moveaxis(array, 1, 3).copy() for array in (maps, gradient))
+    results = case.run(engine, [maps, boxes], grad_output, layout="NHWC")[:2]
     expected = case.expected([np.moveaxis(maps, 3, 1), boxes], gradient)
     assert_close([np.moveaxis(result, 3, 1) for result in results], expected)
 

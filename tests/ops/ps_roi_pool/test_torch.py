@@ -20,16 +20,16 @@ def test_agreement_with_torchvision(device, seed):
     scale, sides = random.choice([1, 0.25, 1 / 16, 0.3]).item(), random.integers(2, 50, 2)
     case = PositionSensitive("", regionops.ps_roi_pool, size, channels=channels)
     (maps, boxes), gradient = case.problem(seed, random.integers(1, 4), sides, scale, count=40, awkward=True)
-    # torchvision's gradient is wrong for whole cells that reach the last row or column.
+    # torchvision's gradient is wrong for whole pixels that reach the last row or column.
     is_inside = (np.maximum(boxes[:, 1:3], boxes[:, 3:]) * scale < sides[::-1] - 2).all(1)
     for name, options in ("ps_roi_pool", ()), ("ps_roi_align", ([-1, 0, 2, 3][seed % 4],)):
-        upstream = gradient if options else gradient * is_inside[:, None, None, None]
+        grad_output = gradient if options else gradient * is_inside[:, None, None, None]
         results = []
         for package, where in (regionops, device), (torchvision.ops, "cpu"):
             variable = to_torch(maps, where).requires_grad_()
             output = getattr(package, name)(variable, to_torch(boxes, where), size, scale, *options)
             results.append(
-                [*map(from_torch, (output, *torch.autograd.grad(output, variable, to_torch(upstream, where))))]
+                [*map(from_torch, (output, *torch.autograd.grad(output, variable, to_torch(grad_output, where))))]
             )
         results[1][0] = np.nan_to_num(results[1][0])  # its 0 / 0 for a bin with no samples
         assert_close(*results)

@@ -4,14 +4,12 @@ Most tests share a few options and channel counts, since each new one compiles k
 """
 
 import dataclasses
-import doctest
 
 import numpy as np
 import pytest
 
 import regionops
 import regionops.torch
-from regionops.ops.ps_pool import api
 from tests.ops.ps_roi_pool.cases import ADAPTIVE, DEFORM, FIXED, MXNET, POOL, WIDE, PositionSensitive
 from tests.ops.ps_roi_pool.running import cases, check
 from tests.support.engines import ENGINES, NUMBA, TRITON, each_engine, name_of
@@ -74,13 +72,13 @@ def test_nhwc(engine, case):
 
 
 @each_direct_engine
-@pytest.mark.parametrize("missing", ["boxes", "images", "cells", "channels"])
+@pytest.mark.parametrize("missing", ["boxes", "images", "pixels", "channels"])
 def test_empty_inputs(engine, missing):
     case = dataclasses.replace(DEFORM, channels=0) if missing == "channels" else DEFORM
-    arrays, gradient = case.problem(7, sides=(3, 4), count=0 if missing in ("boxes", "cells") else 2)
+    arrays, gradient = case.problem(7, sides=(3, 4), count=0 if missing in ("boxes", "pixels") else 2)
     if missing == "images":
         arrays[0], arrays[1][:, 0] = arrays[0][:0], -1
-    if missing == "cells":
+    if missing == "pixels":
         arrays[0] = arrays[0][:, :, :0, :0]
     assert_close(case.run(engine, arrays, gradient), [0 * array for array in (gradient, *arrays)])
 
@@ -139,7 +137,7 @@ def test_huge_boxes(engine, case):
 
 @each_direct_engine
 @cases(POOL, ADAPTIVE, DEFORM)
-def test_a_bad_cell_reaches_just_the_bins_that_give_it_weight(engine, case):
+def test_a_bad_pixel_reaches_just_the_bins_that_give_it_weight(engine, case):
     arrays, gradient = case.problem(12, images=1, sides=(4, 5), count=8)
     clean = case.expected(arrays, gradient)[0]
     arrays[0][0, :, 1, 2] += 1000
@@ -160,7 +158,3 @@ def test_parts_round_as_float32_does(engine):
     expected = case.expected(arrays, gradient)
     assert expected[3][..., 12].any() and not expected[3][..., 13].any() and not expected[1][:, 1].any()
     assert_close(case.run(engine, arrays, gradient), expected)
-
-
-def test_the_examples_in_the_docstrings():
-    assert doctest.testmod(api) == (0, 10)

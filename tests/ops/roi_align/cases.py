@@ -117,17 +117,19 @@ _POOLINGS = regionops.roi_align, regionops.prroi_pool, bound(_equal_levels, leve
 HUGE_RESULTS = [*map(huge_result, _POOLINGS)]
 HUGE_SCRATCH = [*map(huge_scratch, _POOLINGS)]
 LONG_CALLS = [
-    LongCall(("_fill_taps",), lambda: regionops.roi_align(large_maps(), whole_maps(500_000), 2, sampling_ratio=1024)),
     LongCall(
-        ("average_bins", "spread_bins", "weigh_slopes"),
+        ("_fill_weights",), lambda: regionops.roi_align(large_maps(), whole_maps(500_000), 2, sampling_ratio=1024)
+    ),
+    LongCall(
+        ("roi_align_forward_packed", "roi_align_grad_input_packed", "roi_align_grad_boxes"),
         lambda: regionops.prroi_pool(large_maps(), whole_maps(4000).requires_grad_(), 2),
     ),
     LongCall(
-        ("average_in_place", "spread_in_place"),
+        ("average_forward_direct", "average_grad_input_direct"),
         lambda: regionops.prroi_pool(large_maps()[:, :1], whole_maps(40_000), 2),
     ),
     LongCall(
-        ("average_whole_cells",),
+        ("roi_align_forward_channels_last",),
         lambda: regionops.prroi_pool(torch.ones(2**16).expand(1, 1000, 1000, -1), whole_maps(4), (1, 1), layout="NHWC"),
     ),
 ]
@@ -140,8 +142,8 @@ WRONG_SIZES = [
         [(2, 8, 5, 6), (3, 5)],
         [
             ({1: (3, 6)}, "boxes must have shape (K, 5)"),
-            ({0: (2, 8, 0, 0)}, "input must have at least one cell"),
-            ({0: (1, 1, 1, 2**20 + 1)}, "input may have at most"),
+            ({0: (2, 8, 0, 0)}, "input must have at least one pixel"),
+            ({0: (1, 1, 1, 2**20 + 1)}, "there may be at most 1048576 columns in input"),
         ],
     ),
     WrongSizes(
@@ -149,8 +151,8 @@ WRONG_SIZES = [
         lambda fine, coarse, boxes: regionops.multiscale_roi_align([fine, coarse], boxes, 2, (1, 0.5)),
         [(2, 8, 5, 6), (2, 8, 2, 3), (3, 5)],
         [
-            ({1: (1, 8, 2, 3)}, "inputs[1] must have the images and channels of inputs[0]"),
-            ({1: (2, 8, 0, 3)}, "inputs[1] must have at least one cell"),
+            ({1: (1, 8, 2, 3)}, "inputs[1] must have shape (None, None, H, W)"),
+            ({1: (2, 8, 0, 3)}, "inputs[1] must have at least one pixel"),
         ],
     ),
 ]

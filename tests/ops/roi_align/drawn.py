@@ -16,7 +16,7 @@ def pyramid(draw, sampling_ratio):
     images, channels, size = draw.one_of(2, 1, 3), draw.channel_count(), draw.grid((2, 3))
     levels = [draw.normal(images, channels, *draw.sides()) for _ in scales]
     boxes = draw.boxes(images, levels[0].shape[2:], scales[0])
-    gradient = draw.upstream(boxes, channels, size)
+    gradient = draw.grad_output(boxes, channels, size)
 
     def operator(*arrays, **keywords):
         keywords |= {"canonical_scale": 12, "canonical_level": 3}
@@ -34,8 +34,8 @@ def pyramid(draw, sampling_ratio):
             gradients.append(to_maps)
         return output, *gradients, np.zeros(boxes.shape)
 
-    largest, upstream, _ = pooling_terms(np.concatenate([maps.ravel() for maps in levels]), gradient, 0)
-    terms = [largest, *[upstream] * len(levels), 0]
+    largest, grad_output, _ = pooling_terms(np.concatenate([maps.ravel() for maps in levels]), gradient, 0)
+    terms = [largest, *[grad_output] * len(levels), 0]
     return Problem([*levels, boxes], gradient, operator, expected, terms, [len(levels)], [range(len(levels))])
 
 

@@ -83,6 +83,6 @@ def _separable(maps, boxes, gradient, axis):
 
 
 def _reach(*weights):
-    """The run of cells along an axis outside which all these are zero."""
-    cells = np.flatnonzero(np.any(weights, (0, 1)))
-    return slice(cells[0], cells[-1] + 1) if len(cells) else slice(0)
+    """The run of pixels along an axis outside which all these are zero."""
+    pixels = np.flatnonzero(np.any(weights, (0, 1)))
+    return slice(pixels[0], pixels[-1] + 1) if len(pixels) else slice(0)

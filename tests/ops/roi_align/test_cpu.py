@@ -13,7 +13,7 @@ from tests.support.tolerances import assert_close
 @pytest.mark.parametrize("pooling", [ALIGN, PRECISE], ids=name_of)
 @pytest.mark.parametrize(("channels", "dtype"), [(64, "float32"), (301, "float32"), (45, "float64")])
 @only(dtype=["float32"])
-def test_channels_last_maps_with_whole_vectors_in_a_cell(pooling, channels, dtype):
+def test_channels_last_maps_with_whole_vectors_in_a_pixel(pooling, channels, dtype):
     maps, boxes, gradient = problem(2, (2, channels, 9, 11), (3, 5), 1.0, dtype, awkward=True)
     expected = pooling.expected(maps, boxes, gradient, 1.0)[0]
     boxes[0, 0], boxes[1, 2], expected[0], expected[1] = -1, np.nan, 0, np.nan

@@ -38,7 +38,7 @@ def _with(level, change):
         (_with(1, lambda each: each[:1]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
         (_with(1, lambda each: each[:, :2]), {}, ValueError, r"inputs\[1\] must have shape \(2, 3, H, W\)"),
         (_with(0, lambda each: each[0]), {}, ValueError, r"inputs\[0\] must have shape \(N, C, H, W\)"),
-        (_with(2, lambda each: each[..., :0]), {}, ValueError, r"inputs\[2\] must have at least one cell"),
+        (_with(2, lambda each: each[..., :0]), {}, ValueError, r"inputs\[2\] must have at least one pixel"),
         (list, {"spatial_scales": SCALES[::-1]}, ValueError, "spatial_scales must fall"),
         (list, {"spatial_scales": (1, 0.5, np.nan)}, ValueError, "spatial_scales must be one or more positive"),
         (list, {"canonical_scale": np.nan}, ValueError, "canonical_scale must be positive"),

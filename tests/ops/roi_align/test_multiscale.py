@@ -1,7 +1,5 @@
 """`multiscale_roi_align`."""
 
-import doctest
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,6 @@ import torchvision
 
 import regionops.torch
 from regionops import multiscale_roi_align
-from regionops.ops.roi_average import pyramid as module
 from tests.ops.roi_align.multiscale import CANONICAL, SCALES, expected, level_of, problem, run
 from tests.support.engines import ENGINES, NUMBA, TRITON, each_kernel, from_torch, name_of, to_torch
 from tests.support.marks import only
@@ -88,8 +85,8 @@ def test_agreement_with_torchvision(device, first_level):
     pooler = torchvision.ops.MultiScaleRoIAlign([*map(str, levels)], 7, 2)
     theirs = pooler(dict(zip(pooler.featmap_names, maps, strict=True)), boxes, [(640, 832)])
     ours = regionops.torch.MultiScaleRoIAlign(7, [2.0**-k for k in levels])(maps, boxes)
-    upstream = torch.randn_like(ours)
-    torch.testing.assert_close(*([each, *torch.autograd.grad(each, maps, upstream)] for each in (ours, theirs)))
+    grad_output = torch.randn_like(ours)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, maps, grad_output)] for each in (ours, theirs)))
 
 
 def test_one_level_is_roi_align_and_a_missing_level_leaves_its_boxes_to_the_finer_one():
@@ -131,8 +128,3 @@ def test_the_schemas_that_exported_models_store():
         f"regionops::_multiscale_roi_align_map_gradient(Tensor gradient, Tensor boxes, {options}, "
         "SymInt[] shapes, bool[] channels_last) -> Tensor[]"
     )
-
-
-def test_the_example_in_the_docstring():
-    (example,) = doctest.DocTestFinder().find(multiscale_roi_align, globs=vars(module).copy())
-    assert doctest.DocTestRunner().run(example) == (0, 4)

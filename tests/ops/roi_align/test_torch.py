@@ -17,7 +17,7 @@ def test_an_upstream_gradient_of_zeros_that_has_no_memory(device):
     assert torch.equal(maps.grad, torch.zeros_like(maps))
 
 
-def test_precise_pooling_of_whole_cells_is_average_pooling(device):
+def test_precise_pooling_of_whole_pixels_is_average_pooling(device):
     maps = torch.randn(2, 5, 9, 11, device=device)
     boxes = torch.tensor([[1.0, 2, 1, 10, 8]], device=device)
     expected = torch.nn.functional.avg_pool2d(maps, 2, 1)[1:, :, 1:8, 2:10]

@@ -25,7 +25,7 @@ def test_precise_pooling_keeps_its_digits_in_tiny_boxes(engine):
 def test_half_precision_sums_in_float32(engine):
     maps, boxes = np.ones((1, 1, 128, 128), np.float16), np.array([[0, 0, 0, 128, 128]], np.float32)
     if "interpreter" in engine.name or "portable" in engine.name or "xla" in engine.name:
-        maps, boxes = (maps[..., :48, :48], boxes * 48 / 128)  # they take a step a cell; 48² is past float16's 2048
+        maps, boxes = (maps[..., :48, :48], boxes * 48 / 128)  # they take a step a pixel; 48² is past float16's 2048
     assert engine(ADAPTIVE, maps, boxes, 1)[0].item() == 1
 
 

@@ -37,7 +37,7 @@ MODULES = [Module("RoIPool", lambda: regionops.torch.RoIPool(np.array([3, 2]), n
 LIMITS = pooling_limits(regionops.roi_pool)
 HUGE_RESULTS = [huge_result(regionops.roi_pool)]
 HUGE_SCRATCH = [huge_scratch(regionops.roi_pool)]
-LONG_CALLS = [LongCall(("take_maxima",), lambda: regionops.roi_pool(large_maps(), whole_maps(20_000), 2))]
+LONG_CALLS = [LongCall(("roi_pool_forward_packed",), lambda: regionops.roi_pool(large_maps(), whole_maps(20_000), 2))]
 
 
 WRONG_SIZES = [

@@ -12,8 +12,8 @@ def roi_pool(maps, boxes, gradient, spatial_scale):
     map_gradient = np.zeros(maps.shape)
     for (box, channel, row, column), index in np.ndenumerate(indices):
         if index >= 0:
-            cell = divmod(index, maps.shape[3])
-            map_gradient[int(boxes[box, 0]), channel, *cell] += gradient[box, channel, row, column]
+            pixel = divmod(index, maps.shape[3])
+            map_gradient[int(boxes[box, 0]), channel, *pixel] += gradient[box, channel, row, column]
     return output, map_gradient, np.zeros(boxes.shape)
 
 
@@ -22,7 +22,7 @@ def roi_pool_with_indices(maps, boxes, output_size, spatial_scale):
     output = np.zeros((len(boxes), maps.shape[1], *output_size))
     indices = np.full(output.shape, -1)
 
-    def cells(low, high, bin, bins, length):
+    def pixels(low, high, bin, bins, length):
         start, end = (int(math.copysign(math.floor(abs(float(u * real(spatial_scale))) + 0.5), u)) for u in (low, high))
         size = real(max(end - start + 1, 1)) / real(bins)
         first, stop = math.floor(real(bin) * size) + start, math.ceil(real(bin + 1) * size) + start
@@ -30,8 +30,8 @@ def roi_pool_with_indices(maps, boxes, output_size, spatial_scale):
 
     for box, image, (left, top, right, bottom) in live_boxes(boxes, maps, output):
         for row, column in np.ndindex(*output_size):
-            rows = cells(top, bottom, row, output_size[0], maps.shape[2])
-            columns = cells(left, right, column, output_size[1], maps.shape[3])
+            rows = pixels(top, bottom, row, output_size[0], maps.shape[2])
+            columns = pixels(left, right, column, output_size[1], maps.shape[3])
             candidates = np.array([y * maps.shape[3] + x for y in rows for x in columns])
             if len(candidates):
                 values = maps[image].reshape(maps.shape[1], -1)[:, candidates]

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import regionops
+from regionops.runtime.spec import smallest_fitting
 from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import NUMBA, TRITON
@@ -25,9 +26,15 @@ def test_roi_pool_selects_the_same_bits_on_both_devices():
     ("channels", "is_sparse", "is_large"),
     [*itertools.product([1, 3, 8, 10, 40], [False, True], [False]), (40, False, True)],
 )
-def test_each_tiling_of_the_gradient_of_maxima(channels, is_sparse, is_large, choose):
-    choose(is_sparse, is_large)
+def test_each_config_of_the_backward_pass(channels, is_sparse, is_large, forced, launches):
+    from regionops.ops.roi_pool.cuda import backward
+
+    forced.update(sparse=is_sparse)
+    expected = smallest_fitting(backward._SPARSE_CONFIGS if is_sparse else backward._DENSE_CONFIGS, channels)
+    if is_large:
+        forced.update(large_map=True)
+        expected = backward._WIDE_LARGE_CONFIG
     maps, boxes, gradient = problem(5, (1, channels, 10, 18), (3, 5), 1.0, count=4)
-    assert_close(
-        TRITON(MAXIMUM, maps, boxes, (3, 5), gradient=gradient)[:2], MAXIMUM.expected(maps, boxes, gradient, 1.0)
-    )
+    results = TRITON(MAXIMUM, maps, boxes, (3, 5), gradient=gradient)
+    assert_close(results[:2], MAXIMUM.expected(maps, boxes, gradient, 1.0))
+    assert launches.argument("roi_pool_grad_input_kernel", "config") == expected

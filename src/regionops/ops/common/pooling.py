@@ -100,9 +100,8 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
     if len(input.shape) == 4:
         images = as_size(xp.shape(input)[0])
-        check.require(
-            images == len(rows), f"a list of boxes must have one array for each of the {images} images", len(rows)
-        )
+        rule = f"input must have an image for each of the {len(rows)} arrays in the list of boxes"
+        check.require(images == len(rows), rule, images)
     return check.guard(xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input))
 
 
