@@ -54,6 +54,7 @@ def call(name, setting, device, height, width, count):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.usefixtures("no_strategy_compiled")
 def test_a_rehearsal_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
     met, run = [], jit.kernel.__call__
 

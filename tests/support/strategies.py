@@ -1,4 +1,4 @@
-"""A pytest plugin with the fixture that takes pooling through both of its strategies on the CPU."""
+"""A pytest plugin with the fixtures that control pooling's two strategies on the CPU."""
 
 import threading
 
@@ -43,3 +43,9 @@ def both_ways(monkeypatch):
     monkeypatch.setattr(whole_cells, "average", twice(whole_cells.average, 2, size_of_averaging))
     monkeypatch.setattr(in_place, "spread", twice(in_place.spread, 1, size_of_averaging))
     monkeypatch.setattr(roi_pool, "_reward", twice(roi_pool._reward, 1, size_of_rewarding))
+
+
+@pytest.fixture
+def no_strategy_compiled(monkeypatch):
+    """A process's first call of a type and width also compiles the strategy that it does not take."""
+    monkeypatch.setattr("regionops.ops.regions.cpu.ways._compiled", set())
