@@ -186,9 +186,9 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
 @pytest.mark.parametrize("capability", [80, 90])
 @only(capability=[90])
 def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
-    """Short of every combination: float16 alone, and the usual sampling ratios."""
+    """Short of every combination: float32 alone."""
     is_thorough = pytestconfig.getoption("--every-combination")
-    chosen = slice(None) if is_thorough else slice(1, 2)
+    chosen = slice(None) if is_thorough else slice(1)
     printed = fresh_process(f"""
         import regionops, torch
         from unittest import mock
@@ -206,7 +206,7 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
 
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
         for dtype, layout in forms[{chosen}]:
-            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if {is_thorough} and dtype == torch.float16 else []):
+            for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):
                 maps = torch.empty(1, 128, 128, 128, dtype=dtype, device="meta", requires_grad=True)
                 boxes = torch.empty(9000, 5, device="meta", requires_grad=True)
                 with mock.patch.object(execution, "execute", compile_only):
