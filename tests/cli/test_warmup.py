@@ -9,52 +9,26 @@ import sys
 import pytest
 import torch
 
-import regionops
 from regionops.cli import main
 from regionops.cli.precompile import OPERATORS, warm_up
 from regionops.frameworks.torch import execution
 from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.runtime.cpu import jit
 from regionops.runtime.cuda import compiler, launcher, targets
+from tests.support.case import collect
 from tests.support.marks import on_posix, only
+from tests.support.model_inputs import ModelInputs
 
 
-def call(name, setting, device, height, width, count):
+def call(name, *arguments):
     """An operator as a model calls it, forward and backward."""
-    dtype, size, keywords = getattr(torch, setting.dtype), setting.output_size, {"layout": setting.layout}
-
-    def maps(channels, images=3, height=height, width=width):
-        values = torch.rand(images, channels, height, width, dtype=dtype, device=device)
-        if setting.memory != "NCHW":
-            values = values.contiguous(memory_format=torch.channels_last)
-        return (values.permute(0, 2, 3, 1) if setting.memory == "NHWC" else values).requires_grad_()
-
-    corners, scores = torch.rand(count, 4, device=device).cumsum(1) * 5, torch.rand(count, device=device)
-    boxes, channels = regionops.to_rois(corners[None]).requires_grad_(), setting.channels
-    operator = getattr(regionops, name)
-    if name == "padded_nms":
-        output = operator(corners[None], scores[None], 0.6, 10).indices
-    elif name.endswith("nms"):
-        output = operator(corners, scores, *[scores.long()] * (name == "batched_nms"), 0.6)[0]
-    elif name == "proposal":
-        anchors = torch.rand(height, width, 3, 4, device=device)
-        output = operator([maps(3)] * 5, [maps(12)] * 5, [anchors] * 5, (99, 99), **keywords).boxes
-    elif name == "deform_conv2d":
-        weight = torch.nn.Conv2d(channels, channels, 3, dtype=dtype, device=device)
-        weight.to(memory_format=torch.channels_last if setting.memory == "channels-last" else torch.contiguous_format)
-        output = operator(maps(channels), maps(18), weight.weight, weight.bias, padding=1, mask=maps(9), **keywords)
-    elif name == "multiscale_roi_align":
-        output = operator([maps(channels)] * 4, boxes, size, (1, 0.5, 0.25, 0.125), **keywords)
-    elif name == "deform_ps_roi_pool":
-        offset = torch.rand(count, *((size, size, 2) if setting.memory == "NHWC" else (2, size, size)), device=device)
-        output = operator(maps(channels), boxes, offset.requires_grad_(), size, 0.5, **keywords)
-    else:
-        output = operator(maps(21 * size**2 if name.startswith("ps_") else channels), boxes, size, 0.5, **keywords)
+    output = dict(collect("MODEL_CALLS"))[name](ModelInputs(*arguments))
     if output.requires_grad:
         output.backward(torch.zeros_like(output))
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.usefixtures("no_strategy_compiled")
 def test_a_warm_up_meets_every_cpu_kernel_of_a_real_call(monkeypatch, name):
     met, run = [], jit.kernel.__call__
 
@@ -127,7 +101,7 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("roi_warp", "an operator must be one of roi_align, "),
+        ("roi_warp", "an operator must be one of deform_conv2d, "),
         ("--dtype int8", "--dtype must be one of float32, "),
         ("--layout CHW", "--layout must be one of NCHW, NHWC, channels-last, got 'CHW'"),
         ("--channels 0", "--channels must be between 1 and 4096, got 0"),

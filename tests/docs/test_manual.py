@@ -45,6 +45,6 @@ def test_the_example_in_each_docstring(name):
 
 @pytest.mark.parametrize("name", regionops.__all__)
 def test_the_reference_has_each_functions_arguments(name):
-    (row,) = re.findall(rf"\| \[`{name}`\].*", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
-    listed = re.findall(r"(?:`\(|, )([a-z_]+)", row)
+    (row,) = re.findall(rf"\| \[`{name}`\].*`\(.*", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    listed = re.findall(r"(?:`\(|, )([a-z_]+)(?=[,=)])", row)
     assert listed == list(inspect.signature(getattr(regionops, name)).parameters)

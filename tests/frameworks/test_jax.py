@@ -51,7 +51,7 @@ def test_eager_vmap_and_checkpoint(pooling):
         return (pooling(maps, BOXES, (3, 5)) * GRADIENT).sum()
 
     expected = pooling.expected(MAPS, BOXES, GRADIENT, 1.0)[1]
-    gradients = jax.vmap(jax.grad(jax.poll_interrupt(loss)))(jnp.stack([MAPS, 2 * MAPS]))
+    gradients = jax.vmap(jax.grad(jax.checkpoint(loss)))(jnp.stack([MAPS, 2 * MAPS]))
     assert_close(np.asarray(gradients), [expected, expected])
 
 
@@ -277,3 +277,16 @@ def test_jax_needs_no_pytorch_and_no_c_compiler(fresh_process, tmp_path):
     """
     caches = {"REGIONOPS_CACHE_DIR": str(tmp_path), "TRITON_CACHE_DIR": "/dev/null/triton"}
     assert fresh_process(script, CC="/nonexistent", **caches) == "gpu 16.0"
+
+
+def test_symbolic_sizes_are_checked_as_far_as_they_can_be():
+    import jax
+
+    def pooled_shape(channels):
+        maps = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"2, {channels}, 9, 9"), "float32")
+        pool = functools.partial(regionops.ps_roi_pool, output_size=2, backend="portable")
+        return jax.eval_shape(pool, maps, jax.ShapeDtypeStruct((3, 5), "float32")).shape
+
+    assert str(pooled_shape("4*c")) == "(3, c, 2, 2)"
+    with pytest.raises(ValueError, match=r"C a multiple of 4 .*, got \(2, 4\*c \+ 1, 9, 9\)"):
+        pooled_shape("4*c + 1")

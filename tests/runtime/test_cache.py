@@ -52,6 +52,20 @@ def test_an_edit_recompiles_only_what_depends_on_it(fresh_process, tmp_path):
         before = after
 
 
+def test_an_edit_while_a_process_runs_does_not_give_its_old_code_the_new_fingerprint(fresh_process, tmp_path):
+    edited = Path(shutil.copytree(Path(regionops.__file__).parent, tmp_path / "regionops")) / "ops/nms/shapes.py"
+    before = fingerprints(fresh_process, tmp_path)["nms"]
+    script = f"""
+        from regionops.runtime import cache
+
+        cache.fingerprint("regionops.ops.roi_pool.cpu.forward")
+        with open({str(edited)!r}, "a") as source:
+            source.write("CHANGED = 1")
+        print(cache.fingerprint("regionops.ops.nms.cpu.forward"))
+    """
+    assert fresh_process(script, PYTHONPATH=str(tmp_path)) == before
+
+
 @pytest.mark.parametrize("form", ["bytecode", "archive"])
 @only(form=["archive"])
 def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_path, form):
@@ -74,7 +88,7 @@ def test_releases_without_source_files_do_not_share_kernels(fresh_process, tmp_p
 def test_nothing_is_cached_where_the_modules_cannot_be_listed(monkeypatch, tmp_path):
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("pkgutil.iter_modules", lambda *_: [])
-    for cached in "fingerprint", "_summary":
+    for cached in "fingerprint", "_summaries":
         monkeypatch.setattr(cache, cached, getattr(cache, cached).__wrapped__)
     cache.save(__name__, "kernel", "key", b"code")
     assert cache.load(__name__, "kernel", "key") is None and not any(tmp_path.iterdir())

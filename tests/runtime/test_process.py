@@ -14,7 +14,7 @@ def test_first_calls_from_several_threads_import_one_after_the_other(fresh_proce
 
         importers = []
         sys.addaudithook(lambda event, _: event == "import" and importers.append(threading.current_thread().name))
-        loads = (NMS, "cpu"), (ROI_POOL.forward, "cuda"), (ROI_POOL.forward, "portable")
+        loads = (NMS, "_cpu"), (ROI_POOL.forward, "_cuda"), (ROI_POOL.forward, "_portable")
         threads = [threading.Thread(target=getattr, args=load) for load in loads]
         for act in threading.Thread.start, threading.Thread.join:
             list(map(act, threads))

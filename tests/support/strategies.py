@@ -1,4 +1,4 @@
-"""A pytest plugin with the fixture that takes pooling through both of its strategies on the CPU."""
+"""A pytest plugin with the fixtures that control pooling's two strategies on the CPU."""
 
 import threading
 
@@ -43,3 +43,9 @@ def both_ways(monkeypatch):
     monkeypatch.setattr(forward_channels_last, "forward", twice(forward_channels_last.forward, 2, size_of_averaging))
     monkeypatch.setattr(direct, "backward_input", twice(direct.backward_input, 1, size_of_averaging))
     monkeypatch.setattr(backward, "_run_cheaper", twice(backward._run_cheaper, 1, size_of_max_pooling))
+
+
+@pytest.fixture
+def no_strategy_compiled(monkeypatch):
+    """A process's first call of a type and width also compiles the strategy that it does not take."""
+    monkeypatch.setattr("regionops.ops.common.cpu.strategy._compiled", set())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from regionops.core.namespace import Array
 from regionops.core.sizes import UnknownSize, as_size
@@ -13,18 +13,22 @@ class Check:
     """Raises where known sizes break a rule. Join conditions with `&` and `|`, since sizes may be `UnknownSize`.
 
     A rule about unknown sizes goes to `defer`, which skips it: the kernels check again when they get real arrays.
-    TensorFlow's graphs may hold stock operations instead, so its adapter turns such rules into assertions.
+    A graph may hold stock operations instead, so TensorFlow's adapter turns such rules into assertions.
     """
 
     def __init__(self, operator: str) -> None:
         self.operator = operator
         """The public function or layer, which every error names first."""
 
-    def require(self, holds: bool, rule: str, got: Any) -> None:
+    def require(self, holds: bool | UnknownSize, rule: str, got: Any, wanted: Sequence[Any] = ()) -> None:
+        """`wanted` is the right shape, if the rule's words cannot give it while sizes are unknown."""
         if isinstance(holds, UnknownSize):
-            self.defer(holds, rule, got, None)
+            self.defer(holds, rule, got, wanted)
         elif not holds:
-            raise ValueError(f"{self.operator}: {rule}, got {got}")
+            self.fail(rule, got)
+
+    def fail(self, rule: str, got: Any) -> NoReturn:
+        raise ValueError(f"{self.operator}: {rule}, got {got}")
 
     def shape(self, argument: str, array: Spec | Array, *wanted: Any, hint: str = "") -> None:
         """A wanted size that is a string stands for any size."""
@@ -34,11 +38,8 @@ class Check:
             return
         sizes = [size if isinstance(size, str) else as_size(size) for size in wanted]
         rule = f"{argument} must have shape ({', '.join(map(str, sizes))}{',' if len(sizes) == 1 else ''}){hint}"
-        if isinstance(holds, UnknownSize):
-            resolved = [size if isinstance(other, str) else other for size, other in zip(shape, wanted, strict=True)]
-            self.defer(holds, rule, shape, resolved)
-        else:
-            self.require(holds, rule, tuple([as_size(size) for size in shape]))
+        resolved = [size if isinstance(other, str) else other for size, other in zip(shape, wanted, strict=False)]
+        self.require(holds, rule, tuple([as_size(size) for size in shape]), resolved)
 
     def dtype(self, argument: str, spec: Spec, *wanted: str, hint: str = "") -> None:
         if spec.dtype not in wanted:
@@ -62,7 +63,7 @@ class Check:
     def shape_of(self, array: Spec | Array) -> Sequence[Any]:
         return tuple(array.shape)
 
-    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any] | None) -> None:
+    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any]) -> None:
         """Take note of a rule that only a running graph can check."""
 
     def guard(self, array: Array) -> Array:

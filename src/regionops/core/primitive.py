@@ -39,7 +39,10 @@ class Primitive(Generic[Options, Inputs, Outputs]):
     operator: str
     """The public function, which errors name."""
     types: tuple[type[Options], type[Inputs], type[Outputs]]
-    """Named tuples. Options are the plain Python values, and `Fields` describes the other two."""
+    """Named tuples. Options are the plain Python values, and `Fields` describes the other two.
+
+    A backward primitive is one whose first input is named `grad_output`.
+    """
     infer: Callable[[Options, Check, Inputs], Outputs]
     """Checks the inputs' specs, refusing whatever a backend could not take, and gives the outputs' specs."""
     cpu: Callable[[], Callable[[Options, int, Inputs, Outputs], None]]
@@ -98,8 +101,7 @@ class Primitive(Generic[Options, Inputs, Outputs]):
         return list(self.outputs.flatten(self._portable(options, xp, self.inputs.pack([*arrays, *specs]))))
 
     def run_onnx(self, options: Options, graph: Graph, arrays: Sequence[Array]) -> Sequence[Array]:
-        if self.onnx is None:
-            raise graph.refusal()
+        assert self.onnx is not None
         return self.outputs.flatten(self.onnx()(options, graph, self.inputs.pack(arrays)))
 
     @loaded_once

@@ -22,23 +22,21 @@ class UnknownSize:
     """Such a size, or a number or condition that follows from one.
 
     Shape functions compute with it as with an int, but nothing is evaluated until `compute` is called. So a condition
-    that nobody can check ties no compiled graph to its answer. In an `if`, it counts as false.
+    that nobody can check ties no compiled graph to its answer.
     """
 
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self.compute = compute
+    def __init__(self, compute: Callable[[], Any], name: str = "None") -> None:
+        self.compute, self._name = compute, name
 
     __add__ = __radd__ = _deferred(operator.add)
     __mul__ = __rmul__ = _deferred(operator.mul)
     __sub__ = _deferred(operator.sub)
     __floordiv__ = _deferred(operator.floordiv)
     __mod__ = _deferred(operator.mod)
-    __rsub__ = _deferred(lambda size, other: other - size)
-    __rfloordiv__ = _deferred(lambda size, other: other // size)
     __rmod__ = _deferred(lambda size, other: other % size)
     __lt__, __le__, __gt__, __ge__ = map(_deferred, (operator.lt, operator.le, operator.gt, operator.ge))
     # `==` compares identities in TensorFlow's version 1 graphs.
-    __eq__ = _deferred(lambda size, other: abs(size - other) < 1)
+    __eq__ = _deferred(lambda size, other: (size <= other) & (size >= other))
 
     def __and__(self, other: Any) -> Any:
         return (other and self) if isinstance(other, bool) else _deferred(operator.and_)(self, other)
@@ -49,15 +47,17 @@ class UnknownSize:
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        return False
+        raise TypeError("an unknown size is neither true nor false; give the condition to `Check.require`")
 
     def __repr__(self) -> str:
-        return "None"
+        return self._name
 
 
 def as_size(value: Any) -> Any:
     """An int stays as it is, and anything else becomes an `UnknownSize`."""
-    return value if isinstance(value, (int, UnknownSize)) else UnknownSize(lambda: value)
+    if isinstance(value, (int, UnknownSize)):
+        return value
+    return UnknownSize(lambda: value, "None" if hasattr(value, "shape") else str(value))  # errors show a symbol's name
 
 
 def value_of(size: Any) -> Any:

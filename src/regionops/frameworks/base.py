@@ -38,7 +38,7 @@ class Framework(ABC):
         self, primitive: Primitive[Options, Inputs, Any], options: Options, backend: str, inputs: Inputs
     ) -> Sequence[Array]:
         """`call`, for a primitive whose last output is the length to cut the others to. This waits for the device."""
-        *padded, length = self._call(primitive, options, backend, inputs, ())
+        *padded, length = self._call(primitive, options, backend, primitive.inputs.flatten(inputs), ())
         return self._trim(primitive.operator, padded, length)
 
     def check(self, operator: str) -> Check:

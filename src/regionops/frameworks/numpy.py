@@ -30,14 +30,14 @@ class NumPyNamespace(Namespace):
     def astype(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, dtype, order="C")
 
-    def full(self, shape: Sequence[Any], value: float, dtype: str, specs: Array) -> Array:
+    def full(self, shape: Sequence[Any], value: float, dtype: str, like: Array) -> Array:
         return self._module.full(shape, value, dtype)
 
-    def constant(self, values: Sequence[Sequence[Any]], dtype: str, specs: Array) -> Array:
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
         return self._module.asarray(values, dtype)
 
-    def arange(self, count: int, specs: Array) -> Array:
-        return self._module.arange(count, dtype=specs.dtype)
+    def arange(self, count: int, like: Array) -> Array:
+        return self._module.arange(count, dtype=like.dtype)
 
     def take(self, array: Array, indices: Array) -> Array:
         return array[indices]

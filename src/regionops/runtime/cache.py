@@ -61,31 +61,33 @@ def fingerprint(module: str) -> str | None:
 
     It is `None` where the modules cannot be listed or read. Nothing then tells releases apart, so nothing is cached.
     """
+    if (summaries := _summaries()) is None:
+        return None
     digest, packages = hashlib.sha256(), [*_SHARED_PACKAGES]
-    packages += sorted(_families_in(module.encode()) - {*packages})
+    packages += [name for name in summaries if module.startswith(f"{name}.") and name not in packages]
     for package in packages:  # which grows as imports are found
-        if (summary := _summary(package)) is None:
-            return None
-        digest.update(summary[0])
-        packages += sorted(summary[1] - {*packages})
+        own_digest, imported = summaries[package]
+        digest.update(own_digest)
+        packages += [name for name in imported if name not in packages]
     return digest.hexdigest()[:16]
 
 
 @functools.cache
-def _summary(package: str) -> tuple[bytes, set[str]] | None:
-    """The hash of a package's code, and the families that it names."""
-    codes = [_code_of(spec.loader, spec.name) for spec in _modules_in(find_spec(package))]
-    if len(codes) < 2 or None in codes:
-        return None
-    code = b"".join(filter(None, codes))
-    return hashlib.sha256(code).digest(), _families_in(code)
+def _summaries() -> dict[str, tuple[bytes, list[str]]] | None:
+    """For each package, the hash of its code and the packages that it names, in source and bytecode alike.
 
-
-def _families_in(code: bytes) -> set[str]:
-    """Imports between families are absolute, so their names stand in source and bytecode alike."""
+    All are read at once. Read later, a family could have been edited since a part of it was imported.
+    """
     ops: Any = find_spec("regionops.ops")
-    families = pkgutil.iter_modules(ops.submodule_search_locations, "regionops.ops.")
-    return {family.name for family in families if family.name.encode() in code}
+    families = [family.name for family in pkgutil.iter_modules(ops.submodule_search_locations, "regionops.ops.")]
+    summaries = {}
+    for package in dict.fromkeys([*_SHARED_PACKAGES, *families]):
+        codes = [_code_of(spec.loader, spec.name) for spec in _modules_in(find_spec(package))]
+        if not families or None in codes:
+            return None
+        code = b"".join(filter(None, codes))
+        summaries[package] = hashlib.sha256(code).digest(), [name for name in families if name.encode() in code]
+    return summaries
 
 
 def _modules_in(spec: Any) -> Iterator[Any]:

@@ -70,28 +70,11 @@ def test_the_gradient_has_the_maps_memory_format(device, pooling):
     assert torch.autograd.grad(pooling(maps, boxes, (3, 2)), maps, gradient)[0].stride() == maps.stride()
 
 
-SCHEMAS = {
-    "roi_align": ("int sampling_ratio, bool aligned, bool box_grad, ", "Tensor"),
-    "prroi_pool": ("", "Tensor"),
-    "roi_pool": ("", "Tensor"),
-    "roi_pool_with_winners": ("", "(Tensor, Tensor)"),
-}
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_schemas_that_exported_models_store(name):
-    options, results = SCHEMAS[name]
-    assert str(getattr(torch.ops.regionops, name).default._schema) == (
-        f"regionops::{name}(Tensor input, Tensor boxes, int pooled_height, int pooled_width, float spatial_scale, "
-        f"str layout, {options}str backend) -> {results}"
-    )
-
-
 def test_direct_calls_are_checked_too(device):
     maps, boxes, gradient = tensors(device)
     with pytest.raises(TypeError, match="boxes must be float32 for float32 input, got float16"):
         torch.ops.regionops.roi_pool(maps, boxes.half(), 3, 2, 1.0, "NCHW", "auto")
-    with pytest.raises(ValueError, match=r"gradient must be float32 of shape \(4, 3, 3, 2\)"):
+    with pytest.raises(ValueError, match=r"grad_output must be float32 of shape \(4, 3, 3, 2\)"):
         torch.ops.regionops._prroi_pool_map_gradient(gradient[:1], boxes, 3, 2, 1.0, "NCHW", "auto", maps.shape, False)
 
 

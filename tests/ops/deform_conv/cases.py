@@ -191,3 +191,14 @@ WRONG_SIZES = [
         {0: (None, 8, None, None), 1: (None, 4, None, None), 2: (3, 8, 1, 2)},
     )
 ]
+
+
+def _in_a_model(model):
+    channels, is_channels_last = model.setting.channels, model.setting.memory == "channels-last"
+    conv = torch.nn.Conv2d(channels, channels, 3, dtype=model.dtype, device=model.device)
+    conv.to(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+    arrays = model.maps(), model.maps(18), conv.weight, conv.bias
+    return regionops.deform_conv2d(*arrays, padding=1, mask=model.maps(9), layout=model.layout)
+
+
+MODEL_CALLS = [("deform_conv2d", _in_a_model)]

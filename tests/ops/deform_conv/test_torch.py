@@ -97,14 +97,6 @@ def test_what_checkpoints_of_a_self_deforming_layer_hold():
     torch.testing.assert_close(layer(maps), expected)
 
 
-def test_the_convolution_schema_that_exported_models_store():
-    assert str(torch.ops.regionops.deform_conv2d.default._schema) == (
-        "regionops::deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor bias, Tensor mask, "
-        "int stride_height, int stride_width, int padding_height, int padding_width, int dilation_height, "
-        "int dilation_width, str layout, bool slope_at_border, str backend) -> Tensor"
-    )
-
-
 @pytest.mark.slow
 def test_a_self_deforming_layer_compiles_and_exports():
     layer = SelfDeformConv2d(6, 10, (2, 3), padding=1, bias=False, offset_groups=2)

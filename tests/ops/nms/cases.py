@@ -135,3 +135,11 @@ WRONG_SIZES = [
         ],
     ),
 ]
+
+
+MODEL_CALLS = [
+    ("nms", lambda model: regionops.nms(model.corners, model.scores, 0.6)),
+    ("batched_nms", lambda model: regionops.batched_nms(model.corners, model.scores, model.scores.long(), 0.6)),
+    ("padded_nms", lambda model: regionops.padded_nms(model.corners[None], model.scores[None], 0.6, 10).indices),
+    ("soft_nms", lambda model: regionops.soft_nms(model.corners, model.scores, 0.6).indices),
+]

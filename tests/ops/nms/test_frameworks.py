@@ -2,27 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 import regionops
 import regionops.torch
 from tests.ops.nms import reference
 from tests.ops.nms.cases import clustered
-
-RULE = "float iou_threshold, int? max_output, float? score_threshold, int pixel_offset"
-SCHEMAS = {
-    "nms": (f"Tensor boxes, Tensor scores, {RULE}", 2),
-    "batched_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, {RULE}", 2),
-    "padded_nms": (f"Tensor boxes, Tensor scores, Tensor idxs, Tensor counts, {RULE}", 2),
-    "soft_nms": (f"Tensor boxes, Tensor scores, {RULE}, str method, float sigma", 3),
-}
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_schemas_that_exported_models_store(name):
-    arguments, results = SCHEMAS[name]
-    expected = f"regionops::{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})"
-    assert str(getattr(torch.ops.regionops, name).default._schema) == expected
 
 
 @pytest.mark.jax

@@ -126,3 +126,11 @@ WRONG_SIZES = [
         ],
     ),
 ]
+
+
+def _in_a_model(model):
+    levels = [model.maps(3)] * 5, [model.maps(12)] * 5, [model.rand(model.height, model.width, 3, 4)] * 5
+    return regionops.proposal(*levels, (99, 99), layout=model.layout).boxes
+
+
+MODEL_CALLS = [("proposal", _in_a_model)]

@@ -32,7 +32,7 @@ TWO_LEVELS = {name: [GOOD["proposal"][name]] * 2 for name in ("scores", "deltas"
 BAD = [
     ("proposal", {"scores": zeros(3, 5, 6)}, ValueError, r"scores must have shape \(N, A, H, W\), got \(3, 5, 6\)"),
     ("proposal", {"deltas": zeros(2, 4, 5, 6)}, ValueError, r"deltas must have shape \(2, 12, 5, 6\)"),
-    ("proposal", {"deltas": zeros(2, 12, 5, 6, dtype=int)}, TypeError, "deltas must be float32 or float64 or"),
+    ("proposal", {"deltas": zeros(2, 12, 5, 6, dtype=int)}, TypeError, "deltas must be float32, float64, float16 or"),
     ("proposal", {"anchors": zeros(90, 4)}, ValueError, r"anchors must have shape \(5, 6, 3, 4\), got \(90, 4\)"),
     ("proposal", {"scores": TWO_LEVELS["scores"]}, ValueError, r".* an array for each level, got \[2, 1, 1\]"),
     ("proposal", TWO_LEVELS | {"anchors": [zeros(5, 6, 3, 4), None]}, TypeError, r"anchors\[1\] must be a NumPy"),

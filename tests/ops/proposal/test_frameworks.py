@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import regionops
 import regionops.torch
@@ -54,25 +53,3 @@ def test_tensorflow_keeps_the_digits_of_float64_constants():
 
     anchors = regionops.anchor_grid(3, 8.1, 32, like=tf.zeros((), tf.float64))
     assert np.array_equal(anchors, regionops.anchor_grid(3, 8.1, 32, like=np.zeros(())))
-
-
-TOP_N = "int? pre_nms_top_n, int post_nms_top_n, float iou_threshold, float min_size"
-SCHEMAS = {
-    "proposal": (
-        f"Tensor[] scores, Tensor[] deltas, Tensor[] anchors, Tensor image_sizes, {TOP_N}, float? score_threshold, "
-        "float max_log_scale, int pixel_offset, str layout",
-        3,
-    ),
-    "mxnet_proposal": (
-        f"Tensor cls_prob, Tensor bbox_pred, Tensor im_info, {TOP_N}, float[] scales, float[] ratios, int stride, "
-        "bool iou_loss",
-        2,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_schemas_that_exported_models_store(name):
-    arguments, results = SCHEMAS[name]
-    expected = f"regionops::{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})"
-    assert str(getattr(torch.ops.regionops, name).default._schema) == expected

@@ -11,7 +11,7 @@ from regionops.compat import mxnet
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common.pooling import map_and_boxes
 from regionops.ops.ps_roi_pool.op import MXNET_PS_ROI_POOL
-from regionops.ops.ps_roi_pool.shapes import MXNetOptions
+from regionops.ops.ps_roi_pool.shapes import Inputs, MXNetOptions
 from tests.ops.common.pooling import (
     huge_result,
     huge_scratch,
@@ -30,7 +30,7 @@ def mxnet_rule(maps, boxes, size, scale, group_size, layout="NCHW", backend=None
     """What `PSROIPooling` runs, with the keywords that the stand-in lacks."""
     framework, boxes = map_and_boxes("PSROIPooling", maps, boxes)
     options = MXNetOptions(*size, scale, layout, group_size)
-    return framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend("PSROIPooling", backend), maps, boxes)[0]
+    return framework.apply(MXNET_PS_ROI_POOL, options, resolve_backend("PSROIPooling", backend), Inputs(maps, boxes))[0]
 
 
 @dataclass
@@ -206,6 +206,19 @@ WRONG_SIZES = [
         "PSROIPooling",
         lambda maps, boxes: mxnet.PSROIPooling(maps, boxes, 1.0, 2, 2),
         [(2, 8, 5, 6), (3, 5)],
-        [({0: (2, 4, 5, 6)}, "data must have shape (N, 8, H, W) for output_dim 2")],
+        [({0: (2, 4, 5, 6)}, "data must have shape (N, 8, H, W) for this output_dim")],
     ),
+]
+
+
+def _deformable_in_a_model(model):
+    shape = (model.size, model.size, 2) if model.layout == "NHWC" else (2, model.size, model.size)
+    offset = model.rand(model.count, *shape).requires_grad_()
+    return regionops.deform_ps_roi_pool(model.maps(), model.rois, offset, model.size, 0.5, layout=model.layout)
+
+
+MODEL_CALLS = [
+    ("ps_roi_pool", lambda model: model.pool(regionops.ps_roi_pool, 21 * model.size**2)),
+    ("ps_roi_align", lambda model: model.pool(regionops.ps_roi_align, 21 * model.size**2)),
+    ("deform_ps_roi_pool", _deformable_in_a_model),
 ]

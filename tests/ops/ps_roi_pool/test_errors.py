@@ -24,7 +24,11 @@ MAPS, BOXES, OFFSET = np.zeros((1, 12, 4, 4), "f4"), np.zeros((3, 5), "f4"), np.
         ({"offset": OFFSET[:2]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\), got \(2, 2, 2, 2\)"),
         ({"offset": OFFSET[:, :1]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\)"),
         ({"offset": OFFSET[:, :0]}, ValueError, r"offset must have shape \(3, 2 \* classes, 2, 2\)"),
-        ({"offset": OFFSET.repeat(5, 1)}, ValueError, "offset must .* share the 12 output channels evenly, got 5"),
+        (
+            {"offset": OFFSET.repeat(5, 1)},
+            ValueError,
+            "offset must .* share the 12 output channels evenly, got .3, 10,",
+        ),
         ({"offset": OFFSET.astype(complex)}, TypeError, "offset must hold floats or integers, got complex"),
         ({"part_size": -5, "offset": None}, ValueError, "part_size must be between 1 and 4096"),
         ({"output_size": 0}, ValueError, "output_size must be between 1 and 4096"),

@@ -33,15 +33,15 @@ def test_any_strides(engine, rearrangement):
 
 @each_kernel
 def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
-    """Several slices, more words than a program looks through at once, and more items than one step takes."""
-    from regionops.ops.ps_roi_pool.cuda import blocks
+    """Several splits, more words than a program looks through at once, and more items than one step takes."""
+    from regionops.ops.ps_roi_pool.cuda import backward_input
 
     case, count = WIDE, 400
     if not HAS_GPU:
         # Smaller blocks bring the same about with as few items as the interpreter has time for.
         case, count = dataclasses.replace(WIDE, channels=3), 32
-        monkeypatch.setattr(blocks, "SHORTEST_SLICE", 96)
-        monkeypatch.setitem(blocks.TILINGS, 4, blocks.TILINGS[4]._replace(words=2, items=16))
+        monkeypatch.setattr(backward_input, "_MIN_ITEMS_PER_SPLIT", 96)
+        monkeypatch.setitem(backward_input._CONFIGS, 4, backward_input._CONFIGS[4]._replace(words=2, items=16))
     check(engine, case, *case.problem(14, images=3, sides=(3, 4), count=count))
 
 

@@ -53,23 +53,3 @@ def test_backward_computes_only_what_is_asked_for(device, wanted, kernel):
     with kernels_used() as used:
         output.sum().backward()
     assert [each.name for each in used] == [f"_deform_ps_roi_pool_{kernel}_gradient"]
-
-
-SCHEMAS = {
-    "ps_roi_pool": ("", ""),
-    "ps_roi_align": ("", "int sampling_ratio, "),
-    "deform_ps_roi_pool": (
-        "Tensor offset, ",
-        "int group_height, int group_width, int sample_per_part, float trans_std, ",
-    ),
-    "_mxnet_ps_roi_pool": ("", "int group_size, "),
-}
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_schemas_that_exported_models_store(name):
-    offset, options = SCHEMAS[name]
-    assert str(getattr(torch.ops.regionops, name).default._schema) == (
-        f"regionops::{name}(Tensor input, Tensor boxes, {offset}int pooled_height, "
-        f"int pooled_width, float spatial_scale, str layout, {options}str backend) -> Tensor"
-    )

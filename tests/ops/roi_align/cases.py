@@ -156,3 +156,15 @@ WRONG_SIZES = [
         ],
     ),
 ]
+
+
+def _pyramid_in_a_model(model):
+    scales = 1, 0.5, 0.25, 0.125
+    return regionops.multiscale_roi_align([model.maps()] * 4, model.rois, model.size, scales, layout=model.layout)
+
+
+MODEL_CALLS = [
+    ("roi_align", lambda model: model.pool(regionops.roi_align)),
+    ("prroi_pool", lambda model: model.pool(regionops.prroi_pool)),
+    ("multiscale_roi_align", _pyramid_in_a_model),
+]

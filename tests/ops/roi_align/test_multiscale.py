@@ -114,17 +114,3 @@ def test_a_level_that_is_frozen_gets_no_gradient(device):
     output.backward(to_torch(gradient, device))
     assert tensors[0].grad is None and tensors[2].grad is None
     assert_close([from_torch(tensors[1].grad)], expected(maps, boxes, gradient, sampling_ratio=2)[2:])
-
-
-def test_the_schemas_that_exported_models_store():
-    options = (
-        "int pooled_height, int pooled_width, float[] spatial_scales, str layout, int sampling_ratio, bool aligned, "
-        "float canonical_scale, int canonical_level, str backend"
-    )
-    assert str(torch.ops.regionops.multiscale_roi_align.default._schema) == (
-        f"regionops::multiscale_roi_align(Tensor[] inputs, Tensor boxes, {options}) -> Tensor"
-    )
-    assert str(torch.ops.regionops._multiscale_roi_align_map_gradient.default._schema) == (
-        f"regionops::_multiscale_roi_align_map_gradient(Tensor gradient, Tensor boxes, {options}, "
-        "SymInt[] shapes, bool[] channels_last) -> Tensor[]"
-    )

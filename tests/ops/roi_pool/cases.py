@@ -51,3 +51,6 @@ WRONG_SIZES = [
         ],
     )
 ]
+
+
+MODEL_CALLS = [("roi_pool", lambda model: model.pool(regionops.roi_pool))]

@@ -145,7 +145,7 @@ def _with_channels(name: str, data: Array, output_dim: object, groups: int) -> A
     if not known(data.shape[1]) or data.shape[1] > channels:
         data = data[:, :channels]
     check = framework_of(name, "data", data).check(name)
-    check.shape("data", data, "N", channels, "H", "W", hint=f" for output_dim {output_dim} and group_size {groups}")
+    check.shape("data", data, "N", channels, "H", "W", hint=" for this output_dim and group_size")
     return check.guard(data)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from regionops.core.check import Check
 from regionops.core.namespace import Array
-from regionops.core.sizes import as_size
+from regionops.core.sizes import as_size, differs
 from regionops.frameworks import framework_of
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common import arguments
@@ -112,7 +112,9 @@ def _propose(
     xp = framework.namespace
     if name == "Proposal":
         check, images = framework.check(name), as_size(xp.shape(arrays[0])[0])
-        check.require(images == 1, "cls_prob must hold one image, unlike in MultiProposal", images)
+        if differs(images, 1):
+            check.fail("cls_prob must hold one image", f"{images}; MultiProposal takes more")
+        check.require(images == 1, "cls_prob must hold one image", images)
         arrays[0] = check.guard(arrays[0])
 
     rois, scores = framework.call(MXNET_PROPOSAL, options, resolve_backend(name, None), MXNetInputs(*arrays))

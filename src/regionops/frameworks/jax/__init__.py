@@ -47,13 +47,13 @@ class JaxFramework(Framework):
         return _run(backend, primitive, options, arrays if primitive.is_backward else [*map(_constant, arrays)], specs)
 
     def call_trimmed(self, primitive: AnyPrimitive, options: Any, backend: str, inputs: Any) -> Sequence[Array]:
-        arrays = [*map(_constant, inputs)]
+        arrays = [*map(_constant, primitive.inputs.flatten(inputs))]
         if backend != "portable" and are_on_host(arrays):
             return _trim_on_host(eager.on_host(primitive, options, arrays), arrays)
         if backend != "portable" and eager.can_launch(arrays):
             with contextlib.suppress(KernelError):  # `callbacks` will meet it too, and fall back
                 return _trim_on_host(eager.on_gpu(primitive, options, arrays), arrays)
-        return super().call_trimmed(primitive, options, backend, arrays)
+        return super().call_trimmed(primitive, options, backend, inputs)
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if is_traced(length):

@@ -1,14 +1,25 @@
-"""What JAX's arrays look specs, where they are, and how to make more of them there."""
+"""What JAX's arrays look like, where they are, and how to make more of them there."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
+from regionops.core.sizes import UnknownSize
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
+
+
+class _SymbolicCheck(Check):
+    """JAX can decide some conditions on symbolic sizes, and asking it ties nothing down."""
+
+    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any]) -> None:
+        with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+            self.require(bool(holds.compute()), rule, got)
 
 
 def spec_of(array: Array) -> Spec:
@@ -17,7 +28,7 @@ def spec_of(array: Array) -> Spec:
 
 def output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> list[Spec]:
     """Check a call, and describe its outputs. Without JAX's 64-bit mode, kernels write their indices as int32."""
-    outputs = primitive.output_specs(options, given)
+    outputs = primitive.output_specs(options, given, _SymbolicCheck(primitive.operator))
     return [Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype).name) for spec in outputs]
 
 

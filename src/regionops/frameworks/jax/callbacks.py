@@ -41,7 +41,7 @@ def _program(primitive: AnyPrimitive, options: Any, backend: str, given: Specs, 
     def call(*arrays: Array) -> Sequence[Array]:
         return _stage(primitive, options, backend, [varying_with(array, arrays) for array in arrays], specs)
 
-    primitive.output_specs(options, (*given, *specs))  # here, an error does not come wrapped in a trace
+    output_specs(primitive, options, (*given, *specs))  # here, an error does not come wrapped in a trace
     return jax.jit(call)
 
 
@@ -69,7 +69,7 @@ def _stage(
             reason = str(error)
     if reason is not None:
         fall_back(primitive.operator, backend, reason, mendable=platform == "gpu")
-    # The device is not known until the program is compiled, and only its branch is saved.
+    # The device is not known until the program is compiled, and only its branch is kept.
     outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)
     return outputs
 

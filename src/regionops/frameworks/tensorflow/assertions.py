@@ -23,11 +23,11 @@ class GraphCheck(Check):
     def shape_of(self, array: Spec | Array) -> Sequence[Any]:
         return array.shape if isinstance(array, Spec) else NAMESPACE.shape(array)
 
-    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any] | None) -> None:
+    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any]) -> None:
         condition, words = holds.compute(), f"{self.operator}: {rule}"
         message = [f"{words}, here", _as_tensor(wanted), "but got"] if wanted else [f"{words}, got"]
         with tf.control_dependencies(self._last):
-            assertion = tf.Assert(condition, [*message, _as_tensor(got)])
+            assertion = tf.Assert(condition, [*message, _as_tensor(got)], summarize=-1)
         # XLA drops assertions, but refuses to compile a wrong shape. Its error quotes the operation's name.
         with tf.control_dependencies([assertion]):
             one_if_true = tf.zeros([tf.cast(condition, tf.int32)])

@@ -31,14 +31,13 @@ def dispatch(
         raise NotImplementedError(
             f"{primitive.operator}: cannot be exported to ONNX with dynamo=False; use dynamo=True"
         )
-    fields = primitive.inputs.group([*tensors, *specs])
+    arrays = primitive.inputs.group([*tensors, *specs])
     layout: tuple[Any, ...] = ()
-    if specs and primitive.inputs.is_list[-1]:
-        layout = [size for spec in specs for size in spec.shape], [spec.channels_last for spec in specs]
-    elif specs:
-        layout = specs[0].shape, specs[0].channels_last
-    operator = getattr(torch.ops.regionops, primitive.name).default
-    outputs = operator(*(fields[:-1] if specs else fields), *options, backend, *layout)
+    if primitive.inputs.ends_in_specs:
+        arrays = arrays[:-1]
+        sizes, formats = [size for spec in specs for size in spec.shape], [spec.channels_last for spec in specs]
+        layout = sizes, formats if primitive.inputs.is_list[-1] else formats[0]
+    outputs = getattr(torch.ops.regionops, primitive.name).default(*arrays, *options, backend, *layout)
     return tuple(outputs) if isinstance(outputs, (list, tuple)) else (outputs,)
 
 

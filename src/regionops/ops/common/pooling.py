@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from regionops.core.check import Check
+from regionops.core.check import Check, has_shape
 from regionops.core.namespace import Array
-from regionops.core.sizes import as_size
+from regionops.core.sizes import as_size, differs
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.ops.common.arguments import adopt, check_device, height_and_width, layout_name, number, real
@@ -100,6 +100,8 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
     if len(input.shape) == 4:
         images = as_size(xp.shape(input)[0])
+        if differs(images, len(rows)):
+            check.fail(f"a list of boxes must have one array for each of the {images} images", len(rows))
         rule = f"input must have an image for each of the {len(rows)} arrays in the list of boxes"
         check.require(images == len(rows), rule, images)
     return check.guard(xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input))
@@ -128,10 +130,8 @@ def pooled_spec(options: Pooling, check: Check, input: Spec, boxes: Spec, argume
     scale = options.spatial_scale
     check.require(0 < scale <= FARTHEST, "spatial_scale must be positive and finite", scale)
     check_maps(check, argument, input, options.layout)
-    if boxes.shape[1:] == (4,):
-        check.require(
-            False, "boxes must have shape (K, 5)", f"{boxes.shape}; put the image index in column 0, or pass a list"
-        )
+    if has_shape(boxes.shape, ("K", 4)) is True:
+        check.fail("boxes must have shape (K, 5)", f"{boxes.shape}; put the image index in column 0, or pass a list")
     check.shape("boxes", boxes, "K", 5)
     check.dtype("boxes", boxes, arithmetic_type(input.dtype), hint=f" for {input.dtype} input")
 

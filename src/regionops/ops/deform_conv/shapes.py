@@ -148,7 +148,7 @@ def _positions(length: Any, kernel: Any, stride: int, padding: int, dilation: in
 def check_options(check: Check, options: AnyOptions) -> None:
     for name, pair, lowest in ("stride", options[0:2], 1), ("padding", options[2:4], 0), ("dilation", options[4:6], 1):
         if min(pair) < lowest or max(pair) > MAX_MAP_SIDE:
-            check.require(False, f"{name} must be between {lowest} and {MAX_MAP_SIDE} on both axes", pair)
+            check.fail(f"{name} must be between {lowest} and {MAX_MAP_SIDE} on both axes", pair)
     check_layout(check, options.layout)
 
 
@@ -180,9 +180,8 @@ def check_samples(check: Check, layout: str, offset: Spec, mask: Spec, sizes: Se
     rule = f"offset must have shape ({wanted}), where the offset groups divide the {channels} channels of input"
     groups = map_sizes(offset.shape, layout)[1] // (2 * taps) if len(offset.shape) == 4 else 0
     check.require(_is_given(groups) and channels % groups == 0, rule, offset.shape)
-    check.require(
-        has_shape(offset.shape, in_layout(layout, images, 2 * taps * groups, rows, columns)), rule, offset.shape
-    )
+    shape = in_layout(layout, images, 2 * taps * groups, rows, columns)
+    check.require(has_shape(offset.shape, shape), rule, offset.shape, shape)
     if not is_absent(mask.shape):
         check.shape("mask", mask, *in_layout(layout, images, taps * groups, rows, columns))
 

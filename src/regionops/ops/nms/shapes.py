@@ -97,7 +97,7 @@ def soft_nms(options: SoftOptions, check: Check, x: Inputs[Spec]) -> SoftOutputs
     count = x.boxes.shape[0]
     if known(count) and count * max_kept(options, count) > MAX_SOFT_PAIRS:
         rule = f"each pick decays every box, so with {count} boxes max_output may be at most {MAX_SOFT_PAIRS // count}"
-        check.require(False, rule, options.max_output)
+        check.fail(rule, options.max_output)
     return SoftOutputs(Spec((count,), "int64"), Spec((count,), x.scores.dtype), Spec((), "int64"))
 
 
@@ -112,7 +112,7 @@ def check_number(check: Check, argument: str, value: float | None) -> None:
 
 def check_count(check: Check, argument: str, value: int | None) -> None:
     if value is not None and not 0 <= value <= MAX_BOXES:
-        check.require(False, f"{argument} must be between 0 and {MAX_BOXES}", value)
+        check.fail(f"{argument} must be between 0 and {MAX_BOXES}", value)
 
 
 def check_box_count(check: Check, count: int) -> None:

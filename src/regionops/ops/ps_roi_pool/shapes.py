@@ -151,7 +151,7 @@ def forward(options: AnyOptions, check: Check, x: Inputs[Spec] | DeformInputs[Sp
         check.require(is_in_range, f"sample_per_part must be between 1 and {MAX_SAMPLING_RATIO}", rule.samples)
         check.require(abs(options.trans_std) <= FARTHEST, "trans_std must be finite", options.trans_std)
     elif rule.samples > MAX_SAMPLING_RATIO:
-        check.require(False, f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}", rule.samples)
+        check.fail(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}", rule.samples)
 
     positions = math.prod(groups)
     grid = "output_size" if isinstance(options, (PoolOptions, AlignOptions)) else "group_size"
@@ -182,10 +182,11 @@ def _check_offset(check: Check, offset: Spec, output: Spec, layout: str) -> None
     check.dtype("offset", offset, arithmetic_type(output.dtype), hint=f" for {output.dtype} input")
     check.shape("offset", offset, "K", *layout[1:])
     count, outputs, *bins = map_sizes(output.shape, layout)
-    rows, channels, *parts = map_sizes(offset.shape, layout)
-    wanted = ", ".join(map(str, in_layout(layout, count, "2 * classes", *parts)))
-    fits = (rows == count) & (channels > 0) & (channels % 2 == 0)
-    check.require(fits, f"offset must have shape ({wanted})", offset.shape)
+    _, channels, *parts = map_sizes(offset.shape, layout)
+    wanted = in_layout(layout, count, "2 * classes", *parts)
+    check.shape("offset", offset, *wanted)
+    rule = f"offset must have shape ({', '.join(map(str, wanted))})"
+    check.require((channels > 0) & (channels % 2 == 0), rule, offset.shape)
     if known(*parts):
         check_grid(check.operator, "part_size", (parts[0], parts[1]))
     rule = (

@@ -89,7 +89,7 @@ def _single_map_op(
     return Op(forward, differentiable, save, backward), backward_boxes
 
 
-ROI_ALIGN, ROI_ALIGN_BACKWARD_BOXES = _single_map_op(
+ROI_ALIGN, _ = _single_map_op(
     "roi_align", AlignOptions, f"{OPTIONS_SCHEMA}, int sampling_ratio, bool aligned, bool box_grad"
 )
 PRROI_POOL, PRROI_POOL_BACKWARD_BOXES = _single_map_op("prroi_pool", PreciseOptions, OPTIONS_SCHEMA)
