@@ -135,7 +135,7 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
 def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
     monkeypatch.setattr(gpu, "_gpus", dict)
     given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
-    allocations, _ = gpu.plan(NMS, NmsOptions(0.5, None, None, 0), given, results)
+    allocations, _ = gpu.plan(NMS, NmsOptions(0.5, None, None, 0), given, (), results)
     assert [spec.dtype for spec in allocations] == ["int32"] * 3
 
 
@@ -161,7 +161,7 @@ def test_every_gpu_is_checked(two_gpus):
 def test_kernels_are_loaded_into_every_gpu_before_xla_runs_them(two_gpus):
     given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
     two_gpus[5].capability = 100
-    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), given, results)
+    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), given, (), results)
     planned = [call.args for call in gpu.launcher.Plan.call_args_list]
     assert [(recipe.has_tensor_memory, device.capability) for recipe, device in planned] == [(True, 90), (True, 100)]
 

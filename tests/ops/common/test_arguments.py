@@ -49,7 +49,7 @@ def test_output_sizes(operator, size):
 @each_operator
 def test_the_environment_sets_the_default_backend(operator, monkeypatch):
     expected = operator(MAPS, BOXES, 2)
-    monkeypatch.setattr("regionops.frameworks.numpy.run_on_host", None)
+    monkeypatch.setattr("regionops.frameworks.numpy.run_kernels", None)
     monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
     np.testing.assert_allclose(operator(MAPS, BOXES, 2), expected, rtol=1e-6)
     monkeypatch.setenv("REGIONOPS_BACKEND", "fast")

@@ -47,7 +47,7 @@ WRONG_SIZES = [
         [(2, 8, 5, 6), (3, 4)],
         [
             ({0: (3, 8, 5, 6)}, "input must have an image for each of the 2 arrays"),
-            ({1: (3, 5)}, "boxes must have shape (K, 5)"),
+            ({1: (3, 5)}, "boxes[0] must have shape (K, 4)"),
         ],
     )
 ]
