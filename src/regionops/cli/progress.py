@@ -5,19 +5,20 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from regionops.runtime import cache
+from regionops.runtime import notice
 
 
 @contextlib.contextmanager
 def showing_compilations() -> Iterator[None]:
     """Print a line to standard error as each kernel starts to compile."""
+    notice.silence()
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("  %(message)s (first run only) ..."))
-    level = cache.compilations.level
-    cache.compilations.addHandler(handler)
-    cache.compilations.setLevel(logging.INFO)
+    level = notice.compilations.level
+    notice.compilations.addHandler(handler)
+    notice.compilations.setLevel(logging.INFO)
     try:
         yield
     finally:
-        cache.compilations.setLevel(level)
-        cache.compilations.removeHandler(handler)
+        notice.compilations.setLevel(level)
+        notice.compilations.removeHandler(handler)

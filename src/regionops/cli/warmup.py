@@ -18,10 +18,10 @@ from multiprocessing.connection import Connection
 from regionops.cli.errors import CommandError, one_line
 from regionops.cli.precompile import OPERATORS, warm_up
 from regionops.ops.common.warmup import LAYOUTS, Setting
-from regionops.runtime import cache
+from regionops.runtime import cache, notice
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda import targets
-from regionops.runtime.loading import compile_lock
+from regionops.runtime.loading import compile_lock, sigint_blocked
 from regionops.runtime.spec import FLOAT_TYPES
 
 _MOST_PROCESSES = 8  # each holds a compiler, of half a gigabyte
@@ -51,7 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     processes, start = min(threads.default_count(), _MOST_PROCESSES, len(jobs)), time.monotonic()
     print(f"Compiling for {', '.join(capabilities)} into {cache.folder()}", flush=True)
     with _workers(processes) as pool:
-        with _ctrl_c_held_back():
+        # The mask covers the workers' imports, before `_start_worker`. Without the lock, another thread could take the
+        # signal, and this one stop with a worker half started.
+        with compile_lock(), sigint_blocked():
             labels = {
                 pool.submit(_warm_up_all, operator, settings, capabilities[device]): f"{operator} for {device}"
                 for device, operator in jobs
@@ -75,25 +77,12 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
         yield pool
 
 
-@contextlib.contextmanager
-def _ctrl_c_held_back() -> Iterator[None]:
-    """Workers that start in the block inherit its signal mask, which covers their imports, before `_start_worker`."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    with compile_lock():  # or another thread could take the signal, and this one stop with a worker half started
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            yield
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _start_worker(lifeline: Connection) -> None:
     def exit_when_cut() -> None:
         lifeline.poll(None)
         os._exit(0)
 
+    notice.silence()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and each would print a traceback
     threading.Thread(target=exit_when_cut, daemon=True).start()
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import logging
 import marshal
 import os
 import pkgutil
@@ -12,9 +11,6 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-compilations = logging.getLogger("regionops.compile")
-"""Gets one INFO record before each kernel that has to be compiled."""
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _SHARED_PACKAGES = ("regionops.runtime", "regionops.core", "regionops.ops.common")

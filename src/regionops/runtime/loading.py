@@ -57,6 +57,19 @@ def ctrl_c_deferred() -> Iterator[None]:
             handler(signal.SIGINT, None)
 
 
+@contextlib.contextmanager
+def sigint_blocked() -> Iterator[None]:
+    """Processes that this thread starts in the block inherit its signal mask, and so do not see Ctrl-C."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 if hasattr(os, "register_at_fork"):
     # A child forked in the meantime would inherit locks that nobody will ever release. The handler that is
     # registered last runs first, so a fork waits for this lock before it takes logging's, which a compilation needs.

@@ -15,7 +15,7 @@ from regionops.frameworks.settings import resolve_backend
 from regionops.ops.nms.op import BATCHED_NMS, NMS
 from regionops.ops.nms.shapes import CLASS_TYPES, GEOMETRY_TYPES, NmsOptions
 from regionops.runtime.cuda import targets
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec
 
 

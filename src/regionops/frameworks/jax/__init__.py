@@ -18,7 +18,7 @@ from regionops.frameworks.jax.arrays import are_on_host, device_of, is_traced, p
 from regionops.frameworks.jax.namespace import NAMESPACE
 from regionops.frameworks.settings import checks_on_device
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec, Specs
 
 

@@ -18,7 +18,7 @@ from regionops.frameworks.jax.arrays import output_specs, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
 from regionops.frameworks.settings import fall_back
 from regionops.runtime.cpu import threads
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec, Specs
 
 

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from regionops.core.op import AnyOp, Run
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import autograd, execution
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
 from regionops.runtime.spec import Specs
 

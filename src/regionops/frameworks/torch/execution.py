@@ -14,7 +14,7 @@ from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
 from regionops.runtime.cuda import launcher, targets
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
 from regionops.runtime.spec import Spec, Specs
 

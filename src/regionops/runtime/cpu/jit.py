@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.core import caching, compiler, serialize
 
-from regionops.runtime import cache
+from regionops.runtime import cache, notice
 from regionops.runtime.loading import compile_lock
 
 Arguments = ParamSpec("Arguments")
@@ -117,7 +117,7 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
         context.refresh()
         if payload := cache.load(self._module, self._name, self._key(signature, context)):
             return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
-        cache.compilations.info("compiling %s for the CPU", self._name)
+        notice.compilations.info("compiling %s for the CPU", self._name)
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

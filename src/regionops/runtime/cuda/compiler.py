@@ -1,140 +1,123 @@
-"""From a launch to a cubin. Triton's own launcher is not used: it needs a C compiler, and in some versions PyTorch."""
+"""Getting a launch's binary: from memory, from the disk, or by compiling it.
 
-import functools
+The kernels that a call launches are compiled in parallel, on threads. Those that the same call would launch at other
+sizes are compiled one by one in the background, so that neither this call nor a later one waits for them.
+"""
+
+import contextlib
+import os
 import pickle
-import re
-import subprocess
-import tempfile
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 
-from regionops.runtime import cache
-from regionops.runtime.cuda.recipe import Buffer, Constant, Launch, RowCount, rebuilt
-from regionops.runtime.loading import compile_lock
+from regionops.runtime import cache, notice
+from regionops.runtime.cpu import threads
+from regionops.runtime.cuda.lowering import Binary, KernelError, Lowering
+from regionops.runtime.cuda.recipe import Launch
+from regionops.runtime.loading import compile_lock, sigint_blocked
 
-HIDDEN_POINTERS = 2
-"""Triton gives every kernel two more parameters, for scratch memory that ours do not use."""
+_compilations: dict[object, "_Compilation"] = {}
+"""By variant. One that has failed stays, so that no call spends seconds on trying again."""
 
-_TRITON_TYPES = {
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "float32": "fp32",
-    "float64": "fp64",
-    "int32": "i32",
-    "int64": "i64",
-}
+_frontend_lock = threading.Lock()
+_background_lock = threading.Lock()
 
 
-_TENSOR_MEMORY_COLUMNS = 512
+def build(launches: Sequence[Launch], capability: int, later: Iterable[Launch] = ()) -> list[Binary]:
+    """The launches' kernels for a GPU of this compute capability, such as 90. Those of `later` follow meanwhile."""
+    needed, deferred = ([_find(launch, capability) for launch in group] for group in (launches, later))
+    if any(each.is_pending for each in needed + deferred):
+        with compile_lock():
+            _compile(_pending(needed), _pending(deferred))
+    return [each.result() for each in needed]
 
 
-class KernelError(RuntimeError):
-    """A kernel cannot be compiled for a GPU, or cannot be loaded into it."""
+class _Compilation:
+    """One variant of a kernel."""
 
-
-class Binary(NamedTuple):
-    name: str
-    cubin: bytes
-    threads: int
-    shared_bytes: int
-    has_pdl_wait: bool
-    """Whether it waits for earlier kernels by itself, and so may start before they have finished."""
-
-
-_binaries: dict[object, Binary] = {}
-_failures: dict[object, str] = {}
-"""Why a kernel could not be compiled, so that no call spends seconds on trying again."""
-
-
-def build(launch: Launch, capability: int) -> Binary:
-    """The launch's kernel for a GPU of this compute capability, such as 90."""
-    variant = _variant(launch, capability)
-    if binary := _binaries.get(variant):
-        return binary
-    if variant in _failures:
-        raise KernelError(_failures[variant])
-    with compile_lock():
+    def __init__(self, launch: Launch, capability: int) -> None:
         import triton
 
-        module, name, key = launch.kernel.__module__, launch.kernel.__name__, repr((variant, triton.__version__))
-        if payload := cache.load(module, name, key):
-            _binaries[variant] = pickle.loads(payload)
-        else:
-            cache.compilations.info("compiling %s for the GPU", name)
+        self._launch, self._capability, self._version = launch, capability, triton.__version__
+        self.name = launch.kernel.__name__
+        self._entry = launch.kernel.__module__, self.name, repr((_variant(launch, capability), self._version))
+        payload = cache.load(*self._entry)
+        self.binary: Binary | None = pickle.loads(payload) if payload else None
+        self._failure: str | None = None
+        self._lowering: Lowering | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_pending(self) -> bool:
+        return self.binary is None and self._failure is None
+
+    def start(self) -> None:
+        """Run the frontend, which is not safe in several threads at once."""
+        with _frontend_lock, self._keeping_failure():
+            if self._lowering is None and self.is_pending:
+                notice.compilations.info("compiling %s for the GPU", self.name)
+                self._lowering = Lowering(self._launch, self._capability)
+
+    def finish(self) -> None:
+        """Run the other stages, or wait for the thread that is running them."""
+        with self._lock, self._keeping_failure():
+            if self._lowering is None:
+                return
             try:
-                _binaries[variant] = _binary(launch, compile_with_triton(launch, capability))
-            except Exception as error:
-                reason = str(error).strip().rpartition("\n")[2] or type(error).__name__  # Triton's cause comes last
-                _failures[variant] = f"Triton {triton.__version__} cannot compile {name} for sm_{capability}: {reason}"
-                raise KernelError(_failures[variant]) from error
-            cache.save(module, name, key, pickle.dumps(_binaries[variant]))
-    return _binaries[variant]
+                with sigint_blocked():  # Ctrl-C would kill the assembler, and so count as a failure
+                    binary = self._lowering.finish()
+                cache.save(*self._entry, pickle.dumps(binary))
+                self.binary = binary
+            finally:
+                self._lowering = None
+
+    def result(self) -> Binary:
+        if self.binary is None:
+            raise KernelError(self._failure)
+        return self.binary
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__  # Triton's cause comes last
+            self._failure = f"Triton {self._version} cannot compile {self.name} for sm_{self._capability}: {reason}"
 
 
-@functools.cache
-def knows(capability: int) -> bool:
-    """Whether Triton's assembler lists this target. For any other, LLVM prints a page of errors and aborts."""
-    try:
-        from triton.backends.nvidia.compiler import get_ptxas
-
-        usage = subprocess.run([get_ptxas(capability).path, "--help"], capture_output=True, text=True).stdout
-    except (ImportError, OSError, RuntimeError):  # the compilation will say what is wrong
-        return True
-    return f"'sm_{capability}'" in usage or "'sm_" not in usage
+def _find(launch: Launch, capability: int) -> _Compilation:
+    variant = _variant(launch, capability)
+    return _compilations.get(variant) or _compilations.setdefault(variant, _Compilation(launch, capability))
 
 
-def compile_with_triton(launch: Launch, capability: int) -> Any:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    signature = dict(zip(launch.kernel.arg_names, map(_type, launch.arguments), strict=True))
-    forms = dict(zip(_paths(launch.arguments), launch.forms, strict=True))
-    constants = {path: form for path, form in forms.items() if not isinstance(form, tuple)}
-    hints = {
-        path: [["tt.divisibility", form[1]]] for path, form in forms.items() if path not in constants and form[1] > 1
-    }
-    source, target = ASTSource(launch.kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
-    options = {
-        "num_warps": launch.num_warps,
-        "num_stages": 1,
-        "enable_fp_fusion": launch.enable_fp_fusion,
-        "maxnreg": launch.max_registers or None,
-    }
-    try:
-        return triton.compile(source, target, options)
-    except (OSError, ValueError):
-        # Triton gives up if its own cache is read-only or damaged.
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder
-            return triton.compile(source, target, options)
+def _pending(compilations: Iterable[_Compilation]) -> list[_Compilation]:
+    return [each for each in dict.fromkeys(compilations) if each.is_pending]
 
 
-def _binary(launch: Launch, compiled: Any) -> Binary:
-    metadata = compiled.metadata
-    passed = len(launch.parameters) + HIDDEN_POINTERS
-    assembly = compiled.asm.get("ptx", "")  # there is none with TRITON_STORE_BINARY_ONLY
-    declared = assembly.partition(".entry")[2].partition(")")[0].count(".param") if assembly else passed
-    if declared != passed or metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise KernelError(
-            f"it takes {declared} parameters where {passed} were expected, or needs scratch memory; "
-            "install Triton 3.6 to 3.8"
-        )
-    # Such a kernel compiles and loads without complaint, but is nothing but a trap.
-    if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
-        raise KernelError(f"it needs {metadata.tmem_size} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}")
-    return Binary(
-        metadata.name, compiled.asm["cubin"], 32 * metadata.num_warps, metadata.shared, _has_pdl_wait(assembly)
-    )
+def _compile(needed: list[_Compilation], deferred: list[_Compilation]) -> None:
+    """A job for each needed kernel, and a last one that runs the frontend for all the deferred ones."""
+
+    def work(ranges: threads.JobRanges) -> None:
+        for first, stop in ranges:
+            for compilation in needed[first:stop]:
+                compilation.start()
+                compilation.finish()
+            for compilation in deferred if stop > len(needed) else ():
+                compilation.start()
+
+    with notice.compiling():
+        threads.parallel_for(work, len(needed) + 1, threads.default_count())
+    if deferred := _pending(deferred):
+        with contextlib.suppress(RuntimeError):  # no thread can start, so the call that needs one will finish it
+            threading.Thread(target=_finish_in_background, args=(deferred,), name="regionops", daemon=False).start()
 
 
-def _has_pdl_wait(assembly: str) -> bool:
-    """Whether the wait comes before any branch and any use of global memory.
-
-    Nor may a kernel wait with Blackwell's tensor memory in hand, which the one before it might still ask for.
-    """
-    first = re.search(r"griddepcontrol\.wait|\bbra\b|\w\.global|tcgen05\.alloc", assembly)
-    return first is not None and first[0] == "griddepcontrol.wait"
+def _finish_in_background(compilations: list[_Compilation]) -> None:
+    """A fork or the program's end waits for the kernel at hand. LLVM would survive neither."""
+    for compilation in compilations:
+        with _background_lock:
+            if threading.main_thread().is_alive():
+                compilation.finish()
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
@@ -142,18 +125,9 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
     return launch.kernel.__module__, launch.kernel.__name__, *settings, capability, launch.forms
 
 
-def _paths(arguments: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
-    """Where each of a launch's forms is among its arguments."""
-    for position, argument in enumerate(arguments):
-        for rest in _paths(argument) if isinstance(argument, tuple) else [()]:
-            yield position, *rest
-
-
-def _type(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return rebuilt(argument, map(_type, argument))
-    if isinstance(argument, Constant):
-        return "constexpr"
-    if isinstance(argument, (int, RowCount)):
-        return _TRITON_TYPES["int32"]
-    return ("*" if isinstance(argument, Buffer) else "") + _TRITON_TYPES[argument.dtype]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_background_lock.acquire,
+        after_in_parent=_background_lock.release,
+        after_in_child=_background_lock.release,
+    )

@@ -5,7 +5,6 @@ from typing import Any, TypeVar, cast
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,13 +21,14 @@ def pdl_wait() -> None:
     From Hopper on, it can then be set up while the one before it finishes (programmatic dependent launch), which
     saves 1 to 2 µs a launch. Letting the next kernel start any earlier than this one's end saves less.
     """
-    _pdl_wait_if_supported()
+    if capability() >= 90:  # as Triton's `gdc_wait` does, which 3.4 cannot compile
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0 is unused", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @tl.core.builtin  # type: ignore[untyped-decorator]
-def _pdl_wait_if_supported(_semantic: Any = None) -> None:
-    if int(_semantic.builder.options.arch.removeprefix("sm")) >= 90:
-        gdc_wait(_semantic=_semantic)
+def capability(_semantic: Any = None) -> tl.constexpr:
+    """The compute capability that the kernel is being compiled for, such as 90."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")))
 
 
 @jit

@@ -13,9 +13,9 @@ import numpy as np
 
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda import compiler
-from regionops.runtime.cuda.compiler import KernelError
+from regionops.runtime.cuda.lowering import Binary, KernelError
 from regionops.runtime.cuda.parameters import Parameters
-from regionops.runtime.cuda.recipe import Recipe
+from regionops.runtime.cuda.recipe import Launch, Recipe
 from regionops.runtime.spec import Spec
 
 # From cuda.h.
@@ -54,9 +54,9 @@ class Device:
         self.supports_pdl = _query("cuDriverGetVersion") >= _FIRST_DRIVER_TO_CAPTURE_PDL
         self.context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self.context), handle)
-        self._functions: dict[compiler.Binary, c_void_p] = {}
+        self._functions: dict[Binary, c_void_p] = {}
 
-    def load(self, binary: compiler.Binary) -> c_void_p:
+    def load(self, binary: Binary) -> c_void_p:
         """The binary's function, or a `KernelError` if this GPU could not launch it."""
         if binary not in self._functions:
             try:
@@ -66,7 +66,7 @@ class Device:
                 raise KernelError(f"the GPU cannot load {binary.name}: {error}") from error
         return self._functions[binary]
 
-    def _load(self, binary: compiler.Binary) -> c_void_p:
+    def _load(self, binary: Binary) -> c_void_p:
         if binary.shared_bytes > self._shared_bytes:
             raise KernelError(f"it needs {binary.shared_bytes} bytes of shared memory, of {self._shared_bytes}")
         module, function = c_void_p(), c_void_p()
@@ -102,16 +102,22 @@ device = functools.cache(Device)
 _prepared: set[object] = set()
 
 
-def prepare(recipe: Recipe, capability: int) -> list[compiler.Binary]:
+def prepare(recipe: Recipe, capability: int) -> None:
     """Compile the recipe's kernels, and with them those that other sizes would choose."""
-    binaries = [compiler.build(launch, capability) for launch in recipe.launches]
-    kind = frozenset(binaries), recipe.traits
-    if kind not in _prepared:
-        for other in recipe.alternatives():
-            for launch in other.launches:
-                compiler.build(launch, capability)
-        _prepared.add(kind)
+    compiler.build([*recipe.launches, *_launches_of_other_sizes(recipe)], capability)
+
+
+def _build(recipe: Recipe, capability: int) -> list[Binary]:
+    """As `prepare`, but it waits only for the recipe's own kernels. Each kind of recipe is searched for others once."""
+    kind = frozenset([(id(launch.kernel), launch.num_warps, launch.forms) for launch in recipe.launches])
+    key = kind, recipe.traits, capability
+    binaries = compiler.build(recipe.launches, capability, () if key in _prepared else _launches_of_other_sizes(recipe))
+    _prepared.add(key)
     return binaries
+
+
+def _launches_of_other_sizes(recipe: Recipe) -> list[Launch]:
+    return [launch for other in recipe.alternatives() for launch in other.launches]
 
 
 class Plan:
@@ -124,10 +130,7 @@ class Plan:
         self._current_context_ptr = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
-        try:
-            binaries = prepare(recipe, device.capability)
-        except KernelError:  # which may be about a kernel that only other sizes need
-            binaries = [compiler.build(launch, device.capability) for launch in recipe.launches]
+        binaries = _build(recipe, device.capability)
         for launch, binary, table in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
             attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.has_pdl_wait and device.supports_pdl

@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 
-from regionops.runtime.cuda.compiler import HIDDEN_POINTERS
+from regionops.runtime.cuda import versions
 from regionops.runtime.cuda.recipe import Buffer, Launch, RowCount
 
 _WORD_BYTES = 8
@@ -40,7 +40,7 @@ class Parameters:
                 formats.append(_FORMATS[dtype])
                 # `struct` would refuse a float that rounds to infinity.
                 numbers.append(ctypes.c_float(value).value if dtype == "float32" else value)
-            entries.extend([first_number] * HIDDEN_POINTERS)
+            entries.extend([first_number] * versions.hidden_pointers())
         try:
             struct.pack_into("".join(formats), self._numbers, 0, *numbers)
         except struct.error as error:

@@ -43,7 +43,10 @@ def split(value: tl.tensor, BF16_PARTS: tl.constexpr = False) -> tl.tuple:
 
 @jit
 def transposed(parts: tl.tuple) -> tl.tuple:
-    return [tl.trans(part) for part in parts]
+    result: tl.tuple = ()
+    for part in tl.static_range(len(parts)):
+        result += (tl.trans(parts[part]),)
+    return result
 
 
 @jit

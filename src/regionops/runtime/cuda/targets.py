@@ -8,10 +8,10 @@ import importlib.util
 import sys
 from ctypes import byref, c_int, c_uint, c_void_p
 
-from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda import lowering, versions
 from regionops.runtime.loading import compile_lock
 
-_KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90)
+_KNOWN_TO_EVERY_TRITON = (75, 80, 86, 89, 90)
 
 
 def capabilities() -> list[int]:
@@ -40,18 +40,22 @@ def has_tensor_memory(capability: int) -> bool:
 
 def unavailable_reason(capability: int) -> str | None:
     """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
-    if capability < 80:
-        return f"Triton needs compute capability 8.0 or later, and this GPU has {capability / 10}"
+    if capability < 75:
+        return f"the kernels need compute capability 7.5 or later, and this GPU has {capability / 10}"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed; install regionops with its 'cuda' extra"
     tensorflow = getattr(sys.modules.get("tensorflow"), "__version__", "")
     if tensorflow.startswith(("2.20.", "2.21.")) and "triton" not in sys.modules:
         return f"importing Triton after TensorFlow {tensorflow} crashes; import triton first, or upgrade TensorFlow"
     with compile_lock():
-        import triton
+        try:
+            import triton
 
-        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-            return f"Triton {triton.__version__} is too old; install 3.6 or later"
-        if capability not in _KNOWN_TO_EVERY_TRITON and not compiler.knows(capability):
+            if versions.installed() < versions.OLDEST:
+                return f"Triton {triton.__version__} is too old; {versions.HOW_TO_UPGRADE}"
+            importlib.import_module("regionops.runtime.cuda.language")
+        except (OSError, ValueError) as error:  # from `triton.jit`
+            return f"Triton cannot read the kernels' source ({error}); ship the .py files of regionops and Triton"
+        if capability not in _KNOWN_TO_EVERY_TRITON and not lowering.knows(capability):
             return "the installed Triton knows no such GPU"
     return None

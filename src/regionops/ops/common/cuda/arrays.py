@@ -134,7 +134,8 @@ def element_in(
         # The strides are constants, from `as_pooled`. Triton lays threads out over pixels and then channels, so the
         # high bits of a block's channels are known at compile time. Added last, they cost no register.
         # Any value of `high_bits` gives the same addresses.
-        high_bits: tl.constexpr = (channel.numel - 1) & -max(_THREADS // pixel.numel, 1)
+        channel_threads: tl.constexpr = (_THREADS + pixel.numel - 1) // pixel.numel
+        high_bits: tl.constexpr = (channel.numel - 1) & -channel_threads
         ptrs = maps.data + image * maps.image_stride + (pixel + (channel & ~high_bits) * maps.channel_stride)
         ptrs += (channel & high_bits) * maps.channel_stride
     # Triton lays threads out along the axis it believes most contiguous, then the next, and its versions break ties

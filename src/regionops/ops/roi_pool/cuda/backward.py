@@ -169,9 +169,9 @@ def _sum_bins(
 @jit
 def _load_bins(argmax: Maps, grad_output: Maps, bins: tl.tuple, channel: tl.tensor) -> tl.tuple:
     """The argmax and `grad_output` of some bins from `take_bins`, each as `(bins, 1, channels)`."""
-    exists, box, row, column = [field[:, None, None] for field in bins]
-    channel = channel[None, None, :]
-    mask = exists & (channel < grad_output.channels)
+    exists, box, row, column = bins
+    box, row, column, channel = box[:, None, None], row[:, None, None], column[:, None, None], channel[None, None, :]
+    mask = exists[:, None, None] & (channel < grad_output.channels)
     best_pixel = tl.load(element(argmax, box, channel, row, column), mask, -1)
     return best_pixel, tl.load(element(grad_output, box, channel, row, column), mask, 0)
 
