@@ -8,7 +8,7 @@ import numpy as np
 
 from regionops.core.primitive import AnyPrimitive
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
-from regionops.runtime.cuda import launcher, targets
+from regionops.runtime.cuda import launcher
 from regionops.runtime.cuda.recipe import dense
 from regionops.runtime.spec import Spec, Specs
 
@@ -18,8 +18,7 @@ def compile_for_gpu(
 ) -> Sequence[Spec]:
     """Compile for dense arrays like these, for a GPU of this compute capability, and describe the outputs."""
     outputs = primitive.output_specs(options, [*arrays, *specs])
-    has_tensor_memory = targets.has_tensor_memory(capability)
-    recipe = primitive.record(options, [*map(dense, arrays)], specs, outputs, has_tensor_memory=has_tensor_memory)
+    recipe = primitive.record(options, [*map(dense, arrays)], specs, outputs, capabilities=[capability])
     launcher.prepare(recipe, capability)
     return outputs
 

@@ -30,10 +30,8 @@ def plan(
 ) -> tuple[list[Spec], dict[int, launcher.Plan]]:
     """What a call allocates, and its launches for each GPU by ordinal, with their kernels compiled and loaded."""
     gpus, arrays = _gpus(), [*map(dense, given)]
-    has_tensor_memory = any(targets.has_tensor_memory(gpu.capability) for gpu in gpus.values())
-    recipe = primitive.record(
-        options, arrays, specs, outputs, has_spare_rows=has_spare_rows, has_tensor_memory=has_tensor_memory
-    )
+    capabilities = [gpu.capability for gpu in gpus.values()]
+    recipe = primitive.record(options, arrays, specs, outputs, has_spare_rows=has_spare_rows, capabilities=capabilities)
     return recipe.allocations, {ordinal: launcher.Plan(recipe, gpu) for ordinal, gpu in gpus.items()}
 
 

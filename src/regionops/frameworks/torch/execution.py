@@ -219,7 +219,4 @@ def record(primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], spe
         (spec, tensor.stride(), tensor.data_ptr() % POINTER_ALIGNMENT == 0)
         for spec, tensor in zip(described, tensors, strict=True)
     ]
-    has_tensor_memory = targets.has_tensor_memory(capability)
-    return primitive.record(
-        options, arrays, specs, outputs, has_spare_rows=rows > 0, has_tensor_memory=has_tensor_memory
-    )
+    return primitive.record(options, arrays, specs, outputs, has_spare_rows=rows > 0, capabilities=[capability])

@@ -3,11 +3,13 @@
 Tensor cores take only tf32 or 16-bit operands, so a float32 operand is split into *parts* that add up to it, and the
 products of the parts that matter are summed. Triton's own `tf32x3` and `bf16x6` do that too, but test every element for
 infinity and convert one number at a time, which doubles the instructions in an iteration.
+
+Before Ampere, Triton multiplies in float32 without tensor cores, so nothing is split there.
 """
 
 import triton.language as tl
 
-from regionops.runtime.cuda.language import jit
+from regionops.runtime.cuda.language import capability, jit
 
 _MAX_HIGH_PART = tl.constexpr((2 - 2**-10) * 2.0**127)
 
@@ -25,7 +27,7 @@ def split(value: tl.tensor, BF16_PARTS: tl.constexpr = False) -> tl.tuple:
     infinity becomes NaN.
     """
     parts: tl.tuple = ()
-    if value.dtype != tl.float32:
+    if value.dtype != tl.float32 or capability() < 80:
         parts = (value,)
     elif BF16_PARTS:
         for _ in tl.static_range(3):
@@ -55,7 +57,9 @@ def multiply_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tens
 
     The smallest products come first. Tensor cores round their sums towards zero, so `total` is added outside them.
     """
-    if len(left) == 1:
+    if capability() < 80:
+        total = tl.dot(left[0].to(total.dtype), right[0].to(total.dtype), total, "ieee", out_dtype=total.dtype)
+    elif len(left) == 1:
         total = tl.dot(left[0], right[0], total, input_precision="ieee", out_dtype=total.dtype)
     else:
         product = tl.zeros_like(total)

@@ -6,7 +6,7 @@ the classes here are not frozen, which would double the cost of making them, but
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
@@ -112,7 +112,7 @@ class Recipe:
     Buffers' slots number the arrays and then `allocations`: first the outputs, then one block for all scratch.
 
     With `has_spare_rows`, the recipe also serves calls whose arrays and outputs have fewer rows than their specs say.
-    With `has_tensor_memory`, its blocks must fit a GPU that keeps the sums of matrix products there.
+    Its blocks must suit GPUs of all these compute `capabilities`.
     `forced` overrides choices of `either`, by name.
     """
 
@@ -122,14 +122,14 @@ class Recipe:
         arrays: Sequence[StridedSpec],
         outputs: Sequence[Spec],
         has_spare_rows: bool = False,
-        has_tensor_memory: bool = False,
+        capabilities: Collection[int] = (),
         forced: Mapping[str, bool] | None = None,
     ) -> None:
         self.launches: list[Launch] = []
         self.output_count = len(outputs)
         self._has_spare_rows = has_spare_rows
-        self.has_tensor_memory = has_tensor_memory
-        self._given = write, arrays, outputs, has_spare_rows, has_tensor_memory
+        self._capabilities = capabilities
+        self._given = write, arrays, outputs, has_spare_rows, capabilities
         self.traits: tuple[int, ...] = ()
         self._forced = forced or {}
         self.choices: dict[str, bool] = {}
@@ -142,6 +142,16 @@ class Recipe:
         if any(all(spec.shape) for spec in outputs):
             write(self, *buffers)
         self.allocations = [*outputs, *([Spec((self._scratch_bytes // 4,), "int32")] if self._scratch_bytes else [])]
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Triton does not use the T4's. Its products there are plain multiply-adds, which need small blocks."""
+        return all(capability >= 80 for capability in self._capabilities)
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Blackwell's data-centre GPUs keep the accumulators of matrix products there, and not in registers."""
+        return any(100 <= capability < 120 for capability in self._capabilities)
 
     def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
         start, size = self._scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]

@@ -33,11 +33,6 @@ def capabilities() -> list[int]:
     return sorted(found)
 
 
-def has_tensor_memory(capability: int) -> bool:
-    """Blackwell's data-centre GPUs keep the accumulators of matrix products there, and not in registers."""
-    return 100 <= capability < 120
-
-
 def unavailable_reason(capability: int) -> str | None:
     """Why kernels cannot run on an NVIDIA GPU of this compute capability, and how to mend it."""
     if capability < 75:

@@ -59,7 +59,7 @@ class InputGradient:
         self, recipe: Recipe, grouping: Grouping, grad_input: Buffer, offset: Buffer, chunk_size: int, stores: bool
     ) -> None:
         self._recipe, self._grouping = recipe, grouping
-        blocks = _choose_blocks(grouping, ITEM_SIZES[grad_input.dtype], stores, recipe.has_tensor_memory)
+        blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[grad_input.dtype], stores)
         self._blocks = blocks = blocks.fit(grouping)
         groups = range(grouping.offset_groups)
         size, starts = split_into_chunks(len(groups), self.bytes_per_plane(grouping, grad_input, offset, stores))
@@ -123,13 +123,13 @@ def _grad_samples_bytes(grouping: Grouping, dtype: str, output: Buffer) -> int:
     return grouping.taps * grouping.offset_channels * math.prod(output.shape[2:]) * ITEM_SIZES[dtype]
 
 
-def _choose_blocks(grouping: Grouping, item_size: int, stores: bool, has_tensor_memory: bool) -> ConvBlocks:
+def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int, stores: bool) -> ConvBlocks:
     """Here `positions` is the number of listed samples in one product."""
     if stores and grouping.span <= _NARROW.value:
         return ConvBlocks(32, 16, 16, 1)
     if stores:  # With 128 lanes, Triton 3.6 would need 544 of the 512 columns of Blackwell's tensor memory.
-        return ConvBlocks(32, 64 if has_tensor_memory else 128, 64, 4)
-    if item_size == 8:
+        return ConvBlocks(32, 64 if recipe.has_tensor_memory else 128, 64, 4)
+    if item_size == 8 or not recipe.has_tensor_cores:
         return ConvBlocks(16, 64, 64, 4)
     if item_size == 4:
         return ConvBlocks(32, 128, 64, 4, max_registers=168 if grouping.span <= 64 else 0)

@@ -41,7 +41,7 @@ def launch_grad_offset(
     grad_mask: Buffer | None,
     grad_samples: Buffer | None,
 ) -> None:
-    blocks = _choose_blocks(grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+    blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[input.dtype]).fit(grouping)
     blocks_per_image = blocks.per_image(grad_output)
     programs = grad_output.shape[0] * blocks_per_image * len(offset_groups)
     # No sum runs across taps, so on a small map they too are split across programs, with nothing to reduce.
@@ -67,8 +67,8 @@ def launch_grad_offset(
     )
 
 
-def _choose_blocks(grouping: Grouping, item_size: int) -> ConvBlocks:
-    if item_size == 8:
+def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> ConvBlocks:
+    if item_size == 8 or not recipe.has_tensor_cores:
         return ConvBlocks(64, 32, 32, 4)
     if item_size == 4 and grouping.span > 64:
         return ConvBlocks(64, 128, 32, 4, num_stages=2, folds=4)

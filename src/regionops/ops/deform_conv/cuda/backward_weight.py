@@ -61,7 +61,7 @@ class _SplitSum:
 
 class WeightGradient(_SplitSum):
     def __init__(self, recipe: Recipe, grouping: Grouping, grad_output: Buffer, chunk_size: int) -> None:
-        blocks, programs_per_sm = _choose_blocks(grouping, ITEM_SIZES[grad_output.dtype], recipe.has_tensor_memory)
+        blocks, programs_per_sm = _choose_blocks(recipe, grouping, ITEM_SIZES[grad_output.dtype])
         self._blocks = blocks = blocks.fit(grouping)
         channel_blocks = blocks.channel_blocks(grouping, grouping.in_channels)
         self._programs_per_split = channel_blocks * blocks.tap_blocks * blocks.out_blocks
@@ -97,13 +97,13 @@ class BiasGradient(_SplitSum):
         self._has_sums = 1
 
 
-def _choose_blocks(grouping: Grouping, item_size: int, has_tensor_memory: bool) -> tuple[ConvBlocks, int]:
+def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> tuple[ConvBlocks, int]:
     """The blocks, and how many programs each multiprocessor should get."""
     wide = grouping.span > 64 and grouping.out_per_group > 64
-    if item_size == 8:
+    if item_size == 8 or not recipe.has_tensor_cores:
         return ConvBlocks(16, 32, 64, 4), 4
     if item_size == 4:
-        if wide and not has_tensor_memory:  # Blackwell's, of whose 512 columns Triton 3.6 would need 768
+        if wide and not recipe.has_tensor_memory:  # Blackwell's, of whose 512 columns Triton 3.6 would need 768
             return ConvBlocks(64, 128, 128, 8, folds=4), 3
         return ConvBlocks(32, 64, 64, 4, max_registers=168, folds=2), 3
     if grouping.out_per_group > 128:

@@ -40,7 +40,7 @@ def forward(options: ConvOptions, recipe: Recipe, x: Inputs[Buffer], out: Output
     chunk_size, chunk_starts = split_into_chunks(input.shape[0], ChunkLoader.bytes_per_image(input, grouping.span))
     inputs = ChunkLoader(recipe, input, grouping.span, chunk_size)
 
-    blocks = _choose_blocks(grouping, ITEM_SIZES[output.dtype]).fit(grouping)
+    blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[output.dtype]).fit(grouping)
     blocks_per_image = blocks.per_image(output)
     programs_per_image = blocks_per_image * grouping.out_channels // grouping.out_per_group * blocks.out_blocks
     max_splits = blocks.channel_blocks(grouping, grouping.in_per_group) * blocks.tap_blocks // _MIN_STEPS_PER_SPLIT
@@ -67,8 +67,8 @@ def forward(options: ConvOptions, recipe: Recipe, x: Inputs[Buffer], out: Output
             reduce_partials(recipe, target, output_chunk)
 
 
-def _choose_blocks(grouping: Grouping, item_size: int) -> ConvBlocks:
-    if item_size == 8:
+def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> ConvBlocks:
+    if item_size == 8 or not recipe.has_tensor_cores:
         return ConvBlocks(32, 16, 64, 4)
     if item_size == 4:
         max_registers = 128 if grouping.out_per_group <= 64 else 0

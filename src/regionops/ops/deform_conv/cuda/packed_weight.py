@@ -81,7 +81,7 @@ def load_weight(
     """A block of weights, as the parts that `multiply_parts` takes."""
     weight_ptr = packed_element(packed, out_channel, channel, tap)
     parts: tl.tuple = (tl.load(weight_ptr, exists, 0),)
-    if packed.data.dtype.element_ty == tl.float32:
+    if len(split(parts[0])) == 2:
         parts += (tl.load(weight_ptr + packed.size, exists, 0),)
     return parts
 

@@ -18,7 +18,7 @@ from regionops.ops.common.cuda.tile_index import TileConfig, TileGrid, TileIndex
 from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, level_size, select_level
 from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table
 from regionops.ops.roi_align.shapes import AnyOptions, BackwardInputs, GradInput, GradInputs, PyramidBackwardInputs
-from regionops.runtime.cuda.language import clip, jit, pdl_wait
+from regionops.runtime.cuda.language import capability, clip, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
@@ -38,17 +38,18 @@ def backward_input(
     grad_inputs = [channels_first(grad_input, options.layout) for grad_input in out.grad_inputs]
     grad_output = channels_first(x.grad_output, options.layout)
     rows, columns = grad_output.shape[2:]
-    grid = TileGrid(recipe, _pick_config(grad_inputs[0]), grad_inputs, grad_output)
+    grid = TileGrid(recipe, _pick_config(recipe, grad_inputs[0]), grad_inputs, grad_output)
     table = build_weight_table(recipe, options, x.boxes, grad_inputs, grad_output, grid=grid)
     arrays = as_pooled(grad_output), as_finest(grid.targets), as_coarser(options, grid.targets)
     grid.launch(roi_align_grad_input_kernel, table, *arrays, BIN_ROWS=rows, BIN_COLUMNS=columns)
 
 
-def _pick_config(grad_input: Buffer) -> TileConfig:
+def _pick_config(recipe: Recipe, grad_input: Buffer) -> TileConfig:
     """Wide tiles write longer runs of an NCHW map. On an H100, 4×16 beats 8×8 by 5 to 20%."""
     if grad_input.shape[1] <= _NARROW_CONFIG.channels:
         return _NARROW_CONFIG
-    max_channels, bins = (32, 16) if grad_input.dtype == "float64" else (512 // ITEM_SIZES[grad_input.dtype], 32)
+    operand_bytes = ITEM_SIZES[grad_input.dtype] if recipe.has_tensor_cores else 4
+    max_channels, bins = (32, 16) if grad_input.dtype == "float64" else (512 // operand_bytes, 32)
     channels = min(next_power_of_two(grad_input.shape[1]), max_channels)
     return TileConfig(height=4, width=16, channels=channels, bins=bins, num_warps=4, target_programs=1100)
 
@@ -163,12 +164,12 @@ def _load_weights(
 
 @jit
 def _accumulate(weights: tl.tensor, grad: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`acc + weights @ grad`. If `grad` has 16 bits, the weights stay accurate by going in as two 16-bit terms."""
-    if grad.dtype == acc.dtype:
+    """`acc + weights @ grad`. On tensor cores, a 16-bit `grad` meets the weights as two 16-bit terms, for accuracy."""
+    if grad.dtype == tl.float16:
+        weights *= _HALF_SCALE
+    if grad.dtype == acc.dtype or capability() < 80:
         acc = multiply_add(weights, grad, acc)
     else:
-        if grad.dtype == tl.float16:
-            weights *= _HALF_SCALE
         high = weights.to(grad.dtype)
         low = (weights - high).to(grad.dtype)
         acc = tl.dot(high, grad, tl.dot(low, grad, acc))
