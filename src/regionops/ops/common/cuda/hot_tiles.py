@@ -100,7 +100,7 @@ def is_hot_tile(hot: HotTiles, tile: tl.tuple, first_box: tl.tensor, stop_box: t
     """
     hits = tl.zeros((32,), tl.int32)
     if hot.num_probes:
-        for first_probe in tl.static_range(0, _MAX_PROBES, 32):
+        for first_probe in range(0, _MAX_PROBES, 32):
             box, is_hit, _ = _compare_hits(hot, tile, first_probe + tl.arange(0, 32))
             hits += is_hit & (first_box <= box) & (box < stop_box)
     return tl.sum(hits) >= hot.min_hits

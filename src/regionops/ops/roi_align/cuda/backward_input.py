@@ -48,10 +48,10 @@ def _pick_config(recipe: Recipe, grad_input: Buffer) -> TileConfig:
     """Wide tiles write longer runs of an NCHW map. On an H100, 4×16 beats 8×8 by 5 to 20%."""
     if grad_input.shape[1] <= _NARROW_CONFIG.channels:
         return _NARROW_CONFIG
-    operand_bytes = ITEM_SIZES[grad_input.dtype] if recipe.has_tensor_cores else 4
-    max_channels, bins = (32, 16) if grad_input.dtype == "float64" else (512 // operand_bytes, 32)
+    max_channels, bins = (32, 16) if grad_input.dtype == "float64" else (512 // ITEM_SIZES[grad_input.dtype], 32)
     channels = min(next_power_of_two(grad_input.shape[1]), max_channels)
-    return TileConfig(height=4, width=16, channels=channels, bins=bins, num_warps=4, target_programs=1100)
+    config = TileConfig(height=4, width=16, channels=channels, bins=bins, num_warps=4, target_programs=1100)
+    return config if recipe.has_tensor_cores else config._replace(channels=min(channels, 64), bins=16)
 
 
 @jit
