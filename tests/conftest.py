@@ -29,7 +29,7 @@ gc.set_threshold(GC_THRESHOLD)
 
 DEVICES = ["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])]
 
-pytest_plugins = ["tests.support.guards", "tests.support.strategies"]
+pytest_plugins = ["tests.support.guards", "tests.support.older_gpus", "tests.support.strategies"]
 
 
 def pytest_addoption(parser):

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 import regionops
 from regionops.cli import info, main, packages, photographs, pooling, probe, refine
 from regionops.cli.progress import showing_compilations
-from regionops.runtime import cache
+from regionops.runtime import cache, notice
 from tests.support.marks import on_posix, only
 
 HEALTHY = probe.Report([probe.Finding("cpu", "Numba kernels")], None)
@@ -90,10 +90,10 @@ def test_unknown_backend_is_refused(command, monkeypatch, refusal):
 
 def test_compilations_are_shown_only_while_asked_for(capsys):
     with showing_compilations():
-        cache.compilations.info("compiling %s for the CPU", "this")
-    cache.compilations.info("compiling %s for the CPU", "that")
+        notice.compilations.info("compiling %s for the CPU", "this")
+    notice.compilations.info("compiling %s for the CPU", "that")
     assert capsys.readouterr().err == "  compiling this for the CPU (first run only) ...\n"
-    assert cache.compilations.level == logging.NOTSET
+    assert notice.compilations.level == logging.NOTSET
 
 
 class TestInfo:

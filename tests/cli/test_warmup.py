@@ -14,10 +14,11 @@ from regionops.cli.precompile import OPERATORS, warm_up
 from regionops.frameworks.torch import execution
 from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.runtime.cpu import jit
-from regionops.runtime.cuda import compiler, launcher, targets
+from regionops.runtime.cuda import compiler, targets
 from tests.support.case import collect
 from tests.support.marks import on_posix, only
 from tests.support.model_inputs import ModelInputs
+from tests.support.recording import variants
 
 
 def call(name, *arguments):
@@ -54,16 +55,11 @@ def test_a_warm_up_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memo
 
     def record(primitive, options, backend, tensors, specs):
         recipe = execution.record(primitive, options, tensors, specs, 90)
-        met.extend(compiler._variant(launch, 90) for launch in recipe.launches)
+        met.extend(variants(recipe.launches, 90))
         results = recipe.allocations[: recipe.output_count]
         return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
 
-    def build(*arguments):
-        met.append(compiler._variant(*arguments))
-        return met[-1]
-
-    monkeypatch.setattr(launcher, "_prepared", set())
-    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setattr(compiler, "build", lambda *arguments: met.extend(variants(*arguments)))
     monkeypatch.setattr(execution, "execute", record)
     setting = Setting(dtype, memory, 256, 7)
     warm_up(name, setting, 90)

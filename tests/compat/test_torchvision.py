@@ -19,10 +19,11 @@ from torchvision.ops import nms as nms_imported_early
 
 from regionops.compat import torchvision as stand_ins
 from regionops.compat.torchvision import _replacements, _warmup
-from regionops.runtime.cuda import compiler, launcher
+from regionops.frameworks import settings
+from regionops.runtime.cuda import compiler
 from tests.compat.detectors import kernels, patched
 from tests.support.marks import on_linux, only
-from tests.support.recording import recording, variants_of
+from tests.support.recording import recording, variants, variants_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
 
@@ -396,22 +397,26 @@ def test_compiling_before_and_under_the_patch():
     assert "ops.torchvision" in graphs[0] and "ops.regionops" in graphs[-1] and "ops.torchvision" not in graphs[-1]
 
 
-@pytest.mark.parametrize(("unavailable_reason", "library"), [(None, "regionops"), ("it is a T4", "torchvision")])
+@pytest.mark.parametrize(("unavailable_reason", "library"), [(None, "regionops"), ("Triton is too old", "torchvision")])
 def test_a_compiled_call_keeps_torchvisions_kernel_on_a_gpu_without_ours(monkeypatch, unavailable_reason, library):
     class Pool(torch.nn.Module):
         def forward(self, maps, rois):
             return ops.roi_pool(maps, rois, 2)
 
     monkeypatch.setattr(_replacements, "unavailable_reason", lambda index: unavailable_reason)
+    monkeypatch.setattr(settings, "_reasons_given", set())
     torch.compiler.reset()
     with FakeTensorMode():
         arguments = torch.empty(1, 2, 8, 8, device="cuda:0"), torch.empty(3, 5, device="cuda:0")
-    with patched():
-        assert f"ops.{library}.roi_pool" in torch.export.export(Pool(), arguments, strict=True).graph_module.code
+    with patched(), mock.patch.object(settings, "warnings") as warnings:
+        for _ in range(2):
+            assert f"ops.{library}.roi_pool" in torch.export.export(Pool(), arguments, strict=True).graph_module.code
+    expected = ["regionops leaves torchvision's GPU kernels in place: Triton is too old"] if unavailable_reason else []
+    assert [call.args[0] for call in warnings.warn.call_args_list] == expected
 
 
 def test_a_script_keeps_torchvisions_kernels_beside_a_gpu_without_ours(monkeypatch):
-    monkeypatch.setattr(_replacements, "visible_capabilities", lambda: [75, 90])
+    monkeypatch.setattr(_replacements, "visible_capabilities", lambda: [70, 90])
     with patched(), kernels() as ran:
         torch.jit.script(ops.nms)(*arguments_of("nms"))
     assert ran.theirs == {"nms"} and not ran.ours
@@ -452,9 +457,8 @@ def test_the_patch_compiles_every_gpu_kernel_of_nms(monkeypatch):
         return indices, torch.tensor(1)
 
     built, needed = set(), set()
-    monkeypatch.setattr(_warmup, "visible_capabilities", lambda: [75, 90])
-    monkeypatch.setattr(compiler, "build", lambda *arguments: built.add(compiler._variant(*arguments)) or len(built))
-    monkeypatch.setattr(launcher, "_prepared", set())
+    monkeypatch.setattr(_warmup, "visible_capabilities", lambda: [70, 90])
+    monkeypatch.setattr(compiler, "build", lambda *arguments: built.update(variants(*arguments)))
     with patched(), mock.patch("regionops.frameworks.torch.execution.execute", execute):
         for call in calls_of_nms("cpu"):
             call()

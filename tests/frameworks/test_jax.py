@@ -153,8 +153,8 @@ def two_gpus(monkeypatch):
 @pytest.mark.triton
 def test_every_gpu_is_checked(two_gpus):
     assert gpu.unavailable_reason.__wrapped__() is None
-    two_gpus[5].capability = 75
-    assert "this GPU has 7.5" in gpu.unavailable_reason.__wrapped__()
+    two_gpus[5].capability = 70
+    assert "this GPU has 7.0" in gpu.unavailable_reason.__wrapped__()
 
 
 @pytest.mark.triton

@@ -10,8 +10,9 @@ import regionops
 from regionops.frameworks import settings
 from regionops.frameworks.torch import execution
 from regionops.runtime.cuda import compiler, launcher, targets
-from regionops.runtime.cuda.compiler import Binary, KernelError
+from regionops.runtime.cuda.lowering import Binary, KernelError, Lowering, _check
 from tests.support.engines import TRITON
+from tests.support.recording import wait_for_background
 
 pytestmark = pytest.mark.triton
 
@@ -20,21 +21,22 @@ pytestmark = pytest.mark.triton
 def broken(monkeypatch, tmp_path):
     """Makes Triton fail on the kernels with these names, and lists its attempts at them."""
 
-    def compile_unless_broken(launch, capability, compile=compiler.compile_with_triton):
+    def compile_unless_broken(launch, capability):
         if launch.kernel.__name__ in broken.names or not torch.cuda.is_available():
             broken.attempts.append(compiler._variant(launch, capability))
             raise RuntimeError("a page of IR\nPassManager::run failed")
-        return compile(launch, capability)
+        return Lowering(launch, capability)
 
     broken = SimpleNamespace(names=[], attempts=[])
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "compile_with_triton", compile_unless_broken)
+    monkeypatch.setattr(compiler, "Lowering", compile_unless_broken)
     monkeypatch.setattr(settings, "_reasons_given", set())
-    for module, table in (compiler, "_binaries"), (compiler, "_failures"), (execution, "plans"):
+    for module, table in (compiler, "_compilations"), (execution, "plans"):
         monkeypatch.setattr(module, table, {})
     monkeypatch.setattr(launcher, "_prepared", set())
     if torch.cuda.is_available():
         yield broken
+        wait_for_background()
         return
     monkeypatch.setattr(execution, "unavailable_reason", lambda _: None)
     monkeypatch.setattr(launcher, "device", lambda _: SimpleNamespace(capability=90, context=None))
@@ -82,16 +84,13 @@ def test_jax_warns_and_takes_the_portable_path(broken):
 
 
 def test_a_kernel_that_needs_too_much_tensor_memory_is_refused():
-    def binary(columns):
-        sizes = {"global_scratch_size": 0, "profile_scratch_size": 0, "num_warps": 4, "shared": 0}
-        compiled = SimpleNamespace(
-            metadata=SimpleNamespace(name="wide", tmem_size=columns, **sizes), asm={"cubin": b""}
-        )
-        return compiler._binary(SimpleNamespace(parameters=[]), compiled)
+    def check(columns):
+        _check({"global_scratch_size": 0, "tmem_size": columns}, ".entry wide()", 0)
 
-    assert binary(512).name == binary(None).name == "wide"
+    check(512)
+    check(None)
     with pytest.raises(KernelError, match="needs 544 columns of tensor memory, of 512"):
-        binary(544)
+        check(544)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,10 @@ from regionops.frameworks.torch import execution
 from regionops.ops.nms.op import NMS
 from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda import compiler, launcher
+from regionops.runtime.cuda.lowering import Binary, _has_pdl_wait
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
+from tests.support.recording import wait_for_background
 
 pytestmark = pytest.mark.triton
 
@@ -32,18 +34,17 @@ class Pair(NamedTuple):
 
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
+    def lowering(launch, capability):
+        launches.append(launch)
+        return SimpleNamespace(finish=lambda: Binary("noted", b"", 32 * launch.num_warps, 48, True))
+
     launches = []
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "_binaries", {})
-    monkeypatch.setattr(compiler, "_failures", {})
+    monkeypatch.setattr(compiler, "_compilations", {})
     monkeypatch.setattr(launcher, "_prepared", set())
-    monkeypatch.setattr(compiler, "compile_with_triton", lambda launch, capability: launches.append(launch))
-    monkeypatch.setattr(
-        compiler,
-        "_binary",
-        lambda launch, _: compiler.Binary("noted", repr(launch.forms).encode(), 32 * launch.num_warps, 48, True),
-    )
-    return launches
+    monkeypatch.setattr(compiler, "Lowering", lowering)
+    yield launches
+    wait_for_background()
 
 
 def plan(size, block=8):
@@ -74,7 +75,7 @@ def test_the_driver_gets_every_argument_but_the_constants(compiled, monkeypatch)
 
 @pytest.mark.parametrize(("awaits", "supports_pdl"), [(False, True), (True, False)])
 def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, awaits, supports_pdl, monkeypatch):
-    monkeypatch.setattr(compiler, "_binary", lambda *_: compiler.Binary("noted", b"", 32, 0, awaits))
+    monkeypatch.setattr(compiler, "build", lambda *_: [Binary("noted", b"", 32, 0, awaits)])
     monkeypatch.setattr(DEVICE, "supports_pdl", supports_pdl)
     plan(7).launch(99, [1024, 4096])
     ((configuration, *_),) = gpu.launches
@@ -92,7 +93,7 @@ def test_a_kernel_starts_early_only_if_it_waits_and_the_driver_is_new(gpu, await
     ],
 )
 def test_only_a_wait_that_comes_first_counts(body, awaits):
-    assert compiler._has_pdl_wait(f".entry kernel(.param .u64 .ptr .global maps) {{ {body} }}") == awaits
+    assert _has_pdl_wait(f".entry kernel(.param .u64 .ptr .global maps) {{ {body} }}") == awaits
 
 
 @pytest.mark.parametrize(("version", "supports_pdl"), [(12020, False), (12030, True)])

@@ -7,7 +7,7 @@ from regionops.runtime.spec import FLOAT_TYPES
 
 pytestmark = pytest.mark.triton
 
-SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 """What a program may have, by compute capability."""
 
 # The convolution chooses its blocks by the number of channels.
@@ -26,7 +26,7 @@ def test_every_kernel_compiles_and_fits(fresh_process, capability, dtype, name, 
         from regionops.runtime.cuda import compiler
 
         warm_up({name!r}, Setting({dtype!r}, "NCHW", {channels}, 7), {capability})
-        print(*max((binary.shared_bytes, binary.name) for binary in compiler._binaries.values()))
+        print(*max((each.binary.shared_bytes, each.name) for each in compiler._compilations.values()))
     """)
     shared_bytes, kernel = printed.split()
     assert int(shared_bytes) <= 1024 * SHARED_KILOBYTES[capability], kernel

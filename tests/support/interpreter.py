@@ -15,7 +15,6 @@ from triton.runtime import interpreter
 
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES
-from regionops.runtime.cuda import language
 from regionops.runtime.cuda.recipe import Buffer, Constant, RowCount, Scalar, rebuilt
 
 # Over half of the interpreter's time would go into overflow tests, whose outcome it only looks at when debugging.
@@ -51,24 +50,25 @@ def _describe_types_once():
 _describe_types_once()
 
 
-def _multiply_as_tensor_cores(left, right, *rest, multiply=interpreter.interpreter_builder.create_dot):
+def _multiply_as_tensor_cores(
+    left, right, total, precision, *rest, multiply=interpreter.interpreter_builder.create_dot
+):
     """The interpreter would read all bits of a float32, and those of a bfloat16 as an integer."""
 
     def read(operand):
         if operand.dtype.scalar == tl.bfloat16:
             return interpreter.TensorHandle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-        if operand.dtype.scalar == tl.float32:
+        if operand.dtype.scalar == tl.float32 and precision.name == "TF32":
             return interpreter.TensorHandle((operand.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
         return operand
 
-    return multiply(read(left), read(right), *rest)
+    return multiply(read(left), read(right), total, precision, *rest)
 
 
 interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
-language._pdl_wait_if_supported = lambda: None  # here each kernel ends before the next starts
 
 CAPABILITY = 90
-"""Of the GPU whose blocks the kernels get."""
+"""Of the GPU whose blocks and matrix products the kernels get."""
 
 NAN_IN_EVERY_TYPE = 0xFFF8FFF8 - 2**32
 
@@ -144,6 +144,8 @@ def _patching_once():
     def once(function):
         if function.__module__ not in scopes:
             scopes[function.__module__] = patch(function)
+            if "capability" in function.__globals__:  # from 90 on, kernels start with assembly code
+                function.__globals__["capability"] = lambda: min(CAPABILITY, 89)
         return scopes[function.__module__]
 
     return mock.patch.object(interpreter, "_patch_lang", once)

@@ -1,7 +1,9 @@
 """Calls on meta tensors that record their GPU recipes, and launch nothing."""
 
+import threading
+
 from regionops.frameworks.torch import execution
-from regionops.runtime.cuda import compiler, targets
+from regionops.runtime.cuda import compiler
 
 
 def recording(look_at, capability=90):
@@ -15,16 +17,31 @@ def recording(look_at, capability=90):
     return execute
 
 
+def binaries():
+    """The kernels that this process has compiled, by variant."""
+    return {variant: each.binary for variant, each in compiler._compilations.items() if each.binary}
+
+
 def compiled_names():
-    """Of the kernels that this process has compiled. All must be able to start early, where the GPU can do that.
+    """Of those kernels. All must be able to start early, where the GPU can do that.
 
     A kernel that holds tensor memory must not, which `test_launcher.py` checks.
     """
-    for (*_, capability, _), binary in compiler._binaries.items():
-        assert targets.has_tensor_memory(capability) or binary.has_pdl_wait == (capability >= 90), binary.name
-    return sorted({binary.name for binary in compiler._binaries.values()})
+    for (*_, capability, _), binary in binaries().items():
+        assert 100 <= capability < 120 or binary.has_pdl_wait == (capability >= 90), binary.name
+    return sorted({binary.name for binary in binaries().values()})
+
+
+def variants(launches, capability):
+    return {compiler._variant(launch, capability) for launch in launches}
 
 
 def variants_of(recipe):
     """The kernels that it would have compiled, with those of its alternatives."""
-    return {compiler._variant(launch, 90) for each in (recipe, *recipe.alternatives()) for launch in each.launches}
+    return variants([launch for each in (recipe, *recipe.alternatives()) for launch in each.launches], 90)
+
+
+def wait_for_background():
+    for thread in threading.enumerate():
+        if thread.name == "regionops-compiler":
+            thread.join()

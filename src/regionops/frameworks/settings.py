@@ -40,6 +40,11 @@ def fall_back(operator: str, backend: str, reason: str, *, mendable: bool = Fals
     """Allow the portable path in place of kernels that cannot run, unless they were asked for by name."""
     if backend == "kernel":
         raise RuntimeError(f"{operator}: backend 'kernel' cannot run: {reason}")
-    if mendable and reason not in _reasons_given:
-        warnings.warn(f"regionops takes its much slower portable path: {reason}", stacklevel=1)
+    if mendable:
+        warn_once("takes its much slower portable path", reason)
+
+
+def warn_once(consequence: str, reason: str) -> None:
+    if reason not in _reasons_given:
+        warnings.warn(f"regionops {consequence}: {reason}", stacklevel=1)
         _reasons_given.add(reason)

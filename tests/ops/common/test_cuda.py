@@ -17,7 +17,7 @@ from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.engines import TRITON, name_of, to_torch
 from tests.support.marks import only
-from tests.support.recording import recording
+from tests.support.recording import recording, variants
 from tests.support.tolerances import assert_close
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("no_plans")]
@@ -58,11 +58,11 @@ def test_new_box_counts_and_image_sizes_load_no_new_kernel(pooling, caplog):
     from regionops.runtime.cuda import compiler
 
     step(pooling, *tensors(0))
-    known = len(compiler._binaries)
+    known = len(compiler._compilations)
     with caplog.at_level(logging.INFO, "regionops.compile"):
         for images, height, width, count in ((1, 16, 32, 1), (3, 17, 5, 2000), (2, 200, 304, 16), (1, 2, 2, 129)):
             step(pooling, *tensors(0, (images, 64, height, width), count))
-    assert len(compiler._binaries) == known and not caplog.records
+    assert len(compiler._compilations) == known and not caplog.records
 
 
 @pytest.mark.gpu
@@ -171,14 +171,20 @@ def test_a_split_of_a_hot_tile_with_several_blocks_of_boxes(pooling, monkeypatch
     assert tile_index_of(pooling, launches).hot.num_probes == len(boxes)
 
 
+@pytest.mark.usefixtures("as_t4")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_backward_pass_without_tensor_cores(launches, dtype):
+    pooling, (maps, boxes, gradient) = POOLINGS[0], problem(1, (1, 12, 6, 9), (2, 2), 1.0, count=4)
+    maps, gradient = maps.astype(dtype), gradient.astype(dtype)
+    results = TRITON(pooling, maps, boxes, (2, 2), gradient=gradient)
+    assert_close(results[:2], pooling.expected(maps, boxes, gradient, 1.0))
+    assert launches.argument("roi_align_grad_input_kernel", "config").bins == 16
+
+
 @pytest.mark.parametrize("pooling", [POOLINGS[0], MAXIMUM], ids=name_of)
 @pytest.mark.parametrize("counts", [(2, 500), (500, 2)], ids=str)
 def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, counts, monkeypatch):
     """Two widths may share their kernels for one count, but not for another."""
-
-    def build(launch, capability):
-        built.add(variant := compiler._variant(launch, capability))
-        return variant
 
     def built_after(channels, count):
         maps = torch.empty(1, channels, 64, 64, device="meta", requires_grad=True)
@@ -186,8 +192,11 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         output.backward(torch.empty_like(output))
         return len(built)
 
+    def build(launches, capability, later):
+        built.update(variants([*launches, *later], capability))
+
     monkeypatch.setattr(compiler, "build", build)
-    monkeypatch.setattr(execution, "execute", recording(lambda recipe: launcher.prepare(recipe, 90)))
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: launcher._build(recipe, 90)))
     for first, second in itertools.permutations([1, 3, 5, 8, 9, 16, 24, 64], 2):
         built = set()
         monkeypatch.setattr(launcher, "_prepared", set())
@@ -195,7 +204,7 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         assert built_after(second, counts[0]) == built_after(second, counts[1]), (first, second)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [75, 80, 90])
 @only(capability=[90])
 def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
     """Short of every combination: float32 alone."""
@@ -208,14 +217,9 @@ def test_the_triton_kernels_compile(fresh_process, capability, pytestconfig):
         from tests.ops.roi_align.cases import OTHER_ALIGNS
         from tests.support.recording import compiled_names, recording
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler, launcher
+        from regionops.runtime.cuda import launcher
 
-        @recording
-        def compile_only(recipe):
-            launcher.prepare(recipe, {capability})
-            for launch in recipe.launches:
-                compiler.build(launch, {capability})
-
+        compile_only = recording(lambda recipe: launcher.prepare(recipe, {capability}), {capability})
         forms = (torch.float32, "NCHW"), (torch.float16, "NHWC"), (torch.bfloat16, "NHWC"), (torch.float64, "NCHW")
         for dtype, layout in forms[{chosen}]:
             for pooling in POOLINGS + (OTHER_ALIGNS[2:] if dtype == torch.float16 else []):

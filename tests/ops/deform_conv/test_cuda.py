@@ -8,6 +8,7 @@ import torch
 
 import regionops
 from regionops.frameworks.torch import execution
+from regionops.runtime.cuda.recipe import Recipe
 from tests.ops.deform_conv.cases import PLAIN, Layer, problem
 from tests.ops.deform_conv.running import assert_close, run, run_tensors
 from tests.support.engines import NUMBA, TRITON, name_of, to_torch
@@ -31,10 +32,18 @@ def test_triton_takes_a_batch_in_chunks_of_images_and_of_offset_groups(monkeypat
 
 
 def test_triton_with_the_blocks_that_fit_tensor_memory(monkeypatch, launches):
-    monkeypatch.setattr("regionops.runtime.cuda.targets.has_tensor_memory", lambda capability: True)
+    monkeypatch.setattr(Recipe, "has_tensor_memory", True)
     case = problem(Layer("wide", 136, 136, (1, 2)), (1, 3, 5), padding=(0, 0))
     assert_close(run(TRITON, case), case.expected())
     assert launches.argument("deform_conv_grad_input_kernel", "blocks").lanes == 64
+
+
+@pytest.mark.usefixtures("as_t4")
+@pytest.mark.parametrize("channels", [8, 40])
+def test_triton_without_tensor_cores(launches, channels):
+    case = problem(Layer("any", channels, channels, (1, 2)), (1, 3, 5), padding=(0, 0))
+    assert_close(run(TRITON, case), case.expected())
+    assert launches.argument("deform_conv_forward_kernel", "blocks").positions == 32
 
 
 @pytest.mark.parametrize(("channels", "side", "kernel"), [(256, 66, 3), (3, 224, 32), (8, 3, 3)])
@@ -99,29 +108,28 @@ def test_scattered_samples_on_a_large_map_repeat_their_bits_on_the_gpu(spread):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "channels"),
-    [(90, "float16", 256), (80, "bfloat16", 256), (90, "float32", 8), (80, "float32", 256), (100, "float32", 256)],
+    [(90, "float16", 256), (80, "bfloat16", 256), (75, "float16", 256), (90, "float32", 8)]
+    + [(capability, "float32", 256) for capability in (75, 80, 100)],
 )
 @only(channels=[8])
 def test_the_convolution_kernels_compile(fresh_process, capability, dtype, channels):
     printed = fresh_process(f"""
         import torch, regionops
-        from tests.support.recording import compiled_names, recording
+        from tests.support.recording import binaries, compiled_names, recording
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler, launcher
+        from regionops.runtime.cuda import launcher
 
-        binaries = compiler._binaries.values()
         execution.execute = recording(lambda recipe: launcher.prepare(recipe, {capability}), {capability})
         maps = [(2, depth, 200, 200) for depth in ({channels}, 18, 9)]
         shapes = *maps[:2], ({channels}, {channels}, 3, 3), ({channels},), maps[2]
         *arrays, mask = (torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes)
         output = regionops.deform_conv2d(*arrays, padding=1, mask=mask)
         output.backward(torch.empty_like(output))
-        print(max(binary.shared_bytes for binary in binaries), *compiled_names())
+        print(max(binary.shared_bytes for binary in binaries().values()), *compiled_names())
     """)
     shared_bytes, *names = printed.split()
-    assert (
-        int(shared_bytes) <= {80: 99, 90: 227, 100: 227}[capability] * 1024
-    )  # 8.6 and 8.9 run the same code, and have 99 KB
+    # 8.6 and 8.9 run the same code as 8.0, and have 99 KB.
+    assert int(shared_bytes) <= {75: 64, 80: 99, 90: 227, 100: 227}[capability] * 1024
     own = "append_far", "clear_lists", "forward", "grad_bias", "grad_input", "grad_offset", "grad_weight"
     own += "pack_weight", "reduce_grad_weight", "search", "sort_lists", "widen_windows"
     assert names == ["copy_maps_kernel", *(f"deform_conv_{name}_kernel" for name in own), "reduce_partials_kernel"]
@@ -134,11 +142,11 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
         import re, torch, regionops
         from tests.support.recording import recording
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler
+        from regionops.runtime.cuda.lowering import Lowering
 
         def inspect(recipe):
             for launch in recipe.launches:
-                code = compiler.compile_with_triton(launch, 90).asm["ttgir"]
+                code = str(Lowering(launch, 90).run_to("ttgir"))
                 if re.search("warp_group_dot .*dot_op", code):
                     print(launch.kernel.__name__, max(map(int, re.findall("pendings = ([0-9]+)", code))))
 
@@ -196,11 +204,11 @@ def test_new_batch_and_image_sizes_load_no_new_gpu_kernel(caplog):
     from regionops.runtime.cuda import compiler
 
     run_tensors(TRITON, on_the_gpu((2, 30, 40)))
-    known = len(compiler._binaries)
+    known = len(compiler._compilations)
     with caplog.at_level(logging.INFO, "regionops.compile"):
         for size in (1, 16, 32), (3, 17, 5), (5, 200, 304), (1, 2, 2):
             run_tensors(TRITON, on_the_gpu(size))
-    assert len(compiler._binaries) == known and not caplog.records
+    assert len(compiler._compilations) == known and not caplog.records
 
 
 @pytest.mark.parametrize(

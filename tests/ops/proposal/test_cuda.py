@@ -117,7 +117,8 @@ def test_the_selection_kernels_compile(fresh_process):
         from tests.support.recording import compiled_names
         from regionops.compat.mxnet import MultiProposal
         from regionops.frameworks.torch import execution
-        from regionops.runtime.cuda import compiler, launcher
+        from regionops.runtime.cuda import launcher
+        from regionops.runtime.cuda.lowering import Lowering
 
         def compile_only(primitive, options, backend, tensors, specs):
             recipe = execution.record(primitive, options, tensors, specs, capability)
@@ -125,7 +126,7 @@ def test_the_selection_kernels_compile(fresh_process):
             for launch in recipe.launches:
                 # A word's state must come from one load in each of the two loops that wait.
                 if launch.kernel.__name__ == "nms_decide_kernel":
-                    assert compiler.compile_with_triton(launch, capability).asm["ttgir"].count("isVolatile = true") == 2
+                    assert str(Lowering(launch, capability).run_to("ttgir")).count("isVolatile = true") == 2
             return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.allocations[: recipe.output_count]]
 
         with mock.patch.object(execution, "execute", compile_only):

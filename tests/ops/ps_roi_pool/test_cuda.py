@@ -23,7 +23,7 @@ def test_the_kernels_compile(fresh_process, pytestconfig):
         from regionops.frameworks.torch import execution
         from regionops.runtime.cuda import compiler
 
-        compile_only = recording(lambda recipe: [compiler.build(launch, capability) for launch in recipe.launches])
+        compile_only = recording(lambda recipe: compiler.build(recipe.launches, capability))
 
         for capability, case, dtype in (
             (80, POOL, torch.float64), (80, WIDE, torch.bfloat16),
@@ -46,10 +46,10 @@ def test_new_box_counts_and_image_sizes_load_no_new_gpu_kernel(case):
     from regionops.runtime.cuda import compiler
 
     step(case, *tensors(case, "cuda"))
-    known = len(compiler._binaries)
+    known = len(compiler._compilations)
     for images, sides, count in (1, (16, 32), 1), (3, (17, 5), 2000), (2, (200, 304), 16), (1, (2, 2), 129):
         step(case, *tensors(case, "cuda", images=images, sides=sides, count=count))
-    assert len(compiler._binaries) == known
+    assert len(compiler._compilations) == known
 
 
 def test_whole_rows_of_position_sensitive_tiles(forced, launches):

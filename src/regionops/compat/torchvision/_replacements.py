@@ -13,6 +13,7 @@ from regionops.compat.torchvision import _functions, _proposals, _pyramid
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
 from regionops.compat.torchvision._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision._warmup import visible_capabilities
+from regionops.frameworks.settings import warn_once
 from regionops.frameworks.torch.execution import unavailable_reason
 from regionops.runtime.cuda import targets
 
@@ -41,7 +42,9 @@ def _suits(first: object, *_: object) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_kernels(gpu: int) -> bool:
-    return unavailable_reason(gpu) is None
+    if (reason := unavailable_reason(gpu)) and not torch.version.hip:
+        warn_once("leaves torchvision's GPU kernels in place", reason)
+    return reason is None
 
 
 def _suits_script() -> bool:

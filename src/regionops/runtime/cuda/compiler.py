@@ -109,7 +109,7 @@ def _compile(needed: list[_Compilation], deferred: list[_Compilation]) -> None:
         threads.parallel_for(work, len(needed) + 1, threads.default_count())
     if deferred := _pending(deferred):
         with contextlib.suppress(RuntimeError):  # no thread can start, so the call that needs one will finish it
-            threading.Thread(target=_finish_in_background, args=(deferred,), name="regionops", daemon=False).start()
+            threading.Thread(None, _finish_in_background, "regionops-compiler", (deferred,), daemon=False).start()
 
 
 def _finish_in_background(compilations: list[_Compilation]) -> None:

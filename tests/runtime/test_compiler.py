@@ -1,0 +1,120 @@
+"""Which GPU kernels a call waits for, and what becomes of the others."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from regionops.runtime.cuda import compiler, targets, versions
+from regionops.runtime.cuda.lowering import Binary, KernelError
+from regionops.runtime.cuda.recipe import Launch
+from tests.support.marks import on_posix
+from tests.support.recording import wait_for_background
+
+pytestmark = pytest.mark.triton
+
+WAIT = 60  # seconds, for what takes a moment unless it never comes
+
+
+def launch(name):
+    return Launch(SimpleNamespace(__module__=__name__, __name__=name), 1, 4, (), (), (), False, 0)
+
+
+def names(binaries):
+    return [binary.name for binary in binaries]
+
+
+@pytest.fixture
+def triton(monkeypatch, tmp_path):
+    """Lists the kernels that are compiled, and calls `during[name]` meanwhile."""
+
+    def lowering(launch, capability):
+        def finish():
+            triton.compiled.append(name := launch.kernel.__name__)
+            triton.during.get(name, lambda: None)()
+            return Binary(name, b"", 128, 0, True)
+
+        return SimpleNamespace(finish=finish)
+
+    triton = SimpleNamespace(compiled=[], during={})
+    monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(compiler, "_compilations", {})
+    monkeypatch.setattr(compiler, "Lowering", lowering)
+    yield triton
+    wait_for_background()
+
+
+def test_a_calls_kernels_are_compiled_side_by_side_and_once_each(triton):
+    both = threading.Barrier(2, timeout=WAIT)
+    triton.during = {"first": both.wait, "second": both.wait}
+    assert names(compiler.build([*map(launch, ["first", "second", "first"])], 90)) == ["first", "second", "first"]
+    assert sorted(triton.compiled) == ["first", "second"]
+
+
+def test_a_call_does_not_wait_for_the_kernels_of_other_sizes(triton):
+    has_returned, outcomes = threading.Event(), []
+    triton.during["large"] = lambda: outcomes.append(has_returned.wait(WAIT))
+    assert names(compiler.build([launch("small")], 90, later=[launch("large")])) == ["small"]
+    has_returned.set()
+    assert names(compiler.build([launch("large")], 90)) == ["large"]
+    wait_for_background()
+    assert outcomes == [True] and triton.compiled == ["small", "large"]
+
+
+def test_kernels_from_the_background_are_on_the_disk_for_the_next_process(triton):
+    compiler.build([launch("small")], 90, later=[launch("large")])
+    wait_for_background()
+    compiler._compilations.clear()
+    assert names(compiler.build([launch("large"), launch("small")], 90)) == ["large", "small"]
+    assert triton.compiled == ["small", "large"]
+
+
+def test_a_failure_in_the_background_is_raised_only_by_a_call_that_needs_the_kernel(triton):
+    triton.during["large"] = lambda: 1 / 0
+    for _ in range(2):
+        assert names(compiler.build([launch("small")], 90, later=[launch("large")])) == ["small"]
+        wait_for_background()
+        with pytest.raises(KernelError, match="cannot compile large for sm_90: division by zero"):
+            compiler.build([launch("large")], 90)
+    assert triton.compiled == ["small", "large"]
+
+
+@on_posix
+def test_a_process_may_fork_and_end_while_triton_works_in_the_background(fresh_process, tmp_path):
+    script = """
+        import os
+        from regionops.ops.nms.op import NMS
+        from regionops.ops.nms.shapes import NmsOptions
+        from regionops.runtime.cuda import compiler
+        from regionops.runtime.cuda.recipe import dense
+        from regionops.runtime.spec import Spec
+
+        options, arrays = NmsOptions(0.5, None, None, 0), [Spec((9, 4), "float32"), Spec((9,), "float32")]
+        launches = NMS.record(options, [*map(dense, arrays)], (), NMS.output_specs(options, arrays)).launches
+        compiler.build(launches[:1], 90, later=launches[1:])
+        if os.fork():
+            print(os.wait()[1])
+            compiler.build([], 80, later=launches)
+        else:
+            print(all(binary.cubin for binary in compiler.build(launches, 90)))
+    """
+    assert fresh_process(script, REGIONOPS_CACHE_DIR=str(tmp_path)).split() == ["True", "0"]
+
+
+def test_an_old_triton_is_named_with_what_to_install(monkeypatch):
+    monkeypatch.setattr(versions, "installed", lambda: (3, 1))
+    assert "is too old; install Triton 3.4 or later" in targets.unavailable_reason(90)
+
+
+def test_kernels_without_their_source_are_unavailable(fresh_process):
+    """As in a frozen program."""
+    printed = fresh_process("""
+        import inspect, triton
+        from unittest import mock
+        from regionops.runtime.cuda import targets
+
+        with mock.patch.object(inspect, "findsource", side_effect=OSError("could not get source code")):
+            print(targets.unavailable_reason(90))
+    """)
+    assert printed.startswith("Triton cannot read the kernels' source")
