@@ -14,8 +14,7 @@ from benchmarks.measure import Call, Row, variant_name
 FLOAT64, FLOAT32, FLOAT16 = torch.float64, torch.float32, torch.float16
 BOTH = "forward and backward"
 
-_ONES = "torch.ones({}, device=maps.device)".format
-FIRST_CALLS = {"deform_conv2d": f"maps, {_ONES('1, 18, 30, 30')}, {_ONES('64, 196, 3, 3')}"}
+FIRST_CALLS = {"deform_conv2d": "maps, trained(1, 18, 30, 30), trained(64, 196, 3, 3), trained(64)"}
 
 
 class Layer(NamedTuple):

@@ -9,6 +9,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from textwrap import dedent
 from typing import Any
 
 import torch
@@ -87,16 +88,26 @@ def copy_bandwidth(device: str) -> float:
 
 
 def first_calls(operator: str, arguments: str, device: str) -> tuple[float, float]:
-    """Seconds for a process's first forward call, with an empty kernel cache and then with a full one."""
-    script = (
-        f"import time, torch; maps = torch.randn(1, 196, 32, 32, device='{device}');"
-        f"boxes = torch.tensor([[0.0, 1, 1, 20, 20]], device='{device}'); arguments = {arguments};"
-        "start = time.perf_counter();"
-        f"import regionops; regionops.{operator}(*arguments); boxes.cpu(); print(time.perf_counter() - start)"
-    )
+    """Seconds for a process's first forward and backward pass, with an empty kernel cache and then with a full one."""
+    script = f"""
+        import threading, time, torch
+        trained = lambda *shape: torch.randn(shape, device="{device}", requires_grad=True)
+        maps, boxes = trained(1, 196, 32, 32), torch.tensor([[0.0, 1, 1, 20, 20]], device="{device}")
+        arguments = {arguments}
+        trained(1).clone().backward(torch.ones_like(boxes[0, :1]))  # PyTorch's own first pass imports modules
+        start = time.perf_counter()
+        import regionops
+        output = regionops.{operator}(*arguments)
+        if getattr(output, "requires_grad", False):
+            output.backward(torch.ones_like(output))
+        boxes.cpu()
+        print(time.perf_counter() - start)
+        [thread.join() for thread in threading.enumerate()[1:] if not thread.daemon]  # these fill the cache
+    """
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"REGIONOPS_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
-        cold, warm = (float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in "12")
+        environment = os.environ | {"REGIONOPS_CACHE_DIR": folder}
+        command = sys.executable, "-c", dedent(script)
+        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
     return cold, warm
 
 

@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 FIRST_CALLS = {
     "ps_roi_pool": "maps, boxes, 7",
     "ps_roi_align": "maps, boxes, 7",
-    "deform_ps_roi_pool": "maps, boxes, torch.ones(1, 2, 7, 7, device=maps.device), 7",
+    "deform_ps_roi_pool": "maps, boxes, trained(1, 2, 7, 7), 7",
 }
 
 TRANS_STD = 0.1
