@@ -62,6 +62,18 @@ def test_a_call_does_not_wait_for_the_kernels_of_other_sizes(triton):
     assert outcomes == [True] and triton.compiled == ["small", "large"]
 
 
+def test_upcoming_kernels_are_started_only_by_a_call_that_has_to_compile(triton):
+    both, has_returned = threading.Barrier(2, timeout=WAIT), threading.Event()
+    triton.during = {"forward": both.wait, "backward": lambda: (both.wait(), has_returned.wait(WAIT))}
+    for name in "backward", "another backward":
+        assert names(compiler.build([launch("forward")], 90, upcoming=lambda _, name=name: [launch(name)])) == [
+            "forward"
+        ]
+    has_returned.set()
+    assert names(compiler.build([launch("backward")], 90)) == ["backward"]
+    assert sorted(triton.compiled) == ["backward", "forward"]
+
+
 def test_kernels_from_the_background_are_on_the_disk_for_the_next_process(triton):
     compiler.build([launch("small")], 90, later=[launch("large")])
     wait_for_background()
@@ -93,8 +105,8 @@ def test_a_process_may_fork_and_end_while_triton_works_in_the_background(fresh_p
         options, arrays = NmsOptions(0.5, None, None, 0), [Spec((9, 4), "float32"), Spec((9,), "float32")]
         launches = NMS.record(options, [*map(dense, arrays)], (), NMS.output_specs(options, arrays)).launches
         compiler.build(launches[:1], 90, later=launches[1:])
-        if os.fork():
-            print(os.wait()[1])
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1])
             compiler.build([], 80, later=launches)
         else:
             print(all(binary.cubin for binary in compiler.build(launches, 90)))

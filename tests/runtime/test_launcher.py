@@ -11,13 +11,17 @@ import pytest
 import torch
 
 import regionops
+from regionops.cli.precompile import OPERATORS
 from regionops.frameworks.torch import execution
+from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.ops.nms.op import NMS
 from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.lowering import Binary, _has_pdl_wait
 from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import Spec
+from tests.support.case import collect
+from tests.support.model_inputs import ModelInputs
 from tests.support.recording import wait_for_background
 
 pytestmark = pytest.mark.triton
@@ -167,9 +171,9 @@ def handed_over(gpu, monkeypatch):
     """Notes each kernel that is carried out, with its tensors' addresses and its results."""
     notes, make, run = [], execution.Plan.__init__, execution.Plan.run
 
-    def noting_make(plan, kernel, *rest):
+    def noting_make(plan, kernel, *rest, **keywords):
         plan.name = kernel.name
-        make(plan, kernel, *rest)
+        make(plan, kernel, *rest, **keywords)
 
     def noting_run(plan, addresses, *rest):
         notes.append(SimpleNamespace(name=plan.name, given=[*addresses], results=run(plan, addresses, *rest)))
@@ -195,6 +199,19 @@ def test_a_planned_backward_pass_gets_each_calls_own_tensors(gpu, handed_over):
         assert sorted(to_boxes.given) == sorted(addresses_of(gradient, maps, boxes))
         assert addresses_of(*found) == addresses_of(*to_maps.results, *to_boxes.results)
     assert gpu.device.call_count == 3
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if "nms" not in name and name != "proposal"])
+@pytest.mark.parametrize("memory", LAYOUTS)
+def test_a_first_forward_pass_starts_every_kernel_of_its_backward_pass(gpu, monkeypatch, name, memory):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(launcher, "_launches_of_other_sizes", lambda recipe: [])
+    inputs = ModelInputs(Setting("float32", memory, 16, 2), "cpu", 6, 5, 3)
+    with gpu.in_use():
+        output = dict(collect("MODEL_CALLS"))[name](inputs)
+        started, launched = set(compiler._compilations), len(gpu.launches)
+        output.backward(torch.zeros_like(output))
+    assert len(gpu.launches) > launched and set(compiler._compilations) == started
 
 
 def test_the_plan_follows_which_gradients_are_wanted(handed_over):

@@ -192,7 +192,7 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         output.backward(torch.empty_like(output))
         return len(built)
 
-    def build(launches, capability, later):
+    def build(launches, capability, later, upcoming):
         built.update(variants([*launches, *later], capability))
 
     monkeypatch.setattr(compiler, "build", build)

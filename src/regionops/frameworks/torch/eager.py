@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from regionops.core.op import AnyOp, Run
 from regionops.core.primitive import AnyPrimitive
+from regionops.frameworks import precompile
 from regionops.frameworks.torch import autograd, execution
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
@@ -60,12 +61,15 @@ class _OpPlan:
         self._needs_grad = [each and varies for each, varies in zip(asked, op.is_differentiable(options), strict=True)]
         self.constants = [index for index, each in enumerate(asked) if each and not self._needs_grad[index]]
         self.has_gradient = any(self._needs_grad)
-        self.forward = execution.Plan(op.training_forward if self.has_gradient else op.forward, options, tensors)
-        if self.has_gradient:
-            self._specs = tuple(map(execution.spec_of, tensors))
-            indices = range(len(tensors) + self.forward.output_count)
-            self._saved = op.saved_arrays(self._needs_grad, indices[: len(tensors)], indices[len(tensors) :])
-            self.saved_indices = [index for index in self._saved if index is not None]
+        if not self.has_gradient:
+            self.forward = execution.Plan(op.forward, options, tensors)
+            return
+        self._specs = tuple(map(execution.spec_of, tensors))
+        backward = partial(precompile.backward_launches, op, options, self._needs_grad, self._specs)
+        self.forward = execution.Plan(op.training_forward, options, tensors, upcoming=backward)
+        indices = range(len(tensors) + self.forward.output_count)
+        self._saved = op.saved_arrays(self._needs_grad, indices[: len(tensors)], indices[len(tensors) :])
+        self.saved_indices = [index for index in self._saved if index is not None]
 
     def backward_without_plan(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         return self._gradients(partial(autograd.run_backward, self._backend), *tensors)

@@ -14,6 +14,7 @@ from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
 from regionops.runtime.cuda import launcher, targets
+from regionops.runtime.cuda.compiler import Upcoming
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
 from regionops.runtime.spec import Spec, Specs
@@ -155,7 +156,14 @@ def _launch(primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], sp
 class Plan:
     """A kernel's allocations and launches on a GPU, for all tensors of the same form as these. It checks them."""
 
-    def __init__(self, primitive: AnyPrimitive, options: Any, tensors: Sequence[Tensor], specs: Specs = ()) -> None:
+    def __init__(
+        self,
+        primitive: AnyPrimitive,
+        options: Any,
+        tensors: Sequence[Tensor],
+        specs: Specs = (),
+        upcoming: Upcoming | None = None,
+    ) -> None:
         self._device, self._index = tensors[0].device, tensors[0].get_device()
         gpu = launcher.device(self._index)
         recipe = record(primitive, options, tensors, specs, gpu.capability)
@@ -164,7 +172,7 @@ class Plan:
             (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
             for place, spec in enumerate(recipe.allocations)
         ]
-        self._launches = launcher.Plan(recipe, gpu)
+        self._launches = launcher.Plan(recipe, gpu, upcoming)
 
     def run(self, addresses: list[int], rows: int = 0) -> list[Tensor]:
         """The outputs. The list of the tensors' addresses is used up."""

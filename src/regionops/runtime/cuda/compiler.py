@@ -1,14 +1,15 @@
 """Getting a launch's binary: from memory, from the disk, or by compiling it.
 
-The kernels that a call launches are compiled in parallel, on threads. Those that the same call would launch at other
-sizes are compiled one by one in the background, so that neither this call nor a later one waits for them.
+The kernels that a call launches are compiled in parallel, on threads, and meanwhile those of its backward pass get a
+head start. Those that the same call would launch at other sizes follow one by one in the background, so that neither
+this call nor a later one waits for them.
 """
 
 import contextlib
 import os
 import pickle
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from regionops.runtime import cache, notice
 from regionops.runtime.cpu import threads
@@ -20,14 +21,26 @@ _compilations: dict[object, "_Compilation"] = {}
 """By variant. One that has failed stays, so that no call spends seconds on trying again."""
 
 _frontend_lock = threading.Lock()
-_background_lock = threading.Lock()
+_held_during_fork = contextlib.ExitStack()
+
+Upcoming = Callable[[int], Sequence[Launch]]
+"""From a compute capability to the launches that the caller expects next."""
 
 
-def build(launches: Sequence[Launch], capability: int, later: Iterable[Launch] = ()) -> list[Binary]:
-    """The launches' kernels for a GPU of this compute capability, such as 90. Those of `later` follow meanwhile."""
-    needed, deferred = ([_find(launch, capability) for launch in group] for group in (launches, later))
-    if any(each.is_pending for each in needed + deferred):
-        with compile_lock():
+def build(
+    launches: Sequence[Launch], capability: int, later: Iterable[Launch] = (), upcoming: Upcoming | None = None
+) -> list[Binary]:
+    """The launches' kernels for a GPU of this compute capability, such as 90. Those of `later` follow meanwhile.
+
+    If any has to be compiled, and there are cores to spare, the `upcoming` ones are started first.
+    """
+    needed, deferred = (_find_all(group, capability) for group in (launches, later))
+    if _pending(needed + deferred):
+        with compile_lock(), notice.compiling():
+            if upcoming and _pending(needed) and threads.default_count() > 1:
+                for compilation in _pending(_find_all(upcoming(capability), capability)):
+                    compilation.start()
+                    _finish_in_background([compilation])
             _compile(_pending(needed), _pending(deferred))
     return [each.result() for each in needed]
 
@@ -45,7 +58,7 @@ class _Compilation:
         self.binary: Binary | None = pickle.loads(payload) if payload else None
         self._failure: str | None = None
         self._lowering: Lowering | None = None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
 
     @property
     def is_pending(self) -> bool:
@@ -60,7 +73,7 @@ class _Compilation:
 
     def finish(self) -> None:
         """Run the other stages, or wait for the thread that is running them."""
-        with self._lock, self._keeping_failure():
+        with self.lock, self._keeping_failure():
             if self._lowering is None:
                 return
             try:
@@ -85,9 +98,12 @@ class _Compilation:
             self._failure = f"Triton {self._version} cannot compile {self.name} for sm_{self._capability}: {reason}"
 
 
-def _find(launch: Launch, capability: int) -> _Compilation:
-    variant = _variant(launch, capability)
-    return _compilations.get(variant) or _compilations.setdefault(variant, _Compilation(launch, capability))
+def _find_all(launches: Iterable[Launch], capability: int) -> list[_Compilation]:
+    def find(launch: Launch) -> _Compilation:
+        variant = _variant(launch, capability)
+        return _compilations.get(variant) or _compilations.setdefault(variant, _Compilation(launch, capability))
+
+    return [*map(find, launches)]
 
 
 def _pending(compilations: Iterable[_Compilation]) -> list[_Compilation]:
@@ -105,19 +121,21 @@ def _compile(needed: list[_Compilation], deferred: list[_Compilation]) -> None:
             for compilation in deferred if stop > len(needed) else ():
                 compilation.start()
 
-    with notice.compiling():
-        threads.parallel_for(work, len(needed) + 1, threads.default_count())
+    threads.parallel_for(work, len(needed) + 1, threads.default_count())
     if deferred := _pending(deferred):
-        with contextlib.suppress(RuntimeError):  # no thread can start, so the call that needs one will finish it
-            threading.Thread(None, _finish_in_background, "regionops-compiler", (deferred,), daemon=False).start()
+        _finish_in_background(deferred)
 
 
 def _finish_in_background(compilations: list[_Compilation]) -> None:
-    """A fork or the program's end waits for the kernel at hand. LLVM would survive neither."""
-    for compilation in compilations:
-        with _background_lock:
+    """The program's end waits for the kernel at hand, since LLVM would crash if it were torn down meanwhile."""
+
+    def work() -> None:
+        for compilation in compilations:
             if threading.main_thread().is_alive():
                 compilation.finish()
+
+    with contextlib.suppress(RuntimeError):  # no thread can start, so the call that needs a kernel will finish it
+        threading.Thread(target=work, name="regionops-compiler", daemon=False).start()
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
@@ -125,9 +143,16 @@ def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
     return launch.kernel.__module__, launch.kernel.__name__, *settings, capability, launch.forms
 
 
+def _pause() -> None:
+    """A forked child would inherit LLVM's locks, so a fork waits for the kernels at hand, and lets no other begin."""
+    _held_during_fork.enter_context(compile_lock())
+    for compilation in reversed(_pending([*_compilations.values()])):
+        _held_during_fork.enter_context(compilation.lock)
+
+
+def _resume() -> None:
+    _held_during_fork.pop_all().close()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_background_lock.acquire,
-        after_in_parent=_background_lock.release,
-        after_in_child=_background_lock.release,
-    )
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

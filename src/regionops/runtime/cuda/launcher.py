@@ -107,11 +107,12 @@ def prepare(recipe: Recipe, capability: int) -> None:
     compiler.build([*recipe.launches, *_launches_of_other_sizes(recipe)], capability)
 
 
-def _build(recipe: Recipe, capability: int) -> list[Binary]:
+def _build(recipe: Recipe, capability: int, upcoming: compiler.Upcoming | None = None) -> list[Binary]:
     """As `prepare`, but it waits only for the recipe's own kernels. Each kind of recipe is searched for others once."""
     kind = frozenset([(id(launch.kernel), launch.num_warps, launch.forms) for launch in recipe.launches])
     key = kind, recipe.traits, capability
-    binaries = compiler.build(recipe.launches, capability, () if key in _prepared else _launches_of_other_sizes(recipe))
+    later = () if key in _prepared else _launches_of_other_sizes(recipe)
+    binaries = compiler.build(recipe.launches, capability, later, upcoming)
     _prepared.add(key)
     return binaries
 
@@ -123,14 +124,14 @@ def _launches_of_other_sizes(recipe: Recipe) -> list[Launch]:
 class Plan:
     """A recipe's launches with everything filled in but the stream and the buffers' addresses."""
 
-    def __init__(self, recipe: Recipe, device: Device) -> None:
+    def __init__(self, recipe: Recipe, device: Device, upcoming: compiler.Upcoming | None = None) -> None:
         self._context = device.context
         self._lock = threading.Lock()
         self._current_context = c_void_p()
         self._current_context_ptr = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
-        binaries = _build(recipe, device.capability)
+        binaries = _build(recipe, device.capability, upcoming)
         for launch, binary, table in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
             attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.has_pdl_wait and device.supports_pdl
