@@ -103,7 +103,7 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
         ("--channels 0", "--channels must be between 1 and 4096, got 0"),
         ("--output-size 7 9999", "--output-size must be between 1 and 64, got 9999"),
         ("--device cuda", "--device must be cpu or a compute capability such as sm_90, got 'cuda'"),
-        ("--device sm_75", "cannot compile for sm_75: Triton needs compute capability 8.0"),
+        ("--device sm_70", "cannot compile for sm_70: the kernels need compute capability 7.5"),
         pytest.param(
             "--device sm_99",
             "cannot compile for sm_99: the installed Triton knows no such GPU",
