@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _check_backend()
         if arguments.command == "run":
-            return run.run(arguments.script, arguments.is_module)
+            return run.run(arguments.words, arguments.is_module)
         if arguments.command == "warmup":
             status = warmup.run(arguments)
         else:
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except CommandError as error:
         print(f"regionops {arguments.command}: {error}", file=sys.stderr)
-        return 1
+        return error.status
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
@@ -68,12 +68,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     run_parser = commands.add_parser(
         "run",
-        help="run an unedited script on these operators",
+        help="run an unedited script or command on these operators",
         description=run.__doc__,
-        usage="%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]",
+        usage="%(prog)s [-h] [-m] COMMAND [ARGUMENT ...]",
     )
-    run_parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
-    run_parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    run_parser.add_argument("-m", dest="is_module", action="store_true", help="COMMAND is a module, as in python -m")
+    run_parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a Python script or any program, and its arguments"
+    )
     warmup.add_arguments(
         commands.add_parser("warmup", help="compile kernels ahead of time", description=warmup.__doc__)
     )
