@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import regionops
-from regionops.cli import info, main, packages, photographs, pooling, probe, refine
+from regionops.cli import info, main, packages, patches, photographs, pooling, probe, refine
 from regionops.cli.progress import showing_compilations
 from regionops.runtime import cache
 from tests.support.marks import on_posix, only
@@ -108,6 +108,7 @@ class TestInfo:
         assert str(cache.folder()) in out
         for framework in ("NumPy", "PyTorch", "JAX", "TensorFlow"):
             assert re.search(rf"{framework} +cpu: Numba kernels, self-check passed", out)
+        assert re.search(r"torchvision +\d\S+ would be patched\n", out)
 
     def test_bare_installation_with_no_cache_and_a_chosen_backend(self, installed, monkeypatch, tmp_path, capsys):
         installed("numpy", "numba")
@@ -116,7 +117,7 @@ class TestInfo:
         monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
         assert main(["info"]) == 0
         out = capsys.readouterr().out
-        assert re.findall(r"(\w+) +not installed", out) == ["Triton", "PyTorch", "JAX", "TensorFlow"]
+        assert re.findall(r"(\w+) +not installed", out) == ["Triton", "PyTorch", "JAX", "TensorFlow", "torchvision"]
         assert "cpu: portable path, self-check passed" in out
         assert "(not writable)" in out
         assert "set REGIONOPS_CACHE_DIR" in out
@@ -167,6 +168,46 @@ class TestInfo:
         out = capsys.readouterr().out
         assert "PyTorch has no kernels on cuda:0: Triton is not installed." in out
         assert "nvidia-smi" not in out
+
+    def test_file_in_the_working_directory_is_not_taken_for_a_framework(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(sys, "path", [*map(os.path.abspath, filter(None, sys.path))])
+        monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
+        (tmp_path / "numpy.py").write_text("raise SystemExit(3)")
+        assert probe.examine("numpy") == probe.Report([probe.Finding("cpu", "portable path")], None)
+
+    def test_torchvision_would_be_patched(self, installed, capsys):
+        installed("torchvision")
+        assert main(["info"]) == 0
+        assert re.search(r"torchvision +\d\S+ would be patched\n", capsys.readouterr().out)
+
+    @pytest.mark.parametrize(
+        ("source", "reason"),
+        [
+            ("__version__ = '99'", "torchvision 99 is not laid out as .* ops.boxes.nms is missing"),
+            ("raise RuntimeError('no nms')", r"it cannot be imported \(RuntimeError: no nms\)"),
+            ("import os; os._exit(3)", "the process ended with status 3"),
+        ],
+    )
+    def test_torchvision_that_cannot_be_patched(self, source, reason, installed, fake_module, capsys):
+        installed("torchvision")
+        fake_module("torchvision", source)
+        assert main(["info"]) == 0
+        assert re.search(f"torchvision .* would be left as it is: {reason}", capsys.readouterr().out)
+
+    def test_gpus_on_which_torchvision_keeps_its_kernels(self, installed, monkeypatch, capsys):
+        installed("torch", "torchvision")
+        gpus = [
+            probe.Finding("cuda:0", "Triton kernels"),
+            probe.Finding("cuda:1", "portable path", unavailable_reason="it is too old"),
+            probe.Finding("mps", "portable path"),
+        ]
+        monkeypatch.setattr(probe, "examine", lambda _: probe.Report([*HEALTHY.findings, *gpus], None))
+        monkeypatch.setattr(patches, "obstacle", lambda _: None)
+        assert main(["info"]) == 0
+        assert re.findall("torchvision +keeps its own kernels on (.*)", capsys.readouterr().out) == [
+            "cuda:1: it is too old",
+            "mps: there are no kernels for Apple GPUs",
+        ]
 
 
 class TestDemo:

@@ -1,4 +1,4 @@
-"""Show versions, devices and the backend that each gets, check each, and say how to mend what is missing."""
+"""Show versions, check each device and its backend, and say what `regionops run` would patch and what to mend."""
 
 import os
 import platform
@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 
 from regionops import __version__
-from regionops.cli import packages, probe
+from regionops.cli import packages, patches, probe
 from regionops.cli.errors import one_line
+from regionops.cli.startup.libraries import LIBRARIES
 from regionops.runtime import cache
 from regionops.runtime.cpu import threads
 
@@ -28,6 +29,7 @@ def run() -> int:
     cache_obstacle = _cache_obstacle()
     _print_settings(cache_obstacle)
     reports = _check_frameworks()
+    _print_patches(reports)
 
     if advice := [*_advice(reports, cache_obstacle)]:
         print("\nTo mend")
@@ -65,6 +67,23 @@ def _check_frameworks() -> dict[str, probe.Report]:
         if report.breakdown:
             _print_row(_FRAMEWORKS[module], f"FAILED: {report.breakdown}")
     return reports
+
+
+def _print_patches(reports: dict[str, probe.Report]) -> None:
+    print("\nUnder `regionops run`", flush=True)
+    for library in LIBRARIES:
+        if not packages.is_installed(library.name):
+            _print_row(library.name, "not installed")
+        elif obstacle := patches.obstacle(library):
+            _print_row(library.name, f"{packages.version(library.name)} would be left as it is: {obstacle}")
+        else:
+            _print_row(library.name, f"{packages.version(library.name)} would be patched")
+            for finding in reports[library.framework].findings if library.framework in reports else []:
+                reason = (
+                    "there are no kernels for Apple GPUs" if finding.device == "mps" else finding.unavailable_reason
+                )
+                if reason:
+                    _print_row(library.name, f"keeps its own kernels on {finding.device}: {reason}")
 
 
 def _print_row(label: str, text: str) -> None:

@@ -1,30 +1,19 @@
-"""Finding one framework's devices and checking each, in a process of its own.
-
-A broken framework can crash as it is imported, and so can Triton after some versions of TensorFlow. A
-separate process makes that a finding, keeps the framework's log out of the report, and gives GPU memory back.
-"""
+"""Finding one framework's devices and checking each, in a process of its own."""
 
 import contextlib
 import functools
-import json
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from regionops import roi_align
-from regionops.cli.errors import one_line
+from regionops.cli import child
+from regionops.cli.errors import describe
 from regionops.core.namespace import Array
 from regionops.frameworks.settings import resolve_backend
 
 _NUMBA, _TRITON, _PORTABLE = "Numba kernels", "Triton kernels", "portable path"
-_TIME_LIMIT_SECONDS = 300
-# These mark our lines among whatever else a framework prints.
-_FINDING, _BREAKDOWN = "regionops finding: ", "regionops breakdown: "
 
 
 class Finding(NamedTuple):
@@ -45,45 +34,14 @@ class Report(NamedTuple):
 
 def examine(framework: str) -> Report:
     """Check every device of `"numpy"`, `"torch"`, `"jax"` or `"tensorflow"`."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        # Both would otherwise claim most of a GPU on which someone may be training.
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    }
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", f"import {__name__} as probe; probe.report_on({framework!r})"],
-            env=environment,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIME_LIMIT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Report([], f"no answer in {_TIME_LIMIT_SECONDS} seconds")
-    findings, breakdown = [], None
-    for line in child.stdout.splitlines():
-        if line.startswith(_FINDING):
-            findings.append(Finding(*json.loads(line.removeprefix(_FINDING))))
-        elif line.startswith(_BREAKDOWN):
-            breakdown = line.removeprefix(_BREAKDOWN)
-    if child.returncode < 0:
-        breakdown = f"the process crashed ({signal.strsignal(-child.returncode)})"
-    elif child.returncode and not breakdown:
-        breakdown = f"the process ended with status {child.returncode}"
-    return Report(findings, breakdown)
+    findings, breakdown = child.collect(_findings, framework)
+    return Report([Finding(*finding) for finding in findings], breakdown)
 
 
-def report_on(framework: str) -> None:
-    """The other end of `examine`. Each finding is sent at once, in case the next device crashes."""
-    try:
-        for device in _DEVICES[framework]():
-            backend = _PORTABLE if resolve_backend("info", None) == "portable" else device.backend
-            finding = Finding(device.name, backend, _self_check(device), device.unavailable_reason)
-            print(f"\n{_FINDING}{json.dumps(finding)}", flush=True)
-    except Exception as error:
-        print(f"\n{_BREAKDOWN}{_describe(error)}", flush=True)
+def _findings(framework: str) -> Iterator[Finding]:
+    for device in _DEVICES[framework]():
+        backend = _PORTABLE if resolve_backend("info", None) == "portable" else device.backend
+        yield Finding(device.name, backend, _self_check(device), device.unavailable_reason)
 
 
 class _Device(NamedTuple):
@@ -103,12 +61,8 @@ def _self_check(device: _Device) -> str | None:
         pooled = roi_align(device.place(ramp), device.place(boxes), 2, aligned=True)
         values = [float(pooled[0, 0, row, column]) for row, column in np.ndindex(2, 2)]
     except Exception as error:
-        return _describe(error)
+        return describe(error)
     return None if np.allclose(values, expected) else f"roi_align gave {values}, not {expected}"
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {one_line(error)}"
 
 
 def _gpu(name: str, place: Callable[[Array], Array], unavailable_reason: str | None) -> _Device:
