@@ -11,7 +11,7 @@ _SOURCES = {
     for path in sorted(_PACKAGE.rglob("*.py"))
     if path.relative_to(_PACKAGE).parts[0] not in ("cli", "_pyinstaller", "__main__.py")
 }
-_REACH_THE_GPU = "torch", "jax", "regionops.cli.precompile"
+_REACH_THE_GPU = "torch", "jax"
 
 # Backends and stand-ins are imported by name, and the kernel cache hashes modules that are not imported at all.
 hiddenimports = list(_SOURCES)
