@@ -7,7 +7,6 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -59,12 +58,10 @@ def test_modules_that_are_imported_by_name_are_bundled_with_their_sources(hook):
 
 @pytest.mark.parametrize(
     ("imported", "bundled"),
-    [("numpy", ""), ("torch", "torch triton"), ("jax", "jax triton"), ("tensorflow keras", "tensorflow keras")],
+    [("", ""), ("torch", "torch triton"), ("jax", "jax triton"), ("tensorflow keras", "tensorflow keras")],
 )
 def test_only_the_frameworks_of_the_program_are_bundled(hook, imported, bundled):
-    nodes, added = {name: SimpleNamespace(filename=f"{name}.py") for name in imported.split()}, []
-    graph = SimpleNamespace(find_node=nodes.get)
-    hook["hook"](SimpleNamespace(module_graph=graph, add_imports=lambda *names: added.extend(names)))
+    added = hook["imports_for"](set(imported.split()))
     assert set(hook["excludedimports"]) == FRAMEWORKS
     assert {name.partition(".")[0] for name in added} == set(bundled.split())
 
@@ -78,7 +75,11 @@ def test_a_program_builds_and_runs(with_triton, tmp_path):
     (tmp_path / "pool.py").write_text(COMPILE + POOL if with_triton else POOL)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(Path(regionops.__file__).parents[1])
-    subprocess.run([sys.executable, "-m", "PyInstaller", "pool.py"], cwd=tmp_path, env=environment, check=True)
+    # Triton itself would bring in PyTorch, and minutes of analysis.
+    options = ["--exclude-module=torch", "--exclude-module=matplotlib"] if with_triton else []
+    subprocess.run(
+        [sys.executable, "-m", "PyInstaller", *options, "pool.py"], cwd=tmp_path, env=environment, check=True
+    )
 
     cache = tmp_path / "cache"
     environment |= {"PYTHONPATH": "", "REGIONOPS_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(tmp_path / "triton")}

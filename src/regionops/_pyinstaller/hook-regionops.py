@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ _SOURCES = {
     for path in sorted(_PACKAGE.rglob("*.py"))
     if path.relative_to(_PACKAGE).parts[0] not in ("cli", "_pyinstaller", "__main__.py")
 }
-_REACH_THE_GPU = "torch", "jax"
 
 # Backends and stand-ins are imported by name, and the kernel cache hashes modules that are not imported at all.
 hiddenimports = list(_SOURCES)
@@ -23,15 +23,24 @@ warn_on_missing_hiddenimports = False
 
 
 def hook(api: Any) -> None:
-    """Once the program's imports are known, add what we import of its frameworks, and Triton if they can use it."""
+    """PyInstaller calls this once the program's own imports are known."""
+    from PyInstaller.utils.hooks import copy_metadata
 
-    def is_imported(name: str) -> bool:
+    def is_found(name: str) -> bool:
         return getattr(api.module_graph.find_node(name), "filename", None) is not None
 
-    used = set(filter(is_imported, excludedimports))
-    if any(map(is_imported, _REACH_THE_GPU)):
-        used.add("triton")
-    api.add_imports(*sorted({name for name in _imported_names() if name.partition(".")[0] in used}))
+    names = imports_for(set(filter(is_found, excludedimports)))
+    api.add_imports(*names)
+    if "triton" in names:  # it finds its backends through entry points
+        for distribution in set(packages_distributions().get("triton", [])):
+            api.add_datas(copy_metadata(distribution))
+
+
+def imports_for(frameworks: set[str]) -> list[str]:
+    """What we import of these, and of Triton if they can use it."""
+    if frameworks & {"jax", "torch"}:
+        frameworks = frameworks | {"triton"}
+    return sorted({name for name in _imported_names() if name.partition(".")[0] in frameworks})
 
 
 def _imported_names() -> Iterator[str]:
