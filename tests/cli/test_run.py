@@ -35,7 +35,7 @@ def project(monkeypatch, tmp_path):
 
 def write(name, text, mode=0o644):
     path = Path(name).absolute()
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(mode)
     return str(path)
@@ -147,6 +147,7 @@ class TestFirstWord:
         [
             ("", 1, "name a script or a command"),
             ("lost", 127, "there is no file lost, and no such command on PATH"),
+            ("LIB=/lib", 127, "LIB=/lib is not a command; set variables before `regionops run`"),
             ("./lost", 127, "there is no file ./lost\n"),
             ("yolo", 126, "the folder yolo has no __main__.py, and there is no command yolo on PATH"),
             ("train.sh", 126, "train.sh is not executable; use chmod +x, or write: regionops run bash train.sh"),
@@ -221,11 +222,19 @@ class TestOtherPythons:
             # Our folder is first, and this package's, which is for `regionops run` itself, second.
             status, output, errors = run("sh", "-c", f'PYTHONPATH=${{PYTHONPATH%%:*}}:{folder} "$@"', "sh", *show)
             assert (status, output) == (0, plain) and output.startswith("own") == (folder == "own")
-            assert errors.count("\n") == 1 and errors.endswith(f", which {reason}\n")
+            assert errors.count("\n") == 1 and f", which {reason}" in errors
 
     def test_one_without_regionops(self):
         venv.create("bare", symlinks=True)
         self.check("bare/bin/python", "does not have regionops")
+
+    def test_one_with_another_release_starts_that(self):
+        venv.create("other", symlinks=True)
+        package = next(Path("other").glob("lib/*/site-packages")) / "regionops"
+        write(package / "__init__.py", "")
+        self.check("other/bin/python", "cannot start its regionops (FileNotFoundError")
+        write(package / "cli/startup/__init__.py", "def start(): print('other release')")
+        assert run("sh", "-c", "PYTHONPATH=${PYTHONPATH%%:*} other/bin/python -c ''") == (0, "other release\n", "")
 
     @pytest.mark.parametrize("version", ["2.7", "3.6", "3.9"])
     def test_an_old_one(self, version):

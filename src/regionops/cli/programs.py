@@ -28,6 +28,8 @@ def find(word: str, search_path: str) -> str | None:
         if os.path.isdir(word):
             no_command = "" if is_path else f", and there is no command {word} on PATH"
             raise CommandError(f"the folder {word} has no __main__.py{no_command}", CANNOT_RUN)
+        if re.match(r"\w+=", word):
+            raise CommandError(f"{word} is not a command; set variables before `regionops run`", NOT_FOUND)
         if is_python:
             raise CommandError(f"there is no file {word}")
         raise CommandError(f"there is no file {word}" + ("" if is_path else ", and no such command on PATH"), NOT_FOUND)

@@ -20,10 +20,7 @@ _INSTALLER = "regionops.compat._install"
 
 
 def start() -> None:
-    spec = importlib.util.find_spec("regionops")
-    if spec is None or spec.origin is None:  # a bare folder of that name has no origin
-        say(f"nothing is replaced in {sys.executable}, which does not have regionops")
-        return
+    """Other releases' `sitecustomize` calls this too, so it keeps its name and place."""
     installer = _load_installer()
     sys.modules[f"{_INSTALLER}.loaders"].LISTENERS.append(_announce)
     installer.install()
