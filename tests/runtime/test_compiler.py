@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from regionops.runtime.cuda import compiler, targets, versions
+from regionops.runtime.cuda import background, compiler, targets, versions
 from regionops.runtime.cuda.lowering import Binary, KernelError
 from regionops.runtime.cuda.recipe import Launch
 from tests.support.marks import on_posix
@@ -39,6 +39,7 @@ def triton(monkeypatch, tmp_path):
     triton = SimpleNamespace(compiled=[], during={})
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(background, "_spare_cores", threading.Semaphore(1))
     monkeypatch.setattr(compiler, "_compilations", {})
     monkeypatch.setattr(compiler, "Lowering", lowering)
     yield triton
@@ -55,18 +56,18 @@ def test_a_calls_kernels_are_compiled_side_by_side_and_once_each(triton):
 def test_a_call_does_not_wait_for_the_kernels_of_other_sizes(triton):
     has_returned, outcomes = threading.Event(), []
     triton.during["large"] = lambda: outcomes.append(has_returned.wait(WAIT))
-    assert names(compiler.build([launch("small")], 90, later=[launch("large")])) == ["small"]
+    assert names(compiler.build([launch("small")], 90, other_sizes=[launch("large")])) == ["small"]
     has_returned.set()
     assert names(compiler.build([launch("large")], 90)) == ["large"]
     wait_for_background()
-    assert outcomes == [True] and triton.compiled == ["small", "large"]
+    assert outcomes == [True] and sorted(triton.compiled) == ["large", "small"]
 
 
-def test_upcoming_kernels_are_started_only_by_a_call_that_has_to_compile(triton):
+def test_a_backward_pass_is_started_only_by_a_call_that_has_to_compile(triton):
     both, has_returned = threading.Barrier(2, timeout=WAIT), threading.Event()
     triton.during = {"forward": both.wait, "backward": lambda: (both.wait(), has_returned.wait(WAIT))}
     for name in "backward", "another backward":
-        assert names(compiler.build([launch("forward")], 90, upcoming=lambda _, name=name: [launch(name)])) == [
+        assert names(compiler.build([launch("forward")], 90, backward=lambda _, name=name: [launch(name)])) == [
             "forward"
         ]
     has_returned.set()
@@ -75,21 +76,64 @@ def test_upcoming_kernels_are_started_only_by_a_call_that_has_to_compile(triton)
 
 
 def test_kernels_from_the_background_are_on_the_disk_for_the_next_process(triton):
-    compiler.build([launch("small")], 90, later=[launch("large")])
+    compiler.build([launch("small")], 90, other_sizes=[launch("large")])
     wait_for_background()
     compiler._compilations.clear()
     assert names(compiler.build([launch("large"), launch("small")], 90)) == ["large", "small"]
-    assert triton.compiled == ["small", "large"]
+    assert len(triton.compiled) == 2
 
 
-def test_a_failure_in_the_background_is_raised_only_by_a_call_that_needs_the_kernel(triton):
-    triton.during["large"] = lambda: 1 / 0
+def test_a_failure_counts_only_once_a_call_needs_the_kernel(triton):
+    triton.during = dict.fromkeys(["unlucky", "broken"], lambda: 1 / 0)
+    assert names(compiler.build([launch("small")], 90, other_sizes=map(launch, triton.during))) == ["small"]
+    wait_for_background()
+    del triton.during["unlucky"]
+    assert names(compiler.build([launch("unlucky")], 90)) == ["unlucky"]
+    attempts = []
     for _ in range(2):
-        assert names(compiler.build([launch("small")], 90, later=[launch("large")])) == ["small"]
-        wait_for_background()
-        with pytest.raises(KernelError, match="cannot compile large for sm_90: division by zero"):
-            compiler.build([launch("large")], 90)
-    assert triton.compiled == ["small", "large"]
+        with pytest.raises(KernelError, match="cannot compile broken for sm_90: division by zero") as raised:
+            compiler.build([launch("broken")], 90)
+        attempts.append(len(triton.compiled))
+    assert attempts[0] == attempts[1] and isinstance(raised.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize(("variable", "value"), [("DISABLE_PTXAS_OPT", "1"), ("TRITON_OVERRIDE_ARCH", "sm75")])
+def test_kernels_from_a_debugging_run_are_kept_apart(triton, monkeypatch, variable, value):
+    compiler.build([launch("small")], 90)
+    compiler._compilations.clear()
+    monkeypatch.setenv(variable, value)
+    compiler.build([launch("small")], 90)
+    assert triton.compiled == ["small", "small"]
+
+
+@on_posix
+def test_ctrl_c_neither_cuts_a_forks_wait_short_nor_gets_lost(fresh_process):
+    printed = fresh_process("""
+        import os, signal, threading, time
+        from regionops.runtime.cuda import background
+
+        def job():
+            has_begun.set()
+            while not background._gate.locked():
+                time.sleep(0.01)
+            for _ in range(2):
+                time.sleep(0.2)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+            has_ended.set()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        has_begun, has_ended = threading.Event(), threading.Event()
+        background.submit(job)
+        has_begun.wait()
+        try:
+            if not os.fork():
+                os._exit(0 if has_ended.is_set() else 1)
+            time.sleep(60)
+        except KeyboardInterrupt:
+            print("interrupted", os.wait()[1])
+    """)
+    assert printed == "interrupted 0"
 
 
 @on_posix
@@ -104,10 +148,10 @@ def test_a_process_may_fork_and_end_while_triton_works_in_the_background(fresh_p
 
         options, arrays = NmsOptions(0.5, None, None, 0), [Spec((9, 4), "float32"), Spec((9,), "float32")]
         launches = NMS.record(options, [*map(dense, arrays)], (), NMS.output_specs(options, arrays)).launches
-        compiler.build(launches[:1], 90, later=launches[1:])
+        compiler.build(launches[:1], 90, other_sizes=launches[1:])
         if child := os.fork():
             print(os.waitpid(child, 0)[1])
-            compiler.build([], 80, later=launches)
+            compiler.build([], 80, other_sizes=launches)
         else:
             print(all(binary.cubin for binary in compiler.build(launches, 90)))
     """

@@ -33,7 +33,7 @@ def broken(monkeypatch, tmp_path):
     monkeypatch.setattr(settings, "_reasons_given", set())
     for module, table in (compiler, "_compilations"), (execution, "plans"):
         monkeypatch.setattr(module, table, {})
-    monkeypatch.setattr(launcher, "_prepared", set())
+    monkeypatch.setattr(launcher, "_searched", set())
     if torch.cuda.is_available():
         yield broken
         wait_for_background()
@@ -60,8 +60,8 @@ def test_pytorch_warns_once_and_takes_the_portable_path(broken, name):
         UserWarning, match=r"portable path: Triton \S+ cannot compile \w+ for sm_\d+: PassManager"
     ) as said:
         assert [step(None) for _ in range(3)] == [([27, 30, 51, 54],) * 2] * 3
-    messages = [str(warning.message) for warning in said]
-    assert len(messages) == len(set(messages)) and len(broken.attempts) == len(set(broken.attempts))
+    messages, attempts = [str(warning.message) for warning in said], len(broken.attempts)
+    assert len(messages) == len(set(messages)) and step(None) and len(broken.attempts) == attempts
     with pytest.raises(RuntimeError, match=r"roi_pool: backend 'kernel' cannot run: Triton \S+ cannot compile"):
         step("kernel")
 

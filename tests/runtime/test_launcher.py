@@ -45,7 +45,7 @@ def compiled(monkeypatch, tmp_path):
     launches = []
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_compilations", {})
-    monkeypatch.setattr(launcher, "_prepared", set())
+    monkeypatch.setattr(launcher, "_searched", set())
     monkeypatch.setattr(compiler, "Lowering", lowering)
     yield launches
     wait_for_background()

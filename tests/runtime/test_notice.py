@@ -59,3 +59,10 @@ def test_a_file_or_a_quiet_logger_gets_nothing(caplog, stream, level):
     caplog.set_level(level, "regionops.compile")
     with mock.patch("sys.stderr", stream), mock.patch("threading.Timer") as timer, notice.compiling():
         assert not timer.called
+
+
+@pytest.mark.usefixtures("short_patience")
+def test_a_compilation_goes_on_where_no_thread_can_start():
+    no_threads = mock.patch("threading.Timer.start", side_effect=RuntimeError)
+    with mock.patch("sys.stderr", Terminal()), no_threads as start, notice.compiling():
+        assert start.called

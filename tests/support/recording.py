@@ -3,7 +3,7 @@
 import threading
 
 from regionops.frameworks.torch import execution
-from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda import background, compiler
 
 
 def recording(look_at, capability=90):
@@ -43,5 +43,5 @@ def variants_of(recipe):
 
 def wait_for_background():
     for thread in threading.enumerate():
-        if thread.name == "regionops-compiler":
+        if thread.name == background.THREAD_NAME:
             thread.join()

@@ -24,12 +24,14 @@ def compiling() -> Iterator[None]:
         yield
         return
     timer, start = threading.Timer(_seconds_until_notice, _print_notice), time.monotonic()
-    timer.start()
+    with contextlib.suppress(RuntimeError):  # no thread can start, as while Python 3.12 shuts down
+        timer.start()
     try:
         yield
     finally:
         timer.cancel()
-        timer.join()
+        if timer.is_alive():
+            timer.join()
         if _seconds_until_notice is not None:
             _seconds_until_notice -= time.monotonic() - start
 
@@ -50,7 +52,7 @@ def _is_wanted() -> bool:
 def _print_notice() -> None:
     silence()
     print(
-        f"regionops: compiling kernels for a first call. Keep {cache.folder()} and later runs will not wait, "
+        f"regionops: compiling kernels for a first call. To spare later runs the wait, keep {cache.folder()} "
         "or fill it ahead of time with `regionops warmup`.",
         file=sys.stderr,
     )

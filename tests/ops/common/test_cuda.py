@@ -192,14 +192,14 @@ def test_a_new_box_count_compiles_nothing_after_calls_of_other_widths(pooling, c
         output.backward(torch.empty_like(output))
         return len(built)
 
-    def build(launches, capability, later, upcoming):
-        built.update(variants([*launches, *later], capability))
+    def build(launches, capability, other_sizes, backward):
+        built.update(variants([*launches, *other_sizes], capability))
 
     monkeypatch.setattr(compiler, "build", build)
-    monkeypatch.setattr(execution, "execute", recording(lambda recipe: launcher._build(recipe, 90)))
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: launcher._binaries_for_call(recipe, 90)))
     for first, second in itertools.permutations([1, 3, 5, 8, 9, 16, 24, 64], 2):
         built = set()
-        monkeypatch.setattr(launcher, "_prepared", set())
+        monkeypatch.setattr(launcher, "_searched", set())
         built_after(first, counts[0])
         assert built_after(second, counts[0]) == built_after(second, counts[1]), (first, second)
 

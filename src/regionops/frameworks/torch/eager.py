@@ -66,7 +66,7 @@ class _OpPlan:
             return
         self._specs = tuple(map(execution.spec_of, tensors))
         backward = partial(precompile.backward_launches, op, options, self._needs_grad, self._specs)
-        self.forward = execution.Plan(op.training_forward, options, tensors, upcoming=backward)
+        self.forward = execution.Plan(op.training_forward, options, tensors, backward=backward)
         indices = range(len(tensors) + self.forward.output_count)
         self._saved = op.saved_arrays(self._needs_grad, indices[: len(tensors)], indices[len(tensors) :])
         self.saved_indices = [index for index in self._saved if index is not None]

@@ -14,7 +14,7 @@ from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
 from regionops.runtime.cuda import launcher, targets
-from regionops.runtime.cuda.compiler import Upcoming
+from regionops.runtime.cuda.compiler import BackwardLaunches
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT, Recipe
 from regionops.runtime.spec import Spec, Specs
@@ -162,7 +162,7 @@ class Plan:
         options: Any,
         tensors: Sequence[Tensor],
         specs: Specs = (),
-        upcoming: Upcoming | None = None,
+        backward: BackwardLaunches | None = None,
     ) -> None:
         self._device, self._index = tensors[0].device, tensors[0].get_device()
         gpu = launcher.device(self._index)
@@ -172,7 +172,7 @@ class Plan:
             (None if recipe.has_row_count(place) else tuple(spec.shape), spec.strides(), DTYPES[spec.dtype])
             for place, spec in enumerate(recipe.allocations)
         ]
-        self._launches = launcher.Plan(recipe, gpu, upcoming)
+        self._launches = launcher.Plan(recipe, gpu, backward)
 
     def run(self, addresses: list[int], rows: int = 0) -> list[Tensor]:
         """The outputs. The list of the tensors' addresses is used up."""

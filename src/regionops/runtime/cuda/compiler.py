@@ -1,101 +1,115 @@
 """Getting a launch's binary: from memory, from the disk, or by compiling it.
 
-The kernels that a call launches are compiled in parallel, on threads, and meanwhile those of its backward pass get a
-head start. Those that the same call would launch at other sizes follow one by one in the background, so that neither
-this call nor a later one waits for them.
+Triton's frontend is Python, and runs in the calling thread, for one kernel after another. The later stages take most of
+the time, and run side by side in the background. A call waits only for those of the kernels that it launches.
 """
 
 import contextlib
-import os
 import pickle
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from regionops.runtime import cache, notice
 from regionops.runtime.cpu import threads
-from regionops.runtime.cuda.lowering import Binary, KernelError, Lowering
+from regionops.runtime.cuda import background
+from regionops.runtime.cuda.lowering import Binary, KernelError, Lowering, compiler_settings
 from regionops.runtime.cuda.recipe import Launch
 from regionops.runtime.loading import compile_lock, sigint_blocked
+
+BackwardLaunches = Callable[[int], Sequence[Launch]]
+"""Lists the launches of a call's backward pass, for a compute capability."""
 
 _compilations: dict[object, "_Compilation"] = {}
 """By variant. One that has failed stays, so that no call spends seconds on trying again."""
 
-_frontend_lock = threading.Lock()
-_held_during_fork = contextlib.ExitStack()
-
-Upcoming = Callable[[int], Sequence[Launch]]
-"""From a compute capability to the launches that the caller expects next."""
-
 
 def build(
-    launches: Sequence[Launch], capability: int, later: Iterable[Launch] = (), upcoming: Upcoming | None = None
+    launches: Sequence[Launch],
+    capability: int,
+    other_sizes: Iterable[Launch] = (),
+    backward: BackwardLaunches | None = None,
 ) -> list[Binary]:
-    """The launches' kernels for a GPU of this compute capability, such as 90. Those of `later` follow meanwhile.
+    """The launches' kernels for a GPU of this compute capability, such as 90.
 
-    If any has to be compiled, and there are cores to spare, the `upcoming` ones are started first.
+    Those that the call would launch at `other_sizes` are begun too. If the call has to compile, and there are cores to
+    spare, so are those of its `backward` pass. They come first, since they take longest.
     """
-    needed, deferred = (_find_all(group, capability) for group in (launches, later))
-    if _pending(needed + deferred):
+    needed, others = _find_all(launches, capability), _find_all(other_sizes, capability)
+    if _pending(needed + others):
         with compile_lock(), notice.compiling():
-            if upcoming and _pending(needed) and threads.default_count() > 1:
-                for compilation in _pending(_find_all(upcoming(capability), capability)):
-                    compilation.start()
-                    _finish_in_background([compilation])
-            _compile(_pending(needed), _pending(deferred))
-    return [each.result() for each in needed]
+            ahead = needed if threads.default_count() > 1 else []
+            if backward and _pending(ahead):
+                ahead = _find_all(backward(capability), capability) + ahead
+            for compilation in _pending(ahead + others):
+                compilation.begin()
+            for compilation in reversed(_pending(needed)):  # the background works from the other end
+                compilation.finish()
+    return [compilation.result() for compilation in needed]
 
 
 class _Compilation:
-    """One variant of a kernel."""
+    """One variant of a kernel. Unless the disk has it, it is pending until it has a binary or has failed."""
 
     def __init__(self, launch: Launch, capability: int) -> None:
         import triton
 
         self._launch, self._capability, self._version = launch, capability, triton.__version__
         self.name = launch.kernel.__name__
-        self._entry = launch.kernel.__module__, self.name, repr((_variant(launch, capability), self._version))
+        key = _variant(launch, capability), self._version, *compiler_settings()
+        self._entry = launch.kernel.__module__, self.name, repr(key)
         payload = cache.load(*self._entry)
         self.binary: Binary | None = pickle.loads(payload) if payload else None
-        self._failure: str | None = None
-        self._lowering: Lowering | None = None
-        self.lock = threading.Lock()
+        self._error: Exception | None = None
+        self._lowering: Lowering | None = None  # from the end of the frontend to the end of the last stage
+        self._lock = threading.Lock()  # held while the later stages run
 
     @property
     def is_pending(self) -> bool:
-        return self.binary is None and self._failure is None
+        return self.binary is None and self._error is None
 
-    def start(self) -> None:
-        """Run the frontend, which is not safe in several threads at once."""
-        with _frontend_lock, self._keeping_failure():
-            if self._lowering is None and self.is_pending:
-                notice.compilations.info("compiling %s for the GPU", self.name)
-                self._lowering = Lowering(self._launch, self._capability)
+    def begin(self) -> None:
+        """Run the frontend, and leave the rest to the background. After a failure here, `finish` tries again."""
+        if self._lowering is None and self.is_pending:
+            with contextlib.suppress(Exception):
+                self._run_frontend()
+                background.submit(self._continue_in_background)
 
     def finish(self) -> None:
-        """Run the other stages, or wait for the thread that is running them."""
-        with self.lock, self._keeping_failure():
-            if self._lowering is None:
-                return
+        """Wait for the background if it is at work on this kernel, and do whatever is left."""
+        with self._lock:
             try:
-                with sigint_blocked():  # Ctrl-C would kill the assembler, and so count as a failure
-                    binary = self._lowering.finish()
-                cache.save(*self._entry, pickle.dumps(binary))
-                self.binary = binary
-            finally:
-                self._lowering = None
+                if self._lowering is None and self.is_pending:
+                    self._run_frontend()
+                self._run_later_stages()
+            except Exception as error:
+                self._error = error
 
     def result(self) -> Binary:
-        if self.binary is None:
-            raise KernelError(self._failure)
-        return self.binary
+        if self.binary is not None:
+            return self.binary
+        # Triton gives the cause last, but for a command that repeats the assembler's failure.
+        reason = str(self._error).partition("Repro command")[0].strip().rpartition("\n")[2] or repr(self._error)
+        message = f"Triton {self._version} cannot compile {self.name} for sm_{self._capability}: {reason}"
+        raise KernelError(message) from self._error
 
-    @contextlib.contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
+    def _continue_in_background(self) -> None:
+        with self._lock, contextlib.suppress(Exception):
+            self._run_later_stages()
+
+    def _run_frontend(self) -> None:
+        notice.compilations.info("compiling %s for the GPU", self.name)
+        self._lowering = Lowering(self._launch, self._capability)
+
+    def _run_later_stages(self) -> None:
+        if self._lowering is None:
+            return
         try:
-            yield
-        except Exception as error:
-            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__  # Triton's cause comes last
-            self._failure = f"Triton {self._version} cannot compile {self.name} for sm_{self._capability}: {reason}"
+            with sigint_blocked():  # Ctrl-C would kill the assembler, and so count as a failure
+                binary = self._lowering.finish()
+            cache.save(*self._entry, pickle.dumps(binary))
+            self.binary = binary
+        finally:
+            self._lowering = None
 
 
 def _find_all(launches: Iterable[Launch], capability: int) -> list[_Compilation]:
@@ -107,52 +121,9 @@ def _find_all(launches: Iterable[Launch], capability: int) -> list[_Compilation]
 
 
 def _pending(compilations: Iterable[_Compilation]) -> list[_Compilation]:
-    return [each for each in dict.fromkeys(compilations) if each.is_pending]
-
-
-def _compile(needed: list[_Compilation], deferred: list[_Compilation]) -> None:
-    """A job for each needed kernel, and a last one that runs the frontend for all the deferred ones."""
-
-    def work(ranges: threads.JobRanges) -> None:
-        for first, stop in ranges:
-            for compilation in needed[first:stop]:
-                compilation.start()
-                compilation.finish()
-            for compilation in deferred if stop > len(needed) else ():
-                compilation.start()
-
-    threads.parallel_for(work, len(needed) + 1, threads.default_count())
-    if deferred := _pending(deferred):
-        _finish_in_background(deferred)
-
-
-def _finish_in_background(compilations: list[_Compilation]) -> None:
-    """The program's end waits for the kernel at hand, since LLVM would crash if it were torn down meanwhile."""
-
-    def work() -> None:
-        for compilation in compilations:
-            if threading.main_thread().is_alive():
-                compilation.finish()
-
-    with contextlib.suppress(RuntimeError):  # no thread can start, so the call that needs a kernel will finish it
-        threading.Thread(target=work, name="regionops-compiler", daemon=False).start()
+    return [compilation for compilation in dict.fromkeys(compilations) if compilation.is_pending]
 
 
 def _variant(launch: Launch, capability: int) -> tuple[object, ...]:
     settings = launch.num_warps, launch.enable_fp_fusion, launch.max_registers
     return launch.kernel.__module__, launch.kernel.__name__, *settings, capability, launch.forms
-
-
-def _pause() -> None:
-    """A forked child would inherit LLVM's locks, so a fork waits for the kernels at hand, and lets no other begin."""
-    _held_during_fork.enter_context(compile_lock())
-    for compilation in reversed(_pending([*_compilations.values()])):
-        _held_during_fork.enter_context(compilation.lock)
-
-
-def _resume() -> None:
-    _held_during_fork.pop_all().close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

@@ -13,6 +13,7 @@ import numpy as np
 
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda import compiler
+from regionops.runtime.cuda.compiler import BackwardLaunches
 from regionops.runtime.cuda.lowering import Binary, KernelError
 from regionops.runtime.cuda.parameters import Parameters
 from regionops.runtime.cuda.recipe import Launch, Recipe
@@ -99,7 +100,7 @@ class Device:
 
 
 device = functools.cache(Device)
-_prepared: set[object] = set()
+_searched: set[object] = set()
 
 
 def prepare(recipe: Recipe, capability: int) -> None:
@@ -107,14 +108,13 @@ def prepare(recipe: Recipe, capability: int) -> None:
     compiler.build([*recipe.launches, *_launches_of_other_sizes(recipe)], capability)
 
 
-def _build(recipe: Recipe, capability: int, upcoming: compiler.Upcoming | None = None) -> list[Binary]:
-    """As `prepare`, but it waits only for the recipe's own kernels. Each kind of recipe is searched for others once."""
+def _binaries_for_call(recipe: Recipe, capability: int, backward: BackwardLaunches | None = None) -> list[Binary]:
+    """It waits only for the recipe's own kernels. Each kind of recipe is searched for those of other sizes once."""
     kind = frozenset([(id(launch.kernel), launch.num_warps, launch.forms) for launch in recipe.launches])
     key = kind, recipe.traits, capability
-    later = () if key in _prepared else _launches_of_other_sizes(recipe)
-    binaries = compiler.build(recipe.launches, capability, later, upcoming)
-    _prepared.add(key)
-    return binaries
+    other_sizes = () if key in _searched else _launches_of_other_sizes(recipe)
+    _searched.add(key)
+    return compiler.build(recipe.launches, capability, other_sizes, backward)
 
 
 def _launches_of_other_sizes(recipe: Recipe) -> list[Launch]:
@@ -124,14 +124,14 @@ def _launches_of_other_sizes(recipe: Recipe) -> list[Launch]:
 class Plan:
     """A recipe's launches with everything filled in but the stream and the buffers' addresses."""
 
-    def __init__(self, recipe: Recipe, device: Device, upcoming: compiler.Upcoming | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: Device, backward: BackwardLaunches | None = None) -> None:
         self._context = device.context
         self._lock = threading.Lock()
         self._current_context = c_void_p()
         self._current_context_ptr = byref(self._current_context)
         self._parameters = Parameters(recipe.launches)
         self._launches = []
-        binaries = _build(recipe, device.capability, upcoming)
+        binaries = _binaries_for_call(recipe, device.capability, backward)
         for launch, binary, table in zip(recipe.launches, binaries, self._parameters.tables, strict=True):
             shape = (launch.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes
             attributes = ctypes.addressof(_PDL_ATTRIBUTE), binary.has_pdl_wait and device.supports_pdl

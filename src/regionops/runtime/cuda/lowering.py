@@ -1,7 +1,7 @@
 """From a launch to a cubin, through the stages of Triton's compiler.
 
-`triton.compile` would first hash Triton's own library of 500 MB, for a cache that we do not need. It also cannot run
-in the background, since its frontend changes the process's warning filters. So the stages are called one by one.
+`triton.compile` would first hash Triton's own library of 500 MB, for a cache that we do not need. Nor could it run in
+the background, since the frontend of some releases changes the process's warning filters.
 """
 
 import functools
@@ -62,13 +62,13 @@ class Lowering:
         self._context = context = versions.new_context()
         ir.load_dialects(context)
         backend.load_dialects(context)
-        codegen = backend.get_codegen_implementation(options)
-        self._code = versions.make_ir(source, target, options, codegen, backend.get_module_map(), context)
+        self._code = versions.run_frontend(source, backend, options, context)
 
     def run_to(self, last_stage: str) -> Any:
         """The code after the stage `ttir`, `ttgir`, `llir`, `ptx` or `cubin`."""
         while last_stage in self._stages:
-            self._code = self._stages.pop(next(iter(self._stages)))(self._code, self._metadata)
+            run_stage = self._stages.pop(next(iter(self._stages)))
+            self._code = run_stage(self._code, self._metadata)
         return self._code
 
     def finish(self) -> Binary:
@@ -76,6 +76,13 @@ class Lowering:
         _check(metadata, assembly, self._parameter_count + versions.hidden_pointers())
         threads = 32 * metadata["num_warps"]
         return Binary(metadata["name"], self.run_to("cubin"), threads, metadata["shared"], _has_pdl_wait(assembly))
+
+
+def compiler_settings() -> list[tuple[str, str]]:
+    """The environment variables that are set and change what Triton makes of a kernel."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
+    return sorted(get_cache_invalidating_env_vars().items())
 
 
 @functools.cache

@@ -35,5 +35,6 @@ def new_context() -> Any:
     return context
 
 
-def make_ir(source: Any, target: Any, *rest: Any) -> Any:
-    return source.make_ir(target, *rest) if installed() >= (3, 5) else source.make_ir(*rest)
+def run_frontend(source: Any, backend: Any, options: Any, context: Any) -> Any:
+    arguments = options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    return source.make_ir(backend.target, *arguments) if installed() >= (3, 5) else source.make_ir(*arguments)
