@@ -1,10 +1,11 @@
 """Deformable convolution as layers."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import keras
 from keras import activations, constraints, initializers, ops, regularizers
+from typing_extensions import Self
 
 from regionops.core.check import Check
 from regionops.core.namespace import Array

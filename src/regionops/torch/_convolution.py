@@ -1,11 +1,12 @@
 """Deformable convolution as modules."""
 
 import math
-from typing import Literal, Self
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from typing_extensions import Self
 
 from regionops.core.check import Check
 from regionops.ops.common.arguments import flag, height_and_width, integer

@@ -4,7 +4,9 @@ A missing bias or mask is an array of shape `ABSENT`.
 """
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check, has_shape
 from regionops.core.sizes import known, value_of

@@ -1,6 +1,8 @@
 """`nms`, `batched_nms`, `padded_nms` and `soft_nms`."""
 
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.core.namespace import Array

@@ -3,7 +3,9 @@
 Every primitive's outputs have a fixed shape: indices padded with -1, and their count.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.core.sizes import known

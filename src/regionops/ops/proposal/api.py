@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.core.fields import level_names

@@ -1,9 +1,10 @@
 """The options, inputs and outputs of proposals, with their checks."""
 
 import functools
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.core.fields import level_names

@@ -1,7 +1,9 @@
 """Options, inputs and outputs, with their checks, and the rule for weights that each operator comes down to."""
 
 import math
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.core.sizes import known

@@ -2,7 +2,9 @@
 
 import math
 from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.ops.common.maps import in_layout, like_maps, map_sizes

@@ -1,6 +1,8 @@
 """`roi_pool`."""
 
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from typing_extensions import NamedTuple
 
 from regionops.core.namespace import Array
 from regionops.frameworks.settings import resolve_backend

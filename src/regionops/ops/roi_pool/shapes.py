@@ -1,6 +1,8 @@
 """The options, inputs and outputs of `roi_pool`, with their checks."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.ops.common.maps import like_maps, map_sizes
