@@ -16,22 +16,22 @@ def position_sensitive(case, arrays, gradient, scale):
         image, left, top, right, bottom = boxes[box]
         channels = np.arange(gradient.shape[1]).reshape(classes, -1)[class_]
         part = [math.floor(real(bin[i]) / real(case.size[i]) * real(offset.shape[2 + i])) for i in (0, 1)]
-        shift_x, shift_y = offset[box, 2 * class_ : 2 * class_ + 2, *part]
+        shift_x, shift_y = offset[box, 2 * class_ : 2 * class_ + 2, part[0], part[1]]
         if image == -1:
             continue
         if image not in range(len(maps)) or not np.isfinite(boxes[box]).all() or np.isnan([shift_x, shift_y]).any():
-            output[box, channels, *bin] = np.nan
+            output[box, channels, bin[0], bin[1]] = np.nan
             continue
         with np.errstate(over="ignore"):
             rows, by_y = rule(top, bottom, real(scale), bin[0], case.size[0], maps.shape[2], shift_y, case.options)
             columns, by_x = rule(left, right, real(scale), bin[1], case.size[1], maps.shape[3], shift_x, case.options)
         group_row, group_column = (bin[i] * case.groups[i] // case.size[i] for i in (0, 1))
         planes = int(image), (channels * case.groups[0] + group_row) * case.groups[1] + group_column
-        grad_output = gradient[box, channels, *bin]
-        output[box, channels, *bin] = rows @ maps[planes] @ columns
+        grad_output = gradient[box, channels, bin[0], bin[1]]
+        output[box, channels, bin[0], bin[1]] = rows @ maps[planes] @ columns
         map_gradient[planes] += grad_output[:, None, None] * np.outer(rows, columns)
-        offset_gradient[box, 2 * class_, *part] += grad_output @ (rows @ maps[planes] @ by_x)
-        offset_gradient[box, 2 * class_ + 1, *part] += grad_output @ (by_y @ maps[planes] @ columns)
+        offset_gradient[box, 2 * class_, part[0], part[1]] += grad_output @ (rows @ maps[planes] @ by_x)
+        offset_gradient[box, 2 * class_ + 1, part[0], part[1]] += grad_output @ (by_y @ maps[planes] @ columns)
     return output, map_gradient, np.zeros(boxes.shape), offset_gradient
 
 

@@ -12,8 +12,8 @@ def roi_pool(maps, boxes, gradient, spatial_scale):
     map_gradient = np.zeros(maps.shape)
     for (box, channel, row, column), index in np.ndenumerate(indices):
         if index >= 0:
-            pixel = divmod(index, maps.shape[3])
-            map_gradient[int(boxes[box, 0]), channel, *pixel] += gradient[box, channel, row, column]
+            y, x = divmod(index, maps.shape[3])
+            map_gradient[int(boxes[box, 0]), channel, y, x] += gradient[box, channel, row, column]
     return output, map_gradient, np.zeros(boxes.shape)
 
 
