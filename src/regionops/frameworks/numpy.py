@@ -10,6 +10,7 @@ from regionops.core.namespace import Array, Namespace
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.base import Framework
+from regionops.frameworks.settings import uses_host_kernels
 from regionops.runtime.cpu import memory, threads
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
@@ -75,7 +76,7 @@ class NumPyFramework(Framework):
     def _call(
         self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
     ) -> Sequence[Array]:
-        if backend != "portable":
+        if uses_host_kernels(primitive.operator, backend):
             return run_kernels(primitive, options, arrays, specs)
         _output_specs(primitive, options, specs, *[(array.shape, array.dtype) for array in arrays])
         with np.errstate(all="ignore"):

@@ -1,6 +1,8 @@
 """The choice of backend, and the environment variables that bear on a call."""
 
+import functools
 import os
+import sys
 import warnings
 
 _KEYS = {name: name if os.name == "nt" else name.encode() for name in ("REGIONOPS_BACKEND", "REGIONOPS_CHECK")}
@@ -43,3 +45,22 @@ def fall_back(operator: str, backend: str, reason: str, *, mendable: bool = Fals
     if mendable and reason not in _reasons_given:
         warnings.warn(f"regionops takes its much slower portable path: {reason}", stacklevel=1)
         _reasons_given.add(reason)
+
+
+@functools.cache
+def host_unavailable_reason() -> str | None:
+    """Why the Numba kernels cannot run in this process, if they cannot. Asking does not import Numba."""
+    variable = os.environ.get("NUMBA_DISABLE_JIT", "").strip()
+    # A program that has imported Numba may have changed the setting there.
+    is_disabled = getattr(sys.modules.get("numba.core.config"), "DISABLE_JIT", variable.isdecimal() and int(variable))
+    return "NUMBA_DISABLE_JIT is set, so Numba compiles no kernels" if is_disabled else None
+
+
+def uses_host_kernels(operator: str, backend: str) -> bool:
+    """Whether a call on the CPU takes the Numba kernels, or else the portable path."""
+    if backend == "portable":
+        return False
+    reason = host_unavailable_reason()
+    if reason is not None:
+        fall_back(operator, backend, reason, mendable=True)
+    return reason is None

@@ -16,7 +16,7 @@ from regionops.frameworks.base import Framework, varying_length
 from regionops.frameworks.jax import callbacks, eager
 from regionops.frameworks.jax.arrays import are_on_host, device_of, is_traced, put_beside, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
-from regionops.frameworks.settings import checks_on_device
+from regionops.frameworks.settings import checks_on_device, uses_host_kernels
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.spec import Spec, Specs
@@ -48,7 +48,7 @@ class JaxFramework(Framework):
 
     def call_trimmed(self, primitive: AnyPrimitive, options: Any, backend: str, inputs: Any) -> Sequence[Array]:
         arrays = [*map(_constant, primitive.inputs.flatten(inputs))]
-        if backend != "portable" and are_on_host(arrays):
+        if are_on_host(arrays) and uses_host_kernels(primitive.operator, backend):
             return _trim_on_host(eager.on_host(primitive, options, arrays), arrays)
         if backend != "portable" and eager.can_launch(arrays):
             with contextlib.suppress(KernelError):  # `callbacks` will meet it too, and fall back
@@ -73,7 +73,7 @@ JAX = JaxFramework()
 
 
 def _run(backend: str, primitive: AnyPrimitive, options: Any, arrays: Sequence[Array], specs: Specs) -> Sequence[Array]:
-    if backend != "portable" and are_on_host(arrays):
+    if are_on_host(arrays) and uses_host_kernels(primitive.operator, backend):
         return [put_beside(output, arrays) for output in eager.on_host(primitive, options, arrays, specs)]
     return callbacks.run(primitive, options, backend, arrays, specs)
 

@@ -16,7 +16,7 @@ from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax import gpu
 from regionops.frameworks.jax.arrays import output_specs, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
-from regionops.frameworks.settings import fall_back
+from regionops.frameworks.settings import fall_back, host_unavailable_reason, uses_host_kernels
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda.compiler import KernelError
 from regionops.runtime.spec import Spec, Specs
@@ -59,7 +59,7 @@ def _stage(
     on_host = functools.partial(_on_host, primitive, options, specs, described)
     platform = jax.default_backend()
     if platform == "cpu":
-        return on_host(*arrays)
+        return on_host(*arrays) if uses_host_kernels(primitive.operator, backend) else portable(*arrays)
     on_device: Callable[..., Sequence[Array]] = portable
     reason = gpu.unavailable_reason() if platform == "gpu" else f"there are no kernels for {platform} devices"
     if reason is None:
@@ -70,7 +70,8 @@ def _stage(
     if reason is not None:
         fall_back(primitive.operator, backend, reason, mendable=platform == "gpu")
     # The device is not known until the program is compiled, and only its branch is kept.
-    outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)
+    on_cpu = portable if host_unavailable_reason() else on_host
+    outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=on_device)
     return outputs
 
 

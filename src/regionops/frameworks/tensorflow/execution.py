@@ -12,7 +12,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.numpy import run_kernels
-from regionops.frameworks.settings import fall_back
+from regionops.frameworks.settings import fall_back, uses_host_kernels
 from regionops.frameworks.tensorflow.assertions import GraphCheck
 from regionops.frameworks.tensorflow.callbacks import call_back, call_back_or
 from regionops.frameworks.tensorflow.namespace import NAMESPACE, spec_of, static_shape, with_static_shape
@@ -31,6 +31,8 @@ def run(primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[A
         outputs = _portable(primitive, options, tensors, specs)
     elif reason := _unavailable_reason(tensors):
         fall_back(primitive.operator, backend, reason)
+        outputs = _portable(primitive, options, tensors, specs)
+    elif not uses_host_kernels(primitive.operator, backend):
         outputs = _portable(primitive, options, tensors, specs)
     elif tf.executing_eagerly():
         outputs = [*map(_from_host, _on_host(primitive, options, [*map(_view, tensors)], specs))]

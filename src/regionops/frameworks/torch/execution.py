@@ -10,7 +10,7 @@ from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
 from torch.compiler import is_compiling
 
 from regionops.core.primitive import AnyPrimitive
-from regionops.frameworks.settings import fall_back
+from regionops.frameworks.settings import fall_back, uses_host_kernels
 from regionops.frameworks.torch import views
 from regionops.frameworks.torch.namespace import DTYPE_NAMES, DTYPES, NAMESPACE
 from regionops.runtime.cuda import launcher, targets
@@ -82,7 +82,7 @@ def execute(
             except KernelError as error:
                 reason = str(error)
         fall_back(primitive.operator, backend, reason, mendable=True)
-    if first.is_cpu and backend != "portable":
+    if first.is_cpu and uses_host_kernels(primitive.operator, backend):
         return _compute_on_host(primitive, options, tensors, specs)
 
     described = output_specs(primitive, options, tensors, specs)
