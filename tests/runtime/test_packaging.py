@@ -1,6 +1,7 @@
 """Installing an extra leaves what is already installed as it is."""
 
 import re
+
 import tomllib
 
 from tests.support.paths import ROOT

@@ -10,8 +10,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.support.tolerances import assert_close
 from tests.support.torch_calls import tensors
 
-FREE = torch.export.Dim.DYNAMIC
-
 
 class Model(torch.nn.Module):
     def __init__(self, function):
@@ -32,7 +30,7 @@ class Exported:
 
         self.model, self.device = Model(function), device
         model, arguments = self.model, (self.tensors(example),)
-        shapes = (tuple(dict.fromkeys(axes, FREE) for axes in free),)
+        shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free),)
         if capture is not None:
             model, arguments, shapes = capture(model, arguments, dynamic_shapes=shapes), (), None
         proto = torch.onnx.export(model, arguments, dynamic_shapes=shapes, verbose=False, **settings).model_proto

@@ -8,10 +8,10 @@ import threading
 from unittest import mock
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from regionops.runtime.cuda.recipe import Buffer, Recipe, rebuilt
 from regionops.runtime.spec import ITEM_SIZES, Spec, ceil_divide
+from tests.support.versions import byte_bounds
 
 GUARD_BYTES = 1 << 28  # a wrong row or image lands far from its array, and addresses are free
 LARGEST_COPY = 1 << 28  # an array that spans more, of which tests touch only a corner, stays where it is

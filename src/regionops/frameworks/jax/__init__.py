@@ -9,6 +9,9 @@ import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from regionops.frameworks.jax import versions  # noqa: F401  (first, since it refuses a release that is too old)
+
+# isort: split
 from regionops.core.namespace import Array
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive

@@ -10,6 +10,7 @@ from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.core.sizes import UnknownSize
+from regionops.frameworks.jax.versions import as_varying, varying_axes
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -68,5 +69,5 @@ def varying_with(array: Array, others: Sequence[Array]) -> Array:
 
     JAX would otherwise take it to be the same everywhere, and leave a sum out of the gradient.
     """
-    axes = {axis for other in others for axis in jax.typeof(other).mat.varying} - jax.typeof(array).mat.varying
-    return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
+    axes = {axis for other in others for axis in varying_axes(other)} - varying_axes(array)
+    return as_varying(array, tuple(axes)) if axes else array

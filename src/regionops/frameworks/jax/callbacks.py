@@ -8,14 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-# Experimental in JAX, so nothing outside this file may use it.
-from jax.experimental.buffer_callback import buffer_callback
-
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax import gpu
 from regionops.frameworks.jax.arrays import output_specs, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
+from regionops.frameworks.jax.versions import CALLBACKS_UNAVAILABLE_REASON
 from regionops.frameworks.settings import fall_back, host_unavailable_reason, uses_host_kernels
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda.compiler import KernelError
@@ -55,6 +53,9 @@ def _stage(
         return primitive.run_portable(options, NAMESPACE, arrays, specs)
 
     if backend == "portable":
+        return portable(*arrays)
+    if CALLBACKS_UNAVAILABLE_REASON:
+        fall_back(primitive.operator, backend, CALLBACKS_UNAVAILABLE_REASON, mendable=True)
         return portable(*arrays)
     on_host = functools.partial(_on_host, primitive, options, specs, described)
     platform = jax.default_backend()
@@ -100,6 +101,9 @@ def _on_gpu(
 
 
 def _call_back(callback: Callable[..., None], described: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
+    # Experimental in JAX, so nothing else may use it.
+    from jax.experimental.buffer_callback import buffer_callback
+
     shapes = tuple(jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in described)
     outputs = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
     return [varying_with(output, arrays) for output in outputs]

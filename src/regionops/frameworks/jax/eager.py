@@ -14,6 +14,7 @@ from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax import gpu
 from regionops.frameworks.jax.arrays import device_of, output_specs, spec_of
+from regionops.frameworks.jax.versions import major_to_minor
 from regionops.runtime.cpu import memory, threads
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cuda import launcher
@@ -38,7 +39,7 @@ def can_launch(arrays: Sequence[Array]) -> bool:
     return all(
         array.device == device
         and array.sharding.memory_kind == "device"
-        and array.format.layout.major_to_minor == tuple(range(array.ndim))
+        and major_to_minor(array) == tuple(range(array.ndim))
         for array in arrays
     )
 

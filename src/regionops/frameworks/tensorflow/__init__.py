@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from regionops.frameworks.tensorflow import versions  # noqa: F401  (first, since it refuses a release that is too old)
+
+# isort: split
 from regionops.core.namespace import Array
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive

@@ -16,6 +16,7 @@ from regionops.frameworks.settings import fall_back, uses_host_kernels
 from regionops.frameworks.tensorflow.assertions import GraphCheck
 from regionops.frameworks.tensorflow.callbacks import call_back, call_back_or
 from regionops.frameworks.tensorflow.namespace import NAMESPACE, spec_of, static_shape, with_static_shape
+from regionops.frameworks.tensorflow.versions import view
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -120,7 +121,7 @@ def _view(tensor: Array) -> HostArray:
     """`tensor.numpy()` would copy. NumPy's DLPack has no bfloat16, so that travels as its bits."""
     if tensor.dtype == tf.bfloat16:
         return _view(tf.bitcast(tensor, tf.uint16)).view(np.dtype("bfloat16"))
-    return np.from_dlpack(tensor)
+    return view(tensor)
 
 
 def _from_host(array: HostArray) -> Array:

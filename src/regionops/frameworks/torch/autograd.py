@@ -17,6 +17,7 @@ from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.torch import execution, onnx
 from regionops.frameworks.torch.namespace import NAMESPACE
+from regionops.frameworks.torch.versions import any_requires_grad
 from regionops.runtime.spec import Specs
 
 Execute = Callable[[AnyPrimitive, Any, str, Sequence[Tensor], Specs], Sequence[Tensor]]
@@ -47,7 +48,7 @@ def apply(op: AnyOp, options: Any, backend: str, tensors: Sequence[Tensor], exec
     if _records_gradient(tensors):
         pairs = zip(tensors, op.is_differentiable(options), strict=True)
         tensors = [tensor.detach() if tensor.requires_grad and not varies else tensor for tensor, varies in pairs]
-        if torch._C._any_requires_grad(*tensors):
+        if any_requires_grad(*tensors):
             outputs: Sequence[Tensor] = _record_operation((op, options, backend, execute), *tensors)
             return outputs
     return execute(op.forward, options, backend, tensors, ())
@@ -96,7 +97,7 @@ def _run_stock(
 
 
 def _records_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
 
 
 class _Operation(torch.autograd.Function):

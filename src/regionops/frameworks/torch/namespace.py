@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from regionops.core.namespace import Array, Namespace
+from regionops.frameworks.torch.versions import unwrap
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -74,7 +75,7 @@ class TorchNamespace(Namespace):
 
     def largest(self, counts: Array) -> Any:
         # Under vmap, the largest of the whole batch serves every member.
-        return int(torch.func.debug_unwrap(counts.detach()).max()) if counts.numel() else 0
+        return int(unwrap(counts.detach()).max()) if counts.numel() else 0
 
 
 def _may_reuse() -> bool:

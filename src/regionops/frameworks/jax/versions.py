@@ -1,0 +1,39 @@
+"""What differs between the supported releases of JAX. Importing this refuses an older one."""
+
+from collections.abc import Set
+from typing import Any
+
+import jax
+
+from regionops.core.namespace import Array
+from regionops.frameworks.releases import check_floor, release_of
+
+check_floor("JAX", jax.__version__, "0.6")
+
+_RELEASE = release_of(jax.__version__)
+
+CALLBACKS_UNAVAILABLE_REASON = (
+    f"kernels inside XLA programs need JAX 0.6.1 or later, and {jax.__version__} is installed"
+    if _RELEASE < (0, 6, 1)
+    else None
+)
+
+
+def varying_axes(array: Array) -> Set[Any]:
+    """The axes of a `shard_map` along which the array differs between devices."""
+    kind = jax.typeof(array)
+    axes: Set[Any] = kind.vma if _RELEASE < (0, 10) else kind.mat.varying
+    return axes
+
+
+def as_varying(array: Array, axes: tuple[Any, ...]) -> Array:
+    if _RELEASE < (0, 8, 2):
+        return jax.lax.pvary(array, axes)
+    return jax.lax.pcast(array, axes, to="varying")
+
+
+def major_to_minor(array: Array) -> tuple[int, ...]:
+    """The order of the array's axes in memory."""
+    layout = array.layout if _RELEASE < (0, 6, 2) else array.format
+    order: tuple[int, ...] = (layout.device_local_layout if _RELEASE < (0, 7) else layout.layout).major_to_minor
+    return order

@@ -1,0 +1,7 @@
+"""What differs between the supported releases of Keras. Importing this refuses an older one."""
+
+import keras
+
+from regionops.frameworks.releases import check_floor
+
+check_floor("Keras", keras.__version__, "3.5")
