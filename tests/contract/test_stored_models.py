@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import regionops.torch  # noqa: F401 (registers the operators that the saved programs call)
+from tests.support.versions import since
 
 STORED = Path(__file__).parents[1] / "data" / "stored"
 
@@ -59,6 +60,7 @@ def test_pickled_fx_graph(inputs):
     assert_as_recorded(torch.load(STORED / "fx.pt", weights_only=False)(inputs), "stand_ins")
 
 
+@since("torch", "2.14", "the format of this file")
 def test_exported_program(inputs):
     assert_as_recorded(torch.export.load(STORED / "exported.pt2").module()(inputs), "operators")
 
@@ -72,6 +74,7 @@ def test_scripted_torchscript(inputs):
 
 
 @pytest.mark.keras
+@since("keras", "3.16", "the format of this file")
 def test_keras_model(models):
     import keras
 

@@ -20,6 +20,7 @@ from tests.support import every_operator
 from tests.support.engines import jit, name_of
 from tests.support.marks import only
 from tests.support.tolerances import assert_close
+from tests.support.versions import stop_listening_to_jax
 
 pytestmark = pytest.mark.jax
 
@@ -96,6 +97,7 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
         import os, regionops, jax, jax.numpy as jnp
         from jax.sharding import NamedSharding, PartitionSpec as P
         from tests.support import every_operator
+        from tests.support.versions import set_mesh
         from {__name__} import gradients_and_results
 
         mesh = jax.sharding.Mesh(jax.devices(), "images")
@@ -125,7 +127,7 @@ def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
         maps, sharded_maps = given["roi_pool"]["maps"], arrays["roi_pool"]["maps"]
         eagerly = jax.shard_map(pool, mesh=mesh, in_specs=P("images"), out_specs=P("images"))(sharded_maps)
         assert (eagerly[1:] == pool(maps[1:] + jnp.zeros(()))).all()
-        with jax.set_mesh(mesh):
+        with set_mesh(mesh):
             assert pool(jax.device_put(maps)).sharding.mesh == mesh
     """
     assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
@@ -176,7 +178,7 @@ def compiling_nothing():
     try:
         yield
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        stop_listening_to_jax(listen)
     assert not compiled
 
 
@@ -280,7 +282,7 @@ def test_jax_needs_no_pytorch_and_no_c_compiler(fresh_process, tmp_path):
 
 
 def test_symbolic_sizes_are_checked_as_far_as_they_can_be():
-    import jax
+    import jax.export
 
     def pooled_shape(channels):
         maps = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"2, {channels}, 9, 9"), "float32")

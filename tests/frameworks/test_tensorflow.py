@@ -217,7 +217,7 @@ def test_the_kernels_read_nhwc_maps_where_they_lie(tf, monkeypatch, mode):
     monkeypatch.setattr(Primitive, "run_cpu", lambda *a, **k: seen.append(a[3][0].ctypes.data) or run(*a, **k))
     maps, function = tf.ones((2, 6, 7, 9)), lambda maps: ALIGN(maps, BOXES, (3, 5), layout="NHWC")
     (function if mode == "eager" else tf.function(function))(maps)
-    assert seen == [np.from_dlpack(maps).ctypes.data]
+    assert seen == [np.asarray(memoryview(maps)).ctypes.data]
 
 
 def test_errors_are_readable_while_tracing_and_while_running(tf):

@@ -13,6 +13,7 @@ import regionops.torch  # noqa: F401  (it registers the operators)
 from tests.support.every_operator import CASES
 from tests.support.marks import only
 from tests.support.torch_calls import Everything, all_tensors, assert_as_eager, each_backend, each_case, step, tensors
+from tests.support.versions import is_older
 
 OTHER_SIZES = {"count": 23, "height": 11, "width": 9}
 
@@ -68,15 +69,16 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
     # Inductor needs a compiler of its own.
     backend = "inductor" if sys.platform == "linux" and shutil.which("g++") else "aot_eager"
     script = f"""
-        import sys, torch._functorch.config
+        import sys, torch._dynamo, torch._functorch.config
         from tests.support.torch_calls import Everything, all_tensors, assert_as_eager
 
         print("regionops.torch" in sys.modules)
         torch._functorch.config.donated_buffer = False  # the graph is differentiated once for each call
+        torch._dynamo.config.capture_scalar_outputs = {is_older("torch", "2.10")}
         compiled = torch.compile(Everything(), fullgraph=True, dynamic=True, backend="{backend}")
         # Sizes that are equal by chance would have to stay equal.
         assert_as_eager(compiled, all_tensors("{device}", count=17, height=13, width=19))
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with torch._dynamo.config.patch(error_on_recompile=True):
             assert_as_eager(compiled, all_tensors("{device}", 1, **{OTHER_SIZES}))
     """
     # Inductor's own code may be scalar. Trying out each instruction set takes it a compilation and a process.
@@ -91,10 +93,11 @@ def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
         import io, torch
         from tests.support.torch_calls import Everything, all_tensors, assert_as_eager
         from tests.support.every_operator import map_arrays
+        from tests.support.versions import free_size
 
         def free_axes(tensor, other):
             axes = [axis for axis, size in enumerate(tensor.shape) if size != other.shape[axis]]
-            return dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+            return dict.fromkeys(axes, free_size())
 
         given, other, stored = all_tensors("{device}"), all_tensors("{device}", 1, **{OTHER_SIZES}), io.BytesIO()
         shapes = map_arrays(free_axes, given, other)
@@ -196,7 +199,7 @@ def test_setting_an_unrelated_variable_compiles_nothing_again(device, monkeypatc
     compiled, given = torch.compile(case, fullgraph=True, backend="eager"), tensors(case, device)
     compiled(given)
     monkeypatch.setenv("UNRELATED_TO_REGIONOPS", "1")
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         compiled(given)
 
 

@@ -44,7 +44,7 @@ class Model(nn.Module):
     def forward(self, given):
         total = 0
         for name, head in self.heads.items():
-            own = given[name] | {"maps": self.stems[name](given[name]["maps"])}
+            own = {**given[name], "maps": self.stems[name](given[name]["maps"])}
             total = total + head(*MODULES[name].arguments(**own)).square().sum() / 100
         return total
 

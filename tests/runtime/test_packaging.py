@@ -2,9 +2,8 @@
 
 import re
 
-import tomllib
-
 from tests.support.paths import ROOT
+from tests.support.versions import tomllib
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from regionops.frameworks.torch import execution
+from tests.support.versions import enable_x64
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -117,7 +118,7 @@ class Jax(Engine):
             output, pull_back, rest = jax.vjp(lambda *a: (lambda r: (r[0], r[1:]))(function(*a)), *arrays, has_aux=True)
             return output, *rest, *pull_back(gradient)
 
-        with jax.enable_x64(maps.dtype == np.float64):
+        with enable_x64(maps.dtype == np.float64):
             arrays = jax.device_put((gradient, maps, boxes, *others), jax.devices(self.platform)[0])
             return tuple(map(np.asarray, jit(step)(*arrays)))
 

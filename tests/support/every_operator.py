@@ -57,7 +57,7 @@ def _in_pytorch(case, given):
         gradients = torch.autograd.grad(found[0], [*variables.values()], found[0].detach(), materialize_grads=True)
     else:
         gradients = map(torch.zeros_like, variables.values())
-    return [result.detach() for result in found], dict(zip(variables, gradients, strict=True))
+    return [result.detach() for result in found], dict(zip(variables, map(torch.detach, gradients), strict=True))
 
 
 def step(given):

@@ -66,7 +66,8 @@ class Fields(Generic[Named]):
         return names
 
     def _levels(self, count: int) -> int:
-        return (count - self.is_list.count(False)) // max(self.is_list.count(True), 1)
+        lists = sum(self.is_list)  # older releases of `torch.compile` cannot trace `count`
+        return (count - len(self.is_list) + lists) // max(lists, 1)
 
 
 def level_names(name: str, levels: int) -> list[str]:

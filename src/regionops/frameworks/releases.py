@@ -10,6 +10,13 @@ def release_of(version: str) -> Release:
     return tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", version)[0])))
 
 
+def lacking(framework: str, version: str, first: str, feature: str) -> str | None:
+    """Why a feature that needs the release `first` cannot be used, if it cannot."""
+    if release_of(version) >= release_of(first):
+        return None
+    return f"{feature} needs {framework} {first} or later, and {version} is installed"
+
+
 def check_floor(framework: str, version: str, floor: str) -> None:
-    if release_of(version) < release_of(floor):
-        raise ImportError(f"regionops needs {framework} {floor} or later, and {version} is installed")
+    if reason := lacking(framework, version, floor, "regionops"):
+        raise ImportError(reason)

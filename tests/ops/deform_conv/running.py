@@ -11,6 +11,7 @@ from tests.ops.deform_conv.cases import ARRAYS, problem
 from tests.support import engines
 from tests.support.engines import from_torch, to_torch
 from tests.support.tolerances import TOLERANCES
+from tests.support.versions import enable_x64
 
 NHWC, NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -54,7 +55,7 @@ def _in_torch(engine, function, arrays, wanted, gradient):
 def _in_jax(engine, function, arrays, wanted, gradient):
     import jax
 
-    with jax.enable_x64(gradient.dtype == np.float64):
+    with enable_x64(gradient.dtype == np.float64):
         placed = jax.device_put((arrays, gradient), jax.devices(engine.platform)[0])
         return [*map(np.asarray, _jax_step(function, wanted)(*placed))]
 

@@ -5,6 +5,7 @@ import pytest
 
 import regionops
 from tests.support.engines import ENGINES, NUMBA, TRITON, Jax, name_of
+from tests.support.versions import enable_x64
 
 VARYING_LENGTH = regionops.nms, regionops.batched_nms, regionops.soft_nms
 IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
@@ -23,7 +24,7 @@ def run(engine, function, *arrays, traced=True):
     if isinstance(engine, Jax) and not traced:
         import jax
 
-        with jax.enable_x64(is_wide):
+        with enable_x64(is_wide):
             return tuple(map(np.asarray, on_engine(None, *jax.device_put(arrays, jax.devices(engine.platform)[0]))))
     # Engines take maps first, and follow their type.
     return engine.run(on_engine, np.zeros(1, np.float64 if is_wide else np.float32), arrays[0], None, *arrays[1:])

@@ -49,7 +49,9 @@ class PreciseRoIPooling(PrRoIPool):
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         """The original truncates image indices."""
-        return super()._pool(maps, ops.concatenate([ops.trunc(ops.stop_gradient(rois[:, :1])), rois[:, 1:]], 1))
+        images = ops.stop_gradient(rois[:, :1])
+        images = ops.where(images < 0, ops.ceil(images), ops.floor(images))  # Keras 3.5 has no `trunc`
+        return super()._pool(maps, ops.concatenate([images, rois[:, 1:]], 1))
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

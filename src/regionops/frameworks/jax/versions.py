@@ -6,17 +6,13 @@ from typing import Any
 import jax
 
 from regionops.core.namespace import Array
-from regionops.frameworks.releases import check_floor, release_of
+from regionops.frameworks.releases import check_floor, lacking, release_of
 
 check_floor("JAX", jax.__version__, "0.6")
 
 _RELEASE = release_of(jax.__version__)
 
-CALLBACKS_UNAVAILABLE_REASON = (
-    f"kernels inside XLA programs need JAX 0.6.1 or later, and {jax.__version__} is installed"
-    if _RELEASE < (0, 6, 1)
-    else None
-)
+CALLBACKS_UNAVAILABLE_REASON = lacking("JAX", jax.__version__, "0.6.1", "a kernel inside an XLA program")
 
 
 def varying_axes(array: Array) -> Set[Any]:

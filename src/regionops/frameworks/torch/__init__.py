@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from regionops.frameworks.torch import versions  # noqa: F401  (first, since it refuses a release that is too old)
+from regionops.frameworks.torch import versions  # first, since it refuses a release that is too old
 
 # isort: split
 from regionops.core.namespace import Array
@@ -56,6 +56,7 @@ class TorchFramework(Framework):
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if torch.compiler.is_compiling():
+            versions.allow_varying_length()
             length = length.item()
             torch._check(length >= 0)
             torch._check(length <= arrays[0].shape[0])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from regionops.core.namespace import Array, Namespace
-from regionops.frameworks.torch.versions import unwrap
+from regionops.frameworks.torch.versions import as_indices, unwrap
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -52,7 +52,7 @@ class TorchNamespace(Namespace):
         return torch.arange(count, dtype=like.dtype, device=like.device)
 
     def take(self, array: Array, indices: Array) -> Array:
-        return array.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+        return array.index_select(0, as_indices(indices).flatten()).unflatten(0, indices.shape)
 
     def take_along(self, array: Array, indices: Array) -> Array:
         return array[torch.arange(array.shape[0], device=array.device)[:, None], indices]
@@ -62,7 +62,7 @@ class TorchNamespace(Namespace):
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         add = array.index_add_ if _may_reuse() else array.index_add
-        return add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
+        return add(0, as_indices(indices).flatten(), values.flatten(0, indices.ndim - 1))
 
     def add_product(self, total: Array, left: Array, right: Array) -> Array:
         return total.addcmul_(left, right) if _may_reuse() else total.addcmul(left, right)

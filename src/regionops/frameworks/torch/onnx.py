@@ -19,6 +19,7 @@ from regionops.core.namespace import Array, Graph
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
+from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON
 from regionops.runtime.spec import Specs
 
 _OLDEST_OPSET = 18  # that the exporter writes by itself. Older ones are converted from it
@@ -49,6 +50,8 @@ def expand(
     graph = TorchGraph(primitive.operator)
     if primitive.onnx is None:
         raise graph.refusal()
+    if ONNX_UNAVAILABLE_REASON:
+        raise graph.refusal(ONNX_UNAVAILABLE_REASON)
     for name, tensor in zip(primitive.inputs.flat_names(len(tensors) + len(specs)), tensors, strict=True):
         # The exporter would round scales and thresholds to float32 without a word.
         if tensor.dtype == torch.float64 and name not in primitive.labels:

@@ -5,19 +5,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from regionops.frameworks.releases import check_floor, release_of
+from regionops.frameworks.releases import check_floor, lacking
 
 check_floor("PyTorch", torch.__version__, "2.5")
 
-
-def lacking(feature: str, first: str) -> str | None:
-    """Why a feature that came with this release cannot be used, if it cannot."""
-    if release_of(torch.__version__) >= release_of(first):
-        return None
-    return f"{feature} needs PyTorch {first} or later, and {torch.__version__} is installed"
+ONNX_UNAVAILABLE_REASON = lacking("PyTorch", torch.__version__, "2.8", "the export")
+_VARYING_LENGTH_UNAVAILABLE_REASON = lacking(
+    "PyTorch", torch.__version__, "2.10", "a graph that holds nms, batched_nms or soft_nms"
+)
 
 
-ONNX_UNAVAILABLE_REASON = lacking("export to ONNX", "2.8")
+def allow_varying_length() -> None:
+    """For compiled code, before it reads a length from a tensor. If the graph has to break there, it says why."""
+    if _VARYING_LENGTH_UNAVAILABLE_REASON and not torch._dynamo.config.capture_scalar_outputs:
+        from torch._dynamo.comptime import comptime
+
+        comptime(lambda tracer: tracer.graph_break(_HOW_TO_CAPTURE))
+
+
+_HOW_TO_CAPTURE = (
+    f"{_VARYING_LENGTH_UNAVAILABLE_REASON}. Set torch._dynamo.config.capture_scalar_outputs = True, or use padded_nms"
+)
+
+
+def as_indices(indices: Tensor) -> Tensor:
+    """Under `vmap`, indexing becomes `gather` and `scatter_add`, which older releases have for int64 alone."""
+    return indices.long() if torch._C._are_functorch_transforms_active() else indices
 
 
 def _any_requires_grad(*tensors: Tensor) -> bool:

@@ -105,7 +105,8 @@ def proposal(
     framework = framework_of(NAME, "scores", lists[0][0])
     xp = framework.namespace
 
-    def adopt(argument: str, levels: list[Array], dtype: str | None = None) -> tuple[Array, ...]:
+    # The quotes are for older releases of `torch.compile`, which cannot trace a union.
+    def adopt(argument: str, levels: list[Array], dtype: "str | None" = None) -> tuple[Array, ...]:
         arrays = []
         for name, level in zip(level_names(argument, len(levels)), levels, strict=True):
             array = arguments.array(NAME, name, level, framework, "scores")
