@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.paths import ROOT
+from tests.support.versions import is_older
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -114,6 +115,14 @@ def thread_count():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def varying_lengths(monkeypatch):
+    """Lets a compiled graph hold lengths that depend on the data, as `fullgraph=True` does from PyTorch 2.10 on."""
+    if is_older("torch", "2.10"):
+        for setting in "capture_scalar_outputs", "capture_dynamic_output_shape_ops":
+            monkeypatch.setattr(f"torch._dynamo.config.{setting}", True)
 
 
 @pytest.fixture

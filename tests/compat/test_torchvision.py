@@ -380,6 +380,7 @@ def test_torchvision_keeps_its_export_to_onnx():
     assert b"RoiAlign" in file.getvalue() and b"NonMaxSuppression" in file.getvalue()
 
 
+@pytest.mark.usefixtures("varying_lengths")
 def test_compiling_before_and_under_the_patch():
     def pool_the_best(maps, boxes, scores, threshold):
         return ops.roi_align(maps, [boxes[ops.nms(boxes, scores, threshold)]], 2)

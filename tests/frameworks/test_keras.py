@@ -12,6 +12,7 @@ import regionops
 from tests.frameworks.keras_inputs import BOXES, MAPS, any_size, host
 from tests.support.paths import DATA
 from tests.support.tolerances import assert_close
+from tests.support.versions import since
 
 pytestmark = [pytest.mark.keras, pytest.mark.tensorflow]
 
@@ -122,7 +123,10 @@ def test_deformable_convolution_is_the_function(keras, layers, data_format, recw
     "settings",
     [
         {"kernel_size": 3, "padding": "same", "groups": 2, "activation": "tanh"},
-        {"kernel_size": 3, "padding": "same", "strides": 2, "data_format": "channels_first"},
+        pytest.param(
+            {"kernel_size": 3, "padding": "same", "strides": 2, "data_format": "channels_first"},
+            marks=since("keras", "3.16", "Conv2D with channels first on a CPU") if BACKEND == "tensorflow" else (),
+        ),
         {"kernel_size": (2, 1), "padding": "same", "strides": (1, 4), "use_bias": False},
         {"kernel_size": (2, 3), "dilation_rate": 2},
     ],

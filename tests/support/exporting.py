@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.support.tolerances import assert_close
 from tests.support.torch_calls import tensors
+from tests.support.versions import is_older
 
 
 class Model(torch.nn.Module):
@@ -28,6 +29,8 @@ class Exported:
         import onnx
         import onnxruntime
 
+        if is_older("torch", "2.8"):
+            pytest.skip("the export to ONNX needs torch 2.8")
         self.model, self.device = Model(function), device
         model, arguments = self.model, (self.tensors(example),)
         shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free),)

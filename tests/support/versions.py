@@ -23,6 +23,11 @@ def since(package, release, feature):
     return pytest.mark.skipif(is_older(package, release), reason=f"{feature} needs {package} {release}")
 
 
+def before(package, release):
+    """A mark for a test of what happens on older releases."""
+    return pytest.mark.skipif(not is_older(package, release), reason=f"for {package} before {release}")
+
+
 byte_bounds = np.byte_bounds if is_older("numpy", "2") else np.lib.array_utils.byte_bounds
 
 
@@ -49,6 +54,6 @@ def stop_listening_to_jax(listener):
 
 def free_size():
     """For an axis that `torch.export` must not fix."""
-    from torch.export import dynamic_shapes
+    from torch.export import Dim
 
-    return dynamic_shapes.DIM.AUTO if is_older("torch", "2.6") else dynamic_shapes.Dim.DYNAMIC
+    return Dim.AUTO if is_older("torch", "2.6") else Dim.DYNAMIC

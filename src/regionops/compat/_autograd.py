@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regionops.frameworks.torch import onnx
+from regionops.frameworks.torch.versions import is_in_onnx_export
 
 
 class LegacyFunction:
@@ -74,4 +74,4 @@ def unless_exporting(stand_in: Callable[..., Tensor], apply: Callable[..., Tenso
 
 def _is_exporting() -> bool:
     """Only the exporter that traces with TorchScript calls `symbolic`."""
-    return not torch.compiler.is_compiling() and torch._C._is_tracing() and onnx.is_exporting()
+    return not torch.compiler.is_compiling() and torch._C._is_tracing() and is_in_onnx_export()

@@ -13,6 +13,7 @@ import regionops
 from regionops.torch import DeformConv2d, SelfDeformConv2d
 from tests.ops.deform_conv.cases import PLAIN, problem
 from tests.support.engines import to_torch
+from tests.support.versions import free_size
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -110,13 +111,13 @@ def test_a_self_deforming_layer_compiles_and_exports():
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     check(compiled, 3, 7, 9)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         check(compiled, 4, 11, 8)
     with torch.autocast("cpu", torch.bfloat16):
         maps = torch.randn(3, 6, 7, 9)
         assert torch.equal(compiled(maps), layer(maps)) and layer(maps).dtype == torch.bfloat16
 
-    stored, sizes = io.BytesIO(), dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    stored, sizes = io.BytesIO(), dict.fromkeys((0, 2, 3), free_size())
     torch.export.save(torch.export.export(layer, (torch.randn(3, 6, 7, 9),), dynamic_shapes=[sizes]), stored)
     program = torch.export.load(stored)
     assert torch.ops.regionops.deform_conv2d.default in [node.target for node in program.graph.nodes]

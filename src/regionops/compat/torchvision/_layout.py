@@ -6,7 +6,7 @@ import inspect
 from types import CodeType, FunctionType
 from typing import TypeGuard
 
-KNOWN_RELEASES = "0.26 and 0.29"
+KNOWN_RELEASES = "0.20 to 0.29"
 
 _RPN = "models.detection.rpn"
 OPERATORS = {

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from regionops.frameworks.torch.versions import is_in_onnx_export
+
 Call = Callable[..., Any]
 
 
@@ -56,4 +58,4 @@ class Redirect:
 
 def exports_onnx() -> bool:
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return is_traced and torch.onnx.is_in_onnx_export()
+    return is_traced and is_in_onnx_export()

@@ -15,9 +15,9 @@ from torch.autograd import forward_ad
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.torch import execution, onnx
+from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import NAMESPACE
-from regionops.frameworks.torch.versions import any_requires_grad
+from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON, any_requires_grad, is_in_onnx_export
 from regionops.runtime.spec import Specs
 
 Execute = Callable[[AnyPrimitive, Any, str, Sequence[Tensor], Specs], Sequence[Tensor]]
@@ -28,10 +28,9 @@ def dispatch(
     primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[Tensor], specs: Specs
 ) -> Sequence[Tensor]:
     """Call a primitive through the dispatcher, where tracers, modes and tensor subclasses see it."""
-    if not torch.compiler.is_compiling() and torch._C._is_tracing() and onnx.is_exporting():
-        raise NotImplementedError(
-            f"{primitive.operator}: cannot be exported to ONNX with dynamo=False; use dynamo=True"
-        )
+    if not torch.compiler.is_compiling() and torch._C._is_tracing() and is_in_onnx_export():
+        advice = f"use dynamo=True; {ONNX_UNAVAILABLE_REASON}" if ONNX_UNAVAILABLE_REASON else "use dynamo=True"
+        raise NotImplementedError(f"{primitive.operator}: cannot be exported to ONNX with dynamo=False; {advice}")
     arrays = primitive.inputs.group([*tensors, *specs])
     layout: tuple[Any, ...] = ()
     if primitive.inputs.ends_in_specs:

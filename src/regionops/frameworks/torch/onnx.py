@@ -6,7 +6,6 @@ operator, nor whether the program was captured long before.
 """
 
 import math
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,22 +18,17 @@ from regionops.core.namespace import Array, Graph
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
-from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON
+from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON, is_in_onnx_export
 from regionops.runtime.spec import Specs
 
 _OLDEST_OPSET = 18  # that the exporter writes by itself. Older ones are converted from it
-
-
-def is_exporting() -> bool:
-    # Asking would import `torch.onnx`.
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def register(primitive: AnyPrimitive, expanded: Callable[..., Any], library: torch.library.Library) -> None:
     """`expanded` is `expand` with the arguments of the kernel's schema. Eager calls never come here."""
 
     def make_functional(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if not is_exporting():
+        if not is_in_onnx_export():
             return mode.__torch_dispatch__(operator, types, arguments, keywords)
         with mode:
             return expanded(*arguments)

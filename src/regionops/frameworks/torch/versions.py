@@ -1,5 +1,7 @@
 """What differs between the supported releases of PyTorch. Importing this refuses an older one."""
 
+import sys
+import traceback
 from collections.abc import Callable
 
 import torch
@@ -10,8 +12,12 @@ from regionops.frameworks.releases import check_floor, lacking
 check_floor("PyTorch", torch.__version__, "2.5")
 
 ONNX_UNAVAILABLE_REASON = lacking("PyTorch", torch.__version__, "2.8", "the export")
+
 _VARYING_LENGTH_UNAVAILABLE_REASON = lacking(
     "PyTorch", torch.__version__, "2.10", "a graph that holds nms, batched_nms or soft_nms"
+)
+_HOW_TO_CAPTURE = (
+    f"{_VARYING_LENGTH_UNAVAILABLE_REASON}. Set torch._dynamo.config.capture_scalar_outputs = True, or use padded_nms"
 )
 
 
@@ -23,9 +29,21 @@ def allow_varying_length() -> None:
         comptime(lambda tracer: tracer.graph_break(_HOW_TO_CAPTURE))
 
 
-_HOW_TO_CAPTURE = (
-    f"{_VARYING_LENGTH_UNAVAILABLE_REASON}. Set torch._dynamo.config.capture_scalar_outputs = True, or use padded_nms"
-)
+def is_in_onnx_export() -> bool:
+    # Asking would import `torch.onnx`.
+    if "torch.onnx" not in sys.modules:
+        return False
+    return torch.onnx.is_in_onnx_export() or (ONNX_UNAVAILABLE_REASON is not None and _is_below_the_exporter())
+
+
+def _is_below_the_exporter() -> bool:
+    """Before PyTorch 2.8, only the TorchScript exporter says that it is running."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return "torch.onnx._internal.exporter._core" in modules
+
+
+# As `torch.compiler.assume_constant_result` does: the compiler runs the function, and does not trace it.
+_is_below_the_exporter._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def as_indices(indices: Tensor) -> Tensor:

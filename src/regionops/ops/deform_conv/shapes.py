@@ -148,7 +148,8 @@ def _positions(length: Any, kernel: Any, stride: int, padding: int, dilation: in
 
 
 def check_options(check: Check, options: AnyOptions) -> None:
-    for name, pair, lowest in ("stride", options[0:2], 1), ("padding", options[2:4], 0), ("dilation", options[4:6], 1):
+    values = (*options,)  # older releases of `torch.compile` cannot slice a named tuple
+    for name, pair, lowest in ("stride", values[0:2], 1), ("padding", values[2:4], 0), ("dilation", values[4:6], 1):
         if min(pair) < lowest or max(pair) > MAX_MAP_SIDE:
             check.fail(f"{name} must be between {lowest} and {MAX_MAP_SIDE} on both axes", pair)
     check_layout(check, options.layout)
