@@ -46,12 +46,15 @@ def test_calls_warn_once_and_take_the_portable_path(fresh_process, framework):
     ]
 
 
-def test_the_patch_still_applies(fresh_process):
+def test_the_patch_leaves_the_cpu_to_torchvision(fresh_process):
     script = """
-        import torch, torchvision
-        from regionops.compat.torchvision import patch
+        import torch, torchvision, warnings
+        from tests.compat.detectors import kernels, patched
 
-        patch()
-        print(torchvision.ops.nms(torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([1.0, 2]), 0.5).tolist())
+        warnings.filterwarnings("error", "regionops")
+        with patched(), kernels() as ran:
+            for nms in torchvision.ops.nms, torch.jit.script(torchvision.ops.nms):
+                print(*nms(torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([1.0, 2]), 0.5).tolist())
+        print(*ran.theirs, len(ran.ours))
     """
-    assert fresh_process(script, NUMBA_DISABLE_JIT="1", CUDA_VISIBLE_DEVICES="") == "[1]"
+    assert fresh_process(script, NUMBA_DISABLE_JIT="1", CUDA_VISIBLE_DEVICES="").split() == ["1", "1", "nms", "0"]

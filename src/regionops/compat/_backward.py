@@ -24,7 +24,8 @@ def backward(
     """The needed gradients of the op's inputs. The op must save none of its outputs."""
     specs = tuple(Spec(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]) for tensor in tensors)
     run = partial(autograd.run_backward, resolve_backend(op.forward.operator, None))
-    saved = op.saved_arrays(needs_grad, tensors, [None] * op.output_count)
+    pack = op.forward.inputs.pack  # `saved_arrays` would do, but older releases of `torch.compile` cannot trace it
+    saved = op.save(pack(needs_grad), pack(tensors), op.forward.outputs.pack([None] * op.output_count))
     gradients = op.gradients(run, options, needs_grad, specs, saved, grad_output)
     return [gradient for gradient in gradients if gradient is not None]
 

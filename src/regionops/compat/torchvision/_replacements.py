@@ -13,6 +13,7 @@ from regionops.compat.torchvision import _functions, _proposals, _pyramid
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
 from regionops.compat.torchvision._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision._warmup import visible_capabilities
+from regionops.frameworks.settings import host_unavailable_reason
 from regionops.frameworks.torch.execution import unavailable_reason
 from regionops.runtime.cuda import targets
 
@@ -36,7 +37,7 @@ def _suits(first: object, *_: object) -> bool:
         return False
     if first.is_cuda:
         return bool(_has_kernels(first.device.index))
-    return first.is_cpu
+    return first.is_cpu and bool(_has_host_kernels())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -44,11 +45,16 @@ def _has_kernels(gpu: int) -> bool:
     return unavailable_reason(gpu) is None
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_host_kernels() -> bool:
+    return host_unavailable_reason() is None
+
+
 def _suits_script() -> bool:
-    """A script cannot choose for each call, so it keeps torchvision's operators unless every GPU here has kernels."""
+    """A script cannot choose for each call, so it keeps torchvision's operators unless every device has kernels."""
     if exports_onnx() or torch.version.hip or torch.backends.mps.is_available() or torch.xpu.is_available():
         return False
-    return not any(map(targets.unavailable_reason, visible_capabilities()))
+    return not host_unavailable_reason() and not any(map(targets.unavailable_reason, visible_capabilities()))
 
 
 def _always(*_: object) -> bool:

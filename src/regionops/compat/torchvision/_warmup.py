@@ -11,7 +11,7 @@ import torch
 
 import regionops
 from regionops.frameworks.precompile import compile_for_gpu
-from regionops.frameworks.settings import resolve_backend
+from regionops.frameworks.settings import host_unavailable_reason, resolve_backend
 from regionops.ops.nms.op import BATCHED_NMS, NMS
 from regionops.ops.nms.shapes import CLASS_TYPES, GEOMETRY_TYPES, NmsOptions
 from regionops.runtime.cuda import targets
@@ -25,7 +25,8 @@ def warm_up_nms() -> None:
         return
     capabilities = [each for each in visible_capabilities() if targets.unavailable_reason(each) is None]
     for dtype in GEOMETRY_TYPES:  # all other types are converted to these
-        regionops.nms(np.zeros((2, 4), dtype), np.zeros(2, dtype), 0.5)  # `batched_nms` has the same CPU kernels
+        if not host_unavailable_reason():
+            regionops.nms(np.zeros((2, 4), dtype), np.zeros(2, dtype), 0.5)  # `batched_nms` has the same CPU kernels
         for capability in capabilities:
             with contextlib.suppress(KernelError):  # a call that needs the kernel will say so
                 _compile_for_gpu(dtype, capability)

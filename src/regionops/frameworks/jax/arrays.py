@@ -10,7 +10,7 @@ from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.core.sizes import UnknownSize
-from regionops.frameworks.jax.versions import as_varying, varying_axes
+from regionops.frameworks.jax.versions import InconclusiveDimensionOperation, as_varying, varying_axes
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -19,7 +19,7 @@ class _SymbolicCheck(Check):
     """JAX can decide some conditions on symbolic sizes, and asking it ties nothing down."""
 
     def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any]) -> None:
-        with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+        with contextlib.suppress(InconclusiveDimensionOperation):
             self.require(bool(holds.compute()), rule, got)
 
 

@@ -14,6 +14,10 @@ _RELEASE = release_of(jax.__version__)
 
 CALLBACKS_UNAVAILABLE_REASON = lacking("JAX", jax.__version__, "0.6.1", "a kernel inside an XLA program")
 
+InconclusiveDimensionOperation: type[Exception] = (
+    getattr(jax.errors, "InconclusiveDimensionOperation", None) or jax.core.InconclusiveDimensionOperation
+)
+
 
 def varying_axes(array: Array) -> Set[Any]:
     """The axes of a `shard_map` along which the array differs between devices."""

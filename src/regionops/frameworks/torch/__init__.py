@@ -56,8 +56,7 @@ class TorchFramework(Framework):
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if torch.compiler.is_compiling():
-            versions.allow_varying_length()
-            length = length.item()
+            length = versions.as_length(length)
             torch._check(length >= 0)
             torch._check(length <= arrays[0].shape[0])
         elif length.is_meta or torch._C._functorch.is_batchedtensor(length):

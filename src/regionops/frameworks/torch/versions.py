@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +22,17 @@ _HOW_TO_CAPTURE = (
 )
 
 
-def allow_varying_length() -> None:
-    """For compiled code, before it reads a length from a tensor. If the graph has to break there, it says why."""
-    if _VARYING_LENGTH_UNAVAILABLE_REASON and not torch._dynamo.config.capture_scalar_outputs:
+def as_length(scalar: Tensor) -> Any:
+    """Its value, in code that is being compiled or exported. If the graph has to break here, it says why."""
+    if not _VARYING_LENGTH_UNAVAILABLE_REASON:
+        return scalar.item()
+    if not torch._dynamo.config.capture_scalar_outputs:
         from torch._dynamo.comptime import comptime
 
         comptime(lambda tracer: tracer.graph_break(_HOW_TO_CAPTURE))
+    length = scalar.item()
+    torch._check_is_size(length)
+    return length
 
 
 def is_in_onnx_export() -> bool:

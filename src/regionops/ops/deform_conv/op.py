@@ -50,7 +50,7 @@ def _save(needs_grad: Inputs[bool], x: Inputs[Array], y: Outputs[Array]) -> tupl
 
 def _backward(ctx: Context[ConvOptions, Inputs[Any]], grad_output: Array) -> Inputs[Array]:
     needs_grad = [asked and not is_absent(spec.shape) for asked, spec in zip(ctx.needs_grad, ctx.specs, strict=True)]
-    options = BackwardOptions._make([*ctx.options, *needs_grad])
+    options = BackwardOptions(*[*ctx.options, *needs_grad])
     grads = ctx.call(BACKWARD, options, BackwardInputs(grad_output, *ctx.saved))
     return Inputs(*(grad if is_needed else None for grad, is_needed in zip(grads, needs_grad, strict=True)))
 
