@@ -21,7 +21,7 @@ test test-all: .venv/.has-test
 # The oldest PyTorch brings a Triton that is too old for the kernels.
 test-oldest: .venv-oldest/.has-oldest
 	.venv-oldest/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m "not triton" \
-		tests/frameworks tests/compat tests/contract/test_schemas.py tests/contract/test_stored_models.py
+		tests/frameworks tests/ops tests/compat tests/contract/test_schemas.py tests/contract/test_stored_models.py
 
 benchmark: .venv/.has-benchmark
 	.venv/bin/python -m benchmarks $(OPTIONS)

@@ -27,6 +27,19 @@ jobs:
           python-version: "3.12"
       - run: make test
 
+  oldest:
+    name: Oldest supported releases (Ubuntu)
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.10"
+      - run: make test-oldest
+
   numpy-and-torch:
     name: NumPy and PyTorch (${{ matrix.os }})
     runs-on: ${{ matrix.os }}

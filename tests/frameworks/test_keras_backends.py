@@ -5,15 +5,21 @@ from pathlib import Path
 import pytest
 
 from tests.frameworks.keras_inputs import BOXES, MAPS, any_size, host
-from tests.support.marks import needing
 from tests.support.tolerances import assert_close
+from tests.support.versions import since
 
 pytestmark = pytest.mark.keras
 
 BACKENDS = {"jax", "tensorflow", "torch"}
 
 
-@pytest.mark.parametrize("backend", [needing("jax"), "torch"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("jax", marks=[pytest.mark.jax, since("keras", "3.10", "`fit` with JAX 0.6")]),
+        pytest.param("torch", marks=since("keras", "3.9", "the torch backend")),
+    ],
+)
 @pytest.mark.slow
 def test_the_layers_with_no_other_framework(fresh_process, backend):
     arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
@@ -42,7 +48,7 @@ def test_an_export_for_tensorflow_holds_no_callback(tmp_path):
 
     maps, boxes = any_size(keras, 8), keras.Input((None, 4))
     model = keras.Model([maps, boxes], regionops.keras.RoIPool(2, 0.5)(maps, boxes))
-    model.export(tmp_path, verbose=False)
+    model.export(str(tmp_path))
     assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
     assert_close([tf.saved_model.load(tmp_path).serve([MAPS, BOXES]).numpy()], [host(model([MAPS, BOXES]))])
 

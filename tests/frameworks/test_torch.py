@@ -13,7 +13,7 @@ import regionops.torch  # noqa: F401  (it registers the operators)
 from tests.support.every_operator import CASES
 from tests.support.marks import only
 from tests.support.torch_calls import Everything, all_tensors, assert_as_eager, each_backend, each_case, step, tensors
-from tests.support.versions import is_older
+from tests.support.versions import is_older, since
 
 OTHER_SIZES = {"count": 23, "height": 11, "width": 9}
 
@@ -78,7 +78,8 @@ def test_compile_as_the_first_call_in_a_process_and_one_graph_for_all_sizes(fres
         compiled = torch.compile(Everything(), fullgraph=True, dynamic=True, backend="{backend}")
         # Sizes that are equal by chance would have to stay equal.
         assert_as_eager(compiled, all_tensors("{device}", count=17, height=13, width=19))
-        with torch._dynamo.config.patch(error_on_recompile=True):
+        # Older releases compile again when the height outgrows the width.
+        with torch._dynamo.config.patch(error_on_recompile={not is_older("torch", "2.8")}):
             assert_as_eager(compiled, all_tensors("{device}", 1, **{OTHER_SIZES}))
     """
     # Inductor's own code may be scalar. Trying out each instruction set takes it a compilation and a process.
@@ -203,6 +204,7 @@ def test_setting_an_unrelated_variable_compiles_nothing_again(device, monkeypatc
         compiled(given)
 
 
+@since("torch", "2.6", "vmap inside torch.compile")
 def test_a_compiled_vmap_calls_the_kernels(device):
     def function(given):
         return [CASES[name](given[name]) for name in ("multiscale_roi_align", "roi_pool-indices", "padded_nms")]

@@ -49,6 +49,20 @@ def test_a_release_below_the_floor_is_refused_each_time(fresh_process, module):
     assert fresh_process(script).splitlines() == [message] * 2
 
 
+@pytest.mark.keras
+def test_the_torch_backend_of_keras_has_a_floor_of_its_own(fresh_process):
+    script = """
+        import keras, pytest
+
+        keras.__version__ = "3.8.0"
+        with pytest.raises(ImportError) as raised:
+            import regionops.keras
+        print(raised.value)
+    """
+    message = "regionops on the torch backend needs Keras 3.9 or later, and 3.8.0 is installed"
+    assert fresh_process(script, KERAS_BACKEND="torch") == message
+
+
 @before("torch", "2.10")
 def test_a_full_graph_with_nms_names_the_release_and_the_setting():
     def keep(boxes, scores):
@@ -59,6 +73,15 @@ def test_a_full_graph_with_nms_names_the_release_and_the_setting():
         compiled(BOXES, SCORES)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         assert compiled(BOXES, SCORES).tolist() == [1, 2]
+
+
+@before("torch", "2.6")
+def test_a_compiled_vmap_names_the_release():
+    rois = torch.tensor(ROIS)
+    mapped, batch = torch.vmap(lambda maps: regionops.roi_pool(maps, rois, 2)), torch.tensor(MAPS)[None]
+    with pytest.raises(RuntimeError, match=r"roi_pool: vmap inside torch\.compile needs PyTorch 2\.6 or later"):
+        torch.compile(mapped, fullgraph=True, backend="aot_eager")(batch)
+    assert torch.compile(mapped, backend="aot_eager")(batch).flatten().tolist() == [27, 30, 51, 54]
 
 
 def test_nms_compiles_with_the_default_settings():

@@ -12,6 +12,11 @@ from tests.support.torch_calls import tensors
 from tests.support.versions import is_older
 
 
+def _skip_on_old_releases():
+    if is_older("torch", "2.8"):
+        pytest.skip("the export to ONNX needs torch 2.8")
+
+
 class Model(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -26,17 +31,18 @@ class Exported:
     """`function`, exported for the arrays `example`. `free` lists the axes of each that may change."""
 
     def __init__(self, function, device, example, free, capture=None, **settings):
+        _skip_on_old_releases()
         import onnx
         import onnxruntime
 
-        if is_older("torch", "2.8"):
-            pytest.skip("the export to ONNX needs torch 2.8")
         self.model, self.device = Model(function), device
         model, arguments = self.model, (self.tensors(example),)
         shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free),)
         if capture is not None:
             model, arguments, shapes = capture(model, arguments, dynamic_shapes=shapes), (), None
-        proto = torch.onnx.export(model, arguments, dynamic_shapes=shapes, verbose=False, **settings).model_proto
+        proto = torch.onnx.export(
+            model, arguments, dynamic_shapes=shapes, dynamo=True, verbose=False, **settings
+        ).model_proto
         onnx.checker.check_model(proto, full_check=True)
         assert {node.domain for node in proto.graph.node} == {""}
         self.nodes = collections.Counter(node.op_type for node in proto.graph.node)
@@ -63,6 +69,7 @@ class Exported:
 
 
 def assert_refused(case, reason):
+    _skip_on_old_releases()
     message = f"{case.name.split('-')[0]}: cannot be exported to ONNX: {reason}"
     with pytest.raises(torch.onnx.OnnxExporterError, match=message):
-        torch.onnx.export(Model(case), ((tensors(case, "cpu"),),), verbose=False)
+        torch.onnx.export(Model(case), ((tensors(case, "cpu"),),), dynamo=True, verbose=False)

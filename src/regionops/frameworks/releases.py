@@ -17,6 +17,6 @@ def lacking(framework: str, version: str, first: str, feature: str) -> str | Non
     return f"{feature} needs {framework} {first} or later, and {version} is installed"
 
 
-def check_floor(framework: str, version: str, floor: str) -> None:
-    if reason := lacking(framework, version, floor, "regionops"):
+def check_floor(framework: str, version: str, floor: str, feature: str = "regionops") -> None:
+    if reason := lacking(framework, version, floor, feature):
         raise ImportError(reason)

@@ -35,7 +35,8 @@ def test_odd_shapes(engine, pooling, map_shape, output_size):
 @slow_in_the_interpreter
 def test_a_tile_finds_its_boxes_among_many(engine, pooling, monkeypatch):
     """More boxes than a Triton program looks through at once, and more bins on one tile than its queue holds."""
-    monkeypatch.setattr("regionops.ops.common.cuda.tile_index._MIN_BINS_PER_SPLIT", 10**6)
+    if engine is TRITON:
+        monkeypatch.setattr("regionops.ops.common.cuda.tile_index._MIN_BINS_PER_SPLIT", 10**6)
     maps, boxes, gradient = problem(1, (2, 3, 4, 4), (3, 5), 1.0, count=270)
     if "interpreter" in engine.name:
         if pooling is not MAXIMUM:

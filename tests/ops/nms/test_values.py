@@ -94,7 +94,7 @@ def test_areas_that_underflow_or_overflow(engine, scale):
 def test_an_iou_on_the_threshold_is_not_above_it(engine, dtype):
     boxes, scores = np.array([[0, 0, 10, 1], [0, 0, 3, 1]], dtype), np.array([1, 0.5], dtype)
     assert select(engine, regionops.nms, boxes, scores, 0.3).tolist() == [0, 1]
-    assert select(engine, regionops.nms, boxes, scores, float(np.nextafter(dtype(0.3), 0))).tolist() == [0]
+    assert select(engine, regionops.nms, boxes, scores, float(np.nextafter(dtype(0.3), dtype(0)))).tolist() == [0]
 
 
 @each_implementation

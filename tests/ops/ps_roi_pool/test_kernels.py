@@ -34,10 +34,10 @@ def test_any_strides(engine, rearrangement):
 @each_kernel
 def test_a_tile_finds_its_items_among_many(engine, monkeypatch):
     """Several splits, more words than a program looks through at once, and more items than one step takes."""
-    from regionops.ops.ps_roi_pool.cuda import backward_input
-
     case, count = WIDE, 400
-    if not HAS_GPU:
+    if engine is TRITON and not HAS_GPU:
+        from regionops.ops.ps_roi_pool.cuda import backward_input
+
         # Smaller blocks bring the same about with as few items as the interpreter has time for.
         case, count = dataclasses.replace(WIDE, channels=3), 32
         monkeypatch.setattr(backward_input, "_MIN_ITEMS_PER_SPLIT", 96)

@@ -56,12 +56,10 @@ class TorchFramework(Framework):
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if torch.compiler.is_compiling():
-            length = versions.as_length(length)
-            torch._check(length >= 0)
-            torch._check(length <= arrays[0].shape[0])
-        elif length.is_meta or torch._C._functorch.is_batchedtensor(length):
+            return versions.trim_while_compiling(arrays, length)
+        if length.is_meta or torch._C._functorch.is_batchedtensor(length):
             raise varying_length(operator, "meta tensors and vmap")
-        elif not torch._C._is_tracing():
+        if not torch._C._is_tracing():
             length = length.item()  # TorchScript's tracer would take the number for a constant
         return [array[:length] for array in arrays]
 

@@ -16,6 +16,7 @@ from regionops.core.op import OPS, AnyOp
 from regionops.core.primitive import PRIMITIVES, AnyPrimitive
 from regionops.frameworks.torch import autograd, execution, onnx
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
+from regionops.frameworks.torch.versions import check_vmap
 from regionops.runtime.loading import ctrl_c_deferred
 from regionops.runtime.spec import Spec, Specs
 
@@ -132,6 +133,7 @@ def _member_by_member(primitive: AnyPrimitive, batch: Any, axes: Sequence[Any], 
             return [member(*pair, number) for pair in zip(argument, axis, strict=True)]
         return argument if axis is None else argument.select(axis, number)
 
+    check_vmap(primitive.operator)
     operator = getattr(torch.ops.regionops, primitive.name).default
     outputs = [operator(*member(arguments, list(axes), number)) for number in range(batch.batch_size)]
     return tree_map(lambda *members: torch.stack(members), *outputs), 0

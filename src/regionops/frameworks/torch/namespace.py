@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from regionops.core.namespace import Array, Namespace
-from regionops.frameworks.torch.versions import as_indices, unwrap
+from regionops.frameworks.torch.versions import STACKED_TYPES, as_indices, unwrap
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -44,7 +44,7 @@ class TorchNamespace(Namespace):
 
         # A CUDA graph would replay a copy from host memory that is long gone.
         is_captured = like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-        if is_captured or any(isinstance(value, torch.Tensor) for row in values for value in row):
+        if is_captured or any(isinstance(value, STACKED_TYPES) for row in values for value in row):
             return torch.stack([torch.stack([scalar(value) for value in row]) for row in values])
         return torch.tensor(values, dtype=DTYPES[dtype], device="cpu").to(like.device, non_blocking=like.is_cuda)
 

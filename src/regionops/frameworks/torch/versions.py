@@ -2,18 +2,22 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from regionops.frameworks.releases import check_floor, lacking
+from regionops.frameworks.releases import check_floor, lacking, release_of
 
 check_floor("PyTorch", torch.__version__, "2.5")
 
 ONNX_UNAVAILABLE_REASON = lacking("PyTorch", torch.__version__, "2.8", "the export")
 
+STACKED_TYPES: tuple[type, ...] = (Tensor, torch.SymInt) if release_of(torch.__version__) < (2, 8) else (Tensor,)
+"""Of the values that `torch.tensor` would turn into constants of a traced program."""
+
+_COMPILED_VMAP_UNAVAILABLE_REASON = lacking("PyTorch", torch.__version__, "2.6", "vmap inside torch.compile")
 _VARYING_LENGTH_UNAVAILABLE_REASON = lacking(
     "PyTorch", torch.__version__, "2.10", "a graph that holds nms, batched_nms or soft_nms"
 )
@@ -22,17 +26,26 @@ _HOW_TO_CAPTURE = (
 )
 
 
-def as_length(scalar: Tensor) -> Any:
-    """Its value, in code that is being compiled or exported. If the graph has to break here, it says why."""
-    if not _VARYING_LENGTH_UNAVAILABLE_REASON:
-        return scalar.item()
-    if not torch._dynamo.config.capture_scalar_outputs:
+def trim_while_compiling(arrays: Sequence[Tensor], count: Tensor) -> list[Tensor]:
+    """The first `count` rows of each. If the graph has to break here, it says why."""
+    if _VARYING_LENGTH_UNAVAILABLE_REASON and not torch._dynamo.config.capture_scalar_outputs:
         from torch._dynamo.comptime import comptime
 
         comptime(lambda tracer: tracer.graph_break(_HOW_TO_CAPTURE))
-    length = scalar.item()
+    length: Any = count.item()
+    torch._check(length >= 0)
+    torch._check(length <= arrays[0].shape[0])
+    if not _VARYING_LENGTH_UNAVAILABLE_REASON:
+        return [array[:length] for array in arrays]
+    # In older releases a slice's length is an expression, which Inductor cannot match with this one.
     torch._check_is_size(length)
-    return length
+    return [array[torch.arange(length, device=array.device)] for array in arrays]
+
+
+def check_vmap(operator: str) -> None:
+    """PyTorch 2.5 fails an internal assertion in any registered rule for `vmap` while it compiles."""
+    if _COMPILED_VMAP_UNAVAILABLE_REASON and torch._guards.TracingContext.try_get():
+        raise NotImplementedError(f"{operator}: {_COMPILED_VMAP_UNAVAILABLE_REASON}")
 
 
 def is_in_onnx_export() -> bool:
