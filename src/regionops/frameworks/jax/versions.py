@@ -28,7 +28,7 @@ def varying_axes(array: Array) -> Set[Any]:
 
 def as_varying(array: Array, axes: tuple[Any, ...]) -> Array:
     if _RELEASE < (0, 8, 2):
-        return jax.lax.pvary(array, axes)
+        return jax.lax.pvary(array, axes)  # type: ignore[attr-defined]
     return jax.lax.pcast(array, axes, to="varying")
 
 

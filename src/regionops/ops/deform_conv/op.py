@@ -50,7 +50,8 @@ def _save(needs_grad: Inputs[bool], x: Inputs[Array], y: Outputs[Array]) -> tupl
 
 def _backward(ctx: Context[ConvOptions, Inputs[Any]], grad_output: Array) -> Inputs[Array]:
     needs_grad = [asked and not is_absent(spec.shape) for asked, spec in zip(ctx.needs_grad, ctx.specs, strict=True)]
-    options = BackwardOptions(*[*ctx.options, *needs_grad])
+    fields: list[Any] = [*ctx.options, *needs_grad]
+    options = BackwardOptions(*fields)  # older releases of `torch.compile` cannot trace `_make`
     grads = ctx.call(BACKWARD, options, BackwardInputs(grad_output, *ctx.saved))
     return Inputs(*(grad if is_needed else None for grad, is_needed in zip(grads, needs_grad, strict=True)))
 
