@@ -43,7 +43,8 @@ def in_layout(case, layout, monkeypatch):
 
 def assert_close(results, expected):
     for found, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=0, atol=TOLERANCES["float32"] * abs(wanted).max(), strict=True)
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=TOLERANCES["float32"] * abs(wanted).max())
 
 
 each_case = pytest.mark.parametrize(
