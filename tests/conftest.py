@@ -118,11 +118,11 @@ def thread_count():
 
 
 @pytest.fixture
-def varying_lengths(monkeypatch):
+def varying_lengths():
     """Lets a compiled graph hold lengths that depend on the data, as `fullgraph=True` does from PyTorch 2.10 on."""
-    if is_older("torch", "2.10"):
-        for setting in "capture_scalar_outputs", "capture_dynamic_output_shape_ops":
-            monkeypatch.setattr(f"torch._dynamo.config.{setting}", True)
+    settings = ["capture_scalar_outputs", "capture_dynamic_output_shape_ops"] if is_older("torch", "2.10") else []
+    with torch._dynamo.config.patch(dict.fromkeys(settings, True)):
+        yield
 
 
 @pytest.fixture

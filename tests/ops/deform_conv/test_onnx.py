@@ -8,13 +8,16 @@ import regionops
 import regionops.torch
 from tests.support.exporting import Exported
 from tests.support.marks import only
+from tests.support.versions import is_older
 
 pytestmark = pytest.mark.onnx
 
 
-@pytest.mark.parametrize(("opset", "nodes"), [(None, 4), (17, 0)])
+@pytest.mark.parametrize(("opset", "nodes"), [(None, 0 if is_older("torch", "2.9") else 4), (17, 0)])
 @only(opset=[None])
 def test_onnx_convolution(device, opset, nodes):
+    """`DeformConv` came with operator set 19, and the default of PyTorch 2.8 is 18."""
+
     def arrays(seed, images, height, width):
         random, sides = np.random.default_rng(seed), ((height + 1) // 2, width)
         shapes = (images, 6, height, width), (images, 36, *sides), (4, 3, 3, 2), (4,), (images, 18, *sides)
