@@ -93,6 +93,9 @@ class Namespace(ABC):
     def largest(self, counts: Array) -> Any:
         """The largest of some whole numbers, or 0 if there are none, as a count for `repeat`."""
 
+    def first_columns(self, array: Array, limit: int | None) -> Array:
+        return array[:, :limit]
+
     def repeat(self, count: Any, body: Callable[[Any, State], State], state: State) -> State:
         """`state = body(step, state)` for each step below `count`."""
         for step in range(count):

@@ -8,12 +8,15 @@ import regionops
 import regionops.torch
 from tests.support.exporting import Exported
 from tests.support.marks import only
-from tests.support.versions import is_older
+from tests.support.versions import is_older, since
 
 pytestmark = pytest.mark.onnx
 
 
-@pytest.mark.parametrize(("opset", "nodes"), [(None, 0 if is_older("torch", "2.9") else 4), (17, 0)])
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [(None, 0 if is_older("torch", "2.9") else 4), pytest.param(17, 0, marks=since("torch", "2.9", "a set below 18"))],
+)
 @only(opset=[None])
 def test_onnx_convolution(device, opset, nodes):
     """`DeformConv` came with operator set 19, and the default of PyTorch 2.8 is 18."""

@@ -72,6 +72,14 @@ class TorchGraph(TorchNamespace, Graph):
         shape = *indices.shape, *array.shape[2:]
         return self.node("GatherND", [array, indices[..., None]], shape, self.dtype(array), batch_dims=1)
 
+    def first_columns(self, array: Array, limit: int | None) -> Array:
+        # Before PyTorch 2.10, a slice fixes for all sizes whether the limit applies, as it does to the example's.
+        if limit is None:
+            return array
+        bounds = [self.full((1,), value, "int64", array) for value in (0, limit, 1)]  # start, end and axis
+        shape = array.shape[0], torch.sym_min(array.shape[1], limit)
+        return self.node("Slice", [array, *bounds], shape, self.dtype(array))
+
     def argsort(self, array: Array) -> Array:
         # The exporter has no stable sort. This one becomes a TopK, which ONNX defines to be stable.
         return torch.sort(array).indices

@@ -21,7 +21,7 @@ def decode_candidates(options: ProposalOptions, xp: Namespace, x: Inputs[Array])
     for number, level in enumerate(x.levels):
         scores = _per_anchor(xp, level.scores, options.layout, 1)[..., 0]
         deltas = _per_anchor(xp, level.deltas, options.layout, 4)
-        best = argsort_scores(xp, scores)[:, : options.pre_nms_top_n]
+        best = xp.first_columns(argsort_scores(xp, scores), options.pre_nms_top_n)
         anchors = xp.take(xp.reshape(level.anchors, (xp.shape(scores)[1], 4)), best)
         boxes = _decode(xp, anchors, xp.take_along(deltas, best), options.max_log_scale, offset)
         parts.append((_clip(xp, boxes, x.image_sizes, offset), xp.take_along(scores, best), best * 0 + number))
