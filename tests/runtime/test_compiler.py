@@ -163,6 +163,19 @@ def test_an_old_triton_is_named_with_what_to_install(monkeypatch):
     assert "is too old; install Triton 3.4 or later" in targets.unavailable_reason(90)
 
 
+def test_a_triton_that_cannot_be_imported_is_named_too(fresh_process, tmp_path):
+    """Old releases import setuptools, which an environment may lack."""
+    (tmp_path / "triton.py").write_text("import a_missing_module")
+    printed = fresh_process(f"""
+        import sys
+        from regionops.runtime.cuda import targets
+
+        sys.path.insert(0, {str(tmp_path)!r})
+        print(targets.unavailable_reason(90))
+    """)
+    assert printed.startswith("Triton cannot be imported (No module named 'a_missing_module'); install Triton 3.4")
+
+
 def test_kernels_without_their_source_are_unavailable(fresh_process):
     """As in a frozen program."""
     printed = fresh_process("""

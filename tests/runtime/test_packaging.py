@@ -1,9 +1,9 @@
 """Installing an extra leaves what is already installed as it is."""
 
 import re
-import tomllib
 
 from tests.support.paths import ROOT
+from tests.support.versions import tomllib
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
 

@@ -19,8 +19,10 @@ def is_installed(module: str) -> bool:
 def version(module: str) -> str:
     if not is_installed(module):
         return "not installed"
-    names = _distributions().get(module)
-    return importlib.metadata.version(names[0]) if names else "unknown version"
+    try:  # Python 3.10 does not find every distribution by its module
+        return importlib.metadata.version(_distributions().get(module, [module])[0])
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown version"
 
 
 def demo_obstacle() -> str | None:

@@ -31,10 +31,12 @@ def read(path: Path) -> Floats:
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         # Pillow warns of flaws in metadata, which are no concern here.
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            image.draft(None, (LONGEST_SIDE, LONGEST_SIDE))  # lets a JPEG decode at a fraction of its size
-            ImageOps.exif_transpose(image, in_place=True)
-            return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                image.draft(None, (LONGEST_SIDE, LONGEST_SIDE))  # lets a JPEG decode at a fraction of its size
+                ImageOps.exif_transpose(image, in_place=True)
+                return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image)
     except UnidentifiedImageError:
         raise CommandError(f"cannot read {path}: not an image in a known format, such as PNG or JPEG") from None
     except Exception as error:  # each decoder has its own way to refuse a damaged file

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 
 from regionops.cli.errors import CommandError, one_line
 from regionops.cli.precompile import OPERATORS, warm_up
+from regionops.frameworks.settings import host_unavailable_reason
 from regionops.ops.common.warmup import LAYOUTS, Setting
 from regionops.runtime import cache, notice
 from regionops.runtime.cpu import threads
@@ -124,6 +125,8 @@ def _own_devices() -> list[str]:
 
 def _capability(device: str) -> int | None:
     if device == "cpu":
+        if reason := host_unavailable_reason():
+            raise CommandError(f"cannot compile for cpu: {reason}")
         return None
     if not (match := re.fullmatch(r"sm_([0-9]{2,3})", device)):
         raise CommandError(f"--device must be cpu or a compute capability such as sm_90, got {device!r}")

@@ -8,15 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-# Experimental in JAX, so nothing outside this file may use it.
-from jax.experimental.buffer_callback import buffer_callback
-
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax import gpu
 from regionops.frameworks.jax.arrays import output_specs, spec_of, varying_with
 from regionops.frameworks.jax.namespace import NAMESPACE
-from regionops.frameworks.settings import fall_back
+from regionops.frameworks.jax.versions import CALLBACKS_UNAVAILABLE_REASON
+from regionops.frameworks.settings import fall_back, host_unavailable_reason, uses_host_kernels
 from regionops.runtime.cpu import threads
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec, Specs
@@ -56,10 +54,13 @@ def _stage(
 
     if backend == "portable":
         return portable(*arrays)
+    if CALLBACKS_UNAVAILABLE_REASON:
+        fall_back(primitive.operator, backend, CALLBACKS_UNAVAILABLE_REASON, mendable=True)
+        return portable(*arrays)
     on_host = functools.partial(_on_host, primitive, options, specs, described)
     platform = jax.default_backend()
     if platform == "cpu":
-        return on_host(*arrays)
+        return on_host(*arrays) if uses_host_kernels(primitive.operator, backend) else portable(*arrays)
     on_device: Callable[..., Sequence[Array]] = portable
     reason = gpu.unavailable_reason() if platform == "gpu" else f"there are no kernels for {platform} devices"
     if reason is None:
@@ -70,7 +71,8 @@ def _stage(
     if reason is not None:
         fall_back(primitive.operator, backend, reason, mendable=platform == "gpu")
     # The device is not known until the program is compiled, and only its branch is kept.
-    outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_host, default=on_device)
+    on_cpu = portable if host_unavailable_reason() else on_host
+    outputs: Sequence[Array] = jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=on_device)
     return outputs
 
 
@@ -99,6 +101,9 @@ def _on_gpu(
 
 
 def _call_back(callback: Callable[..., None], described: Sequence[Spec], arrays: Sequence[Array]) -> Sequence[Array]:
+    # Experimental in JAX, so nothing else may use it.
+    from jax.experimental.buffer_callback import buffer_callback
+
     shapes = tuple(jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in described)
     outputs = buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
     return [varying_with(output, arrays) for output in outputs]

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from regionops.frameworks.torch import versions  # first, since it refuses a release that is too old
+
+# isort: split
 from regionops.core.namespace import Array
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
@@ -53,12 +56,10 @@ class TorchFramework(Framework):
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if torch.compiler.is_compiling():
-            length = length.item()
-            torch._check(length >= 0)
-            torch._check(length <= arrays[0].shape[0])
-        elif length.is_meta or torch._C._functorch.is_batchedtensor(length):
+            return versions.trim_while_compiling(arrays, length)
+        if length.is_meta or torch._C._functorch.is_batchedtensor(length):
             raise varying_length(operator, "meta tensors and vmap")
-        elif not torch._C._is_tracing():
+        if not torch._C._is_tracing():
             length = length.item()  # TorchScript's tracer would take the number for a constant
         return [array[:length] for array in arrays]
 

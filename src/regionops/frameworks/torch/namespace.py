@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from regionops.core.namespace import Array, Namespace
+from regionops.frameworks.torch.versions import STACKED_TYPES, as_indices, unwrap
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -43,7 +44,7 @@ class TorchNamespace(Namespace):
 
         # A CUDA graph would replay a copy from host memory that is long gone.
         is_captured = like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-        if is_captured or any(isinstance(value, torch.Tensor) for row in values for value in row):
+        if is_captured or any(isinstance(value, STACKED_TYPES) for row in values for value in row):
             return torch.stack([torch.stack([scalar(value) for value in row]) for row in values])
         return torch.tensor(values, dtype=DTYPES[dtype], device="cpu").to(like.device, non_blocking=like.is_cuda)
 
@@ -51,7 +52,7 @@ class TorchNamespace(Namespace):
         return torch.arange(count, dtype=like.dtype, device=like.device)
 
     def take(self, array: Array, indices: Array) -> Array:
-        return array.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+        return array.index_select(0, as_indices(indices).flatten()).unflatten(0, indices.shape)
 
     def take_along(self, array: Array, indices: Array) -> Array:
         return array[torch.arange(array.shape[0], device=array.device)[:, None], indices]
@@ -61,7 +62,7 @@ class TorchNamespace(Namespace):
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         add = array.index_add_ if _may_reuse() else array.index_add
-        return add(0, indices.flatten(), values.flatten(0, indices.ndim - 1))
+        return add(0, as_indices(indices).flatten(), values.flatten(0, indices.ndim - 1))
 
     def add_product(self, total: Array, left: Array, right: Array) -> Array:
         return total.addcmul_(left, right) if _may_reuse() else total.addcmul(left, right)
@@ -74,7 +75,7 @@ class TorchNamespace(Namespace):
 
     def largest(self, counts: Array) -> Any:
         # Under vmap, the largest of the whole batch serves every member.
-        return int(torch.func.debug_unwrap(counts.detach()).max()) if counts.numel() else 0
+        return int(unwrap(counts.detach()).max()) if counts.numel() else 0
 
 
 def _may_reuse() -> bool:

@@ -6,7 +6,6 @@ operator, nor whether the program was captured long before.
 """
 
 import math
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,21 +18,17 @@ from regionops.core.namespace import Array, Graph
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.torch import execution
 from regionops.frameworks.torch.namespace import DTYPES, TorchNamespace
+from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON, is_in_onnx_export
 from regionops.runtime.spec import Specs
 
 _OLDEST_OPSET = 18  # that the exporter writes by itself. Older ones are converted from it
-
-
-def is_exporting() -> bool:
-    # Asking would import `torch.onnx`.
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def register(primitive: AnyPrimitive, expanded: Callable[..., Any], library: torch.library.Library) -> None:
     """`expanded` is `expand` with the arguments of the kernel's schema. Eager calls never come here."""
 
     def make_functional(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if not is_exporting():
+        if not is_in_onnx_export():
             return mode.__torch_dispatch__(operator, types, arguments, keywords)
         with mode:
             return expanded(*arguments)
@@ -49,6 +44,8 @@ def expand(
     graph = TorchGraph(primitive.operator)
     if primitive.onnx is None:
         raise graph.refusal()
+    if ONNX_UNAVAILABLE_REASON:
+        raise graph.refusal(ONNX_UNAVAILABLE_REASON)
     for name, tensor in zip(primitive.inputs.flat_names(len(tensors) + len(specs)), tensors, strict=True):
         # The exporter would round scales and thresholds to float32 without a word.
         if tensor.dtype == torch.float64 and name not in primitive.labels:
@@ -74,6 +71,14 @@ class TorchGraph(TorchNamespace, Graph):
     def take_along(self, array: Array, indices: Array) -> Array:
         shape = *indices.shape, *array.shape[2:]
         return self.node("GatherND", [array, indices[..., None]], shape, self.dtype(array), batch_dims=1)
+
+    def first_columns(self, array: Array, limit: int | None) -> Array:
+        # Before PyTorch 2.10, a slice fixes for all sizes whether the limit applies, as it does to the example's.
+        if limit is None:
+            return array
+        bounds = [self.full((1,), value, "int64", array) for value in (0, limit, 1)]  # start, end and axis
+        shape = array.shape[0], torch.sym_min(array.shape[1], limit)
+        return self.node("Slice", [array, *bounds], shape, self.dtype(array))
 
     def argsort(self, array: Array) -> Array:
         # The exporter has no stable sort. This one becomes a TopK, which ONNX defines to be stable.

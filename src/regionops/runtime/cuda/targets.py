@@ -49,6 +49,8 @@ def unavailable_reason(capability: int) -> str | None:
             if versions.installed() < versions.OLDEST:
                 return f"Triton {triton.__version__} is too old; {versions.HOW_TO_UPGRADE}"
             importlib.import_module("regionops.runtime.cuda.language")
+        except ImportError as error:
+            return f"Triton cannot be imported ({error}); {versions.HOW_TO_UPGRADE}"
         except (OSError, ValueError) as error:  # from `triton.jit`
             return f"Triton cannot read the kernels' source ({error}); ship the .py files of regionops and Triton"
         if capability not in _KNOWN_TO_EVERY_TRITON and not lowering.knows(capability):
