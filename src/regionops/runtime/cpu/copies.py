@@ -5,7 +5,7 @@ time. To *stream* is to write with non-temporal stores, which bypass the caches.
 """
 
 from regionops.runtime.cpu import simd
-from regionops.runtime.cpu.jit import helper, inlined, unspecialised
+from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.moves import (
     TRANSPOSE_SIDE,
     WIDE_SIDE,
@@ -31,7 +31,6 @@ Pair = tuple[int, int]
 """Strides in elements, or sizes: for the channels and for the pixels."""
 
 
-@unspecialised
 @helper
 def copy(source: Pointer, source_strides: Pair, target: Pointer, target_strides: Pair, shape: Pair) -> None:
     source_channel, source_pixel = source_strides
@@ -95,7 +94,6 @@ def stream(source: Pointer, lanes: int, target: Pointer, target_strides: Pair, s
     return True
 
 
-@unspecialised
 @helper
 def _transpose_strip(source: Pointer, source_strides: Pair, target: Pointer, target_strides: Pair, shape: Pair) -> None:
     """Copy one row of squares, of which the last overlaps the one before. One stride of each pair is 1."""

@@ -1,5 +1,7 @@
 """The decorators that Numba code is written with."""
 
+import functools
+import inspect
 import pickle
 import sys
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from numba import types
 from numba.core import caching, compiler, serialize
 
 from regionops.runtime import cache, notice
+from regionops.runtime.cpu import pipeline
+from regionops.runtime.cpu.simd import Lowering, intrinsic
 from regionops.runtime.loading import compile_lock
 
 Arguments = ParamSpec("Arguments")
@@ -33,24 +37,41 @@ class Constant(NamedTuple):
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels and other helpers call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return _as_intrinsic(function, _OPTIONS, _without_constants)
 
 
 def inlined(function: Function) -> Function:
     """A helper for inner loops, where vectors must stay in registers."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return _as_intrinsic(function, _OPTIONS | {"forceinline": True}, _without_constants)
 
 
-def unspecialised(function: Function) -> Function:
-    """Let a helper's callers share one compilation. Numba would make another for each constant that they pass."""
+def specialised(function: Function) -> Function:
+    """A helper that is compiled again for each constant that its callers pass, such as a vector's number of lanes."""
+    return _as_intrinsic(function, _OPTIONS, lambda kind: kind)
 
-    def without_constants(kind: Any) -> Any:
-        return types.Tuple([*map(without_constants, kind)]) if type(kind) is types.Tuple else types.unliteral(kind)
 
-    dispatcher: Any = function
-    resolve = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda kinds, keywords: resolve([*map(without_constants, kinds)], keywords)
-    return function
+def _as_intrinsic(function: Function, options: dict[str, Any], parameter_type: Callable[[Any], Any]) -> Function:
+    """An intrinsic that emits a call to `function`. Under `numba.njit`, it would become machine code of its own."""
+    compile_for = functools.cache(lambda kinds: pipeline.compile_helper(function, kinds, options))
+
+    def define(_: Any, *kinds: Any) -> Lowering:
+        compiled = compile_for(tuple(map(parameter_type, kinds)))
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            context.add_linking_libs([compiled.library])
+            return context.call_internal(builder, compiled.fndesc, signature, values)
+
+        return compiled.signature, emit
+
+    # Numba matches a call's arguments with the definition's parameters, of which the first is for its typing context.
+    context = inspect.Parameter("_context", inspect.Parameter.POSITIONAL_ONLY)
+    signature = inspect.Signature([context, *inspect.signature(function).parameters.values()])
+    vars(functools.update_wrapper(define, function))["__signature__"] = signature
+    return cast(Function, intrinsic(define))
+
+
+def _without_constants(kind: Any) -> Any:
+    return types.Tuple([*map(_without_constants, kind)]) if type(kind) is types.Tuple else types.unliteral(kind)
 
 
 class kernel(Generic[Arguments, Result]):
@@ -71,7 +92,7 @@ class kernel(Generic[Arguments, Result]):
         # The threads of a first call all arrive here at once.
         with compile_lock():
             if variant not in self._entry_points:
-                dispatcher = numba.njit(**_OPTIONS)(self._function)
+                dispatcher = numba.njit(pipeline_class=pipeline.Compiler, **_OPTIONS)(self._function)
                 dispatcher._cache = _DiskCache(self._function)
                 self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
         return self._entry_points[variant]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from regionops.runtime.cpu import copies, simd
 from regionops.runtime.cpu.copies import Pair
-from regionops.runtime.cpu.jit import helper, inlined, unspecialised
+from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides
 
@@ -54,7 +54,6 @@ def row_offset(packed: PackedBuffer, row: int) -> int:
     return (slot * packed.window.columns - packed.window.left) * packed.lanes
 
 
-@unspecialised
 @helper
 def load_rows(maps: HostArray, packed: PackedBuffer, loaded: int, top: int, bottom: int) -> int:
     """Make the buffer hold rows `top` to `bottom`, and as many more as fit. `top` must not fall from call to call.
@@ -102,14 +101,12 @@ def prefetch_bin(pooled: HostArray, box: int, channel: int, bin: int, lanes: int
         simd.prefetch(advance(start, offset))
 
 
-@unspecialised
 @helper
 def clear(data: Pointer, window: Window, lanes: int) -> None:
     for offset in range(window.rows * window.columns * lanes):
         data[offset] = 0
 
 
-@unspecialised
 @helper
 def pack(maps: HostArray, image: int, channel: int, window: Window, data: Pointer, lanes: int) -> None:
     """Copy a window of `(N, C, H, W)` maps to `(rows, columns, lanes)`. Lanes beyond the last channel get zeros."""
@@ -122,7 +119,6 @@ def pack(maps: HostArray, image: int, channel: int, window: Window, data: Pointe
         copies.copy(source, (channel_stride, column_stride), target, (1, lanes), (channels, columns))
 
 
-@unspecialised
 @helper
 def unpack(data: Pointer, lanes: int, maps: HostArray, image: int, channel: int, window: Window) -> None:
     """The reverse of `pack`."""
@@ -141,7 +137,6 @@ def is_streamed(output: HostArray) -> bool:
     return output.size * output.itemsize >= copies.STREAMED_BYTES
 
 
-@unspecialised
 @helper
 def copy_matrix(source: Pointer, source_strides: Pair, target: Pointer, target_strides: Pair, shape: Pair) -> None:
     """Copy between two matrices of any strides and float types."""

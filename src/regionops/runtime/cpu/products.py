@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 from regionops.runtime.cpu.instructions import emit_broadcast, emit_lane_sums, emit_load, emit_multiply_add, emit_store
-from regionops.runtime.cpu.jit import helper, unspecialised
+from regionops.runtime.cpu.jit import helper
 from regionops.runtime.cpu.memory import CACHE_LINE
 from regionops.runtime.cpu.simd import Lowering, Pointer, advance, intrinsic
 
@@ -31,7 +31,6 @@ _BLOCK_LINES = (2, 1) if _HAS_AVX_512 else (1,)
 _ROWS_IN_CACHE = 16  # of a tile: 13 KB in float32, which leaves most of the L1 cache to the other factor
 
 
-@unspecialised
 @helper
 def multiply(
     left: Pointer, left_stride: int, right: Pointer, target: Pointer, rows: int, depth: int, columns: int, add: bool

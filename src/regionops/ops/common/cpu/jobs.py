@@ -14,7 +14,7 @@ import numpy as np
 
 from regionops.ops.common.cpu.boxes import Rois
 from regionops.runtime.cpu import threads
-from regionops.runtime.cpu.jit import helper, inlined, kernel, unspecialised
+from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.moves import WIDE_SIDE
 from regionops.runtime.cpu.packing import PackedBuffer, Window, lanes_for
@@ -176,7 +176,6 @@ def _group_by_rows(images: HostArray, groups: Groups, shape: tuple[int, ...], nu
     return count, pixels
 
 
-@unspecialised
 @helper
 def _window(groups: Groups, start: int, stop: int) -> Window:
     """The smallest window that holds every pixel that these boxes read."""
@@ -197,7 +196,6 @@ def _copy_cost(window: Window) -> int:
     return window.rows * (window.columns + ROW_OVERHEAD)
 
 
-@unspecialised
 @helper
 def _set_group(groups: Groups, group: int, image: int, start: int, stop: int, window: Window) -> int:
     """Returns the number of pixels in the group's packed buffer, which must hold its tallest box."""

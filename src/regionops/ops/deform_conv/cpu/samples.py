@@ -13,7 +13,7 @@ from regionops.ops.deform_conv.cpu.layer import BLOCK_CHANNELS, ConvLayer
 from regionops.ops.deform_conv.cpu.packed_input import OFF_MAP, first_row
 from regionops.ops.deform_conv.cpu.tiles import TileExtent, clear, load_tile
 from regionops.runtime.cpu import simd
-from regionops.runtime.cpu.jit import helper, inlined, unspecialised
+from regionops.runtime.cpu.jit import helper, inlined, specialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.moves import TRANSPOSE_SIDE, move_transposed
 from regionops.runtime.cpu.packing import copy_matrix
@@ -145,18 +145,18 @@ def _locate(layer: ConvLayer, shifts: HostArray, columns: int, tables: SampleTab
 
 def _for_each_width(function: Callable[..., None]) -> Callable[..., None]:
     """A helper that calls `function` with the vector's number of lanes as a constant first argument."""
-    specialised = helper(function)
+    for_lanes = specialised(function)
 
     @helper
     def dispatch(vector: ChannelVector, tables: SampleTables, planes: Any) -> None:
         if vector.lanes == BLOCK_CHANNELS:
-            specialised(BLOCK_CHANNELS, vector, tables, planes)
+            for_lanes(BLOCK_CHANNELS, vector, tables, planes)
         elif vector.lanes == 8:
-            specialised(8, vector, tables, planes)
+            for_lanes(8, vector, tables, planes)
         elif vector.lanes == 4:
-            specialised(4, vector, tables, planes)
+            for_lanes(4, vector, tables, planes)
         else:
-            specialised(1, vector, tables, planes)
+            for_lanes(1, vector, tables, planes)
 
     return dispatch
 
@@ -229,7 +229,6 @@ def grad_offset_and_mask(taps: int, columns: int, tables: SampleTables) -> None:
             offsets[index], offsets[PITCH + index], grad_masks[index] = grads
 
 
-@unspecialised
 @inlined
 def _transpose(source: Pointer, source_step: int, target: Pointer, target_step: int, rows: int, columns: int) -> None:
     """Once this is inlined its sizes are constants, and only one branch is left."""

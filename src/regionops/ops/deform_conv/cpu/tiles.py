@@ -6,7 +6,7 @@ the images of a chunk, so that small maps fill tiles too.
 
 from typing import NamedTuple
 
-from regionops.runtime.cpu.jit import helper, inlined, unspecialised
+from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.packing import copy_matrix
 from regionops.runtime.cpu.products import PANEL, PITCH
@@ -26,14 +26,12 @@ def tile_length(positions: int) -> int:
     return max((positions + tiles * PANEL - 1) // (tiles * PANEL), 1) * PANEL
 
 
-@unspecialised
 @inlined
 def tile_extent(first: int, stop: int, max_length: int) -> TileExtent:
     length = min(stop - first, max_length)
     return TileExtent(first, length, (length + PANEL - 1) // PANEL * PANEL)
 
 
-@unspecialised
 @helper
 def load_tile(maps: HostArray, channel: int, channels: int, extent: TileExtent, tile: Pointer) -> None:
     """The columns after the last position get zeros."""
@@ -47,7 +45,6 @@ def load_tile(maps: HostArray, channel: int, channels: int, extent: TileExtent, 
             clear(advance(tile, row * PITCH + extent.length), extent.columns - extent.length)
 
 
-@unspecialised
 @helper
 def store_tile(tile: Pointer, maps: HostArray, channel: int, channels: int, extent: TileExtent) -> None:
     done = 0
@@ -63,7 +60,6 @@ def clear(pointer: Pointer, count: int) -> None:
         pointer[index] = 0
 
 
-@unspecialised
 @inlined
 def pointer_to(maps: HostArray, image: int, channel: int, row: int, column: int) -> tuple[Pointer, tuple[int, int]]:
     """An element's address, and the steps to the next channel and the next column."""
