@@ -7,7 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model
 
 from regionops.runtime.cpu.simd import Lowering, intrinsic
 
@@ -39,4 +42,41 @@ def _int(_: Any, value: Any) -> Lowering:
     return kind(kind), lambda context, builder, _, values: values[0]
 
 
-REPLACEMENTS: dict[object, Callable[..., Any]] = {min: _min, max: _max, int: _int}
+class _Range(types.SimpleIteratorType):  # type: ignore[misc]
+    """A `range` that can be iterated once: a pointer to its next value, its stop and its step."""
+
+
+class _RangeModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Range) -> None:
+        super().__init__(manager, kind, ir.LiteralStructType([cgutils.intp_t.as_pointer(), *[cgutils.intp_t] * 2]))
+
+
+register_model(_Range)(_RangeModel)
+_RANGE = _Range("regionops_range", types.intp)
+
+
+@intrinsic
+def _range(_: Any, *bounds: Any) -> Lowering | None:
+    if not all(isinstance(bound, types.Integer) for bound in bounds):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[0])
+        start, stop, step, *_ = *[cgutils.intp_t(0)] * (len(given) == 1), *given, cgutils.intp_t(1)
+        return cgutils.pack_struct(builder, [cgutils.alloca_once_value(builder, start), stop, step])
+
+    return _RANGE(types.StarArgTuple.from_types([types.intp] * len(bounds))), emit
+
+
+def _emit_next(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    counter, stop, step = cgutils.unpack_tuple(builder, values[0], 3)
+    value = builder.load(counter)
+    builder.store(builder.add(value, step, flags=["nsw"]), counter)
+    rises = builder.icmp_signed(">", step, step.type(0))
+    is_valid = builder.select(rises, builder.icmp_signed("<", value, stop), builder.icmp_signed(">", value, stop))
+    return cgutils.pack_struct(builder, [value, is_valid])
+
+
+lower_builtin("iternext", _Range)(_emit_next)
+
+REPLACEMENTS: dict[object, Callable[..., Any]] = {min: _min, max: _max, int: _int, range: _range}

@@ -72,25 +72,28 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         linked, *others = self.modules
         for module in others:
             linked.link_in(module)
-        exported = {symbol.name for symbol in _definitions(linked)}
+        exported = {function.name for function in linked.functions if not function.is_declaration}
         for library in self.callees:
             if isinstance(library, _Library):
                 for module in library.modules:
                     linked.link_in(module, preserve=True)
             else:
                 super().add_linking_library(library)
-        for symbol in _definitions(linked):
-            if symbol.name not in exported:
-                symbol.linkage = "internal"
+        for function in linked.functions:
+            if not function.is_declaration and function.name not in exported:
+                # Were it internal, LLVM would inline even a large helper into its only caller, and optimise it again.
+                function.linkage = "linkonce_odr"
         super().add_llvm_module(linked)
         super().finalize()
 
     def _optimize_functions(self, module: Any) -> None:
         """The passes over the whole module do all this again."""
 
-
-def _definitions(module: Any) -> list[Any]:
-    return [symbol for symbol in (*module.functions, *module.global_variables) if not symbol.is_declaration]
+    def _optimize_final_module(self) -> None:
+        """Without the first of Numba's two rounds, which is there to remove reference counts."""
+        passes = self.codegen._module_pass_manager()
+        manager, *builder = passes if isinstance(passes, tuple) else [passes]  # LLVM's new pass manager, or its old
+        manager.run(self._final_module, *builder)
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
