@@ -10,7 +10,9 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
-from numba.core import caching, compiler, serialize
+from numba.core import compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from regionops.runtime import cache, notice
 from regionops.runtime.cpu import pipeline
@@ -25,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # passed. NumPy's error model spares each division a test for zero. There is no fastmath: geometry must round
 # exactly as written, and sums ask for fused multiply-adds one by one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
 
 _ARRAY, _NUMBERS = np.ndarray, {int, float, bool, np.float32, np.float64}
 
@@ -37,22 +40,22 @@ class Constant(NamedTuple):
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels and other helpers call."""
-    return _as_intrinsic(function, _OPTIONS, _without_constants)
+    return _as_intrinsic(function, _HELPER_OPTIONS, _without_constants)
 
 
 def inlined(function: Function) -> Function:
     """A helper for inner loops, where vectors must stay in registers."""
-    return _as_intrinsic(function, _OPTIONS | {"forceinline": True}, _without_constants)
+    return _as_intrinsic(function, _HELPER_OPTIONS | {"forceinline": True}, _without_constants)
 
 
 def specialised(function: Function) -> Function:
     """A helper that is compiled again for each constant that its callers pass, such as a vector's number of lanes."""
-    return _as_intrinsic(function, _OPTIONS, lambda kind: kind)
+    return _as_intrinsic(function, _HELPER_OPTIONS, lambda kind: kind)
 
 
 def _as_intrinsic(function: Function, options: dict[str, Any], parameter_type: Callable[[Any], Any]) -> Function:
     """An intrinsic that emits a call to `function`. Under `numba.njit`, it would become machine code of its own."""
-    compile_for = functools.cache(lambda kinds: pipeline.compile_helper(function, kinds, options))
+    compile_for = functools.cache(lambda kinds: pipeline.compile_function(function, kinds, options))
 
     def define(_: Any, *kinds: Any) -> Lowering:
         compiled = compile_for(tuple(map(parameter_type, kinds)))
@@ -92,9 +95,7 @@ class kernel(Generic[Arguments, Result]):
         # The threads of a first call all arrive here at once.
         with compile_lock():
             if variant not in self._entry_points:
-                dispatcher = numba.njit(pipeline_class=pipeline.Compiler, **_OPTIONS)(self._function)
-                dispatcher._cache = _DiskCache(self._function)
-                self._entry_points[variant] = dispatcher.compile(tuple(map(_numba_type, arguments)))
+                self._entry_points[variant] = _load_or_compile(self._function, tuple(map(_numba_type, arguments)))
         return self._entry_points[variant]
 
 
@@ -124,27 +125,19 @@ def _numba_type(value: Any) -> Any:
     return numba.typeof(value)
 
 
-class _DiskCache(caching.NullCache):  # type: ignore[misc]
-    """Keeps Numba's compiled code in our cache.
-
-    Numba's own raises when no folder is writable, and overlooks changes to the helpers in other files.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._name = function.__name__
-        self._module = function.__module__
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        if payload := cache.load(self._module, self._name, self._key(signature, context)):
-            return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
-        notice.compilations.info("compiling %s for the CPU", self._name)
-        return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        key = self._key(signature, compiled.target_context)
-        cache.save(self._module, self._name, key, serialize.dumps(compiled._reduce()))
-
-    def _key(self, signature: Any, context: Any) -> str:
-        versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
-        return repr((self._module, signature, context.codegen().magic_tuple(), versions))
+def _load_or_compile(function: Callable[..., Result], kinds: tuple[Any, ...]) -> Callable[..., Result]:
+    """Numba's own cache raises when no folder is writable, and overlooks changes to the helpers in other files."""
+    context, module, name = cpu_target.target_context, function.__module__, function.__name__
+    versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
+    key = repr((module, kinds, context.codegen().magic_tuple(), versions))
+    with global_compiler_lock:
+        if payload := cache.load(module, name, key):
+            context.refresh()
+            compiled = compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        else:
+            notice.compilations.info("compiling %s for the CPU", name)
+            with notice.compiling():
+                compiled = pipeline.compile_function(function, kinds, _OPTIONS)
+            cache.save(module, name, key, serialize.dumps(compiled._reduce()))
+    entry_point: Callable[..., Result] = compiled.entry_point
+    return entry_point

@@ -7,29 +7,46 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
 from numba.core import codegen, compiler, ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import cpu_target
+from numba.core.untyped_passes import TranslateByteCode
 
 from regionops.runtime.cpu.builtins import REPLACEMENTS
 
-# Kernels have no closures, `with` blocks, array expressions or reference counts, and LLVM does their inlining. A pass
-# that a later Numba adds or renames is not in this list, and so runs.
+# Kernels have no inner functions, `with` blocks, array expressions, reference counts, or branches that type inference
+# must not see, and LLVM does their inlining. A pass that a later Numba adds or renames is not listed, and so runs.
 _SKIPPED_PASSES = {
+    "AnnotateTypes",
+    "DeadBranchPrune",
+    "FindLiterallyCalls",
     "InlineClosureLikes",
     "InlineInlinables",
     "InlineOverloads",
     "IRLegalization",
     "IRProcessing",
+    "LiteralPropagationSubPipelinePass",
+    "LiteralUnroll",
+    "MakeFunctionToJitFunction",
     "NopythonRewrites",
+    "RewriteSemanticConstants",
     "WithLifting",
 }
 
 
-class Compiler(compiler.CompilerBase):  # type: ignore[misc]
-    """Compiles a kernel to machine code, or with the option `no_compile`, a helper to unoptimised LLVM IR."""
+def compile_function(function: Callable[..., Any], kinds: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Numba's `CompileResult` for these argument types and options of `numba.njit`. Hold Numba's compiler lock.
 
+    With `no_cpython_wrapper` Python cannot call it, and it stops at unoptimised LLVM IR, for a kernel to link.
+    """
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, options | {"nopython": True})
+    flags.no_compile = flags.no_cpython_wrapper
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, pipeline_class=_Compiler)
+
+
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         state = self.state
         state.typingctx = _caching_context(state.typingctx)
@@ -37,18 +54,9 @@ class Compiler(compiler.CompilerBase):  # type: ignore[misc]
         state.library.enable_object_caching()
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         pipeline.passes = [entry for entry in pipeline.passes if entry[0].__name__ not in _SKIPPED_PASSES]
-        pipeline.add_pass_after(_ReplaceBuiltins, pipeline.passes[0][0])
+        pipeline.add_pass_after(_ReplaceBuiltins, TranslateByteCode)
         pipeline.finalize()
         return [pipeline]
-
-
-def compile_helper(function: Callable[..., Any], kinds: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Numba's `CompileResult` for these argument types. Its library is for kernels to link, and cannot run."""
-    flags = compiler.Flags()
-    cpu_target.options.parse_as_flags(flags, options | {"nopython": True, "no_cpython_wrapper": True})
-    flags.no_compile = True
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, pipeline_class=Compiler)
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
