@@ -1,6 +1,7 @@
-"""What kernels get in place of some of Python's builtins: the same results as Numba's own, in less compile time.
+"""What `min`, `max`, `int` and `range` mean in kernels: narrower than in Numba, and quicker to compile.
 
-Numba compiles a whole function for `min`, `max` and `int`, for each combination of types.
+Numba compiles a whole function for each of the first three, for each combination of types. Here they take scalars, and
+`min` and `max` exactly two. Numba's `range` emits a hundred instructions a loop, nearly a third of a kernel's.
 """
 
 import operator
@@ -39,16 +40,17 @@ def _max(typing: Any, first: Any, second: Any) -> Lowering:
 @intrinsic
 def _int(_: Any, value: Any) -> Lowering:
     kind = types.unliteral(value) if isinstance(value, types.Integer) else types.intp
-    return kind(kind), lambda context, builder, _, values: values[0]
+    return kind(kind), lambda context, builder, _, values: values[0]  # Numba casts arguments to the signature's types
 
 
 class _Range(types.SimpleIteratorType):  # type: ignore[misc]
-    """A `range` that can be iterated once: a pointer to its next value, its stop and its step."""
+    """A `range` for one `for` loop, whose step is not zero. It holds a pointer to its next value, its stop and step."""
 
 
 class _RangeModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: _Range) -> None:
-        super().__init__(manager, kind, ir.LiteralStructType([cgutils.intp_t.as_pointer(), *[cgutils.intp_t] * 2]))
+        index = cgutils.intp_t
+        super().__init__(manager, kind, ir.LiteralStructType([index.as_pointer(), index, index]))
 
 
 register_model(_Range)(_RangeModel)
@@ -62,13 +64,15 @@ def _range(_: Any, *bounds: Any) -> Lowering | None:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = cgutils.unpack_tuple(builder, values[0])
-        start, stop, step, *_ = *[cgutils.intp_t(0)] * (len(given) == 1), *given, cgutils.intp_t(1)
+        start, stop = given[:2] if len(given) > 1 else (cgutils.intp_t(0), given[0])
+        step = given[2] if len(given) > 2 else cgutils.intp_t(1)
         return cgutils.pack_struct(builder, [cgutils.alloca_once_value(builder, start), stop, step])
 
     return _RANGE(types.StarArgTuple.from_types([types.intp] * len(bounds))), emit
 
 
 def _emit_next(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """The next value, and whether the loop goes on."""
     counter, stop, step = cgutils.unpack_tuple(builder, values[0], 3)
     value = builder.load(counter)
     builder.store(builder.add(value, step, flags=["nsw"]), counter)

@@ -39,7 +39,7 @@ class Constant(NamedTuple):
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only kernels and other helpers call."""
+    """Compile a function that only kernels and other helpers call, once for each combination of types."""
     return _as_intrinsic(function, _HELPER_OPTIONS, _without_constants)
 
 
@@ -126,7 +126,7 @@ def _numba_type(value: Any) -> Any:
 
 
 def _load_or_compile(function: Callable[..., Result], kinds: tuple[Any, ...]) -> Callable[..., Result]:
-    """Numba's own cache raises when no folder is writable, and overlooks changes to the helpers in other files."""
+    """Through our cache. Numba's raises when no folder is writable, and overlooks edits to helpers in other files."""
     context, module, name = cpu_target.target_context, function.__module__, function.__name__
     versions = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
     key = repr((module, kinds, context.codegen().magic_tuple(), versions))

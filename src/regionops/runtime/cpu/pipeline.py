@@ -106,6 +106,8 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
 
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _ReplaceBuiltins(FunctionPass):  # type: ignore[misc]
+    """Makes the names of some builtins refer to ours. Numba knows `range` by its name too, so the names change."""
+
     _name = "regionops_replace_builtins"
 
     def __init__(self) -> None:
@@ -114,9 +116,9 @@ class _ReplaceBuiltins(FunctionPass):  # type: ignore[misc]
     def run_pass(self, state: Any) -> bool:
         for block in state.func_ir.blocks.values():
             for assignment in block.find_insts(ir.Assign):
-                name = assignment.value
-                if isinstance(name, ir.Global) and callable(name.value) and name.value in REPLACEMENTS:
-                    name.name, name.value = f"regionops_{name.name}", REPLACEMENTS[name.value]
+                load = assignment.value
+                if isinstance(load, ir.Global) and callable(load.value) and load.value in REPLACEMENTS:
+                    load.name, load.value = f"regionops_{load.name}", REPLACEMENTS[load.value]
         return True
 
 
