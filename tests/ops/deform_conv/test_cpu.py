@@ -75,7 +75,7 @@ def test_cpu_scratch_stops_growing_with_the_batch(chunks_of_few_images, thread_c
 
 def test_the_cpu_compiles_nothing_for_new_sizes():
     run(NUMBA, problem(PLAIN))
-    with mock.patch.object(jit, "_DiskCache", side_effect=AssertionError("a new variant of a kernel")):
+    with mock.patch.object(jit, "_load_or_compile", side_effect=AssertionError("a new variant of a kernel")):
         for layer in LAYERS:
             case = problem(layer, (3, 4, 9), stride=(2, 3))
             assert_close(run(NUMBA, case, ["offset"], layout="NHWC"), case.expected())
