@@ -16,6 +16,11 @@ def elements_in_line(pointer: Any) -> int:
     return int(8 * CACHE_LINE // pointer.dtype.bitwidth)
 
 
+def emit_no_unroll(builder: Any) -> None:
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+
 def emit_shuffle(builder: Any, left: Any, right: Any, lanes: list[int] | range) -> Any:
     return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes)))
 

@@ -7,12 +7,19 @@ whose columns in use are a multiple of `PANEL`.
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from regionops.runtime.cpu.instructions import emit_broadcast, emit_lane_sums, emit_load, emit_multiply_add, emit_store
+from regionops.runtime.cpu.instructions import (
+    emit_broadcast,
+    emit_lane_sums,
+    emit_load,
+    emit_multiply_add,
+    emit_no_unroll,
+    emit_store,
+)
 from regionops.runtime.cpu.jit import helper
 from regionops.runtime.cpu.memory import CACHE_LINE
 from regionops.runtime.cpu.simd import Lowering, Pointer, advance, intrinsic
@@ -29,6 +36,8 @@ _MAX_ROWS = 8 if _HAS_AVX_512 else 6
 _BLOCK_LINES = (2, 1) if _HAS_AVX_512 else (1,)
 """The widths of `multiply`'s blocks, in cache lines. Each is used for as long as it fits, and then the next."""
 _ROWS_IN_CACHE = 16  # of a tile: 13 KB in float32, which leaves most of the L1 cache to the other factor
+# For AMD's cores, Numba 0.61's LLVM unrolls `multiply`'s largest block and spills its sums, which halves its speed.
+_SPILLS_IF_UNROLLED = binding.llvm_version_info[0] <= 15
 
 
 @helper
@@ -89,6 +98,8 @@ def _multiply_rows(_: Any, rows: Any, arguments: Any) -> Lowering:
         def multiply_block(column: Any, lanes: int) -> None:
             totals = _accumulators(context, builder, element, lanes, len(factors))
             with cgutils.for_range(builder, depth) as loop:
+                if _SPILLS_IF_UNROLLED and len(factors) == _MAX_ROWS:
+                    emit_no_unroll(builder)
                 vector = emit_load(builder, element, _row(builder, right, PITCH, loop.index), column, lanes)
                 for weights, total in zip(factors, totals, strict=True):
                     factor = emit_broadcast(builder, builder.load(builder.gep(weights, [loop.index])), lanes)

@@ -21,6 +21,7 @@ from regionops.runtime.cpu.instructions import (
     emit_lane_sums,
     emit_load,
     emit_multiply_add,
+    emit_no_unroll,
     emit_shuffle,
     emit_store,
 )
@@ -117,12 +118,7 @@ def no_unroll(_: Any) -> Lowering:
 
     An unrolled loop takes several branches to deal with a few iterations, and each can be mispredicted.
     """
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
-        builder.call(nothing, [], attrs=("convergent", "nounwind"))
-
-    return types.void(), emit
+    return types.void(), lambda context, builder, *_: emit_no_unroll(builder)
 
 
 @intrinsic
