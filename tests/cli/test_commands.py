@@ -90,10 +90,10 @@ def test_unknown_backend_is_refused(command, monkeypatch, refusal):
 
 def test_compilations_are_shown_only_while_asked_for(capsys):
     with showing_compilations():
-        notice.compilations.info("compiling %s for the CPU", "this")
-    notice.compilations.info("compiling %s for the CPU", "that")
+        notice.logger.info("compiling %s for the CPU", "this")
+    notice.logger.info("compiling %s for the CPU", "that")
     assert capsys.readouterr().err == "  compiling this for the CPU (first run only) ...\n"
-    assert notice.compilations.level == logging.NOTSET
+    assert notice.logger.level == logging.NOTSET
 
 
 class TestInfo:

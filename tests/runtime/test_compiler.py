@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from regionops.runtime.cuda import background, compiler, targets, versions
+from regionops.runtime import background
+from regionops.runtime.cuda import compiler, targets, versions
 from regionops.runtime.cuda.lowering import Binary, KernelError
 from regionops.runtime.cuda.recipe import Launch
 from tests.support.marks import on_posix
@@ -110,7 +111,7 @@ def test_kernels_from_a_debugging_run_are_kept_apart(triton, monkeypatch, variab
 def test_ctrl_c_neither_cuts_a_forks_wait_short_nor_gets_lost(fresh_process):
     printed = fresh_process("""
         import os, signal, threading, time
-        from regionops.runtime.cuda import background
+        from regionops.runtime import background
 
         def job():
             has_begun.set()

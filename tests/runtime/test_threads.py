@@ -21,7 +21,7 @@ def test_ctrl_c_waits_for_the_compiler_unless_pressed_twice(monkeypatch, tmp_pat
 
     double, note = kernel(lambda number: 2 * number), mock.Mock(side_effect=press_ctrl_c)
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("regionops.runtime.notice.compilations.info", note)
+    monkeypatch.setattr("regionops.runtime.notice.logger.info", note)
     with pytest.raises(KeyboardInterrupt):
         double(1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

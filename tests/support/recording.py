@@ -3,7 +3,8 @@
 import threading
 
 from regionops.frameworks.torch import execution
-from regionops.runtime.cuda import background, compiler
+from regionops.runtime import background
+from regionops.runtime.cuda import compiler
 
 
 def recording(look_at, capability=90):

@@ -14,11 +14,11 @@ def showing_compilations() -> Iterator[None]:
     notice.silence()
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("  %(message)s (first run only) ..."))
-    level = notice.compilations.level
-    notice.compilations.addHandler(handler)
-    notice.compilations.setLevel(logging.INFO)
+    level = notice.logger.level
+    notice.logger.addHandler(handler)
+    notice.logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        notice.compilations.setLevel(level)
-        notice.compilations.removeHandler(handler)
+        notice.logger.setLevel(level)
+        notice.logger.removeHandler(handler)

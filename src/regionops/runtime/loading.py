@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
+from regionops.runtime import background  # noqa: F401  (likewise)
+
 Value = TypeVar("Value")
 
 _lock = threading.RLock()
@@ -72,5 +74,6 @@ def sigint_blocked() -> Iterator[None]:
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the meantime would inherit locks that nobody will ever release. The handler that is
-    # registered last runs first, so a fork waits for this lock before it takes logging's, which a compilation needs.
+    # registered last runs first, so a fork waits for this lock, then for the background, and only then takes
+    # logging's lock. A compilation needs the other two.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from regionops.runtime import cache
 
-compilations = logging.getLogger("regionops.compile")
+logger = logging.getLogger("regionops.compile")
 """Gets one INFO record before each kernel that has to be compiled. Above WARNING, its level silences the notice."""
 
 _seconds_until_notice: float | None = 1.0
@@ -44,7 +44,7 @@ def silence() -> None:
 
 def _is_wanted() -> bool:
     try:
-        return sys.stderr.isatty() and compilations.isEnabledFor(logging.WARNING)
+        return sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)
     except (AttributeError, ValueError):  # it is None, closed, or a program's own stream with `write` alone
         return False
 

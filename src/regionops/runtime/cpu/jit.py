@@ -135,7 +135,7 @@ def _load_or_compile(function: Callable[..., Result], kinds: tuple[Any, ...]) ->
             context.refresh()
             compiled = compiler.CompileResult._rebuild(context, *pickle.loads(payload))
         else:
-            notice.compilations.info("compiling %s for the CPU", name)
+            notice.logger.info("compiling %s for the CPU", name)
             with notice.compiling():
                 compiled = pipeline.compile_function(function, kinds, _OPTIONS)
             cache.save(module, name, key, serialize.dumps(compiled._reduce()))

@@ -9,9 +9,8 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from regionops.runtime import cache, notice
+from regionops.runtime import background, cache, notice
 from regionops.runtime.cpu import threads
-from regionops.runtime.cuda import background
 from regionops.runtime.cuda.lowering import Binary, KernelError, Lowering, compiler_settings
 from regionops.runtime.cuda.recipe import Launch
 from regionops.runtime.loading import compile_lock, sigint_blocked
@@ -97,7 +96,7 @@ class _Compilation:
             self._run_later_stages()
 
     def _run_frontend(self) -> None:
-        notice.compilations.info("compiling %s for the GPU", self.name)
+        notice.logger.info("compiling %s for the GPU", self.name)
         self._lowering = Lowering(self._launch, self._capability)
 
     def _run_later_stages(self) -> None:
