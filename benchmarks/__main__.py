@@ -95,8 +95,8 @@ def _first_calls(operators: list[str], device: str) -> str:
         times = measure.first_calls(operator, FIRST_CALLS[operator], device)
         return [f"`{operator}`", *(f"{seconds:.1f}" for seconds in times)]
 
-    # Side by side, where each process can have two cores to itself.
-    with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
+    # Side by side, where each process can have eight cores to itself.
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // 8, 1)) as pool:
         rows = list(pool.map(row, operators))
     return report.markdown(["First call", "Empty cache (s)", "Full cache (s)"], rows, labels=1)
 

@@ -114,7 +114,7 @@ def test_ctrl_c_while_the_operators_are_registered_breaks_no_later_call(fresh_pr
 @on_linux
 def test_a_child_that_is_forked_during_the_first_call_of_pytorch_can_call(fresh_process):
     script = """
-        import os, signal, threading, time, torch, regionops
+        import contextlib, os, signal, threading, time, torch, regionops
 
         def register_slowly(*arguments, **keywords):
             torch.library.register_vmap = register
@@ -122,16 +122,17 @@ def test_a_child_that_is_forked_during_the_first_call_of_pytorch_can_call(fresh_
             time.sleep(0.3)
             return register(*arguments, **keywords)
 
-        def call():
-            return len(regionops.to_rois(torch.ones(1, 7, 4)))
+        def load_the_adapter():  # and no more: a fork during PyTorch's own first use of an operation hangs the child
+            with contextlib.suppress(ValueError):
+                regionops.to_rois(boxes[0, 0])
 
-        started = threading.Event()
+        boxes, started = torch.ones(1, 7, 4), threading.Event()
         register, torch.library.register_vmap = torch.library.register_vmap, register_slowly
-        threading.Thread(target=call).start()
+        threading.Thread(target=load_the_adapter).start()
         started.wait()
         if not os.fork():
             signal.alarm(20)
-            os._exit(call())
+            os._exit(len(regionops.to_rois(boxes)))
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert fresh_process(script) == "7"
