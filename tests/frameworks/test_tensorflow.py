@@ -127,6 +127,7 @@ def test_every_operator_takes_the_kernels_except_under_xla(tf, monkeypatch, mode
     if mode != "eager":
         step = tf.function(step, signature_of_all(tf), jit_compile=mode == "xla")
     outputs, gradients = step(tf.nest.map_structure(tf.constant, given))
+    monkeypatch.undo()  # the calls in PyTorch must not count
     every_operator.assert_as_in_pytorch(outputs, gradients, given)
     cases = [case for case in every_operator.TRACEABLE if case.has_kernel]
     assert set(ran) == (set() if mode == "xla" else {case.name for case in cases})
