@@ -56,8 +56,7 @@ def test_a_warm_up_meets_every_gpu_kernel_of_a_real_call(monkeypatch, name, memo
     def record(primitive, options, backend, tensors, specs):
         recipe = execution.record(primitive, options, tensors, specs, 90)
         met.extend(variants(recipe.launches, 90))
-        results = recipe.allocations[: recipe.output_count]
-        return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in results]
+        return [execution.allocate(spec, "meta") if spec.shape else torch.tensor(1) for spec in recipe.outputs]
 
     monkeypatch.setattr(compiler, "build", lambda *arguments: met.extend(variants(*arguments)))
     monkeypatch.setattr(execution, "execute", record)

@@ -13,7 +13,7 @@ def recording(look_at, capability=90):
     def execute(primitive, options, backend, tensors, specs):
         recipe = execution.record(primitive, options, tensors, specs, capability)
         look_at(recipe)
-        return [execution.allocate(spec, "meta") for spec in recipe.allocations[: recipe.output_count]]
+        return [execution.allocate(spec, "meta") for spec in recipe.outputs]
 
     return execute
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regionops.frameworks.torch.versions import is_in_onnx_export
+from regionops.frameworks.torch.autograd import is_in_torchscript_onnx_export
 
 
 class LegacyFunction:
@@ -49,7 +49,7 @@ def untraced(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def run(*arguments: Any) -> Any:
-        if not _is_exporting():
+        if not is_in_torchscript_onnx_export():
             return forward(*arguments)
         state = torch._C._get_tracing_state()
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
@@ -67,11 +67,6 @@ def unless_exporting(stand_in: Callable[..., Tensor], apply: Callable[..., Tenso
     """The stand-in, for a function that differs from the original by its `symbolic` alone."""
 
     def run(*arguments: Any, **keywords: Any) -> Tensor:
-        return (apply if _is_exporting() else stand_in)(*arguments, **keywords)
+        return (apply if is_in_torchscript_onnx_export() else stand_in)(*arguments, **keywords)
 
     return run
-
-
-def _is_exporting() -> bool:
-    """Only the exporter that traces with TorchScript calls `symbolic`."""
-    return not torch.compiler.is_compiling() and torch._C._is_tracing() and is_in_onnx_export()

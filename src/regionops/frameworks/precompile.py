@@ -21,7 +21,7 @@ def compile_for_gpu(
     """Compile for dense arrays like these, for a GPU of this compute capability, and describe the outputs."""
     recipe = _record(capability, primitive, options, arrays, specs)
     launcher.prepare(recipe, capability)
-    return recipe.allocations[: recipe.output_count]
+    return recipe.outputs
 
 
 def backward_launches(
@@ -33,7 +33,7 @@ def backward_launches(
     def record(primitive: AnyPrimitive, options: Any, arrays: Sequence[Spec], specs: Specs) -> Sequence[Spec]:
         recipe = _record(capability, primitive, options, arrays, specs)
         launches.extend(recipe.launches)
-        return recipe.allocations[: recipe.output_count]
+        return recipe.outputs
 
     with contextlib.suppress(ValueError):  # a size that only the backward pass refuses, which may never be run
         outputs = op.training_forward.output_specs(options, inputs)

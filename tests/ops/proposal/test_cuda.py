@@ -127,7 +127,7 @@ def test_the_selection_kernels_compile(fresh_process):
                 # A word's state must come from one load in each of the two loops that wait.
                 if launch.kernel.__name__ == "nms_decide_kernel":
                     assert str(Lowering(launch, capability).run_to("ttgir")).count("isVolatile = true") == 2
-            return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.allocations[: recipe.output_count]]
+            return [torch.zeros(spec.shape, dtype=torch.int64) for spec in recipe.outputs]
 
         with mock.patch.object(execution, "execute", compile_only):
             for capability, dtype in (80, torch.float64), (90, torch.bfloat16):

@@ -24,11 +24,16 @@ Execute = Callable[[AnyPrimitive, Any, str, Sequence[Tensor], Specs], Sequence[T
 """Computes a kernel's outputs and attaches no gradient."""
 
 
+def is_in_torchscript_onnx_export() -> bool:
+    """Whether `torch.onnx.export(..., dynamo=False)` is tracing. Only that exporter calls a function's `symbolic`."""
+    return not torch.compiler.is_compiling() and torch._C._is_tracing() and is_in_onnx_export()
+
+
 def dispatch(
     primitive: AnyPrimitive, options: Any, backend: str, tensors: Sequence[Tensor], specs: Specs
 ) -> Sequence[Tensor]:
     """Call a primitive through the dispatcher, where tracers, modes and tensor subclasses see it."""
-    if not torch.compiler.is_compiling() and torch._C._is_tracing() and is_in_onnx_export():
+    if is_in_torchscript_onnx_export():
         advice = f"use dynamo=True; {ONNX_UNAVAILABLE_REASON}" if ONNX_UNAVAILABLE_REASON else "use dynamo=True"
         raise NotImplementedError(f"{primitive.operator}: cannot be exported to ONNX with dynamo=False; {advice}")
     arrays = primitive.inputs.group([*tensors, *specs])

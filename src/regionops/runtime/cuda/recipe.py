@@ -126,7 +126,7 @@ class Recipe:
         forced: Mapping[str, bool] | None = None,
     ) -> None:
         self.launches: list[Launch] = []
-        self.output_count = len(outputs)
+        self.outputs, self.output_count = outputs, len(outputs)
         self._has_spare_rows = has_spare_rows
         self._capabilities = capabilities
         self._given = write, arrays, outputs, has_spare_rows, capabilities
