@@ -40,7 +40,6 @@ def triton(monkeypatch, tmp_path):
     triton = SimpleNamespace(compiled=[], during={})
     monkeypatch.setenv("REGIONOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    monkeypatch.setattr(background, "_spare_cores", threading.Semaphore(1))
     monkeypatch.setattr(compiler, "_compilations", {})
     monkeypatch.setattr(compiler, "Lowering", lowering)
     yield triton
@@ -105,6 +104,16 @@ def test_kernels_from_a_debugging_run_are_kept_apart(triton, monkeypatch, variab
     monkeypatch.setenv(variable, value)
     compiler.build([launch("small")], 90)
     assert triton.compiled == ["small", "small"]
+
+
+def test_the_threads_of_the_background_outlive_their_jobs():
+    """A fork that meets one as it ends leaves the child with a lock of MLIR's held, and it hangs at its exit."""
+    workers = []
+    for _ in range(3):
+        background.submit(lambda: workers.append(threading.current_thread()))
+    wait_for_background()
+    workers[0].join(0.2)
+    assert [worker.is_alive() for worker in workers] == [True] * 3
 
 
 @on_posix

@@ -1,7 +1,5 @@
 """Calls on meta tensors that record their GPU recipes, and launch nothing."""
 
-import threading
-
 from regionops.frameworks.torch import execution
 from regionops.runtime import background
 from regionops.runtime.cuda import compiler
@@ -43,6 +41,4 @@ def variants_of(recipe):
 
 
 def wait_for_background():
-    for thread in threading.enumerate():
-        if thread.name == background.THREAD_NAME:
-            thread.join()
+    background._jobs.join()

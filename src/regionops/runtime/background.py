@@ -2,6 +2,9 @@
 
 A forked child would inherit LLVM's locks, and LLVM crashes if the program ends underneath it. So both wait for the jobs
 that are running. Jobs that have not begun are left out in the child, and at the program's end.
+
+The threads never end. One that did would take more of those locks to free its thread-local caches, and would do so
+after Python had counted it as finished.
 """
 
 import atexit
@@ -10,12 +13,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from queue import Queue
 
 from regionops.runtime.cpu import threads
 
-THREAD_NAME = "regionops-compiler"
-
-_spare_cores: threading.Semaphore
+_jobs: "Queue[Callable[[], None]]"
+_unstarted_threads: int
 _gate: threading.Lock
 """No job begins while this is held."""
 _running: list[threading.Lock] = []
@@ -23,17 +26,24 @@ _running: list[threading.Lock] = []
 
 
 def submit(job: Callable[[], None]) -> None:
-    """The job may never run, so whoever needs its result must be ready to do the work."""
-    with contextlib.suppress(RuntimeError):  # no thread can start
-        threading.Thread(target=_run, args=(job,), name=THREAD_NAME, daemon=False).start()
+    """The job must not raise. It may never run, so whoever needs its result must be ready to do the work."""
+    global _unstarted_threads
+    _jobs.put(job)
+    if _unstarted_threads > 0:
+        with contextlib.suppress(RuntimeError):  # no thread can start
+            threading.Thread(target=_serve, name="regionops-compiler", daemon=True).start()
+            _unstarted_threads -= 1
 
 
-def _run(job: Callable[[], None]) -> None:
-    with _spare_cores, (lock := threading.Lock()):
-        with _gate:
-            _running.append(lock)
-        if threading.main_thread().is_alive():
-            job()
+def _serve() -> None:
+    while True:
+        job = _jobs.get()
+        with (lock := threading.Lock()):
+            with _gate:
+                _running.append(lock)
+            if threading.main_thread().is_alive():
+                job()
+        _jobs.task_done()
 
 
 def _wait() -> bool:
@@ -56,14 +66,13 @@ def _before_fork() -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """Python has waited for the threads by now, unless Ctrl-C cut that short."""
     _wait()
     _gate.release()
 
 
 def _reset() -> None:
-    global _spare_cores, _gate
-    _spare_cores, _gate = threading.Semaphore(max(threads.default_count() - 1, 1)), threading.Lock()
+    global _jobs, _unstarted_threads, _gate
+    _jobs, _unstarted_threads, _gate = Queue(), max(threads.default_count() - 1, 1), threading.Lock()
 
 
 _reset()
