@@ -1,4 +1,4 @@
-"""The TensorFlow adapter: the Numba kernels on the CPU, and the portable path under XLA, on a GPU and when saved."""
+"""The TensorFlow adapter: the kernels in this process, and the portable path in whatever is exported from it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +14,9 @@ from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import checks_on_device
-from regionops.frameworks.tensorflow import execution, gradients
+from regionops.frameworks.tensorflow import execution, gradients, host, xla
 from regionops.frameworks.tensorflow.assertions import GraphCheck
+from regionops.frameworks.tensorflow.invocation import signed
 from regionops.frameworks.tensorflow.namespace import NAMESPACE
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Specs
@@ -40,14 +41,19 @@ class TensorFlowFramework(Framework):
         self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
     ) -> Sequence[Array]:
         if primitive.is_backward:
-            return gradients.run_backward(backend, primitive, options, arrays, specs)
-        return execution.run(primitive, options, backend, [*map(tf.stop_gradient, arrays)], specs)
+            return gradients.run_backward(backend, xla.is_tracing(), primitive, options, arrays, specs)
+        constants = [*map(tf.stop_gradient, arrays)]
+        return [*map(signed, execution.run(primitive, options, backend, xla.is_tracing(), constants, specs))]
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
-        return [array[:length] for array in arrays]
+        if not xla.is_tracing():
+            return [array[:length] for array in arrays]
+        # XLA would make constants of all that the end of a slice depends on, and compile again for every call.
+        is_kept = tf.range(tf.shape(arrays[0], length.dtype)[0]) < length
+        return [tf.boolean_mask(array, is_kept) for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:
-        if tf.executing_eagerly() and (execution.is_on_host(array) or checks_on_device()):
+        if tf.executing_eagerly() and (host.holds(array) or checks_on_device()):
             return np.asarray(array.numpy())
         return None
 

@@ -4,12 +4,8 @@ A callback's node holds only a number in this process's list of callbacks. Elsew
 somebody else's function. So a graph asks, each time it runs, whether it may call back.
 """
 
-import atexit
 import contextlib
 import functools
-import os
-import threading
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,99 +13,75 @@ from typing import Any
 import tensorflow as tf
 
 from regionops.core.namespace import Array
-from regionops.frameworks.tensorflow.saving import refuse_saving, save_as
+from regionops.frameworks.tensorflow import shutdown
+from regionops.frameworks.tensorflow.functions import case, trace
 from regionops.runtime.cpu.memory import HostArray
 
-Callback = Callable[..., Sequence[HostArray]]
-GraphFunction = Callable[..., Sequence[Array]]
+HostCallback = Callable[..., Sequence[HostArray]]
+"""Takes and returns NumPy arrays."""
+GpuCallback = Callable[..., Sequence[Array]]
+"""Takes and returns eager tensors. None of them may be int32."""
 
 # Graphs call back only while this file, which is in TensorFlow's memory, exists. A variable would not do, since each
 # version 1 session has its own.
 _MARKER = f"ram://regionops-{uuid.uuid4().hex}"
-# For a thread that has just seen the file to reach its callback, or for one to get out of Python afterwards.
-_SECONDS_TO_SETTLE = 0.02
-
-_threads_in_callbacks: set[int] = set()
+_HOST = "/device:CPU:0"
 
 
 def call_back_or(
-    callback: Callback, stock: GraphFunction, zeros: GraphFunction, tensors: Sequence[Array]
+    on_host: HostCallback | None, on_gpu: GpuCallback | None, otherwise: Any, *tensors: Array
 ) -> list[Array]:
-    """`callback(*arrays)` on this process's CPU, and anywhere else `stock(*tensors)`. Neither has a gradient.
+    """The callback for the device on which the graph runs. Without one, or in another process, `otherwise`.
 
-    `zeros(*tensors)` has the same shapes and types, for a branch that XLA compiles but never takes.
+    That is a concrete function, whose outputs the callbacks' must match.
     """
-    in_stock, in_zeros = _trace(stock, tensors), _trace(zeros, tensors)
-    dtypes = [output.dtype for output in in_stock.outputs]
-    in_python = _trace(lambda *arrays: _numpy_function(callback, arrays, dtypes), tensors)
-    # Without an argument, the graph optimiser would lose track of the loop that these are in.
-    count_markers, zero = _trace(lambda first: [_count_markers()], tensors[:1]), _trace(lambda first: [0], tensors[:1])
+    dtypes = [output.dtype for output in otherwise.outputs]
+    branches = {}
+    if on_host:
+        branches["CPU"] = trace(lambda *arrays: _numpy_function(on_host, arrays, dtypes), tensors)
+    if on_gpu:
+        branches["GPU"] = trace(lambda *arrays: _py_function(on_gpu, arrays, dtypes), tensors)
 
-    def choose(*arrays: Array) -> list[Array]:
-        def call() -> list[Array]:
-            # XLA, and a runtime without Python, would refuse a callback that was inlined here.
-            with tf.device("CPU"):
-                return _by_device(tf.raw_ops.StatelessCase, in_python, in_zeros, arrays)
+    def call() -> list[Array]:
+        with contextlib.nullcontext() if on_gpu else tf.device(_HOST):
+            return case(_device_index(*branches), [*branches.values(), otherwise], tensors)
 
-        (markers,) = _by_device(tf.raw_ops.Case, count_markers, zero, arrays[:1])
-        return list(tf.cond(markers > 0, call, lambda: list(in_stock(*arrays))))
-
-    either = _trace(choose, tensors)
-    save_as(either, in_stock)
-    return _call(either, tensors)
+    has_callback = _device_index(*branches) < len(branches)
+    return list(tf.cond(_may_call_back(tensors[0]) & has_callback, call, lambda: list(otherwise(*tensors))))
 
 
-def call_back(callback: Callback, tensors: Sequence[Array], dtypes: Sequence[str], refusal: str) -> list[Array]:
-    """`callback(*arrays)` in this process, with no gradient. Anywhere else an error, which begins with `refusal`."""
-
-    def call(*arrays: Array) -> Sequence[Array]:
-        guard = tf.Assert(
-            _count_markers() > 0, [f"{refusal}: the graph was traced by another process, or it is exiting"]
-        )
-        with tf.control_dependencies([guard]):
-            return _numpy_function(callback, arrays, dtypes)
-
-    function = _trace(call, tensors)
-    refuse_saving(function, f"{refusal}: a SavedModel cannot call back into Python")
-    return _call(function, tensors)
+def call_back(on_host: HostCallback, tensors: Sequence[Array], dtypes: Sequence[str], refusal: str) -> list[Array]:
+    """The callback in this process. Anywhere else an error, which begins with `refusal`."""
+    guard = tf.Assert(_count_markers() > 0, [f"{refusal}: the graph was traced by another process, or it is exiting"])
+    with tf.control_dependencies([guard]), tf.device(_HOST):
+        return _numpy_function(on_host, tensors, dtypes)
 
 
-def _trace(function: GraphFunction, tensors: Sequence[Array]) -> Any:
-    signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    return tf.function(function, autograph=False).get_concrete_function(*signature)
+def _device_index(*types: str) -> Array:
+    """The place of the graph's device among these. XLA and TFLite's converter take themselves for none of them."""
+    return tf.raw_ops.DeviceIndex(device_names=types)
 
 
-def _call(function: Any, tensors: Sequence[Array]) -> list[Array]:
-    """A plain call would count as stateful, and so have to wait for every stateful operation before it."""
-    dtypes = [output.dtype for output in function.outputs]
-    outputs = tf.raw_ops.PartitionedCall(args=[*map(tf.stop_gradient, tensors)], Tout=dtypes, f=function)
-    with tf.control_dependencies([tf.group(outputs)]):  # without which, freezing a graph would not inline the call
-        return [*map(tf.identity, outputs)]
+def _numpy_function(callback: HostCallback, tensors: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
+    return list(tf.numpy_function(shutdown.in_callback()(callback), tensors, dtypes, stateful=False))
 
 
-def _by_device(case: GraphFunction, on_cpu: Any, elsewhere: Any, tensors: Sequence[Array]) -> list[Array]:
-    """XLA and TFLite's converter keep only `elsewhere`. The converter cannot read what `tf.switch_case` becomes."""
-    index, outputs = tf.raw_ops.DeviceIndex(device_names=["CPU"]), elsewhere.outputs
-    dtypes, shapes = [output.dtype for output in outputs], [output.shape for output in outputs]
-    return list(
-        case(branch_index=index, branches=[on_cpu, elsewhere], input=tensors, Tout=dtypes, output_shapes=shapes)
-    )
+def _py_function(callback: GpuCallback, tensors: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
+    return list(tf.py_function(shutdown.in_callback()(callback), tensors, dtypes))
 
 
-def _numpy_function(callback: Callback, tensors: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
-    def call(*arrays: HostArray) -> Sequence[HostArray]:
-        _threads_in_callbacks.add(threading.get_ident())
-        try:
-            return callback(*arrays)
-        finally:
-            _threads_in_callbacks.discard(threading.get_ident())
-
-    return list(tf.numpy_function(call, tensors, dtypes, stateful=False))
+def _may_call_back(tensor: Array) -> Array:
+    """Without an argument, the graph optimiser would lose track of the loop that this is in."""
+    arguments = [tf.size(tensor, tf.int64)]  # the tensor itself would be copied from its GPU
+    count, zero = trace(lambda size: [_count_markers()], arguments), trace(lambda size: [0], arguments)
+    with tf.device(_HOST):
+        (markers,) = case(_device_index("CPU"), [count, zero], arguments, is_stateful=True)
+        return markers > 0
 
 
 def _count_markers() -> Array:
     _create_marker()
-    with tf.device("CPU"):
+    with tf.device(_HOST):
         # Given a constant, the graph optimiser would look only once.
         name = tf.where(tf.timestamp() > 0, _MARKER, "")
         return tf.size(tf.io.matching_files(name), tf.int32)
@@ -119,19 +91,9 @@ def _count_markers() -> Array:
 def _create_marker() -> None:
     with tf.io.gfile.GFile(_MARKER, "w") as file:
         file.write("")
-    atexit.register(_stop_calling_back)
+    shutdown.close_at_exit(_remove_marker)
 
 
-def _stop_calling_back() -> None:
-    """Python ends any thread that asks for the GIL while it exits, and a dataset's iterator would wait for that one."""
+def _remove_marker() -> None:
     with contextlib.suppress(tf.errors.NotFoundError):
         tf.io.gfile.remove(_MARKER)
-    is_busy = True
-    while is_busy:
-        is_busy = bool(_threads_in_callbacks)
-        time.sleep(_SECONDS_TO_SETTLE)
-        is_busy |= bool(_threads_in_callbacks)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads_in_callbacks.clear)

@@ -10,7 +10,8 @@ from tensorflow.python.eager.forwardprop_util import push_forwardprop_state
 from regionops.core.namespace import Array
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
-from regionops.frameworks.tensorflow import execution
+from regionops.frameworks.tensorflow import eager, execution, xla
+from regionops.frameworks.tensorflow.invocation import signed
 from regionops.frameworks.tensorflow.namespace import NAMESPACE, spec_of
 from regionops.runtime.spec import Spec, Specs
 
@@ -32,27 +33,29 @@ def _needs_own_function(tensors: Sequence[Array]) -> bool:
     """
     if tf.executing_eagerly():
         return False
-    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False) or execution.has_tangents(tensors)
+    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False) or eager.has_tangents(tensors)
 
 
 def _operation(op: AnyOp, options: Any, backend: str, tensors: Sequence[Array]) -> Sequence[Array]:
     # TensorFlow does not say which gradients it will want. In a graph it prunes the others.
-    needs_grad, run = op.is_differentiable(options), partial(run_backward, backend)
+    needs_grad = op.is_differentiable(options)
+    under_xla = xla.is_tracing()  # then so is the backward pass, though it may be traced later and cannot tell
+    run = partial(run_backward, backend, under_xla)
 
     def function(*arrays: Array) -> tuple[Sequence[Array], Callable[..., Any]]:
-        outputs = execution.run(op.training_forward, options, backend, arrays, ())
+        outputs = execution.run(op.training_forward, options, backend, under_xla, arrays, ())
         saved, specs = op.saved_arrays(needs_grad, arrays, outputs), tuple(map(spec_of, arrays))
 
         def backward(grad_output: Array, *_: Array) -> Sequence[Array | None]:
             return op.gradients(run, options, needs_grad, specs, saved, tf.convert_to_tensor(grad_output))
 
-        return outputs[: op.output_count], backward
+        return [*map(signed, outputs[: op.output_count])], backward
 
     return list(tf.custom_gradient(function)(*tensors))
 
 
 def run_backward(
-    backend: str, primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs
+    backend: str, under_xla: bool, primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs
 ) -> Sequence[Array]:
     """Run a backward primitive. Its own derivatives, which would be silently zero, are the portable path's."""
     if not tf.executing_eagerly():
@@ -63,10 +66,10 @@ def run_backward(
             # Forward mode calls this too, and would keep the tape from recording.
             with push_forwardprop_state(), tf.GradientTape() as tape:
                 tape.watch([array for array in arrays if array.dtype.is_floating])
-                outputs = primitive.run_portable(options, NAMESPACE, arrays, specs)
+                outputs = primitive.run_portable(options, NAMESPACE, [*map(signed, arrays)], specs)
             return list(tape.gradient(list(outputs), list(arrays), list(gradients)))
 
-        return execution.run(primitive, options, backend, arrays, specs), backward
+        return execution.run(primitive, options, backend, under_xla, arrays, specs), backward
 
     return list(tf.custom_gradient(function)(*tensors))
 

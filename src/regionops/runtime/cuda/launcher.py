@@ -24,6 +24,7 @@ _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _MAX_THREADS_PER_BLOCK, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 0, 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_POINTER_DEVICE_ORDINAL = 9
 
 # The `CUlaunchAttribute` for programmatic dependent launch (PDL): its number, padding, and 64 bytes for its value.
 _PDL_ATTRIBUTE = (c_int * 18)(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)
@@ -90,6 +91,10 @@ class Device:
             _call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_uint64(address), c_size_t(array.nbytes))
         return array
 
+    def synchronize(self, stream: int) -> None:
+        with self._as_current():
+            _call("cuStreamSynchronize", c_void_p(stream))
+
     @contextlib.contextmanager
     def _as_current(self) -> Iterator[None]:
         _call("cuCtxPushCurrent_v2", self.context)
@@ -101,6 +106,11 @@ class Device:
 
 device = functools.cache(Device)
 _searched: set[object] = set()
+
+
+def ordinal_of(address: int) -> int:
+    """The GPU whose memory this is."""
+    return _query("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, c_uint64(address))
 
 
 def prepare(recipe: Recipe, capability: int) -> None:

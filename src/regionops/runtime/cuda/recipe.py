@@ -134,14 +134,14 @@ class Recipe:
         self._forced = forced or {}
         self.choices: dict[str, bool] = {}
         given = [*arrays, *map(dense, outputs)]
-        self._scratch_slot, self._scratch_bytes = len(given), 0
+        self._scratch_slot, self.scratch_bytes = len(given), 0
         buffers = [
             Buffer(slot, spec.shape, strides, spec.dtype, aligned)
             for slot, (spec, strides, aligned) in enumerate(given)
         ]
         if any(all(spec.shape) for spec in outputs):
             write(self, *buffers)
-        self.allocations = [*outputs, *([Spec((self._scratch_bytes // 4,), "int32")] if self._scratch_bytes else [])]
+        self.allocations = [*outputs, *([Spec((self.scratch_bytes // 4,), "int32")] if self.scratch_bytes else [])]
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -154,8 +154,8 @@ class Recipe:
         return any(100 <= capability < 120 for capability in self._capabilities)
 
     def allocate(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Buffer:
-        start, size = self._scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]
-        self._scratch_bytes += ceil_divide(size, ALLOCATION_ALIGNMENT) * ALLOCATION_ALIGNMENT
+        start, size = self.scratch_bytes, max(math.prod(shape), 1) * ITEM_SIZES[dtype]
+        self.scratch_bytes += ceil_divide(size, ALLOCATION_ALIGNMENT) * ALLOCATION_ALIGNMENT
         return Buffer(self._scratch_slot, shape, Spec(shape, dtype, channels_last).strides(), dtype, True, start)
 
     def launch(
