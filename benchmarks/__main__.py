@@ -58,6 +58,7 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     os.environ["OMP_NUM_THREADS"] = str(arguments.threads)  # for the kernels under JAX
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for the floor too
     # A model hands its backward pass to the GPU's thread once, not once an operator. That can take a millisecond.
     torch.autograd.set_multithreading_enabled(False)

@@ -1,5 +1,6 @@
-"""`roi_align` on `box`, forward and backward, from each framework."""
+"""Whole pooling calls in NHWC, forward and backward, from each framework."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,37 +11,53 @@ import regionops
 from benchmarks import report, steps
 from benchmarks.measure import relative_difference, wall_times
 from benchmarks.steps import Step, Work
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 WORKLOAD = WORKLOADS["box"]
 
 
 def align_work(backend: str | None) -> Work:
-    maps, boxes = WORKLOAD.maps(torch.float32, True, "cpu").permute(0, 2, 3, 1).numpy(), WORKLOAD.boxes("cpu").numpy()
-    size = WORKLOAD.output_size
+    align = partial(regionops.roi_align, sampling_ratio=WORKLOAD.sampling_ratio, aligned=True, backend=backend)
+    return _work(align, WORKLOAD)
+
+
+def _work(operator: Callable[..., Any], workload: Workload) -> Work:
+    maps, boxes = workload.maps(torch.float32, True, "cpu").permute(0, 2, 3, 1).numpy(), workload.boxes("cpu").numpy()
+    size = workload.output_size
     gradient = np.random.default_rng(0).standard_normal((len(boxes), size, size, maps.shape[3]), np.float32)
-    options = {"spatial_scale": 1 / WORKLOAD.stride, "sampling_ratio": WORKLOAD.sampling_ratio, "aligned": True}
-    align = partial(regionops.roi_align, output_size=size, layout="NHWC", backend=backend, **options)
-    return Work(align, (maps, boxes), 1, gradient)
+    pool = partial(operator, output_size=size, spatial_scale=1 / workload.stride, layout="NHWC")
+    return Work(pool, (maps, boxes), 1, gradient)
 
 
 def table(device: str) -> str:
-    work, makers = align_work(None), steps.available(device)
-    made = {name: make(work, device) for name, make in makers.items() if "XLA" not in name}
+    makers, (unit, scale) = steps.available(device), report.UNITS[device]
+    works = {
+        "`roi_align` on `box`": align_work(None),
+        "`roi_pool` on `vgg`": _work(regionops.roi_pool, WORKLOADS["vgg"]),
+        "`prroi_pool` on `box`": _work(regionops.prroi_pool, WORKLOAD)._replace(variables=2),
+    }
+    columns = [_times(_same_steps(work, makers, device), device) for work in works.values()]
+    rows = [[name, *(f"{time * scale:.0f}" for time in times)] for name, *times in zip(makers, *columns, strict=True)]
+    if in_a_graph := makers.get("TensorFlow, graph"):
+        (time,) = _times([in_a_graph(align_work(None)._replace(function=_crop_and_pool), device)], device)
+        rows.append(["`tf.image.crop_and_resize`, graph", f"{time * scale:.0f}", "", ""])
+    return report.markdown([f"Called from ({unit})", *works], rows, labels=1)
+
+
+def _same_steps(work: Work, makers: dict[str, Callable[[Work, str], Step]], device: str) -> list[Step]:
+    """A step from each framework, once it has given the bits that PyTorch gives."""
+    made = {name: make(work, device) for name, make in makers.items()}
     expected = [tensor.cpu() for tensor in made["PyTorch"].call()]
     for name, step in made.items():
         found = [each.cpu() if name == "PyTorch" else torch.tensor(np.asarray(each)) for each in step.call()]
         if max(map(relative_difference, found, expected)):
-            raise AssertionError(f"roi_align from {name} is not what it is from PyTorch")
-    if in_a_graph := makers.get("TensorFlow, graph"):
-        made["`tf.image.crop_and_resize`, graph"] = in_a_graph(work._replace(function=_crop_and_pool), device)
+            raise AssertionError(f"the result from {name} is not what it is from PyTorch")
+    return [*made.values()]
 
-    # On a GPU, Python runs ahead as it does in a model.
-    repeats = 50 if device == "cuda" else 1
-    times = [seconds / repeats for seconds in wall_times([partial(run, step, repeats) for step in made.values()])]
-    unit, scale = report.UNITS[device]
-    rows = [[name, f"{time * scale:.0f}", f"{time / times[0]:.2f}"] for name, time in zip(made, times, strict=True)]
-    return report.markdown(["Called from", f"Time ({unit})", "Over PyTorch's"], rows, labels=1)
+
+def _times(made: list[Step], device: str) -> list[float]:
+    repeats = 50 if device == "cuda" else 1  # on a GPU, Python runs ahead as it does in a model
+    return [seconds / repeats for seconds in wall_times([partial(run, step, repeats) for step in made])]
 
 
 def run(step: Step, repeats: int) -> None:

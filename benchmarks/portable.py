@@ -77,6 +77,8 @@ def _measure(work: str, framework: str, device: str, threads: str) -> tuple[floa
         return seconds, 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     if framework == "PyTorch":
         return seconds, torch.cuda.max_memory_allocated()
+    if framework.startswith("TensorFlow"):
+        return seconds, sys.modules["tensorflow"].config.experimental.get_memory_info("GPU:0")["peak"]
     return seconds, sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
 
 

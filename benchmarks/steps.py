@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +29,17 @@ def available(device: str) -> dict[str, Callable[[Work, str], Step]]:
     makers: dict[str, Callable[[Work, str], Step]] = {"PyTorch": _pytorch}
     if importlib.util.find_spec("jax"):
         makers["JAX, jit"] = _jax
-    if importlib.util.find_spec("tensorflow") and device == "cpu":
-        makers["TensorFlow, eager"] = lambda work, _: _tensorflow(work, None)
-        makers["TensorFlow, graph"] = lambda work, _: _tensorflow(work, False)
-        makers["TensorFlow, XLA"] = lambda work, _: _tensorflow(work, True)
+    if importlib.util.find_spec("tensorflow") and (device == "cpu" or _tensorflow_sees_a_gpu()):
+        makers["TensorFlow, eager"] = partial(_tensorflow, jit_compile=None)
+        makers["TensorFlow, graph"] = partial(_tensorflow, jit_compile=False)
+        makers["TensorFlow, XLA"] = partial(_tensorflow, jit_compile=True)
     return makers
+
+
+def _tensorflow_sees_a_gpu() -> bool:
+    import tensorflow as tf
+
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def _pytorch(work: Work, device: str) -> Step:
@@ -62,7 +69,7 @@ def _jax(work: Work, device: str) -> Step:
     return Step(lambda: step(*arrays), jax.block_until_ready)
 
 
-def _tensorflow(work: Work, jit_compile: bool | None) -> Step:
+def _tensorflow(work: Work, device: str, jit_compile: bool | None) -> Step:
     import tensorflow as tf
 
     if not tf.config.threading.get_intra_op_parallelism_threads():
@@ -76,5 +83,12 @@ def _tensorflow(work: Work, jit_compile: bool | None) -> Step:
         return (output, *tape.gradient(output, variables, gradient)) if variables else output
 
     function = step if jit_compile is None else tf.function(step, jit_compile=jit_compile)
-    arrays = [None if array is None else tf.constant(array) for array in (work.gradient, *work.arrays)]
-    return Step(lambda: function(*arrays))
+    place = "GPU:0" if device == "cuda" else "CPU:0"
+    with tf.device(place):
+        arrays = [None if array is None else tf.constant(array) for array in (work.gradient, *work.arrays)]
+
+    def call() -> Any:
+        with tf.device(place):
+            return function(*arrays)
+
+    return Step(call, lambda _: tf.test.experimental.sync_devices()) if device == "cuda" else Step(call)

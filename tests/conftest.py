@@ -19,6 +19,7 @@ if not HAS_GPU:
     # Most programs run once, on tiny arrays. The JAX engines still optimise theirs: see `engines.jit`.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for variable in "REGIONOPS_BACKEND", "REGIONOPS_CHECK":
@@ -108,6 +109,16 @@ def tf():
     import tensorflow
 
     return tensorflow
+
+
+@pytest.fixture
+def kernels_run(monkeypatch):
+    """Lists the operators whose Numba kernels run."""
+    from regionops.core.primitive import Primitive
+
+    ran, run = [], Primitive.run_cpu
+    monkeypatch.setattr(Primitive, "run_cpu", lambda *a: ran.append(a[0].operator) or run(*a))
+    return ran
 
 
 @pytest.fixture

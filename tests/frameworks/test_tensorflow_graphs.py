@@ -1,10 +1,12 @@
 """Graphs that were traced with callbacks, and are then saved, frozen, converted, compiled or left running at exit."""
 
+import gc
+import re
+
 import numpy as np
 import pytest
 
 import regionops
-from regionops.core.primitive import Primitive
 from tests.ops.common.pooling import problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.marks import on_posix, only
@@ -14,13 +16,6 @@ pytestmark = pytest.mark.tensorflow
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 3, 6, 7), (3, 5), 1.0)
 EXPECTED = MAXIMUM.expected(MAPS, BOXES, GRADIENT, 1.0)
-
-
-@pytest.fixture
-def kernels_run(monkeypatch):
-    ran, run = [], Primitive.run_cpu
-    monkeypatch.setattr(Primitive, "run_cpu", lambda *a: ran.append(a[0].operator) or run(*a))
-    return ran
 
 
 def pool(maps, **keywords):
@@ -60,13 +55,46 @@ def test_a_concrete_function_is_saved_without_its_callback(tf, kernels_run, tmp_
     assert kernels_run == ["roi_pool"]
 
 
-def test_kernels_that_were_asked_for_by_name_refuse_to_be_saved_or_compiled(tf, tmp_path):
+def test_kernels_that_were_asked_for_by_name_refuse_to_be_saved(tf, tmp_path):
     concrete = tf.function(lambda: pool(tf.constant(MAPS), backend="kernel")).get_concrete_function()
     with pytest.raises(RuntimeError, match="roi_pool: backend 'kernel' cannot run: a SavedModel"):
         tf.saved_model.save(tf.Module(), tmp_path, signatures=concrete)
     check([concrete()])
-    with pytest.raises(RuntimeError, match="roi_pool: backend 'kernel' cannot run: XLA"):
-        tf.function(pool, jit_compile=True)(tf.constant(MAPS), backend="kernel")
+
+
+def test_a_saved_model_loads_without_a_warning_and_has_second_derivatives(tf, tmp_path, caplog):
+    module, maps = tf.Module(), tf.constant(MAPS)
+    module.align = tf.function(align, [tf.TensorSpec(MAPS.shape)])
+    tf.saved_model.save(module, tmp_path)
+    caplog.clear()
+    loaded = tf.saved_model.load(tmp_path)
+    assert "gradient" not in caplog.text
+
+    def second_derivative(function):
+        with tf.GradientTape() as outer:
+            outer.watch(maps)
+            with tf.GradientTape() as inner:
+                inner.watch(maps)
+                loss = tf.nn.l2_loss(function(maps))
+            gradient = inner.gradient(loss, maps)
+        return outer.gradient(gradient, maps).numpy()
+
+    assert_close([second_derivative(loaded.align)], [second_derivative(align)])
+
+
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_a_graph_keeps_its_kernels_once_a_copy_has_been_frozen(tf, kernels_run, jit_compile):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    concrete = tf.function(pool, jit_compile=jit_compile).get_concrete_function(tf.TensorSpec(MAPS.shape))
+    frozen = convert_variables_to_constants_v2(concrete)
+    for graph in concrete.graph, frozen.graph:
+        assert not re.search(b"PyFunc|XlaCallModule", graph.as_graph_def().SerializeToString())
+    check(frozen(tf.constant(MAPS)))
+    assert kernels_run == []
+    gc.collect()
+    check([concrete(tf.constant(MAPS))])
+    assert kernels_run == ["roi_pool"]
 
 
 def test_xla_compiles_a_concrete_function_of_unknown_sizes(tf):

@@ -167,7 +167,7 @@ ENGINES = [
     Jax("jax-portable", "portable"),
     # The default backend would trace the portable path too, and never run it. test_tensorflow.py covers that choice.
     TensorFlow("tensorflow", "kernel"),
-    TensorFlow("tensorflow-xla", None, xla=True),
+    TensorFlow("tensorflow-xla", "portable", xla=True),
     *_ON_GPU,
 ]
 

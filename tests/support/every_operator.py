@@ -69,14 +69,14 @@ def step(given):
     return torch.cat([part.reshape(-1).clone().view(torch.uint8) for part in parts])
 
 
-def assert_as_in_pytorch(outputs, gradients, given):
+def assert_as_in_pytorch(outputs, gradients, given, device="cpu", tolerance=1e-5):
     """`results(given)`, and the gradients of their `loss` for `floats(given)`. `given` holds NumPy's arrays."""
-    for case, own in map_arrays(torch.tensor, given).items():
+    for case, own in map_arrays(lambda array: torch.tensor(array, device=device), given).items():
         (output, *_), expected = _in_pytorch(CASES[case], own)
         pairs = [
             ("output", outputs[case], output),
             *((name, gradients[case][name], expected[name]) for name in expected),
         ]
         for name, found, wanted in pairs:
-            tolerance = 1e-5 * wanted.abs().max().item()
-            np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=tolerance, err_msg=f"{case}: {name}")
+            bound = tolerance * wanted.abs().max().item()
+            np.testing.assert_allclose(found, wanted.cpu().numpy(), rtol=0, atol=bound, err_msg=f"{case}: {name}")

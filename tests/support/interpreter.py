@@ -87,7 +87,12 @@ def execute(primitive, options, backend, tensors, specs):
     for tensor in made:
         # Anything that is read before it is written, or never written, must show.
         tensor.fill_(torch.nan if tensor.is_floating_point() else NAN_IN_EVERY_TYPE)
-    slots = [tensor.detach() for tensor in (*tensors, *made)]
+    launch_all(recipe, [tensor.detach() for tensor in (*tensors, *made)], len(tensors[0]))
+    return made[: recipe.output_count]
+
+
+def launch_all(recipe, slots, rows):
+    """`slots` are the arrays and then the allocations, as tensors."""
 
     def realise(argument):
         if isinstance(argument, tuple):
@@ -98,7 +103,7 @@ def execute(primitive, options, backend, tensors, specs):
             # Only the pointer matters, and a buffer with spare rows is longer than its tensor.
             return whole.as_strided([min(size, 1) for size in argument.shape], argument.strides, start)
         if isinstance(argument, RowCount):
-            return len(tensors[0])
+            return rows
         if isinstance(argument, Constant):
             return tl.constexpr(argument.value)
         if isinstance(argument, Scalar) and argument.dtype == "float64":
@@ -112,7 +117,6 @@ def execute(primitive, options, backend, tensors, specs):
         for launch in recipe.launches:
             with _patching_once():
                 launch.kernel[(launch.programs,)](*map(realise, launch.arguments))
-    return made[: recipe.output_count]
 
 
 @contextlib.contextmanager

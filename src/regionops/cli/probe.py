@@ -111,13 +111,18 @@ def _jax_devices() -> Iterator[_Device]:
 def _tensorflow_devices() -> Iterator[_Device]:
     import tensorflow as tf
 
+    from regionops.frameworks.tensorflow.gpu import unavailable_reason
+
     for device in tf.config.list_logical_devices():
+        name = device.name.removeprefix("/device:").lower()
         # The scope, which stays open while the caller checks the device, decides where operations run.
         with tf.device(device.name):
             if device.device_type == "CPU":
                 yield _Device("cpu", _NUMBA, tf.constant)
+            elif device.device_type == "GPU":
+                yield _gpu(name, tf.constant, unavailable_reason())
             else:
-                yield _Device(device.name.removeprefix("/device:").lower(), _PORTABLE, tf.constant)
+                yield _Device(name, _PORTABLE, tf.constant)
 
 
 _DEVICES = {"numpy": _numpy_devices, "torch": _torch_devices, "jax": _jax_devices, "tensorflow": _tensorflow_devices}

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import push_forwardprop_state
+from tensorflow.python.saved_model.save_context import in_save_context
 
 from regionops.core.namespace import Array
 from regionops.core.op import AnyOp
@@ -60,6 +61,8 @@ def run_backward(
     """Run a backward primitive. Its own derivatives, which would be silently zero, are the portable path's."""
     if not tf.executing_eagerly():
         tensors, specs = _in_this_graph(tensors), tuple(Spec(_in_this_graph(spec.shape), spec.dtype) for spec in specs)
+    if in_save_context():  # a SavedModel gets stock operations, and cannot hold a custom gradient inside another
+        return execution.run(primitive, options, backend, under_xla, tensors, specs)
 
     def function(*arrays: Array) -> tuple[Sequence[Array], Callable[..., Any]]:
         def backward(*gradients: Array) -> Sequence[Array | None]:
