@@ -39,8 +39,9 @@ def align(maps, boxes):
 
 
 def with_gradient(tf, function, maps, *others):
+    maps = tf.convert_to_tensor(maps)
     with tf.GradientTape() as tape:
-        tape.watch(maps := tf.convert_to_tensor(maps))
+        tape.watch(maps)
         output = function(maps, *others)
     return output, tape.gradient(output, maps)
 
@@ -93,16 +94,13 @@ def test_a_result_can_be_cut_to_its_count(tf, backend):
 @pytest.mark.parametrize("place", ["top", "branch", "loop"])
 @only(place=["top"])
 def test_the_padding_of_a_box_count_that_depends_on_the_data_has_no_effect(tf, place):
-    def pooled(maps, boxes):
-        if place == "branch":
-            return tf.cond(maps[0, 0, 0, 0] < 9, lambda: align(maps, boxes), lambda: -align(maps, boxes))
-        return align(maps, boxes)
-
     def step(maps, boxes, scores):
         boxes = tf.boolean_mask(boxes, scores > 0)
         if place == "loop":
             return tf.foldl(lambda total, gain: total + gain * tf.reduce_sum(align(maps, boxes)), scores, 0.0)[None]
-        return with_gradient(tf, pooled, maps, boxes)
+        if place == "branch":
+            return [tf.cond(scores[0] > 0, lambda: align(maps, boxes), lambda: -align(maps, boxes))]
+        return with_gradient(tf, align, maps, boxes)
 
     arrays = [*map(tf.constant, (MAPS, np.pad(CORNERS, [(0, 0), (1, 0)]), SCORES))]
     found, expected = tf.function(step, jit_compile=True)(*arrays), step(*arrays)
@@ -183,7 +181,7 @@ def test_a_program_ends_while_a_dataset_still_calls_the_handler(fresh_process):
         signal.alarm(180)  # ends an exit that hangs
         maps, boxes = tf.ones([1, 2, 9, 9]), tf.constant([[0.0, 0, 0, 8, 8]])
         total = tf.function(lambda maps: tf.reduce_sum(regionops.roi_pool(maps, boxes, 1)), jit_compile=True)
-        dataset = tf.data.Dataset.range(10**9).map(lambda step: total(maps * float(step)), 2)
+        dataset = tf.data.Dataset.range(10**9).map(lambda step: total(maps * tf.cast(step, tf.float32)), 2)
         iterator = iter(dataset.ignore_errors().prefetch(10**6))
         print([int(next(iterator)) for _ in range(2)])
     """)
