@@ -108,7 +108,7 @@ def assert_within(results, expected, bounds):
     "jax-gpu",
     "jax-gpu-portable",
     "tensorflow",
-    "tensorflow-xla",
+    "tensorflow-portable",
     form=[],
 )
 def test_results_are_those_of_the_reference(for_all, engine, family, form):

@@ -58,7 +58,7 @@ def test_modules_that_are_imported_by_name_are_bundled_with_their_sources(hook):
 
 @pytest.mark.parametrize(
     ("imported", "bundled"),
-    [("", ""), ("torch", "torch triton"), ("jax", "jax triton"), ("tensorflow keras", "tensorflow keras")],
+    [("", ""), ("torch", "torch triton"), ("jax", "jax triton"), ("tensorflow keras", "tensorflow keras triton")],
 )
 def test_only_the_frameworks_of_the_program_are_bundled(hook, imported, bundled):
     added = hook["imports_for"](set(imported.split()))

@@ -45,8 +45,8 @@ class Engine:
 
     @property
     def is_slow(self):
-        """These take seconds to compile each call, from the portable code that NumPy and PyTorch run in every test."""
-        return self.name in ("jax-portable", "tensorflow-xla")
+        """These take seconds to compile each call, of code that NumPy and PyTorch run in every test."""
+        return self.name in ("jax-portable", "tensorflow-portable", "tensorflow-xla")
 
     def __call__(self, operator, maps, boxes, *arguments, gradient=None, others=(), **keywords):
         def function(*arrays):
@@ -167,7 +167,8 @@ ENGINES = [
     Jax("jax-portable", "portable"),
     # The default backend would trace the portable path too, and never run it. test_tensorflow.py covers that choice.
     TensorFlow("tensorflow", "kernel"),
-    TensorFlow("tensorflow-xla", "portable", xla=True),
+    TensorFlow("tensorflow-portable", "portable", xla=True),
+    TensorFlow("tensorflow-xla", "kernel", xla=True),
     *_ON_GPU,
 ]
 

@@ -38,7 +38,7 @@ def hook(api: Any) -> None:
 
 def imports_for(frameworks: set[str]) -> list[str]:
     """What we import of these, and of Triton if they can use it."""
-    if frameworks & {"jax", "torch"}:
+    if frameworks & {"jax", "tensorflow", "torch"}:
         frameworks = frameworks | {"triton"}
     return sorted({name for name in _imported_names() if name.partition(".")[0] in frameworks})
 

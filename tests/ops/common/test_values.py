@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("engine", ENGINES, ids=name_of)
 
 @pytest.mark.parametrize("pooling", POOLINGS + OTHER_ALIGNS, ids=name_of)
 @only("jax-portable", pooling=[ALIGN])
-@only("tensorflow-xla", pooling=[MAXIMUM])
+@only("tensorflow-portable", pooling=[MAXIMUM])
 @only("triton-interpreter", pooling=[ALIGN, PRECISE, MAXIMUM])
 def test_random_and_awkward_boxes(engine, pooling):
     maps, boxes, gradient = problem(0, (2, 9, 11, 19), (3, 5), 0.25, awkward=True)
@@ -92,7 +92,7 @@ def test_padding_and_broken_boxes_leave_the_others_alone(engine, pooling):
 @each_pooling
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @only("jax-portable", pooling=[MAXIMUM])
-@only("tensorflow-xla", pooling=[PRECISE], value=[np.inf])
+@only("tensorflow-portable", pooling=[PRECISE], value=[np.inf])
 @only("triton-interpreter", value=[np.inf])
 def test_a_bad_pixel_reaches_its_own_bins_and_no_other_box(engine, pooling, value):
     maps = np.ones((2, 9, 12, 12), np.float32)

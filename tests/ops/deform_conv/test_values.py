@@ -14,7 +14,7 @@ from tests.support.engines import ENGINES, NumPy, Torch, each_engine, name_of
 from tests.support.marks import only, slow_in_the_interpreter
 from tests.support.paths import DATA
 
-COMPILED_PORTABLE = "jax-portable", "jax-gpu-portable", "tensorflow-xla"
+COMPILED_PORTABLE = "jax-portable", "jax-gpu-portable", "tensorflow-portable"
 # JAX and TensorFlow run the same code as these, and compile it anew for each shape.
 each_implementation = pytest.mark.parametrize(
     "engine", [engine for engine in ENGINES if isinstance(engine, (NumPy, Torch))], ids=name_of

@@ -15,7 +15,7 @@ from tests.support.marks import only, slow_in_the_interpreter
 
 
 @each_engine
-@only("jax-portable", "tensorflow-xla")
+@only("jax-portable", "tensorflow-portable")
 def test_nms_and_batched_nms(engine):
     boxes, scores = map(np.concatenate, zip(clustered(0, 80), spoilt(0, 70), strict=True))
     classes = np.random.default_rng(0).integers(-1, 2, 150, np.int32)

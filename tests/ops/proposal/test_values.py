@@ -29,7 +29,7 @@ def assert_as_reference(results, inputs, **options):
 
 
 @each_engine
-@only("tensorflow-xla")
+@only("tensorflow-portable")
 def test_a_pyramid(engine):
     inputs = rpn_outputs(0, 2, [(8, 10), (4, 5), (1, 2)])
     options = {"pre_nms_top_n": 30, "post_nms_top_n": 60, "iou_threshold": 0.5, "min_size": 9, "score_threshold": -0.5}
