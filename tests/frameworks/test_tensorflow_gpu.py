@@ -52,7 +52,7 @@ def pretend_the_cpu_is_a_gpu(monkeypatch):
         yield (block := torch.full([size], 255, dtype=torch.uint8)).data_ptr()
         del block
 
-    def device_index(*types, index=callbacks._device_index):
+    def device_index(*types, index=callbacks.device_index):
         return index("none", "CPU") if types == ("CPU", "GPU") else index(*types)
 
     monkeypatch.setattr(launcher, "ordinal_of", lambda address: 0)
@@ -61,7 +61,7 @@ def pretend_the_cpu_is_a_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "are_visible", lambda: True)
     monkeypatch.setattr(gpu, "holds", lambda tensor: True)
     monkeypatch.setattr(host, "holds", lambda tensor: False)
-    monkeypatch.setattr(callbacks, "_device_index", device_index)
+    monkeypatch.setattr(callbacks, "device_index", device_index)
     monkeypatch.setattr(ffi.CallFrame, "stream", lambda frame: 0)
     monkeypatch.setattr(ffi.CallFrame, "scratch", scratch)
     monkeypatch.setattr(xla, "_TARGET", "as_on_a_gpu")
@@ -125,16 +125,25 @@ def test_nms_with_int32_classes_and_one_plan_for_many_counts(tf, launched, mode)
     assert launched == ["batched_nms"] * 2 and gpu._plan.cache_info().currsize == 1
 
 
-def test_a_version_1_session_with_the_stand_in_for_roi_pooling(tf, launched):
+def test_a_version_1_session_with_the_stand_in_for_roi_pooling(tf, launched, request):
     from regionops.compat.roi_pooling_layer.roi_pooling_op import roi_pool
 
     nhwc, v1 = [array.transpose(0, 2, 3, 1) for array in (MAPS, GRADIENT, *EXPECTED[:2])], tf.compat.v1
+    v1.disable_v2_tensorshape()
+    request.addfinalizer(v1.enable_v2_tensorshape)
     with tf.Graph().as_default(), v1.Session() as session:
         maps, boxes = v1.placeholder(tf.float32, [None, None, None, 3]), v1.placeholder(tf.float32, [None, 5])
         output, _ = roi_pool(maps, boxes, 3, 5, 1.0)
         found = session.run([output, *tf.gradients(output, maps, nhwc[1])], {maps: nhwc[0], boxes: BOXES})
     assert_close(found, nhwc[2:])
     assert launched == ["roi_pool"] * 2
+
+
+def test_a_session_of_a_cluster_takes_the_portable_path_on_its_gpus(tf, launched, monkeypatch):
+    monkeypatch.setattr(settings, "_reasons_given", set())
+    with tf.Graph().as_default() as graph, tf.device("/job:worker"), pytest.warns(UserWarning, match="cluster"):
+        MAXIMUM(tf.constant(MAPS), BOXES, (3, 5))
+    assert b"EagerPyFunc" not in graph.as_graph_def().SerializeToString()
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])

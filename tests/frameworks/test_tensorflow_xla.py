@@ -107,6 +107,14 @@ def test_the_padding_of_a_box_count_that_depends_on_the_data_has_no_effect(tf, p
     assert_close([each.numpy() for each in found], [each.numpy() for each in expected])
 
 
+def test_kernels_that_were_asked_for_by_name_refuse_such_a_box_count(tf):
+    def pooled(maps, boxes):
+        return pool(maps, tf.boolean_mask(boxes, boxes[:, 0] > 0), backend="kernel")
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="backend_kernel_cannot_run"):
+        tf.function(pooled, jit_compile=True)(MAPS, BOXES)
+
+
 def test_a_trace_for_xla_serves_outside_it_too(tf, kernels_run):
     inner, maps = tf.function(pool), tf.constant(MAPS)
     results = tf.function(lambda maps: inner(maps), jit_compile=True)(maps), inner(maps)
@@ -128,7 +136,7 @@ def test_an_exception_in_the_handler_becomes_an_error_of_tensorflows(tf, monkeyp
         raise kind("on purpose \udc80")
 
     compiled = tf.function(pool, [tf.TensorSpec(MAPS.shape), tf.TensorSpec([None, None])], jit_compile=True)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"roi_pool: boxes must have shape \(K, 5\), got \(5, 4\)"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="roi_pool_boxes_must_have_shape_K_5_"):
         compiled(MAPS, CORNERS)
     with monkeypatch.context() as patch:
         patch.setattr(Primitive, "run_cpu", failing)

@@ -14,7 +14,7 @@ from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import checks_on_device
-from regionops.frameworks.tensorflow import execution, gradients, host, xla
+from regionops.frameworks.tensorflow import execution, gpu, gradients, host, xla
 from regionops.frameworks.tensorflow.assertions import GraphCheck
 from regionops.frameworks.tensorflow.invocation import signed
 from regionops.frameworks.tensorflow.namespace import NAMESPACE
@@ -33,17 +33,20 @@ class TensorFlowFramework(Framework):
         return GraphCheck(operator)
 
     def _apply(self, op: AnyOp, options: Any, backend: str, arrays: Sequence[Array]) -> Sequence[Array]:
-        pairs = zip(map(tf.convert_to_tensor, arrays), op.is_differentiable(options), strict=True)
-        tensors = [tensor if varies else tf.stop_gradient(tensor) for tensor, varies in pairs]
-        return gradients.apply(op, options, backend, tensors)
+        tensors = [*map(tf.convert_to_tensor, arrays)]
+        with gpu.placed_with(tensors):
+            pairs = zip(tensors, op.is_differentiable(options), strict=True)
+            tensors = [tensor if varies else tf.stop_gradient(tensor) for tensor, varies in pairs]
+            return gradients.apply(op, options, backend, tensors)
 
     def _call(
         self, primitive: AnyPrimitive, options: Any, backend: str, arrays: Sequence[Array], specs: Specs
     ) -> Sequence[Array]:
         if primitive.is_backward:
             return gradients.run_backward(backend, xla.is_tracing(), primitive, options, arrays, specs)
-        constants = [*map(tf.stop_gradient, arrays)]
-        return [*map(signed, execution.run(primitive, options, backend, xla.is_tracing(), constants, specs))]
+        with gpu.placed_with(arrays):
+            constants = [*map(tf.stop_gradient, arrays)]
+            return [*map(signed, execution.run(primitive, options, backend, xla.is_tracing(), constants, specs))]
 
     def _trim(self, operator: str, arrays: Sequence[Array], length: Array) -> Sequence[Array]:
         if not xla.is_tracing():

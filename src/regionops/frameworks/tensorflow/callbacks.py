@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from regionops.core.namespace import Array
 from regionops.frameworks.tensorflow import shutdown
-from regionops.frameworks.tensorflow.functions import case, trace
+from regionops.frameworks.tensorflow.functions import case, device_index, trace
 from regionops.runtime.cpu.memory import HostArray
 
 HostCallback = Callable[..., Sequence[HostArray]]
@@ -28,12 +28,12 @@ _MARKER = f"ram://regionops-{uuid.uuid4().hex}"
 _HOST = "/device:CPU:0"
 
 
-def call_back_or(
-    on_host: HostCallback | None, on_gpu: GpuCallback | None, otherwise: Any, *tensors: Array
+def call_back_if_possible(
+    on_host: HostCallback | None, on_gpu: GpuCallback | None, zeros: GraphFunction, otherwise: Any, *tensors: Array
 ) -> list[Array]:
     """The callback for the device on which the graph runs. Without one, or in another process, `otherwise`.
 
-    That is a concrete function, whose outputs the callbacks' must match.
+    That is a concrete function. `zeros` has the same shapes and types, for a branch that XLA compiles but never takes.
     """
     dtypes = [output.dtype for output in otherwise.outputs]
     branches = {}
@@ -44,22 +44,21 @@ def call_back_or(
 
     def call() -> list[Array]:
         with contextlib.nullcontext() if on_gpu else tf.device(_HOST):
-            return case(_device_index(*branches), [*branches.values(), otherwise], tensors)
+            return case(device_index(*branches), [*branches.values(), trace(zeros, tensors)], tensors)
 
-    has_callback = _device_index(*branches) < len(branches)
+    has_callback = device_index(*branches) < len(branches)
     return list(tf.cond(_may_call_back(tensors[0]) & has_callback, call, lambda: list(otherwise(*tensors))))
 
 
-def call_back(on_host: HostCallback, tensors: Sequence[Array], dtypes: Sequence[str], refusal: str) -> list[Array]:
-    """The callback in this process. Anywhere else an error, which begins with `refusal`."""
-    guard = tf.Assert(_count_markers() > 0, [f"{refusal}: the graph was traced by another process, or it is exiting"])
-    with tf.control_dependencies([guard]), tf.device(_HOST):
-        return _numpy_function(on_host, tensors, dtypes)
-
-
-def _device_index(*types: str) -> Array:
-    """The place of the graph's device among these. XLA and TFLite's converter take themselves for none of them."""
-    return tf.raw_ops.DeviceIndex(device_names=types)
+def call_back_or_fail(
+    on_host: HostCallback, tensors: Sequence[Array], dtypes: Sequence[str], operator: str
+) -> list[Array]:
+    """The callback in this process, and anywhere else an error."""
+    reason = "the graph was traced by another process, or it is exiting"
+    with tf.name_scope("backend_kernel_cannot_run_in_this_XLA_program"):  # XLA's error quotes an operation's name
+        guard = tf.Assert(_count_markers() > 0, [f"{operator}: backend 'kernel' cannot run: {reason}"])
+        with tf.control_dependencies([guard]), tf.device(_HOST):
+            return _numpy_function(on_host, tensors, dtypes)
 
 
 def _numpy_function(callback: HostCallback, tensors: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
@@ -75,7 +74,7 @@ def _may_call_back(tensor: Array) -> Array:
     arguments = [tf.size(tensor, tf.int64)]  # the tensor itself would be copied from its GPU
     count, zero = trace(lambda size: [_count_markers()], arguments), trace(lambda size: [0], arguments)
     with tf.device(_HOST):
-        (markers,) = case(_device_index("CPU"), [count, zero], arguments, is_stateful=True)
+        (markers,) = case(device_index("CPU"), [count, zero], arguments, is_stateful=True)
         return markers > 0
 
 
@@ -83,7 +82,8 @@ def _count_markers() -> Array:
     _create_marker()
     with tf.device(_HOST):
         # Given a constant, the graph optimiser would look only once.
-        name = tf.where(tf.timestamp() > 0, _MARKER, "")
+        draw = tf.raw_ops.RandomUniform(shape=tf.constant([], tf.int32), dtype=tf.float32, seed=1, seed2=1)
+        name = tf.where(draw >= 0, _MARKER, "")
         return tf.size(tf.io.matching_files(name), tf.int32)
 
 

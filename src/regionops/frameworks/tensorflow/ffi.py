@@ -52,7 +52,10 @@ _Api = _structure(
     destroy_error=_Function,
     register_handler=_Function,
     get_stream=_Function,
-    unused=c_void_p * 4,
+    register_type=c_void_p,
+    get_user_data=c_void_p,
+    set_state=c_void_p,
+    get_state=c_void_p,
     allocate=_Function,
     free=_Function,
 )
@@ -72,8 +75,8 @@ class _MetadataExtension(ctypes.Structure):
     _fields_ = (("struct_size", c_size_t), ("type", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata)))
 
 
-_NewError = _structure(message=c_char_p, code=c_int)
-_OldError = _structure(error=c_void_p, message=c_char_p, code=c_int)
+_CreateError = _structure(message=c_char_p, code=c_int)
+_ErrorDetails = _structure(error=c_void_p, message=c_char_p, code=c_int)
 _GetStream = _structure(context=c_void_p, stream=c_size_t)
 _Allocate = _structure(context=c_void_p, size=c_size_t, alignment=c_size_t, address=c_size_t)
 _Free = _structure(context=c_void_p, size=c_size_t, address=c_size_t)
@@ -165,7 +168,7 @@ def _entry_point(handler: Callable[[CallFrame], None]) -> int:
             return _as_xla_error(error)
         return 0
 
-    cancelled = _new(_NewError, message=b"regionops: the program was interrupted, or is ending", code=_CANCELLED)
+    cancelled = _new(_CreateError, message=b"regionops: the program was interrupted, or is ending", code=_CANCELLED)
     entry_point = EntryPoint(respond, _api().create_error, cancelled)
     shutdown.close_at_exit(entry_point.close)
     return entry_point.address
@@ -185,12 +188,12 @@ def _as_xla_error(error: Exception) -> int:
     elif isinstance(error, MemoryError):
         code = _RESOURCE_EXHAUSTED
     message = f"{type(error).__name__}: {error}".encode(errors="replace")
-    return int(_api().create_error(byref(_new(_NewError, message=message, code=code))))
+    return int(_api().create_error(byref(_new(_CreateError, message=message, code=code))))
 
 
 def _check(error: int | None, kind: type[Exception]) -> None:
     if error:
-        arguments = _new(_OldError, error=error)
+        arguments = _new(_ErrorDetails, error=error)
         _api().describe_error(byref(arguments))
         message = arguments.message.decode(errors="replace")
         _api().destroy_error(byref(arguments))

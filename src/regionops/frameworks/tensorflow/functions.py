@@ -1,17 +1,9 @@
-"""Graph functions, and keeping what only this process can run out of the copies that leave it.
-
-TensorFlow has no hook for this. But a running function finds those that it calls by name in the runtime, while a
-SavedModel, a frozen graph and TFLite's converter get copies of them, through Python. So the two can differ.
-"""
+"""Building blocks for graphs: concrete functions, calls and branches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
-from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework.function import from_library
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from regionops.core.namespace import Array
 
@@ -48,23 +40,8 @@ def case(index: Array, branches: Sequence[Any], tensors: Sequence[Array], is_sta
     return list(outputs)
 
 
-def export_as(function: Any, replacement: Any, refusal: str | None = None) -> None:
-    """Have every copy of `function` hold `replacement` under its name. Both are concrete, with one signature.
-
-    With a `refusal`, writing a SavedModel raises it.
-    """
-    library = FunctionDefLibrary(function=[replacement.function_def])
-    library.function[0].signature.name = function.name
-    (renamed,) = from_library(library)
-
-    class Replaced(AtomicFunction):  # type: ignore[misc]
-        __slots__ = ()
-        children, graph = replacement.inference_fn.children, replacement.graph
-
-        @property
-        def _c_func(self) -> Any:
-            if refusal and in_save_context():
-                raise RuntimeError(refusal)
-            return renamed._c_func
-
-    function.inference_fn.__class__ = Replaced
+def device_index(*types: str) -> Array:
+    """The place of the graph's device among these. XLA and TFLite's converter take themselves for none of them."""
+    index = tf.raw_ops.DeviceIndex(device_names=types)
+    index.op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))  # or auto-clustering would have XLA answer
+    return index

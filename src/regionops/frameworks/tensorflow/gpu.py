@@ -3,14 +3,17 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.dlpack import address_in
 from regionops.frameworks.tensorflow.invocation import signed_spec, unsigned
+from regionops.frameworks.tensorflow.namespace import static_shape
 from regionops.runtime.cuda import launcher, targets
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
 from regionops.runtime.loading import ctrl_c_deferred
@@ -40,13 +43,19 @@ def holds(tensor: Array) -> bool:
     return "GPU:" in tensor.backing_device
 
 
+def placed_with(tensors: Sequence[Array]) -> AbstractContextManager[Any]:
+    """Eager operations go to the GPU of the first tensor that has one. TensorFlow would choose its first GPU."""
+    device = next((each.backing_device for each in tensors if isinstance(each, EagerTensor) and holds(each)), None)
+    return tf.device(device) if device and tf.executing_eagerly() else nullcontext()
+
+
 def run(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs) -> list[Array]:
     """On eager tensors, on the GPU of the first that has one. int32 outputs come as uint32.
 
     TensorFlow's stream is out of reach here. Asking for an address waits for it, and with that for whatever used the
     newly allocated memory before. The kernels are then waited for in turn.
     """
-    given = tuple([signed_spec(Spec(tuple(tensor.shape), tensor.dtype.name)) for tensor in tensors])
+    given = tuple([signed_spec(Spec(static_shape(tensor), tensor.dtype.name)) for tensor in tensors])
     described = _output_specs(primitive, options, given + specs)
     device = next(filter(holds, tensors)).backing_device
     with tf.device(device):

@@ -1,7 +1,16 @@
 """A primitive in a graph, which does not know yet on which device it will run, or in which process.
 
-In this process the graph calls the kernels: through a Python callback, or under XLA through a custom call. Whatever is
-exported from it holds the portable path.
+So it becomes the call of a function that chooses as it runs:
+
+    under XLA, if it was traced for that          xla.py
+    ├─ all sizes are fixed ─────────────────────► a custom call of the kernels
+    └─ a size depends on the data ──────────────► the fallback
+    otherwise                                     callbacks.py
+    ├─ in this process, on the CPU ─────────────► `tf.numpy_function`, with the Numba kernels
+    ├─ in this process, on a GPU ───────────────► `tf.py_function`, with the Triton kernels
+    └─ anywhere else ───────────────────────────► the fallback
+
+The fallback is the portable path, or an error if the kernels were asked for by name. Exports hold it alone.
 """
 
 from collections.abc import Sequence
@@ -14,9 +23,9 @@ import tensorflow as tf
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back, uses_host_kernels
-from regionops.frameworks.tensorflow import callbacks, eager, functions, gpu, host, xla
+from regionops.frameworks.tensorflow import callbacks, eager, exporting, functions, gpu, host, xla
 from regionops.frameworks.tensorflow.invocation import Invocation, empty_stack, run_portable, unsigned
-from regionops.frameworks.tensorflow.namespace import spec_of
+from regionops.frameworks.tensorflow.namespace import spec_of, static_shape
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -35,55 +44,68 @@ def run(
     if under_xla and (reason := xla.unavailable_reason()):
         fall_back(operator, backend, reason, mendable=True)
         return run_portable(primitive, options, tensors, specs)
-    uses_host, uses_gpu = uses_host_kernels(operator, backend), _uses_gpu_kernels(operator, backend)
+    uses_host, uses_gpu = uses_host_kernels(operator, backend), _uses_gpu_kernels(operator, backend, tensors)
     if not uses_host and not uses_gpu:
         return run_portable(primitive, options, tensors, specs)
     if uses_gpu:
         tensors, dtypes = [*map(unsigned, tensors)], ["uint32" if dtype == "int32" else dtype for dtype in dtypes]
 
-    invocation, arguments = Invocation(primitive, options, len(tensors)), [*tensors, *map(empty_stack, specs)]
-    on_host = partial(_on_host, invocation, dtypes) if uses_host else None
+    invocation = Invocation(primitive, options, len(tensors), tuple(dtypes))
+    arguments = [*tensors, *map(empty_stack, specs)]
+    fallback = functions.trace(partial(_on_host_or_fail if backend == "kernel" else _portable, invocation), arguments)
+    on_host = partial(_on_host, invocation) if uses_host else None
     on_gpu = partial(_on_gpu, invocation, backend) if uses_gpu else None
-    refusal = f"{operator}: backend 'kernel' cannot run" if backend == "kernel" else None
-    without_kernels = functions.trace(partial(_without_kernels, invocation, dtypes, refusal), arguments)
+    outside_xla = partial(callbacks.call_back_if_possible, on_host, on_gpu, partial(_zeros, invocation), fallback)
 
-    with_kernels: functions.GraphFunction = partial(callbacks.call_back_or, on_host, on_gpu, without_kernels)
     if under_xla:
-        with_kernels = partial(xla.call_or, invocation, with_kernels, without_kernels)
-    function = functions.trace(with_kernels, arguments)
-    if tf.compat.v1.executing_eagerly_outside_functions():  # a version 1 session itself runs a copy
-        saving_error = refusal and f"{refusal}: a SavedModel cannot call back into Python"
-        functions.export_as(function, without_kernels, saving_error)
+        function = functions.trace(partial(xla.call_if_compiled, invocation, outside_xla, fallback), arguments)
+        exporting.copy_as(function, fallback)  # a custom call cannot ask whether it is in the right process
+    else:
+        function = functions.trace(outside_xla, arguments)
+        exporting.save_as(function, fallback)
+    if backend == "kernel":
+        message = f"{operator}: backend 'kernel' cannot run: a SavedModel cannot call back into Python"
+        exporting.refuse_saving(function, message)
     return functions.call(function, arguments)
 
 
-def _uses_gpu_kernels(operator: str, backend: str) -> bool:
+def _uses_gpu_kernels(operator: str, backend: str, tensors: Sequence[Array]) -> bool:
     """Without them, kernels that were asked for by name run on the CPU."""
+    if not gpu.are_visible():
+        return False
     reason = gpu.unavailable_reason()
+    jobs = {tf.DeviceSpec.from_string(tensor.device).job for tensor in tensors} - {None, "localhost"}
+    if jobs and not tf.compat.v1.executing_eagerly_outside_functions():  # `tf.py_function` would not know the device
+        reason = "the GPU kernels cannot run in the sessions of a cluster"
     if reason is not None and backend != "kernel":
         fall_back(operator, backend, reason, mendable=True)
-    return gpu.are_visible() and reason is None
+    return reason is None
 
 
-def _without_kernels(
-    invocation: Invocation, dtypes: Sequence[str], refusal: str | None, *arguments: Array
-) -> list[Array]:
-    """For wherever the kernels are out of reach: the portable path, or with a `refusal` a callback that fails there."""
-    if refusal:
-        return callbacks.call_back(partial(_on_host, invocation, dtypes), arguments, dtypes, refusal)
-    primitive, options, count = invocation
+def _portable(invocation: Invocation, *arguments: Array) -> list[Array]:
+    primitive, options, count, dtypes = invocation
     outputs = run_portable(primitive, options, arguments[:count], invocation.specs([*map(spec_of, arguments)]))
-    return [*map(unsigned, outputs)] if "uint32" in dtypes else outputs
+    return [unsigned(each) if dtype == "uint32" else each for each, dtype in zip(outputs, dtypes, strict=True)]
 
 
-def _on_host(invocation: Invocation, dtypes: Sequence[str], *arguments: HostArray) -> list[HostArray]:
-    primitive, options, count = invocation
+def _zeros(invocation: Invocation, *arguments: Array) -> list[Array]:
+    described = invocation.output_specs([*map(spec_of, arguments)])
+    return [*map(tf.zeros, [spec.shape for spec in described], invocation.output_dtypes)]
+
+
+def _on_host_or_fail(invocation: Invocation, *arguments: Array) -> list[Array]:
+    callback, operator = partial(_on_host, invocation), invocation.primitive.operator
+    return callbacks.call_back_or_fail(callback, arguments, invocation.output_dtypes, operator)
+
+
+def _on_host(invocation: Invocation, *arguments: HostArray) -> list[HostArray]:
+    primitive, options, count, dtypes = invocation
     specs = invocation.specs([Spec(array.shape, array.dtype.name) for array in arguments])
     return [*map(np.ndarray.view, host.run_on_arrays(primitive, options, arguments[:count], specs), dtypes)]
 
 
 def _on_gpu(invocation: Invocation, backend: str, *arguments: Array) -> list[Array]:
-    primitive, options, count = invocation
-    specs = invocation.specs([Spec(tuple(tensor.shape), tensor.dtype.name) for tensor in arguments])
-    with tf.device(arguments[0].backing_device):
+    primitive, options, count, _ = invocation
+    specs = invocation.specs([Spec(static_shape(tensor), tensor.dtype.name) for tensor in arguments])
+    with gpu.placed_with(arguments):
         return [*map(unsigned, eager.run(primitive, options, backend, arguments[:count], specs))]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.tensorflow.assertions import GraphCheck
@@ -18,14 +19,16 @@ class Invocation(NamedTuple):
     primitive: AnyPrimitive
     options: Any
     array_count: int
+    output_dtypes: tuple[str, ...]
+    """As the outputs travel, so with uint32 for those that must be made `unsigned`."""
 
     def specs(self, arguments: Sequence[Spec]) -> Specs:
         """The primitive's inputs that are needed for their shape alone."""
         return tuple([Spec(stack.shape[1:], stack.dtype) for stack in arguments[self.array_count :]])
 
-    def output_specs(self, arguments: Sequence[Spec]) -> Sequence[Spec]:
+    def output_specs(self, arguments: Sequence[Spec], check: Check | None = None) -> Sequence[Spec]:
         arrays = map(signed_spec, arguments[: self.array_count])
-        return self.primitive.output_specs(self.options, [*arrays, *self.specs(arguments)])
+        return self.primitive.output_specs(self.options, [*arrays, *self.specs(arguments)], check)
 
 
 def run_portable(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs) -> list[Array]:

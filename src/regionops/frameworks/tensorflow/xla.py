@@ -17,7 +17,8 @@ from tensorflow.python.ops.control_flow_util_v2 import maybe_set_lowering_attr
 from regionops.core.namespace import Array
 from regionops.frameworks.settings import host_unavailable_reason
 from regionops.frameworks.tensorflow import ffi, gpu, host, stablehlo
-from regionops.frameworks.tensorflow.functions import GraphFunction, case, trace
+from regionops.frameworks.tensorflow.assertions import GraphCheck
+from regionops.frameworks.tensorflow.functions import GraphFunction, case, device_index, trace
 from regionops.frameworks.tensorflow.invocation import Invocation, signed_spec
 from regionops.frameworks.tensorflow.namespace import spec_of, static_shape
 from regionops.runtime.cpu.memory import HostArray
@@ -47,43 +48,48 @@ def unavailable_reason() -> str | None:
     return ffi.unavailable_reason() or host_unavailable_reason() or gpu.unavailable_reason()
 
 
-def call_or(invocation: Invocation, outside_xla: GraphFunction, without_kernels: Any, *arguments: Array) -> list[Array]:
+def call_if_compiled(
+    invocation: Invocation, outside_xla: GraphFunction, fallback: Any, *arguments: Array
+) -> list[Array]:
     """A `tf.function` that was first called under XLA keeps that trace for calls outside it, so both are needed."""
-    under_xla = trace(functools.partial(_call_unless_padded, invocation, without_kernels), arguments)
+    under_xla = trace(functools.partial(_call_unless_padded, invocation, fallback), arguments)
 
-    def not_inlined(*arrays: Array) -> list[Array]:
-        return case(_compiler_index(), [under_xla], arrays)
+    def in_a_branch(*arrays: Array) -> list[Array]:
+        """A branch of its own is not inlined. TensorFlow refuses a graph that holds XLA's operations."""
+        return case(_is_compiled(), [under_xla], arrays)
 
-    outputs = case(_compiler_index(), [trace(outside_xla, arguments), trace(not_inlined, arguments)], arguments)
-    # Outside XLA, only an inlined branch can span devices. `tf.switch_case` fails on XLA's padded arrays.
+    outputs = case(_is_compiled(), [trace(outside_xla, arguments), trace(in_a_branch, arguments)], arguments)
+    # Outside XLA these two must be inlined, or they could not span devices. `tf.switch_case` would see to that, but it
+    # fails on the gradients of XLA's padded arrays.
     maybe_set_lowering_attr(outputs[0].op, lower_using_switch_merge=True)
     return _through_loop(outputs)
 
 
-def _compiler_index() -> Array:
-    """1 under XLA, which takes itself for none of the devices, and else 0."""
-    return tf.raw_ops.DeviceIndex(device_names=["CPU", "GPU"]) // 2
+def _is_compiled() -> Array:
+    """1 under XLA, and else 0."""
+    return tf.cast(device_index("CPU", "GPU") > 1, tf.int32)
 
 
-def _call_unless_padded(invocation: Invocation, otherwise: Any, *arguments: Array) -> list[Array]:
+def _call_unless_padded(invocation: Invocation, fallback: Any, *arguments: Array) -> list[Array]:
     """Where a size depends on the data, XLA pads the array, and tells a custom call only its largest size.
 
-    Only then does it keep the branch with `otherwise`, a concrete function.
+    Only then does it keep the branch with `fallback`, a concrete function.
     """
-    dtypes = [output.dtype.name for output in otherwise.outputs]
 
     def call(*arrays: Array) -> list[Array]:
-        padded = [*map(_at_largest_size, arrays)]
-        described = invocation.output_specs([*map(spec_of, padded)])
-        results = [Spec(spec.shape, dtype) for spec, dtype in zip(described, dtypes, strict=True)]
-        return stablehlo.custom_call(_TARGET, _register(invocation), padded, results)
+        padded, check = [*map(_at_largest_size, arrays)], GraphCheck(invocation.primitive.operator)
+        invocation.output_specs([*map(spec_of, padded)], check)
+        operands = [*map(check.guard, padded)]
+        shapes = [spec.shape for spec in invocation.output_specs([*map(spec_of, operands)])]
+        results = [*map(Spec, shapes, invocation.output_dtypes)]
+        return stablehlo.custom_call(_TARGET, _register(invocation), operands, results)
 
     unknown = [argument for argument in arguments if None in static_shape(argument)]
     if not unknown:
         return call(*arguments)
     sizes, largest = (tf.concat([*map(tf.shape, arrays)], 0) for arrays in (unknown, map(_at_largest_size, unknown)))
     is_padded = tf.cast(tf.reduce_any(sizes < largest), tf.int32)
-    return case(is_padded, [trace(call, arguments), otherwise], arguments)
+    return case(is_padded, [trace(call, arguments), fallback], arguments)
 
 
 def _through_loop(outputs: Sequence[Array]) -> list[Array]:
@@ -121,14 +127,14 @@ def _register_handlers() -> None:
 
 
 def _run_on_host(frame: ffi.CallFrame) -> None:
-    primitive, options, count = invocation = _checked(frame)
+    primitive, options, count, _ = invocation = _checked(frame)
     arrays = [*map(_view, frame.operand_specs[:count], frame.operand_addresses)]
     outputs = [*map(_view, frame.result_specs, frame.result_addresses)]
     primitive.run_cpu(options, host.thread_count(), arrays, invocation.specs(frame.operand_specs), outputs)
 
 
 def _run_on_gpu(frame: ffi.CallFrame) -> None:
-    primitive, options, count = invocation = _checked(frame)
+    primitive, options, count, _ = invocation = _checked(frame)
     if not any(math.prod(spec.shape) for spec in frame.result_specs):
         return
     given = tuple(map(signed_spec, frame.operand_specs[:count]))
@@ -147,7 +153,7 @@ def _checked(frame: ffi.CallFrame) -> Invocation:
 
 
 _check = functools.lru_cache(maxsize=256)(Invocation.output_specs)
-"""Sizes that were unknown while tracing are checked only here."""
+"""The kernels trust their shapes, so no buffer reaches them unchecked."""
 
 
 def _view(spec: Spec, address: int) -> HostArray:
