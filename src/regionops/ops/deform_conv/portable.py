@@ -17,7 +17,6 @@ from regionops.ops.deform_conv.shapes import (
     Grads,
     Inputs,
     Outputs,
-    output_sides,
 )
 from regionops.runtime.spec import arithmetic_type
 
@@ -90,8 +89,8 @@ class Sampler:
         self.images, self.channels, self.height, self.width = map_sizes(xp.shape(input), options.layout)
         _, _, kernel_height, self.kernel_width = xp.shape(weight)
         self.taps = kernel_height * self.kernel_width
-        self.offset_groups = map_sizes(xp.shape(offset), options.layout)[1] // (2 * self.taps)
-        self.rows, self.columns = output_sides(options, self.height, self.width, kernel_height, self.kernel_width)
+        _, offset_channels, self.rows, self.columns = map_sizes(xp.shape(offset), options.layout)
+        self.offset_groups = offset_channels // (2 * self.taps)
         self.positions = self.images * self.rows * self.columns
         self.offsets = self._by_tap(offset, 2)
         self.masks = None if is_absent(mask.shape) else self._by_tap(mask, 1)[:, 0]

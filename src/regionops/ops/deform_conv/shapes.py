@@ -113,6 +113,9 @@ def forward(options: AnyOptions, check: Check, x: Inputs[Spec]) -> Outputs[Spec]
     check.at_most(MAX_COUNT, "elements in weight", *x.weight.shape)
     check.at_most(MAX_TAP_PIXELS, "taps times pixels in an image of input", taps, height, width)
     check.at_most(MAX_SAMPLES, "taps times positions in an image", taps, rows, columns)
+    # JAX cannot tell that a symbolic side from the formula is positive, or that it equals the offset's.
+    _, _, offset_rows, offset_columns = map_sizes(x.offset.shape, options.layout)
+    rows, columns = rows if known(rows) else offset_rows, columns if known(columns) else offset_columns
     shape = in_layout(options.layout, images, outputs, rows, columns)
     return Outputs(like_maps(x.input, options.layout)._replace(shape=shape))
 
