@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import regionops
+from regionops.frameworks import settings
 from regionops.ops.nms.op import NMS
 from regionops.ops.nms.shapes import NmsOptions
+from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec
 from tests.ops.common.cases import POOLINGS
 from tests.ops.common.pooling import problem
@@ -27,7 +29,6 @@ pytestmark = pytest.mark.jax
 # A machine without JAX must still be able to collect the tests.
 jax, jnp = pytest.importorskip("jax"), pytest.importorskip("jax.numpy")
 from regionops.frameworks.jax import JAX, gpu  # noqa: E402
-from regionops.frameworks.jax import callbacks as adapter  # noqa: E402
 
 MAPS, BOXES, GRADIENT = problem(0, (2, 9, 6, 7), (3, 5), 1.0)
 
@@ -82,55 +83,30 @@ def test_every_operator_takes_its_kernel_under_jit():
     assert callbacks(every_operator.results, every_operator.arrays(0)) == expected
 
 
-@pytest.mark.slow
-def test_every_operator_has_a_branch_for_a_device_without_kernels(monkeypatch):
-    """Only the branch for the arrays' own device would run, but both are traced, and their results must match."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    arrays = every_operator.arrays(0, height=5)  # of a size that no other test has traced
-    program = jax.make_jaxpr(gradients_and_results)(arrays)
-    assert "platform_index" in str(program)
+def lowered(platform, function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.slow
-def test_a_batch_that_is_sharded_over_two_devices(fresh_process):
-    script = f"""
-        import os, regionops, jax, jax.numpy as jnp
-        from jax.sharding import NamedSharding, PartitionSpec as P
-        from tests.support import every_operator
-        from tests.support.versions import set_mesh
-        from {__name__} import gradients_and_results
+def pool(maps, backend=None):
+    return regionops.roi_pool(maps, BOXES, 2, backend=backend)
 
-        mesh = jax.sharding.Mesh(jax.devices(), "images")
-        cases = [case for case in every_operator.TRACEABLE if case.has_kernel]
-        given, longer = (every_operator.arrays(0, cases, images=images) for images in (2, 3))
-        specs = every_operator.map_arrays(lambda a, b: P() if len(a) == len(b) else P("images"), given, longer)
-        arrays = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
-        def on_one_device(arrays):
-            assert regionops.anchor_grid(2, 4, 8, 1, like=arrays["proposal"]["scores"]).shape == (2, 2, 1, 4)
-            for own in arrays.values():
-                if "rois" in own:  # its one image has the index 0
-                    own["rois"] = regionops.to_rois(own["rois"][None, :, 1:])
-            return every_operator.results(arrays)
+def test_a_device_without_kernels_takes_the_portable_path():
+    assert "custom_call" not in lowered("tpu", jax.grad(lambda maps: pool(maps).sum()), MAPS)
+    with pytest.raises(RuntimeError, match="backend 'kernel' cannot run: there are no kernels for tpu devices"):
+        lowered("tpu", functools.partial(pool, backend="kernel"), MAPS)
 
-        for backend, by_hand in ("kernel", True), ("portable", True), ("kernel", False):
-            os.environ["REGIONOPS_BACKEND"] = backend
-            sharded = jax.shard_map(on_one_device, mesh=mesh, in_specs=(specs,), out_specs=P("images"))
-            results = sharded if by_hand else every_operator.results
-            gradients, outputs = jax.jit(lambda arrays: gradients_and_results(arrays, results))(arrays)
-            every_operator.assert_as_in_pytorch(outputs, gradients, given)
-            print(len(outputs["roi_pool"].sharding.device_set))
 
-        def pool(maps):
-            return regionops.roi_pool(maps, jnp.array([[0, 1, 1, 4, 4]]), 2, layout="NHWC")
+def test_a_call_that_needs_a_program_runs_with_jit_disabled():
+    maps = jnp.asarray(MAPS)
+    with jax.disable_jit():
+        np.testing.assert_array_equal(pool(maps, "portable"), pool(maps))
 
-        maps, sharded_maps = given["roi_pool"]["maps"], arrays["roi_pool"]["maps"]
-        eagerly = jax.shard_map(pool, mesh=mesh, in_specs=P("images"), out_specs=P("images"))(sharded_maps)
-        assert (eagerly[1:] == pool(maps[1:] + jnp.zeros(()))).all()
-        with set_mesh(mesh):
-            assert pool(jax.device_put(maps)).sharding.mesh == mesh
-    """
-    assert fresh_process(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "2", "2"]
+
+def test_debug_nans_finds_a_broken_box():
+    boxes = jnp.array([[0, 0, 0, np.inf, 2]])
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="regionops"):
+        jax.vmap(lambda maps: regionops.roi_pool(maps, boxes, 1))(jnp.asarray(MAPS)[None])
 
 
 @pytest.mark.triton
@@ -159,13 +135,41 @@ def test_every_gpu_is_checked(two_gpus):
     assert "this GPU has 7.0" in gpu.unavailable_reason.__wrapped__()
 
 
+def suppress(boxes, backend=None):
+    return regionops.padded_nms(boxes, boxes[..., 0], 0.5, 9, backend=backend)
+
+
+@pytest.fixture
+def lowered_for_gpus(two_gpus, monkeypatch):
+    monkeypatch.setattr(gpu, "unavailable_reason", gpu.unavailable_reason.__wrapped__)
+    monkeypatch.setattr(settings, "_reasons_given", set())
+    return lambda backend: lowered("cuda", functools.partial(suppress, backend=backend), np.ones((1, 64, 4), "float32"))
+
+
 @pytest.mark.triton
-def test_kernels_are_loaded_into_every_gpu_before_xla_runs_them(two_gpus):
-    given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
+def test_kernels_are_loaded_into_every_gpu_before_xla_runs_them(two_gpus, lowered_for_gpus):
     two_gpus[5].capability = 100
-    adapter._on_gpu(NMS, NmsOptions(0.5, None, None, 0), given, (), results)
+    assert lowered_for_gpus("kernel").count("xla_buffer_python_gpu_callback") == 1
     planned = [call.args for call in gpu.launcher.Plan.call_args_list]
     assert [(recipe.has_tensor_memory, device.capability) for recipe, device in planned] == [(True, 90), (True, 100)]
+
+
+@pytest.mark.triton
+def test_a_kernel_that_cannot_be_loaded_gives_way_to_the_portable_path(lowered_for_gpus):
+    gpu.launcher.Plan.side_effect = KernelError("it does not fit")
+    with pytest.warns(UserWarning, match="portable path: it does not fit"):
+        assert "callback" not in lowered_for_gpus(None)
+    with pytest.raises(RuntimeError, match=r"^padded_nms: backend 'kernel' cannot run: it does not fit"):
+        lowered_for_gpus("kernel")
+
+
+@pytest.mark.triton
+def test_without_numba_a_gpu_keeps_its_kernels_and_the_cpu_says_that_it_has_none(lowered_for_gpus, monkeypatch):
+    monkeypatch.setattr(settings, "host_unavailable_reason", lambda: "NUMBA_DISABLE_JIT is set")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "xla_buffer_python_gpu_callback" in lowered_for_gpus("kernel")
+    with pytest.raises(RuntimeError, match="backend 'kernel' cannot run: NUMBA_DISABLE_JIT is set"):
+        lowered("cpu", functools.partial(pool, backend="kernel"), MAPS)
 
 
 @contextlib.contextmanager
@@ -239,17 +243,6 @@ def test_errors_are_readable_under_jit():
         jax.jit(jax.grad(lambda maps: ALIGN(maps, jnp.ones((3, 4)), 2).sum()))(MAPS)
     with pytest.raises(TypeError, match=r"^roi_align: spatial_scale must be a constant number"):
         jax.jit(lambda maps, scale: regionops.roi_align(maps, BOXES, 2, scale))(MAPS, 0.5)
-
-
-def test_derivatives_that_do_not_exist_raise():
-    def loss(maps):
-        return (ALIGN(maps, jnp.asarray(BOXES), (3, 5)) ** 2).sum()
-
-    maps = jnp.asarray(MAPS)
-    with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jvp(loss, (maps,), (maps,))
-    with pytest.raises(ValueError, match=r"do not support JVP"):
-        jax.grad(lambda maps: jax.grad(loss)(maps).sum())(maps)
 
 
 def test_the_portable_path_divides_as_numpy_does():

@@ -122,12 +122,12 @@ def test_the_patch_leaves_torchvisions_operators_to_the_dynamo_exporter():
 def test_a_jax_without_callbacks_takes_the_portable_path_when_it_compiles(monkeypatch):
     import jax
 
-    from regionops.frameworks.jax import callbacks
+    from regionops.frameworks.jax import callbacks, lowering
 
     def pool(backend):
         return jax.jit(lambda maps: regionops.roi_pool(maps, ROIS, (1, 2), backend=backend))(MAPS)
 
-    monkeypatch.setattr(callbacks, "CALLBACKS_UNAVAILABLE_REASON", "it needs JAX 0.6.1")
+    monkeypatch.setattr(lowering, "CALLBACKS_UNAVAILABLE_REASON", "it needs JAX 0.6.1")
     monkeypatch.setattr(callbacks, "_call_back", None)
     monkeypatch.setattr(settings, "_reasons_given", set())
     with pytest.warns(UserWarning, match=r"portable path: it needs JAX 0\.6\.1"):

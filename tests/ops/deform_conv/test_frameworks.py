@@ -42,11 +42,12 @@ def test_jax_multiplies_at_full_precision_unless_asked_not_to():
     import jax
 
     def program():
-        return str(jax.make_jaxpr(lambda arrays: CASE.call(**arrays, backend="portable"))(CASE.arrays()))
+        return jax.jit(lambda arrays: CASE.call(**arrays, backend="portable")).trace(CASE.arrays())
 
-    assert "Precision.HIGHEST" in program()
+    assert "HIGHEST" in program().lower().as_text()
     with jax.default_matmul_precision("bfloat16"):
-        assert "Precision.HIGHEST" not in program()
+        traced = program()
+    assert "HIGHEST" not in traced.lower().as_text()
 
 
 @pytest.mark.jax

@@ -1,36 +1,37 @@
 """What JAX's arrays look like, where they are, and how to make more of them there."""
 
-import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
-from regionops.core.sizes import UnknownSize
-from regionops.frameworks.jax.versions import InconclusiveDimensionOperation, as_varying, varying_axes
+from regionops.frameworks.jax.symbols import SymbolicCheck
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
 
-class _SymbolicCheck(Check):
-    """JAX can decide some conditions on symbolic sizes, and asking it ties nothing down."""
-
-    def defer(self, holds: UnknownSize, rule: str, got: Any, wanted: Sequence[Any]) -> None:
-        with contextlib.suppress(InconclusiveDimensionOperation):
-            self.require(bool(holds.compute()), rule, got)
-
-
-def spec_of(array: Array) -> Spec:
-    return Spec(tuple(array.shape), array.dtype.name)
+def spec_of(array: Array, batch_rank: int = 0) -> Spec:
+    return Spec(tuple(array.shape[batch_rank:]), _name_of(array.dtype))
 
 
 def output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> list[Spec]:
     """Check a call, and describe its outputs. Without JAX's 64-bit mode, kernels write their indices as int32."""
-    outputs = primitive.output_specs(options, given, _SymbolicCheck(primitive.operator))
-    return [Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype).name) for spec in outputs]
+    outputs = _declared_outputs(primitive, options, given)
+    return [Spec(spec.shape, _name_of(jax.dtypes.canonicalize_dtype(spec.dtype))) for spec in outputs]
+
+
+@functools.lru_cache(maxsize=256)
+def _declared_outputs(primitive: AnyPrimitive, options: Any, given: Specs) -> Sequence[Spec]:
+    return primitive.output_specs(options, given, SymbolicCheck(primitive.operator))
+
+
+@functools.lru_cache(maxsize=64)
+def _name_of(dtype: Any) -> str:
+    """NumPy works it out anew each time, which a small call notices."""
+    return str(dtype)
 
 
 def is_traced(array: Array) -> bool:
@@ -57,17 +58,8 @@ def are_on_host(arrays: Sequence[Array]) -> bool:
     return device is not None and device.platform == "cpu"
 
 
-def put_beside(values: HostArray, arrays: Sequence[Array]) -> Array:
+def put_beside(values: HostArray | list[HostArray], arrays: Sequence[Array]) -> Any:
     """The values on the arrays' one device. Like an operation's output, they are committed to it if any array is."""
     device = device_of(arrays)
     with jax.ensure_compile_time_eval(), jax.default_device(device):
         return jax.device_put(values, device if any(array.committed for array in arrays) else None)
-
-
-def varying_with(array: Array, others: Sequence[Array]) -> Array:
-    """Under `shard_map`, mark an array as differing between devices wherever the others do.
-
-    JAX would otherwise take it to be the same everywhere, and leave a sum out of the gradient.
-    """
-    axes = {axis for other in others for axis in varying_axes(other)} - varying_axes(array)
-    return as_varying(array, tuple(axes)) if axes else array

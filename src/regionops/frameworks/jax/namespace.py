@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from regionops.core.namespace import Array, State
-from regionops.frameworks.jax.arrays import are_on_host, put_beside, varying_with
+from regionops.frameworks.jax.arrays import are_on_host, put_beside
+from regionops.frameworks.jax.sharding import replicated
 from regionops.frameworks.numpy import NumPyNamespace
 
 
@@ -34,7 +35,7 @@ class JaxNamespace(NumPyNamespace):
         wanted = jax.dtypes.canonicalize_dtype(dtype)
         if are_on_host([like]) and not any(map(jax.export.is_symbolic_dim, shape)):
             return put_beside(np.full(shape, value, wanted), [like])
-        return varying_with(jnp.full(shape, value, wanted), [like])
+        return jnp.full(shape, value, wanted)
 
     def argsort(self, array: Array) -> Array:
         return jnp.argsort(array, stable=True)
@@ -80,7 +81,9 @@ def _halves(array: Array) -> tuple[Array, Array]:
 def _concatenate(arrays: Sequence[Array], axis: int) -> Array:
     if are_on_host(arrays):
         return put_beside(np.concatenate([*map(np.asarray, arrays)], axis), arrays)
-    return jnp.concatenate(arrays, axis)
+    return jnp.concatenate(
+        [*map(replicated, arrays)], axis
+    )  # on an explicit mesh, JAX joins only what is sharded alike
 
 
 def _transpose(array: Array, axes: Sequence[int]) -> Array:

@@ -1,6 +1,8 @@
 """What differs between the supported releases of JAX. Importing this refuses an older one."""
 
-from collections.abc import Set
+import importlib
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -17,6 +19,14 @@ CALLBACKS_UNAVAILABLE_REASON = lacking("JAX", jax.__version__, "0.6.1", "a kerne
 InconclusiveDimensionOperation: type[Exception] = (
     getattr(jax.errors, "InconclusiveDimensionOperation", None) or jax.core.InconclusiveDimensionOperation
 )
+
+reshard: Callable[[Array, Any], Array] = importlib.import_module(
+    "jax.experimental.shard" if _RELEASE < (0, 7) else "jax.sharding"
+).reshard
+
+use_abstract_mesh: Callable[[Any], AbstractContextManager[None]] = importlib.import_module(
+    "jax._src.mesh" if _RELEASE < (0, 8) else "jax.sharding"
+).use_abstract_mesh
 
 
 def varying_axes(array: Array) -> Set[Any]:

@@ -1,0 +1,92 @@
+"""Choosing between kernels and the portable path when a program is lowered.
+
+Only then is it known which device a program is for, and whether it is being exported. A jaxpr holds no choice, so the
+one that JAX has cached for a function serves every device and an export alike.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from regionops.core.namespace import Array
+from regionops.core.primitive import AnyPrimitive
+from regionops.core.sizes import map_shape
+from regionops.frameworks.jax import callbacks, gpu
+from regionops.frameworks.jax.arrays import spec_of
+from regionops.frameworks.jax.calls import Call
+from regionops.frameworks.jax.namespace import NAMESPACE
+from regionops.frameworks.jax.symbols import provably_positive
+from regionops.frameworks.jax.versions import CALLBACKS_UNAVAILABLE_REASON, use_abstract_mesh
+from regionops.frameworks.settings import fall_back, uses_host_kernels
+from regionops.runtime.cuda.lowering import KernelError
+from regionops.runtime.spec import Specs
+
+_EXPORT_REASON = (
+    "an exported program cannot hold kernels; leave out backend and REGIONOPS_BACKEND to export the portable path"
+)
+
+
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    platform = _kernel_platform(ctx.module_context, call)
+    run = _run_portable if platform is None else functools.partial(_run_on, platform, call.backend)
+
+    specs = tuple(map_shape(provably_positive, spec) for spec in call.specs)
+    function: Callable[..., Sequence[Array]] = functools.partial(dataclasses.replace(call, specs=specs).evaluate, run)
+    for axis in reversed(call.batch):
+        function = functools.partial(_map, function, provably_positive(axis.size))
+    # With no mesh in the types, XLA partitions these operations as it does on an automatic mesh.
+    with use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.default_matmul_precision(call.precision):
+        given = [map_shape(provably_positive, spec_of(kind)) for kind in ctx.avals_in]
+        types = [jax.core.ShapedArray(spec.shape, jax.numpy.dtype(spec.dtype)) for spec in given]
+        rule = mlir.lower_fun(lambda *arrays: function(arrays), multiple_results=True)
+        return rule(ctx.replace(avals_in=types), *operands)
+
+
+def _kernel_platform(module: mlir.ModuleContext, call: Call) -> str | None:
+    """`"cpu"` or `"cuda"` if the call takes that platform's kernels."""
+    if call.backend == "portable":
+        return None
+    operator, backend, platform = call.primitive.operator, call.backend, " and ".join(module.platforms)
+    if not call.has_kernels:
+        fall_back(operator, backend, "forward-mode derivatives need the portable path")
+    elif module.lowering_parameters.for_export:
+        fall_back(operator, backend, _EXPORT_REASON)
+    elif CALLBACKS_UNAVAILABLE_REASON:
+        fall_back(operator, backend, CALLBACKS_UNAVAILABLE_REASON, mendable=True)
+    elif platform == "cpu":
+        return platform if uses_host_kernels(operator, backend) else None
+    elif platform not in ("cuda", "rocm"):
+        fall_back(operator, backend, f"there are no kernels for {platform} devices")
+    elif reason := gpu.unavailable_reason():
+        fall_back(operator, backend, reason, mendable=True)
+    else:
+        return platform
+    return None
+
+
+def _run_on(
+    platform: str, backend: str, primitive: AnyPrimitive, options: Any, arrays: Sequence[Array], specs: Specs
+) -> Sequence[Array]:
+    if platform == "cpu":
+        return callbacks.on_host(primitive, options, arrays, specs)
+    try:
+        return callbacks.on_gpu(primitive, options, arrays, specs)
+    except KernelError as error:
+        reason = str(error)
+    fall_back(primitive.operator, backend, reason, mendable=True)
+    return _run_portable(primitive, options, arrays, specs)
+
+
+def _run_portable(primitive: AnyPrimitive, options: Any, arrays: Sequence[Array], specs: Specs) -> Sequence[Array]:
+    return primitive.run_portable(options, NAMESPACE, arrays, specs)
+
+
+def _map(function: Callable[..., Sequence[Array]], size: int, arrays: Sequence[Array]) -> Sequence[Array]:
+    """`vmap` over the first axis. Arrays that have the size 1 there are shared by all elements."""
+    axes = [None if array.shape[0] == 1 else 0 for array in arrays]
+    squeezed = [array[0] if axis is None else array for array, axis in zip(arrays, axes, strict=True)]
+    return jax.vmap(function, (axes,), axis_size=size)(squeezed)
