@@ -75,7 +75,7 @@ def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework,
         return framework, _join(operator, framework, input, boxes, dtype)
     boxes = convert_boxes(operator, framework, boxes, dtype)
     values = framework.peek(boxes)
-    if values is not None and values.shape[1:] == (5,) and len(shape := input.shape) == 4 and shape[0] is not None:
+    if values is not None and values.shape[1:] == (5,) and len(shape := input.shape) == 4 and type(shape[0]) is int:
         _check_image_indices(operator, values[:, 0], shape[0])
     return framework, boxes
 
