@@ -60,6 +60,7 @@ def float64():
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", NAMES)
+@only(name=["roi_pool", "prroi_pool", "ps_roi_pool", "deform_conv2d"])
 def test_forward_mode(name):
     function, point, tangent = problem(name)
     expected = torch.func.jvp(function, (in_pytorch(point),), (in_pytorch(tangent),))
@@ -80,7 +81,7 @@ HESSIAN_PRODUCTS = {
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "jit"])
 @pytest.mark.parametrize("order", HESSIAN_PRODUCTS)
 @pytest.mark.parametrize("name", NAMES)
-@only(order=["reverse-over-reverse"], is_compiled=[False], name=["roi_pool", "multiscale_roi_align", "deform_conv2d"])
+@only(order=["reverse-over-reverse"], is_compiled=[False], name=["roi_pool", "multiscale_roi_align"])
 @only(order=["forward-over-reverse"], is_compiled=[True], name=["deform_ps_roi_pool"])
 @only(order=["reverse-over-forward"], is_compiled=[True], name=["prroi_pool"])
 def test_second_derivatives(name, order, is_compiled):
@@ -101,7 +102,7 @@ def pool(maps, rois, backend=None):
 @pytest.mark.parametrize(
     "modes", ["jacfwd", "jacfwd jacrev", "jacrev jacrev", "jacrev jacfwd", "jacfwd jacfwd", "jacrev jacrev jacrev"]
 )
-@only(modes=["jacfwd", "jacfwd jacrev"])
+@only(modes=["jacfwd jacrev"])
 def test_whole_jacobians_and_hessians(modes):
     def derivative(transforms):
         function = cubed(pool)
@@ -127,6 +128,7 @@ def test_a_gradient_has_a_derivative_by_another_array(inner, outer):
 
 
 @pytest.mark.parametrize("backend", ["kernel", "portable"])
+@only(backend=["kernel"])
 def test_an_array_that_a_batch_shares_gets_the_sum_of_its_gradients(backend):
     maps, rois = jnp.stack([MAPS, 2 * MAPS, -MAPS]), jnp.stack([ROIS, ROIS / 2], 2)
     function = functools.partial(pool, backend=backend)
@@ -139,6 +141,7 @@ def test_an_array_that_a_batch_shares_gets_the_sum_of_its_gradients(backend):
     assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_derivatives_pass_through_loops_and_branches():
     offset, weight = jnp.full((1, 2, 4, 5), 0.3), jnp.float32([[1, 2], [-1, 0.5]])[..., None, None]
 

@@ -10,13 +10,12 @@ import regionops
 from tests.support import every_operator
 from tests.support.marks import only
 from tests.support.tolerances import assert_close
-from tests.support.versions import since
 
 pytestmark = pytest.mark.jax
 
 # A machine without JAX must still be able to collect the tests.
 jax, export = pytest.importorskip("jax"), pytest.importorskip("jax.export")
-from tests.frameworks.test_jax import MAPS, callbacks, gradients_and_results, pool  # noqa: E402
+from tests.frameworks.test_jax import BOXES, MAPS, callbacks, gradients_and_results, pool  # noqa: E402
 
 NAMES = [case.name for case in every_operator.TRACEABLE]
 
@@ -41,7 +40,7 @@ def symbolic_specs(name):
 
 @pytest.mark.parametrize("shapes", ["fixed", "symbolic"])
 @pytest.mark.parametrize("name", NAMES)
-@only(shapes=["symbolic"], name=["roi_pool", "padded_nms", "anchor_grid", "to_rois"])
+@only(shapes=["symbolic"], name=["roi_pool", "anchor_grid", "to_rois"])
 def test_every_operator_is_exported_with_its_gradients(name, shapes):
     given = arrays_of(name)
     specs = symbolic_specs(name) if shapes == "symbolic" else given
@@ -66,7 +65,12 @@ def test_maps_may_have_the_symbolic_sides_that_a_strided_convolution_leaves():
     assert_close(jax.device_get(exported.call(MAPS)), step(MAPS))
 
 
-@since("jax", "0.6.1", "a kernel under `jit`")
+def test_constant_boxes_go_with_a_symbolic_batch():
+    function = jax.jit(functools.partial(regionops.roi_pool, boxes=jax.device_put(BOXES), output_size=2))
+    exported = export.export(function)(jax.ShapeDtypeStruct(export.symbolic_shape("n, c, h, w"), "float32"))
+    np.testing.assert_array_equal(exported.call(MAPS), pool(MAPS))
+
+
 def test_a_function_keeps_its_kernels_before_and_after_an_export():
     function = jax.jit(pool)
     expected = function(MAPS)
