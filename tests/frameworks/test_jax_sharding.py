@@ -56,13 +56,14 @@ def results_and_gradients(arrays):
     """Eagerly on an explicit mesh that is not set, JAX can make neither `grad`'s cotangent nor a gradient of zeros."""
 
     def results(variables):
-        return every_operator.results({name: own | variables[name] for name, own in arrays.items()})
+        outputs = every_operator.results({name: own | variables[name] for name, own in arrays.items()})
+        return {name: outputs[name] for name in every_operator.DIFFERENTIABLE}, outputs
 
     variables = {
         name: {each: own[each] for each in every_operator.CASES[name].variables} for name, own in arrays.items()
     }
-    outputs, pull_back = jax.vjp(results, variables)
-    (gradients,) = pull_back(outputs)
+    cotangents, pull_back, outputs = jax.vjp(results, variables, has_aux=True)
+    (gradients,) = pull_back(cotangents)
     zeros = every_operator.map_arrays(lambda array: np.zeros(array.shape), arrays)
     return outputs, {name: own | gradients[name] for name, own in zeros.items()}
 
@@ -142,9 +143,10 @@ def check_vmap_and_second_derivatives(axis_type):
 
     expected = jax.jit(derivatives)(*given)
     arrays = put(given, [P("images", "channels"), P("images"), P("channels")], mesh)
-    with set_mesh(mesh):
-        found = jax.jit(derivatives)(*arrays)
-    assert_close(jax.device_get(jax.tree.leaves(found)), jax.tree.leaves(expected))
+    for context in contextlib.nullcontext, functools.partial(set_mesh, mesh):
+        with context():
+            found = jax.jit(derivatives)(*arrays)
+        assert_close(jax.device_get(jax.tree.leaves(found)), jax.tree.leaves(expected))
     if axis_type == "Explicit":
         assert [jax.typeof(each) for each in found[0]] == [jax.typeof(arrays[0]), jax.typeof(arrays[2])]
 

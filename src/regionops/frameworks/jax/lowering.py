@@ -43,7 +43,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
         given = [map_shape(provably_positive, spec_of(kind)) for kind in ctx.avals_in]
         types = [jax.core.ShapedArray(spec.shape, jax.numpy.dtype(spec.dtype)) for spec in given]
         rule = mlir.lower_fun(lambda *arrays: function(arrays), multiple_results=True)
-        return rule(ctx.replace(avals_in=types), *operands)
+        # Older releases would set the mesh again from the equation's context, which is in force already.
+        return rule(ctx.replace(avals_in=types, jaxpr_eqn_ctx=None), *operands)
 
 
 def _kernel_platform(module: mlir.ModuleContext, call: Call) -> str | None:

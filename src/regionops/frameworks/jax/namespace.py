@@ -11,7 +11,7 @@ import numpy as np
 
 from regionops.core.namespace import Array, State
 from regionops.frameworks.jax.arrays import are_on_host, put_beside
-from regionops.frameworks.jax.sharding import replicated
+from regionops.frameworks.jax.sharding import replicated_alike
 from regionops.frameworks.numpy import NumPyNamespace
 
 
@@ -81,9 +81,7 @@ def _halves(array: Array) -> tuple[Array, Array]:
 def _concatenate(arrays: Sequence[Array], axis: int) -> Array:
     if are_on_host(arrays):
         return put_beside(np.concatenate([*map(np.asarray, arrays)], axis), arrays)
-    return jnp.concatenate(
-        [*map(replicated, arrays)], axis
-    )  # on an explicit mesh, JAX joins only what is sharded alike
+    return jnp.concatenate(replicated_alike(arrays), axis)
 
 
 def _transpose(array: Array, axes: Sequence[int]) -> Array:

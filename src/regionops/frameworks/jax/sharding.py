@@ -36,9 +36,19 @@ def sharded_as(array: Array, kind: Any) -> Array:
     return _with_partitions(array, kind.sharding.spec)
 
 
-def replicated(array: Array) -> Array:
-    """The array, whole along every explicit axis of its mesh."""
-    return _with_partitions(array, PartitionSpec(*[None] * array.ndim))
+def replicated_alike(arrays: Sequence[Array]) -> Sequence[Array]:
+    """If any array is on an explicit mesh, all are replicated on it. JAX joins only arrays that are sharded alike."""
+    if not any(_mesh_of(array).explicit_axes for array in arrays):
+        return arrays
+    whole = [_with_partitions(array, PartitionSpec(*[None] * array.ndim)) for array in arrays]
+    # Unless a mesh is set, `reshard` cannot bring an array onto it. Adding a zero that lies there can.
+    # As an empty sum it has a tangent whenever its array does, which JAX could not make there either.
+    zero = next(array for array in whole if not _mesh_of(array).empty).sum(where=False)
+    return [array + zero if _mesh_of(array).empty else array for array in whole]
+
+
+def _mesh_of(array: Array) -> Any:
+    return jax.typeof(array).sharding.mesh
 
 
 def _with_partitions(array: Array, partitions: PartitionSpec) -> Array:
