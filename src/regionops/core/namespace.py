@@ -77,6 +77,14 @@ class Namespace(ABC):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
 
+    def expand_dims(self, array: Array, axis: int) -> Array:
+        """Use this for an index of `None` where two sizes may be unknown, which TFLite's converter cannot take."""
+        return array[(slice(None),) * axis + (None,)]
+
+    def multiply(self, array: Array, factor: Array) -> Array:
+        """Use this for `*` with a constant that may be all zeros, such as an option or the index of a single bin."""
+        return array * factor
+
     def divide(self, dividend: Array, divisor: Array) -> Array:
         """The correctly rounded quotient, for one that a comparison follows."""
         return dividend / divisor

@@ -52,6 +52,13 @@ class TensorFlowNamespace(Namespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return tf.tensor_scatter_nd_add(array, indices[..., None], values)
 
+    def expand_dims(self, array: Array, axis: int) -> Array:
+        return tf.expand_dims(array, axis)
+
+    def multiply(self, array: Array, factor: Array) -> Array:
+        # TFLite's converter replaces a product with zeros by a constant, in which an unknown size becomes 0.
+        return array * (factor if array.shape.is_fully_defined() else tf.zeros(tf.shape(array), array.dtype) + factor)
+
     def matmul(self, left: Array, right: Array) -> Array:
         # On GPUs TensorFlow rounds float32 factors by default, and a single product has no way to decline.
         if tf.config.experimental.tensor_float_32_execution_enabled() and tf.config.get_visible_devices("GPU"):

@@ -6,6 +6,7 @@ It loops over the kernel's taps and takes all positions at once, so it never hol
 from typing import Any, NamedTuple
 
 from regionops.core.namespace import Array, Namespace
+from regionops.core.sizes import known
 from regionops.ops.common.arguments import ABSENT, is_absent
 from regionops.ops.common.maps import MAX_COUNT, map_sizes
 from regionops.ops.common.portable import channels_last, in_layout
@@ -17,7 +18,6 @@ from regionops.ops.deform_conv.shapes import (
     Grads,
     Inputs,
     Outputs,
-    output_sides,
 )
 from regionops.runtime.spec import arithmetic_type
 
@@ -90,8 +90,8 @@ class Sampler:
         self.images, self.channels, self.height, self.width = map_sizes(xp.shape(input), options.layout)
         _, _, kernel_height, self.kernel_width = xp.shape(weight)
         self.taps = kernel_height * self.kernel_width
-        self.offset_groups = map_sizes(xp.shape(offset), options.layout)[1] // (2 * self.taps)
-        self.rows, self.columns = output_sides(options, self.height, self.width, kernel_height, self.kernel_width)
+        _, offset_channels, self.rows, self.columns = map_sizes(xp.shape(offset), options.layout)
+        self.offset_groups = offset_channels // (2 * self.taps)
         self.positions = self.images * self.rows * self.columns
         self.offsets = self._by_tap(offset, 2)
         self.masks = None if is_absent(mask.shape) else self._by_tap(mask, 1)[:, 0]
@@ -102,16 +102,15 @@ class Sampler:
         pixels = xp.reshape(channels_last(xp, input, options.layout, self.dtype), (off_map, depth))
         self.pixels = xp.concatenate([pixels, xp.full((1, depth), 0, self.dtype, input)], 0)
 
-        fits_int32 = isinstance(off_map, int) and max(off_map * depth, self.positions) <= MAX_COUNT
+        fits_int32 = known(off_map, self.positions) and max(off_map * depth, self.positions) <= MAX_COUNT
         one = xp.full((), 1, "int32" if fits_int32 else "int64", input)
-        position, self.off_map = xp.arange(self.positions, one)[:, None], xp.number(off_map, one)
-        batch_row, rows = position // xp.number(self.columns, one), xp.number(self.rows, one)
+        self.off_map = xp.number(off_map, one)
+        image, row, column = self._coordinates(one)
         image_size = xp.number(self.height * self.width * self.offset_groups, one)
-        self.origins = batch_row // rows * image_size + xp.arange(self.offset_groups, one)
+        self.origins = image * image_size + xp.arange(self.offset_groups, one)
         # The limits on sizes keep these whole numbers exact in float32.
-        self.tops = xp.astype(batch_row % rows * options.stride_height - options.padding_height, self.dtype)
-        lefts = position % xp.number(self.columns, one) * options.stride_width - options.padding_width
-        self.lefts = xp.astype(lefts, self.dtype)
+        self.tops = xp.astype(row * options.stride_height - options.padding_height, self.dtype)
+        self.lefts = xp.astype(column * options.stride_width - options.padding_width, self.dtype)
 
     def corners(self, tap: Any) -> list[Corner]:
         """The four pixels around each sample. If an offset is NaN, they are off the map and weigh NaN."""
@@ -154,7 +153,10 @@ class Sampler:
 
     def as_matrices(self, array: Array, groups: int, channels: int) -> Array:
         """From `(positions, channels)`, however those axes are split, to `(g, positions, channels / g)`."""
-        return self.xp.transpose(self.xp.reshape(array, (self.positions, groups, channels // groups)), (1, 0, 2))
+        xp, depth = self.xp, channels // groups
+        # The spare axis keeps the reshape from being dropped. TFLite's converter fails on a loop that transposes a sum.
+        by_group = xp.transpose(xp.reshape(array, (1, self.positions, groups, depth)), (0, 2, 1, 3))
+        return xp.reshape(by_group, (groups, self.positions, depth))
 
     def from_matrices(self, matrices: Array, *channels: int) -> Array:
         return self.xp.reshape(self.xp.transpose(matrices, (1, 0, 2)), (self.positions, *channels))
@@ -168,6 +170,14 @@ class Sampler:
         """The reverse of `_by_tap`."""
         channels = self.offset_groups * self.taps * array.shape[1]
         return self.as_maps(self.xp.transpose(array, (2, 3, 0, 1)), channels, dtype)
+
+    def _coordinates(self, like: Array) -> list[Array]:
+        """Each position's image, row and column, as `(positions, 1)`, with no division: TFLite has none for int64."""
+        xp, shape = self.xp, (self.images, self.rows, self.columns)
+        zeros = xp.full(shape, 0, xp.dtype(like), like)
+        images, rows, columns = (xp.arange(size, like) for size in shape)
+        axes = images[:, None, None], rows[:, None], columns
+        return [xp.reshape(zeros + axis, (self.positions, 1)) for axis in axes]
 
     def _by_tap(self, array: Array, each: int) -> Array:
         """Offsets or masks, of which a sample has `each`, as `(taps, each, positions, D)`."""

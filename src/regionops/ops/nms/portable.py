@@ -82,13 +82,13 @@ def suppress(
 
         def pairs(array: Array) -> tuple[Array, Array]:
             others = array if columns is None else xp.take_along(array, columns)
-            return xp.take_along(array, rows)[:, :, None], others[:, None]
+            return xp.expand_dims(xp.take_along(array, rows), 2), xp.expand_dims(others, 1)
 
         first, second = zip(*map(pairs, box), strict=True)
         mask = _iou(xp, _BoxColumns(*first), _BoxColumns(*second), options.pixel_offset) > options.iou_threshold
         if classes is not None:
             mask = mask & xp.equal(*pairs(classes))
-        return mask & (rows[:, :, None] < (ranks if columns is None else columns)[:, None])
+        return mask & (xp.expand_dims(rows, 2) < xp.expand_dims(ranks if columns is None else columns, 1))
 
     def unfinished(state: tuple[Array, Array]) -> Array:
         alive, pending = state
@@ -99,7 +99,7 @@ def suppress(
         rows = xp.astype(_true_first(xp, pending)[:, :step], "int64")
         is_taken = xp.take_along(pending, rows)
         kept = _decide(xp, is_taken, overlap_mask(rows, rows))
-        alive = alive & ~xp.any(kept[:, :, None] & overlap_mask(rows), 1)
+        alive = alive & ~xp.any(xp.expand_dims(kept, 2) & overlap_mask(rows), 1)
         return alive, pending & alive & is_taken[:, -1:] & (ranks > rows[:, -1:])
 
     alive, _ = xp.repeat_while(unfinished, advance, (order >= 0, order >= 0))
@@ -120,7 +120,7 @@ def _decide(xp: Namespace, is_taken: Array, overlap_mask: Array) -> Array:
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         previous, _ = state
-        kept = is_taken & ~xp.any(previous[:, :, None] & overlap_mask, 1)
+        kept = is_taken & ~xp.any(xp.expand_dims(previous, 2) & overlap_mask, 1)
         return kept, kept ^ previous
 
     return xp.repeat_while(lambda state: state[1], advance, (is_taken, is_taken))[0]
@@ -134,7 +134,10 @@ def soft_nms(options: SoftOptions, xp: Namespace, x: Inputs[Array]) -> SoftOutpu
     positions = xp.arange(count + 1, no_picks)
 
     def without_low_scores(pending: Array, current: Array) -> Array:
-        return pending if options.score_threshold is None else pending & ~(current < options.score_threshold)
+        if options.score_threshold is None:
+            return pending
+        # TFLite's converter turns a negated `<` into `>=`, which would drop NaN scores.
+        return pending & ((current >= options.score_threshold) | xp.isnan(current))
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         pending, picks, current, indices, decayed = state

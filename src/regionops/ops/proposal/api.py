@@ -210,7 +210,7 @@ def anchor_grid(
     rows += [(-across, -down, across, down) for across, down in reaches]
     table = xp.constant(rows, arithmetic_type(xp.dtype(like)), like)
     shifts = xp.arange(height, table)[:, None, None] * table[1] + xp.arange(width, table)[:, None] * table[0]
-    return shifts[:, :, None] + table[2:]
+    return xp.expand_dims(shifts, 2) + table[2:]
 
 
 def to_rois(boxes: Values, counts: Array | None = None) -> Values:
@@ -248,4 +248,4 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
         arguments.check_device(name, "counts", counts, framework, "boxes", corners)
         counts = check.guard(counts)
         index = xp.where(xp.arange(count, counts) < counts[:, None], index, PADDING)
-    return cast(Values, xp.reshape(xp.concatenate([index[:, :, None], corners], 2), (images * count, 5)))
+    return cast(Values, xp.reshape(xp.concatenate([xp.expand_dims(index, 2), corners], 2), (images * count, 5)))

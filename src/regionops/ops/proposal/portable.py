@@ -24,7 +24,8 @@ def decode_candidates(options: ProposalOptions, xp: Namespace, x: Inputs[Array])
         best = xp.first_columns(argsort_scores(xp, scores), options.pre_nms_top_n)
         anchors = xp.take(xp.reshape(level.anchors, (xp.shape(scores)[1], 4)), best)
         boxes = _decode(xp, anchors, xp.take_along(deltas, best), options.max_log_scale, offset)
-        parts.append((_clip(xp, boxes, x.image_sizes, offset), xp.take_along(scores, best), best * 0 + number))
+        level_numbers = xp.multiply(best, 0) + number
+        parts.append((_clip(xp, boxes, x.image_sizes, offset), xp.take_along(scores, best), level_numbers))
     boxes, scores, levels = (xp.concatenate(each, 1) for each in zip(*parts, strict=True))
 
     is_large = boxes[..., 2:] - boxes[..., :2] + offset >= options.min_size
@@ -54,10 +55,10 @@ def mxnet_forward(options: MXNetOptions, xp: Namespace, x: MXNetInputs[Array]) -
     deltas = _per_anchor(xp, bbox_pred, "NCHW", 4)
     boxes = anchors + deltas if options.iou_loss else _decode(xp, anchors, deltas, math.inf, 1)
     boxes = _clip(xp, boxes, im_info, 1)
-    min_side = (options.min_size * im_info[:, 2])[:, None, None]
+    min_side = xp.multiply(im_info[:, 2], options.min_size)[:, None, None]
     is_small = xp.any(boxes[..., 2:] - boxes[..., :2] + 1 < min_side, 2)
     grown = xp.concatenate([boxes[..., :2] - 0.5 * min_side, boxes[..., 2:] + 0.5 * min_side], 2)
-    boxes = xp.where(is_small[..., None], grown, boxes)
+    boxes = xp.where(xp.expand_dims(is_small, 2), grown, boxes)
     valid_size = xp.floor(im_info[:, :2] / options.stride)
     is_filtered = is_small | ((pixels[:, 1] >= valid_size[:, :1]) | (pixels[:, 0] >= valid_size[:, 1:]))
     foreground = _per_anchor(xp, cls_prob[:, per_pixel:], "NCHW", 1)[..., 0]
@@ -75,7 +76,7 @@ def _per_anchor(xp: Namespace, maps: Array, layout: str, values: int) -> Array:
     """The maps as `(N, H * W * A, values)`, widened to at least float32."""
     maps = xp.astype(xp.transpose(maps, shapes.nhwc_axes(layout)), arithmetic_type(xp.dtype(maps)))
     images, height, width, channels = xp.shape(maps)
-    return xp.reshape(maps, (images, height * width * channels // values, values))
+    return xp.reshape(maps, (images, height * width * (channels // values), values))
 
 
 def _decode(xp: Namespace, anchors: Array, deltas: Array, max_log_scale: float, offset: int) -> Array:

@@ -90,12 +90,13 @@ class _WholePixelAxis:
         if options.rule().kind == shapes.WHOLE_PIXELS:
             start = round_half_away(xp, low)
             size = common.bin_size(xp, xp.clip(round_half_away(xp, high) - start, 1), bins)
-            edges = xp.floor(index * size) + start, xp.ceil((index + 1) * size) + start
+            edges = xp.floor(xp.multiply(size, index)) + start, xp.ceil((index + 1) * size) + start
             limit = limit - 1  # torchvision never reads the last row or column
         else:
             start, extent = _mxnet_span(xp, low, high, options.spatial_scale, 0)
             size = common.bin_size(xp, extent, bins)
-            edges = xp.floor(unfused(xp, index * size) + start), xp.ceil(unfused(xp, (index + 1) * size) + start)
+            before, after = (unfused(xp, xp.multiply(size, edge)) + start for edge in (index, index + 1))
+            edges = xp.floor(before), xp.ceil(after)
         self.first, stop = (xp.clip(edge, 0, limit) for edge in edges)
         self.counts = xp.where(rois.valid, stop - self.first, 0)
         self.steps = xp.largest(self.counts)
@@ -133,7 +134,7 @@ class _DeformedAxis:
         size = common.bin_size(xp, extent, bins)
         self.spacing = _per_item(common.bin_size(xp, size, options.sample_per_part), axis)
         self.extent = _per_item(extent, axis)
-        unshifted = _per_item(unfused(xp, xp.arange(bins, start) * size) + start, axis)
+        unshifted = _per_item(unfused(xp, xp.multiply(size, xp.arange(bins, start))) + start, axis)
         self.start = unshifted + unfused(xp, shift * self.extent)
 
         def count_sample(sample: Any, state: tuple[Array]) -> tuple[Array]:
@@ -244,7 +245,7 @@ class _ItemGeometry:
         row_starts = rows[:, None] * xp.number(part_columns, rows)
         self.parts = row_starts + _parts(xp, options.pooled_width, part_columns, offset)
         by_bin = xp.take(xp.reshape(offset, (part_rows * part_columns, count, shifts)), self.parts)
-        by_bin = xp.transpose(by_bin, (2, 3, 0, 1)) * options.trans_std
+        by_bin = xp.multiply(xp.transpose(by_bin, (2, 3, 0, 1)), options.trans_std)
         return by_bin[:, 1::2], by_bin[:, 0::2]
 
 

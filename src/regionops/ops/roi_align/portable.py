@@ -123,7 +123,7 @@ class AxisInterpolator:
         self.is_unclamped = end - start >= self.rule.smallest_extent
         size = common.bin_size(xp, xp.clip(end - start, self.rule.smallest_extent), self.bins)
         self.bin_index = xp.arange(self.bins, start)
-        self.starts = start + unfused(xp, self.bin_index * size)
+        self.starts = start + unfused(xp, xp.multiply(size, self.bin_index))
         if self.rule.samples:
             self.valid, self.size, self.samples = rois.valid, size, self.rule.samples
             self.steps: Any = 2 * self.samples

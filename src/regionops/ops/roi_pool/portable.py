@@ -66,6 +66,6 @@ def _bins(xp: Namespace, rois: ScaledBoxes, axis: int, bins: int) -> tuple[Array
     start, end = (common.round_half_away(xp, side) for side in rois.ends[axis])
     size = common.bin_size(xp, xp.clip(end - start + 1, 1), bins)
     bin_index, length = xp.arange(bins, start), rois.lengths[axis]
-    first = xp.clip(xp.floor(bin_index * size) + start, 0, length)
+    first = xp.clip(xp.floor(xp.multiply(size, bin_index)) + start, 0, length)
     stop = xp.clip(xp.ceil((bin_index + 1) * size) + start, 0, length)
     return first, xp.where(rois.valid, stop - first, 0)
