@@ -52,6 +52,8 @@ class Primitive(Generic[Options, Inputs, Outputs]):
     portable: Callable[[], Callable[[Options, Namespace, Inputs], Outputs]]
     """Computes the outputs in a framework's stock operations."""
     onnx: Callable[[], Callable[[Options, Graph, Inputs], Outputs]] | None = None
+    flops: Callable[[Options, Inputs], int] | None = None
+    """Counts the multiplications and additions of its matrix products, from the inputs' specs."""
     row_step: int = 0
     """For inputs with a row for each box, and outputs that are scalars or have an entry for each box.
 

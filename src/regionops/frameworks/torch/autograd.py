@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from regionops.core.op import AnyOp
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.torch import execution
+from regionops.frameworks.torch import execution, flops
 from regionops.frameworks.torch.namespace import NAMESPACE
 from regionops.frameworks.torch.versions import ONNX_UNAVAILABLE_REASON, any_requires_grad, is_in_onnx_export
 from regionops.runtime.spec import Specs
@@ -36,6 +36,8 @@ def dispatch(
     if is_in_torchscript_onnx_export():
         advice = f"use dynamo=True; {ONNX_UNAVAILABLE_REASON}" if ONNX_UNAVAILABLE_REASON else "use dynamo=True"
         raise NotImplementedError(f"{primitive.operator}: cannot be exported to ONNX with dynamo=False; {advice}")
+    if primitive.flops is not None and not torch.compiler.is_compiling():
+        flops.register_with_running_counters(primitive)
     arrays = primitive.inputs.group([*tensors, *specs])
     layout: tuple[Any, ...] = ()
     if primitive.inputs.ends_in_specs:

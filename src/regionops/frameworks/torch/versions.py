@@ -65,6 +65,11 @@ def _is_below_the_exporter() -> bool:
 _is_below_the_exporter._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def flop_counter_of(mode: object) -> object:
+    """The `FlopCounterMode` behind a dispatch mode, if it has one. In PyTorch 2.5 the mode is the counter itself."""
+    return getattr(mode, "counter", mode)
+
+
 def as_indices(indices: Tensor) -> Tensor:
     """Under `vmap`, indexing becomes `gather` and `scatter_add`, which older releases have for int64 alone."""
     return indices.long() if torch._C._are_functorch_transforms_active() else indices

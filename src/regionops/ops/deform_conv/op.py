@@ -1,13 +1,25 @@
 """The primitives of `deform_conv2d`, and its gradients."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from regionops.core.namespace import Array
 from regionops.core.op import Context, Op
 from regionops.core.primitive import Primitive, lazy_backends
 from regionops.ops.common.arguments import is_absent
+from regionops.ops.common.maps import map_sizes
 from regionops.ops.deform_conv import shapes
-from regionops.ops.deform_conv.shapes import NAME, BackwardInputs, BackwardOptions, ConvOptions, Grads, Inputs, Outputs
+from regionops.ops.deform_conv.shapes import (
+    NAME,
+    AnyOptions,
+    BackwardInputs,
+    BackwardOptions,
+    ConvOptions,
+    Grads,
+    Inputs,
+    Outputs,
+)
+from regionops.runtime.spec import Spec
 
 if TYPE_CHECKING:
     from regionops.ops.deform_conv import cpu, cuda, onnx, portable
@@ -19,6 +31,19 @@ _OPTIONS = (
     "int dilation_width, str layout, bool slope_at_border"
 )
 
+
+def _product_flops(options: AnyOptions, x: Inputs[Spec] | BackwardInputs[Spec]) -> int:
+    """Every weight is multiplied and added at every position, as in an ordinary convolution."""
+    images, _, rows, columns = map_sizes(x.offset.shape, options.layout)
+    return 2 * math.prod((images, rows, columns, *x.weight.shape))
+
+
+def _backward_flops(options: BackwardOptions, x: BackwardInputs[Spec]) -> int:
+    """One product gives the weights' gradient, and one the samples', from which those of three inputs follow."""
+    needs_grad_samples = options.needs_grad_input or options.needs_grad_offset or options.needs_grad_mask
+    return (options.needs_grad_weight + needs_grad_samples) * _product_flops(options, x)
+
+
 FORWARD = Primitive(
     schema=f"deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor bias, Tensor mask, {_OPTIONS}, str "
     "backend) -> Tensor",
@@ -29,6 +54,7 @@ FORWARD = Primitive(
     cuda=lambda: cuda.forward.forward,
     portable=lambda: portable.forward,
     onnx=lambda: onnx.forward,
+    flops=_product_flops,
 )
 # One primitive for all gradients, since they share their copies of the arrays and, on the CPU, a matrix product.
 BACKWARD = Primitive(
@@ -41,6 +67,7 @@ BACKWARD = Primitive(
     cpu=lambda: cpu.backward.backward,
     cuda=lambda: cuda.backward.backward,
     portable=lambda: portable.backward,
+    flops=_backward_flops,
 )
 
 
