@@ -1,13 +1,16 @@
 """The averaging operators exported to ONNX. `roi_align` itself is in `ops/common`."""
 
+import numpy as np
 import pytest
 import torch
 
 import regionops
 import regionops.torch
 from tests.ops.common.pooling import maps_and_boxes
-from tests.ops.roi_align.cases import PRROI_POOL
-from tests.support.exporting import Exported, assert_refused
+from tests.support.exporting import Exported
+from tests.support.marks import only
+from tests.support.tolerances import assert_close
+from tests.support.versions import is_older
 
 pytestmark = pytest.mark.onnx
 
@@ -33,5 +36,30 @@ def test_onnx_pyramid(device):
         exported.check(*levels, rows)
 
 
-def test_what_onnx_cannot_express_is_refused():
-    assert_refused(PRROI_POOL, "it has no standard operator")
+@pytest.mark.parametrize("opset", [16, 18, 20, 23])
+@pytest.mark.parametrize(("layout", "dtype"), [("NCHW", "float32"), ("NHWC", "float16")])
+@only(opset=[20], layout=["NCHW"])
+def test_onnx_precise_pooling(device, opset, layout, dtype):
+    if opset < 18 and is_older("torch", "2.9"):
+        pytest.skip("operator sets below 18 need torch 2.9")
+
+    def pool(maps, boxes):
+        maps = maps if layout == "NCHW" else maps.permute(0, 2, 3, 1)
+        return regionops.prroi_pool(maps.to(getattr(torch, dtype)), boxes, (3, 2), 0.3, layout=layout)
+
+    exported = Exported(pool, device, maps_and_boxes(0), [(0, 2, 3), (0,)], opset_version=opset)
+    assert exported.nodes["MatMul"] == 2
+    maps, boxes = maps_and_boxes(1, 3, (40, 23), 200)
+    for rows in boxes, boxes.round(), boxes[:1], boxes[5:6], boxes[:0]:
+        exported.check(maps, rows)
+    exported.check(*maps_and_boxes(2, 1, (1, 2)))
+
+
+def test_onnx_precise_pooling_keeps_a_nan_to_the_bins_that_read_it(device):
+    maps = maps_and_boxes(0)[0]
+    boxes = np.float32([[0, 0, 0, 8, 8], [1, 0, 0, 8, 8], [0, 3, 3, 8, 8], [-1, 0, 0, 8, 8], [2, 0, 0, 8, 8]])
+    exported = Exported(lambda *arrays: regionops.prroi_pool(*arrays, 2), device, (maps, boxes[[0] * 5]), [(), ()])
+    expected = regionops.prroi_pool(maps, boxes[[0, 1, 2, 3, 3]], 2)
+    maps[0, :, 1, 1], maps[0, :, 1, 7] = np.nan, np.inf
+    expected[0, :, 0] = expected[4] = np.nan
+    assert_close(exported.run(maps, boxes), [expected])

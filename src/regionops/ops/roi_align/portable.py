@@ -164,7 +164,7 @@ class AxisInterpolator:
         else:
             pixel = self.first + xp.number(step, self.starts)
             valid = self.valid & (pixel <= self.last)
-            terms = self._integral(pixel) if self.rule.precise else self._nearby_samples(pixel)
+            terms = tent_mean(xp, self.starts - pixel, self.size) if self.rule.precise else self._nearby_samples(pixel)
         return WeightedPixel(self._clamp(pixel), *(xp.where(valid, term, 0) for term in terms))
 
     def _clamp(self, position: Array) -> Array:
@@ -198,25 +198,28 @@ class AxisInterpolator:
             totals = [total + xp.where(exists, term, 0) for total, term in zip(totals, terms, strict=True)]
         return totals
 
-    def _integral(self, pixel: Array) -> list[Array]:
-        """The mean over the bin of the pixel's tent, which rises on `[-1, 0]` and falls on `[0, 1]` around it."""
-        xp, size, start = self.xp, self.size, self.starts - pixel
-        weight = dweight_dstart = dweight_dsize = 0
-        for side_start, slope in (-1, 1), (0, -1):
-            # The cases are told apart so that automatic derivatives are right where an end is a whole number.
-            begins_before, ends_after = start < side_start, start + size >= side_start + 1
-            overlap = xp.where(
-                begins_before,
-                xp.where(ends_after, 1, start - side_start + size),
-                xp.where(ends_after, side_start + 1 - start, size),
-            )
-            overlaps = (start < side_start + 1) & (start + size >= side_start)
-            fraction = xp.where(overlaps, overlap, 0) / size
-            overlap_start = xp.where(begins_before, side_start, start)
-            weight = weight + fraction * (1 + slope * (overlap_start + overlap / 2))
-            dweight_dstart = dweight_dstart + fraction * slope
-            dweight_dsize = dweight_dsize + fraction * slope * (overlap_start - start + overlap / 2) / size
-        return [weight, dweight_dstart, dweight_dsize]
+
+def tent_mean(xp: Namespace, start: Array, size: Array) -> list[Array]:
+    """A pixel's weight in precise pooling, and its two derivatives, for a bin whose start is measured from the pixel.
+
+    The weight is the mean over the bin of a tent that rises on `[-1, 0]` and falls on `[0, 1]`.
+    """
+    weight = dweight_dstart = dweight_dsize = 0
+    for side_start, slope in (-1, 1), (0, -1):
+        # The cases are told apart so that automatic derivatives are right where an end is a whole number.
+        begins_before, ends_after = start < side_start, start + size >= side_start + 1
+        overlap = xp.where(
+            begins_before,
+            xp.where(ends_after, 1, start - side_start + size),
+            xp.where(ends_after, side_start + 1 - start, size),
+        )
+        overlaps = (start < side_start + 1) & (start + size >= side_start)
+        fraction = xp.where(overlaps, overlap, 0) / size
+        overlap_start = xp.where(begins_before, side_start, start)
+        weight = weight + fraction * (1 + slope * (overlap_start + overlap / 2))
+        dweight_dstart = dweight_dstart + fraction * slope
+        dweight_dsize = dweight_dsize + fraction * slope * (overlap_start - start + overlap / 2) / size
+    return [weight, dweight_dstart, dweight_dsize]
 
 
 def _geometry(
