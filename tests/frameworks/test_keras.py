@@ -182,6 +182,49 @@ def test_proposals_are_the_functions(keras, layers, levels, data_format):
     ]
 
 
+@pytest.mark.parametrize("optional", [(), ("classes",), ("classes", "counts")])
+def test_suppression_gathers_what_the_function_keeps(keras, layers, optional):
+    boxes, scores = np.float32([0, 0, 9, 9]) + normal(2, 30, 4), normal(2, 30)
+    given = {"classes": np.int64(normal(30, 2).T > 0) + 3, "counts": np.int32([30, 4])}
+    given, options = {name: given[name] for name in optional}, {"score_threshold": -0.5, "pixel_offset": 1}
+    indices, counts = regionops.padded_nms(
+        boxes, scores, 0.6, 12, idxs=given.get("classes"), counts=given.get("counts"), **options
+    )
+    layer = layers.NonMaxSuppression.from_config(layers.NonMaxSuppression(0.6, 12, **options).get_config())
+    found = layer(boxes, scores, **given)
+
+    is_real, rows = indices >= 0, (np.arange(2)[:, None], indices)
+    assert is_real.any() and not is_real.all()
+    expected = {
+        "boxes": boxes[rows] * is_real[..., None],
+        "scores": scores[rows] * is_real,
+        "classes": np.int32(np.where(is_real, given["classes"][rows] if optional else 0, -1)),
+        "indices": np.int32(indices),
+        "counts": np.int32(counts),
+    }
+    assert found._fields == tuple(expected)
+    inputs = {name: keras.Input(array.shape[1:], dtype=array.dtype.name) for name, array in given.items()}
+    symbolic = layer(keras.Input((None, 4)), keras.Input((None,)), **inputs)
+    for got, described, wanted in zip(found, symbolic, expected.values(), strict=True):
+        np.testing.assert_array_equal(host(got), wanted, strict=True)
+        assert (described.shape[1:], described.dtype) == (wanted.shape[1:], wanted.dtype.name)
+
+
+def test_suppression_of_no_boxes_gives_padding(layers):
+    found = layers.NonMaxSuppression(0.5, 2)(BOXES[:1, :0], BOXES[:1, :0, 0])
+    assert [host(each).tolist() for each in found] == [[[[0] * 4] * 2], [[0, 0]], [[-1, -1]], [[-1, -1]], [0]]
+
+
+def test_kept_scores_pass_their_gradient_on(keras, layers):
+    boxes, features = keras.Input((3, 4)), keras.Input((3, 3))
+    scores = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")(features)[..., 0]
+    model = keras.Model([boxes, features], layers.NonMaxSuppression(0.5, 4)(boxes, scores).scores)
+    model.compile(keras.optimizers.SGD(1.0), "mae")
+    given = np.float32([[[0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 29, 29]]]), np.eye(3, dtype="float32")[None]
+    model.train_on_batch(given, np.full((1, 4), -1, "float32"))
+    assert model.get_weights()[0].ravel().tolist() == [0.75, 1, 0.75]
+
+
 def detector(keras, layers):
     """Every kind of layer, on images of any size."""
     images, boxes, counts = any_size(keras, 8), keras.Input((None, 4)), keras.Input((), dtype="int32")
@@ -278,6 +321,12 @@ def test_mixed_precision_rounds_no_coordinate(keras, layers, monkeypatch):
     found = layers.Proposal(4, 4096, 1)(MAPS[..., :1], np.zeros((2, 6, 7, 4), full), np.float32([[601, 803]] * 2))
     assert host(found.boxes)[0, 0].tolist() == [0, 0, 803, 601]
 
+    inputs = keras.Input((2, 4)), keras.Input((2,))
+    model = keras.Model(inputs, layers.NonMaxSuppression(0.5, 2)(*inputs)[:2])
+    boxes, scores = np.float32([[[513, 0, 514, 1], [514, 0, 515, 1]]]), np.float32([[1, fine]])
+    for got, wanted in zip(model((boxes, scores)), (boxes, scores), strict=True):
+        np.testing.assert_array_equal(host(got), wanted[:, ::-1], strict=True)
+
 
 @each_format
 def test_the_precise_stand_in_gives_the_originals_results(keras, precise, data_format, tmp_path):
@@ -313,6 +362,7 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
         layers.SelfDeformConv2D(4, 1): f"{convolution} offset_groups modulated",
         layers.Proposal(16, 32): "strides sizes aspect_ratios pre_nms_top_n post_nms_top_n iou_threshold min_size "
         "score_threshold max_log_scale pixel_offset",
+        layers.NonMaxSuppression(0.5, 9): "iou_threshold max_output score_threshold pixel_offset",
         precise(2, 2, 1): "pooled_height pooled_width spatial_scale",
     }
     assert {type(layer).__name__ for layer in keys} == {*layers.__all__, "PreciseRoIPooling"}
@@ -320,7 +370,8 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
         saved = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
         assert saved["registered_name"] == f"regionops>{type(layer).__name__}"
         assert saved["module"] == ("regionops.compat.prroi_pool" if type(layer) is precise else "regionops.keras")
-        assert set(saved["config"]) == {"name", "trainable", "dtype", "data_format", *names.split()}
+        for_maps = [] if type(layer) is layers.NonMaxSuppression else ["data_format"]
+        assert set(saved["config"]) == {"name", "trainable", "dtype", *for_maps, *names.split()}
         assert keras.saving.deserialize_keras_object(saved).get_config() == layer.get_config()
 
     maps, first, second = any_size(keras, 8), layers.SelfDeformConv2D(2, 3), layers.DeformConv2D(4, 1)
@@ -346,6 +397,8 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
         ("DeformConv2D", [4, (3, 0)], {}, "kernel_size must be positive, got 0"),
         ("SelfDeformConv2D", [4, 3, 2], {"dilation_rate": 2}, "strides or dilation_rate must be 1"),
         ("Proposal", [[4, 8], [32, 64, 128]], {}, "sizes must have an entry for each of the 2 strides"),
+        ("NonMaxSuppression", [0.5, -1], {}, "NonMaxSuppression: max_output must be between 0 and"),
+        ("NonMaxSuppression", [0.5, 9], {"pixel_offset": 2}, "NonMaxSuppression: pixel_offset must be 0 or 1, got 2"),
     ],
 )
 def test_wrong_settings_are_named(layers, name, arguments, options, message):
@@ -380,7 +433,25 @@ def test_wrong_inputs_are_named(keras, layers, name, arguments, shapes, message,
         getattr(layers, name)(*arguments)(make(MAPS.shape), **{key: make(shape) for key, shape in shapes.items()})
 
 
+@pytest.mark.parametrize("symbolic", [True, False])
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"boxes": (3, 4)}, r"boxes must have shape \(N, n, 4\), got \(3, 4\)"),
+        ({"scores": (2, 3, 5)}, r"scores must have shape \(2, 3\), got \(2, 3, 5\)"),
+        ({"classes": (2, 4)}, r"classes must have shape \(2, 3\), got \(2, 4\)"),
+        ({"counts": (2, 1)}, r"counts must have shape \(2,\), got \(2, 1\)"),
+    ],
+)
+def test_wrong_inputs_of_suppression_are_named(keras, layers, shapes, message, symbolic):
+    make, shapes = keras.KerasTensor if symbolic else keras.ops.zeros, {"boxes": (2, 3, 4), "scores": (2, 3)} | shapes
+    with pytest.raises(ValueError, match=f"NonMaxSuppression: {message}"):
+        layers.NonMaxSuppression(0.5, 9)(**{key: make(shape) for key, shape in shapes.items()})
+
+
 def test_other_mistakes_are_named(keras, layers, precise):
+    with pytest.raises(TypeError, match="NonMaxSuppression: boxes must be one tensor, got list"):
+        layers.NonMaxSuppression(0.5, 9)(list(BOXES), BOXES[..., 0])
     with pytest.raises(TypeError, match="boxes must be one tensor, got a list"):
         layers.RoIPool(2)(MAPS, list(BOXES))
     with pytest.raises(ValueError, match="inputs must have a known number of channels"):

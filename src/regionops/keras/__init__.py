@@ -4,6 +4,7 @@ from regionops.keras import _versions  # noqa: F401  (first, since it refuses a 
 
 # isort: split
 from regionops.keras._convolution import DeformConv2D, SelfDeformConv2D
+from regionops.keras._nms import NonMaxSuppression
 from regionops.keras._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
 from regionops.keras._proposal import Proposal
 from regionops.keras._pyramid import MultiScaleRoIAlign
@@ -12,6 +13,7 @@ __all__ = [
     "DeformConv2D",
     "DeformPSRoIPool",
     "MultiScaleRoIAlign",
+    "NonMaxSuppression",
     "PSRoIAlign",
     "PSRoIPool",
     "PrRoIPool",
