@@ -81,6 +81,10 @@ class Namespace(ABC):
         """Use this for an index of `None` where two sizes may be unknown, which TFLite's converter cannot take."""
         return array[(slice(None),) * axis + (None,)]
 
+    def with_length_of(self, array: Array, other: Array) -> Array:
+        """The array itself, which has as many rows as `other`. This tells a compiler so."""
+        return array
+
     def multiply(self, array: Array, factor: Array) -> Array:
         """Use this for `*` with a constant that may be all zeros, such as an option or the index of a single bin."""
         return array * factor

@@ -15,7 +15,7 @@ class TensorFlowNamespace(Namespace):
         self.abs, self.floor, self.ceil, self.exp = tf.abs, tf.floor, tf.math.ceil, tf.exp
         self.minimum, self.maximum, self.any, self.argmax = tf.minimum, tf.maximum, tf.reduce_any, tf.argmax
         self.isfinite, self.isnan, self.where = tf.math.is_finite, tf.math.is_nan, _where
-        self.reshape, self.transpose = tf.reshape, tf.transpose
+        self.reshape, self.transpose = _reshape, tf.transpose
         self.concatenate, self.sum = tf.concat, tf.reduce_sum
 
     def dtype(self, array: Array) -> str:
@@ -54,6 +54,14 @@ class TensorFlowNamespace(Namespace):
 
     def expand_dims(self, array: Array, axis: int) -> Array:
         return tf.expand_dims(array, axis)
+
+    def with_length_of(self, array: Array, other: Array) -> Array:
+        # XLA derives a length that depends on the data anew at each operation, and takes exponential time to simplify
+        # a long chain of those. A reshape starts a new chain.
+        length, *rest = self.shape(array)
+        if not tf.is_tensor(length):
+            return array
+        return tf.reshape(array, [tf.shape(other, out_type=tf.int32)[0], *(tf.cast(size, tf.int32) for size in rest)])
 
     def multiply(self, array: Array, factor: Array) -> Array:
         # TFLite's converter replaces a product with zeros by a constant, in which an unknown size becomes 0.
@@ -112,6 +120,14 @@ def spec_of(array: Array) -> Spec:
 def with_static_shape(array: Array, shape: Sequence[Any]) -> Array:
     """An eager tensor has one already, and an eager `tf.ensure_shape` keeps a kernel for every shape it has seen."""
     return array if tf.executing_eagerly() else tf.ensure_shape(array, shape)
+
+
+def _reshape(array: Array, shape: Sequence[Any]) -> Array:
+    """A single unknown size is left to be inferred. If it depends on the data, XLA cannot take it as an int64."""
+    static = [size for size in shape if not tf.is_tensor(size)]
+    if len(static) == len(shape) - 1 and all(static):
+        shape = [-1 if tf.is_tensor(size) else size for size in shape]
+    return tf.reshape(array, shape)
 
 
 def _where(condition: Array, chosen: Array, otherwise: Array) -> Array:

@@ -122,8 +122,9 @@ class AxisInterpolator:
         start, end = (side - self.rule.offset for side in rois.ends[axis])
         self.is_unclamped = end - start >= self.rule.smallest_extent
         size = common.bin_size(xp, xp.clip(end - start, self.rule.smallest_extent), self.bins)
+        size = xp.with_length_of(size, rois.valid)
         self.bin_index = xp.arange(self.bins, start)
-        self.starts = start + unfused(xp, xp.multiply(size, self.bin_index))
+        self.starts = xp.with_length_of(start + unfused(xp, xp.multiply(size, self.bin_index)), rois.valid)
         if self.rule.samples:
             self.valid, self.size, self.samples = rois.valid, size, self.rule.samples
             self.steps: Any = 2 * self.samples
@@ -136,6 +137,7 @@ class AxisInterpolator:
             low, high = self.starts, self.starts + self.size
         else:
             low, high = self._position(0), self._position(self.samples - 1)
+        low, high = xp.with_length_of(low, rois.valid), xp.with_length_of(high, rois.valid)
         self.valid = self.valid & (high >= -1) & (low <= self.length)
         self.first = xp.floor(self._clamp(low))
         self.last = self._clamp(xp.floor(self._clamp(high)) + 1)
