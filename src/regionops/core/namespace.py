@@ -82,7 +82,7 @@ class Namespace(ABC):
         return array[(slice(None),) * axis + (None,)]
 
     def with_length_of(self, array: Array, other: Array) -> Array:
-        """The array itself, which has as many rows as `other`. This tells a compiler so."""
+        """The array itself, known to have as many rows as `other`. Between long formulas, it saves compile time."""
         return array
 
     def multiply(self, array: Array, factor: Array) -> Array:
