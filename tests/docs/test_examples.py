@@ -73,8 +73,9 @@ def test_the_keras_detector_starts_to_learn(fresh_process):
         pytest.param("tensorflow", ["--jit-compile"], marks=pytest.mark.tensorflow),
         pytest.param("jax", ["--jit-compile"], marks=pytest.mark.jax),
         ("torch", []),
+        ("torch", ["--jit-compile"]),
     ],
-    ids=["tensorflow", "tensorflow-xla", "jax", "torch"],
+    ids=["tensorflow", "tensorflow-xla", "jax", "torch", "torch-compile"],
 )
 def test_the_keras_detector_learns(fresh_process, backend, arguments):
     losses, found, false = run_keras_detector(fresh_process, backend, *arguments)

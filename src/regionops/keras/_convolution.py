@@ -242,7 +242,9 @@ class SelfDeformConv2D(_Convolution):
         predicted = self._predict(inputs)
         if not self.modulated:
             return self._convolve(inputs, predicted, None)
-        offset, logits = ops.split(predicted, [self.offset_bias.shape[0] // 3 * 2], self._channel_axis)
+        # On the torch backend, `ops.split` would break a compiled graph.
+        leading, count = (slice(None),) * self._channel_axis, self.offset_bias.shape[0] // 3 * 2
+        offset, logits = predicted[(*leading, slice(count))], predicted[(*leading, slice(count, None))]
         return self._convolve(inputs, offset, 2 * ops.sigmoid(logits))
 
     def _predict(self, inputs: Array) -> Array:
