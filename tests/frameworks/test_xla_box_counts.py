@@ -1,4 +1,4 @@
-"""The portable path under TensorFlow's XLA, with a number of boxes that depends on the data."""
+"""TensorFlow's XLA with a number of boxes that depends on the data. It takes the kernels only if none is left out."""
 
 import numpy as np
 import pytest
@@ -26,16 +26,16 @@ CALLS = {
     "nms": lambda maps, rois, scores: regionops.nms(rois[:, 1:], scores, 0.1),
     "batched_nms": lambda maps, rois, scores: regionops.batched_nms(rois[:, 1:], scores, rois[:, 0], 0.1),
     "padded_nms": lambda maps, rois, scores: regionops.padded_nms(rois[None, :, 1:], scores[None], 0.1, 30).indices,
+    "soft_nms": lambda maps, rois, scores: regionops.soft_nms(rois[:, 1:], scores).indices,
     "to_rois": lambda maps, rois, scores: regionops.to_rois(rois[None, :, 1:]),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 @only(name=["roi_align", "to_rois"])
-def test_boxes_that_a_mask_chooses(tf, monkeypatch, name):
+def test_boxes_that_a_mask_chooses(tf, name):
     choices = SCORES > 0.4, SCORES > 1, SCORES >= 0
     results = [CALLS[name](MAPS, ROIS[chosen], SCORES[chosen]) for chosen in choices]
-    monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
 
     @tf.function(jit_compile=True, autograph=False)
     def compiled(maps, rois, scores, chosen):

@@ -1,6 +1,5 @@
 """Kernels inside XLA programs: as callbacks, on XLA's own buffers and stream."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
+from regionops.frameworks.dlpack import address_in
 from regionops.frameworks.jax import gpu
 from regionops.frameworks.jax.arrays import output_specs, spec_of
 from regionops.runtime.cpu import threads
@@ -45,12 +45,6 @@ def _call_back(callback: Callable[..., None], described: Sequence[Spec], arrays:
     return [*buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)]
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _address(buffer: Any) -> int:
-    """The first field of a DLPack tensor. `__cuda_array_interface__` would be simpler, but has no bfloat16."""
-    capsule = buffer.__dlpack__()
-    return ctypes.c_size_t.from_address(_capsule_pointer(capsule, b"dltensor")).value
+    """`__cuda_array_interface__` would be simpler, but has no bfloat16."""
+    return address_in(buffer.__dlpack__())

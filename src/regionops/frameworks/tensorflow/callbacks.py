@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from regionops.core.namespace import Array
 from regionops.frameworks.tensorflow import shutdown
-from regionops.frameworks.tensorflow.functions import case, device_index, trace
+from regionops.frameworks.tensorflow.functions import GraphFunction, case, device_index, trace
 from regionops.runtime.cpu.memory import HostArray
 
 HostCallback = Callable[..., Sequence[HostArray]]
