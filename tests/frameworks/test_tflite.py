@@ -18,10 +18,11 @@ pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore:.*tf.li
 OTHER_SIZES = {"images": 3, "count": 50, "height": 9, "width": 5}
 
 
-def check_conversion(tf, function, *examples, saved_in=None):
+def check_conversion(tf, function, *examples, saved_in=None, jit_compile=False):
     """Convert a function of named arrays, and compare it with the kernels on each example."""
     specs = {name: common_spec(tf, name, [each[name] for each in examples]) for name in examples[0]}
-    concrete = tf.function(lambda **arrays: tuple(function(**arrays)), autograph=False).get_concrete_function(**specs)
+    traced = tf.function(lambda **arrays: tuple(function(**arrays)), autograph=False, jit_compile=jit_compile)
+    concrete = traced.get_concrete_function(**specs)
     if saved_in is None:
         converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
     else:
@@ -58,6 +59,21 @@ def test_every_operator(tf, tmp_path, name, sizes, source):
     examples = [case.arrays(make, layout) for make in (Inputs(0), other)]
     saved_in = tmp_path if source == "SavedModel" else None
     check_conversion(tf, lambda **arrays: case(arrays, layout), *examples, saved_in=saved_in)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+@only(jit_compile=[True])
+def test_a_function_that_was_traced_beside_a_gpu(tf, monkeypatch, jit_compile):
+    from regionops.frameworks.tensorflow import gpu
+
+    monkeypatch.setattr(gpu, "are_visible", lambda: True)
+    monkeypatch.setattr(gpu, "unavailable_reason", lambda: None)
+    maps, boxes = maps_and_boxes(0)
+
+    def pool(maps, boxes):
+        return regionops.roi_pool(maps, boxes, 2, 0.3, return_indices=True)
+
+    check_conversion(tf, pool, {"maps": maps, "boxes": boxes}, jit_compile=jit_compile)
 
 
 @pytest.mark.parametrize("name", ["roi_pool", "roi_align", "prroi_pool", "ps_roi_pool", "ps_roi_align"])
