@@ -22,7 +22,7 @@ from tests.support import every_operator
 from tests.support.engines import jit, name_of
 from tests.support.marks import only
 from tests.support.tolerances import assert_close
-from tests.support.versions import stop_listening_to_jax
+from tests.support.versions import enable_x64, stop_listening_to_jax
 
 pytestmark = pytest.mark.jax
 
@@ -285,3 +285,31 @@ def test_symbolic_sizes_are_checked_as_far_as_they_can_be():
     assert str(pooled_shape("4*c")) == "(3, c, 2, 2)"
     with pytest.raises(ValueError, match=r"C a multiple of 4 .*, got \(2, 4\*c \+ 1, 9, 9\)"):
         pooled_shape("4*c + 1")
+
+
+RAMP, WHOLE, MAXIMA = np.arange(64.0).reshape(1, 1, 8, 8), np.array([[0, 0, 0, 7, 7.0]]), [27, 31, 59, 63]
+
+
+@pytest.mark.parametrize("backend", ["kernel", "portable"])
+def test_settings_that_end_before_the_program_is_lowered(backend):
+    import jax
+
+    def pool(maps):
+        with enable_x64(True), jax.numpy_rank_promotion("allow"):
+            maps = maps.astype("float64") + 2**40
+            output, indices = regionops.roi_pool(maps, WHOLE, 2, return_indices=True, backend=backend)
+            return (output - 2**40).astype("float32"), indices.astype("int32")
+
+    with jax.numpy_rank_promotion("raise"):
+        assert [each.ravel().tolist() for each in jax.jit(pool)(RAMP)] == [MAXIMA] * 2
+
+
+@pytest.mark.parametrize("backend", ["kernel", "portable"])
+def test_float64_arrays_that_outlast_the_64_bit_mode(backend):
+    import jax
+
+    with enable_x64(True):
+        maps, boxes = jax.numpy.asarray(RAMP), jax.numpy.asarray(WHOLE)
+    pool = functools.partial(regionops.roi_pool, output_size=2, backend=backend)
+    for function in pool, jax.jit(pool):
+        assert np.asarray(function(maps, boxes)).ravel().tolist() == MAXIMA

@@ -20,7 +20,8 @@ def spec_of(array: Array, batch_rank: int = 0) -> Spec:
 def output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> list[Spec]:
     """Check a call, and describe its outputs. Without JAX's 64-bit mode, kernels write their indices as int32."""
     outputs = _declared_outputs(primitive, options, given)
-    return [Spec(spec.shape, _name_of(jax.dtypes.canonicalize_dtype(spec.dtype))) for spec in outputs]
+    index_type = _name_of(jax.dtypes.canonicalize_dtype("int64"))
+    return [Spec(spec.shape, index_type if spec.dtype == "int64" else spec.dtype) for spec in outputs]
 
 
 @functools.lru_cache(maxsize=256)

@@ -34,7 +34,8 @@ class Call(ABC):
     batch: tuple[BatchAxis, ...] = ()
     """The leading axes of all operands and results. An operand that is not mapped over one has the size 1 there."""
     precision: str | None = field(default_factory=lambda: jax.default_matmul_precision.value)
-    """The setting at the time of the call, which may have changed again when the program is lowered."""
+    x64: bool = field(default_factory=lambda: jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    """These two are the settings at the time of the call, which may have changed when the program is lowered."""
 
     @abstractmethod
     def result_specs(self, given: Specs) -> Sequence[Spec]:

@@ -63,11 +63,12 @@ class OpCall(PrimitiveCall):
             backend=self.backend,
             batch=self.batch,
             precision=self.precision,
+            x64=self.x64,
             op=op,
             specs=self.operand_specs(arrays),
             output=output,
             saved=tuple(saved),
-            given=(tuple(tangent),),
+            vectors=(tuple(tangent),),
             wanted=(output,),
         )
         results = arrays[output : output + len(self.primitive.outputs.names)]
@@ -83,13 +84,15 @@ class Derivative(Call):
     """The position of the output that has gradients, and so of `g`."""
     saved: Positions
     """What the op saves for its backward pass. The derivative depends on no other part of `x`."""
-    given: tuple[Positions, ...]
+    vectors: tuple[Positions, ...]
+    """Those that are given."""
     wanted: Positions
     """The remaining vector, whose arrays are the results."""
 
     @property
     def has_kernels(self) -> bool:
-        return self.given == ((self.output,),)
+        """Whether this is the backward pass itself, which is given `g` alone."""
+        return self.vectors == ((self.output,),)
 
     def result_specs(self, given: Specs) -> Sequence[Spec]:
         return [self.specs[position] for position in self.wanted]
@@ -140,12 +143,12 @@ class Derivative(Call):
 
     def _split(self, operands: Sequence[Array]) -> tuple[Arrays, list[Arrays]]:
         remaining = iter(operands)
-        x, *vectors = ({position: next(remaining) for position in each} for each in (self.saved, *self.given))
+        x, *vectors = ({position: next(remaining) for position in each} for each in (self.saved, *self.vectors))
         return x, vectors
 
     def _bind(self, x: Arrays, vectors: Sequence[Arrays], wanted: Positions) -> Sequence[Array]:
         """Another derivative at the same `x`."""
-        call = replace(self, given=tuple(map(tuple, vectors)), wanted=wanted)
+        call = replace(self, vectors=tuple(map(tuple, vectors)), wanted=wanted)
         if not call.has_kernels and self.wanted != (self.output,):
             # As in PyTorch, the backward kernels have derivatives even where they were asked for by name.
             call = replace(call, backend="portable")
@@ -180,7 +183,7 @@ class Derivative(Call):
         return jnp.zeros(self.specs[position].shape, self.specs[position].dtype)
 
     def __repr__(self) -> str:
-        return f"{self.primitive.name}_{'jvp' if self.wanted == (self.output,) else 'vjp'}{len(self.given)}"
+        return f"{self.primitive.name}_{'jvp' if self.wanted == (self.output,) else 'vjp'}{len(self.vectors)}"
 
 
 def _directional_derivative(

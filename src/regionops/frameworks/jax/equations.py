@@ -16,6 +16,7 @@ from regionops.frameworks.jax import eager, lowering
 from regionops.frameworks.jax.arrays import are_on_host, is_traced, put_beside
 from regionops.frameworks.jax.calls import BatchAxis, Call
 from regionops.frameworks.jax.sharding import result_type, varying_alike
+from regionops.frameworks.jax.versions import enable_x64
 from regionops.frameworks.settings import uses_host_kernels
 from regionops.runtime.spec import Specs
 
@@ -60,7 +61,8 @@ def _program(call: Call, given: Specs) -> Callable[..., Any]:
 
 
 def _result_types(*types: Any, call: Call) -> list[Any]:
-    return [result_type(spec, call.batch, types) for spec in call.result_specs(call.operand_specs(types))]
+    with enable_x64(call.x64):
+        return [result_type(spec, call.batch, types) for spec in call.result_specs(call.operand_specs(types))]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Sequence[Array], list[int]]:

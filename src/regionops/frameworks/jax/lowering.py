@@ -20,7 +20,7 @@ from regionops.frameworks.jax.arrays import spec_of
 from regionops.frameworks.jax.calls import Call
 from regionops.frameworks.jax.namespace import NAMESPACE
 from regionops.frameworks.jax.symbols import provably_positive
-from regionops.frameworks.jax.versions import CALLBACKS_UNAVAILABLE_REASON, use_abstract_mesh
+from regionops.frameworks.jax.versions import CALLBACKS_UNAVAILABLE_REASON, enable_x64, use_abstract_mesh
 from regionops.frameworks.settings import fall_back, uses_host_kernels
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Specs
@@ -38,11 +38,17 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     function: Callable[..., Sequence[Array]] = functools.partial(dataclasses.replace(call, specs=specs).evaluate, run)
     for axis in reversed(call.batch):
         function = functools.partial(_map, function, provably_positive(axis.size))
-    # With no mesh in the types, XLA partitions these operations as it does on an automatic mesh.
-    with use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.default_matmul_precision(call.precision):
-        given = [map_shape(provably_positive, spec_of(kind)) for kind in ctx.avals_in]
+    given = [map_shape(provably_positive, spec_of(kind)) for kind in ctx.avals_in]
+    with (
+        # With no mesh in the types, XLA partitions these operations as it does on an automatic mesh.
+        use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.default_matmul_precision(call.precision),
+        jax.numpy_rank_promotion("allow"),
+        enable_x64(call.x64 or any(spec.dtype.endswith("64") for spec in given)),  # arrays may outlast that mode
+    ):
         types = [jax.core.ShapedArray(spec.shape, jax.numpy.dtype(spec.dtype)) for spec in given]
-        rule = mlir.lower_fun(lambda *arrays: function(arrays), multiple_results=True)
+        dtypes = [kind.dtype for kind in ctx.avals_out]
+        rule = mlir.lower_fun(lambda *arrays: [*map(jax.numpy.astype, function(arrays), dtypes)], multiple_results=True)
         # Older releases would set the mesh again from the equation's context, which is in force already.
         return rule(ctx.replace(avals_in=types, jaxpr_eqn_ctx=None), *operands)
 

@@ -28,6 +28,10 @@ use_abstract_mesh: Callable[[Any], AbstractContextManager[None]] = importlib.imp
     "jax._src.mesh" if _RELEASE < (0, 8) else "jax.sharding"
 ).use_abstract_mesh
 
+enable_x64: Callable[[bool], AbstractContextManager[None]] = importlib.import_module(
+    "jax.experimental" if _RELEASE < (0, 8) else "jax"
+).enable_x64
+
 
 def varying_axes(array: Array) -> Set[Any]:
     """The axes of a `shard_map` along which the array differs between devices."""
