@@ -294,14 +294,15 @@ RAMP, WHOLE, MAXIMA = np.arange(64.0).reshape(1, 1, 8, 8), np.array([[0, 0, 0, 7
 def test_settings_that_end_before_the_program_is_lowered(backend):
     import jax
 
-    def pool(maps):
+    def pool(maps, boxes):
         with enable_x64(True), jax.numpy_rank_promotion("allow"):
-            maps = maps.astype("float64") + 2**40
-            output, indices = regionops.roi_pool(maps, WHOLE, 2, return_indices=True, backend=backend)
-            return (output - 2**40).astype("float32"), indices.astype("int32")
+            maps = maps.astype("float64")
+            large = maps.max() ** 7  # beside it, float32 could not tell the pixels apart
+            output, indices = regionops.roi_pool(maps + large, boxes, 2, return_indices=True, backend=backend)
+            return (output - large).astype("float32"), indices.astype("int32")
 
     with jax.numpy_rank_promotion("raise"):
-        assert [each.ravel().tolist() for each in jax.jit(pool)(RAMP)] == [MAXIMA] * 2
+        assert [each.ravel().tolist() for each in jax.jit(pool)(RAMP, WHOLE)] == [MAXIMA] * 2
 
 
 @pytest.mark.parametrize("backend", ["kernel", "portable"])
