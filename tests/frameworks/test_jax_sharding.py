@@ -195,3 +195,20 @@ def check_shard_map(axis_type):
 @each_backend
 def test_shard_map(on_four_devices, backend, axis_type):
     on_four_devices(check_shard_map, axis_type, backend=backend)
+
+
+def check_partly_manual_shard_map_under_gspmd():
+    def pool(maps):
+        return regionops.roi_pool(maps, jnp.array([[0, 0, 0, 7, 7]]), 2)
+
+    jax.config.update("jax_use_shardy_partitioner", False)
+    sharded = jax.shard_map(
+        pool, mesh=make_mesh("Auto"), in_specs=P("images"), out_specs=P("images"), axis_names={"images"}
+    )
+    with pytest.warns(UserWarning, match="portable path: .* needs jax_use_shardy_partitioner"):
+        output = jax.jit(sharded)(jnp.arange(128.0).reshape(2, 1, 8, 8))
+    assert output.ravel().tolist() == [27, 31, 59, 63, 91, 95, 123, 127]
+
+
+def test_a_partly_manual_shard_map_does_not_abort_the_older_partitioner(on_four_devices):
+    on_four_devices(check_partly_manual_shard_map_under_gspmd, backend="")

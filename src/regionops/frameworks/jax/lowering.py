@@ -28,6 +28,7 @@ from regionops.runtime.spec import Specs
 _EXPORT_REASON = (
     "an exported program cannot hold kernels; leave out backend and REGIONOPS_BACKEND to export the portable path"
 )
+_PARTITIONER_REASON = "a kernel in a shard_map that leaves some mesh axes automatic needs jax_use_shardy_partitioner"
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
@@ -64,6 +65,8 @@ def _kernel_platform(module: mlir.ModuleContext, call: Call) -> str | None:
         fall_back(operator, backend, _EXPORT_REASON)
     elif CALLBACKS_UNAVAILABLE_REASON:
         fall_back(operator, backend, CALLBACKS_UNAVAILABLE_REASON, mendable=True)
+    elif _would_abort_partitioner(module):
+        fall_back(operator, backend, _PARTITIONER_REASON, mendable=True)
     elif platform == "cpu":
         return platform if uses_host_kernels(operator, backend) else None
     elif platform not in ("cuda", "rocm"):
@@ -73,6 +76,13 @@ def _kernel_platform(module: mlir.ModuleContext, call: Call) -> str | None:
     else:
         return platform
     return None
+
+
+def _would_abort_partitioner(module: mlir.ModuleContext) -> bool:
+    """GSPMD, the default of JAX 0.6, ends the process at a callback for which only some mesh axes are manual."""
+    context: Any = module.axis_context
+    is_partly_manual = 0 < len(getattr(context, "manual_axes", ())) < len(context.mesh.axis_names)
+    return is_partly_manual and not jax.config.values.get("jax_use_shardy_partitioner", True)
 
 
 def _run_on(
