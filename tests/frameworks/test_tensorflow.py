@@ -120,9 +120,7 @@ def with_gradients(tf, arrays):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @only(mode=["eager"])
-def test_every_operator_takes_the_kernels(tf, monkeypatch, mode):
-    ran, run = [], Primitive.run_cpu
-    monkeypatch.setattr(Primitive, "run_cpu", lambda *a: ran.append(a[0].operator) or run(*a))
+def test_every_operator_takes_the_kernels(tf, monkeypatch, kernels_run, mode):
     step, given = functools.partial(with_gradients, tf), every_operator.arrays(0)
     if mode != "eager":
         step = tf.function(step, signature_of_all(tf), jit_compile=mode == "xla")
@@ -130,8 +128,8 @@ def test_every_operator_takes_the_kernels(tf, monkeypatch, mode):
     monkeypatch.undo()  # the calls in PyTorch must not count
     every_operator.assert_as_in_pytorch(outputs, gradients, given)
     cases = [case for case in every_operator.TRACEABLE if case.has_kernel]
-    assert set(ran) == {case.name for case in cases}
-    assert all(ran.count(case.name) >= 2 for case in cases if case.variables)
+    assert set(kernels_run) == {case.name for case in cases}
+    assert all(kernels_run.count(case.name) >= 2 for case in cases if case.variables)
 
 
 def test_eager_calls_of_new_sizes_use_no_new_kernel_of_tensorflows(tf):

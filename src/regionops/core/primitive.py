@@ -88,6 +88,11 @@ class Primitive(Generic[Options, Inputs, Outputs]):
             inputs = self.inputs.pack_eagerly([*map(memory.as_stored, arrays), *specs])
             self._cpu(options, threads, inputs, self.outputs.pack_eagerly([*map(memory.as_stored, outputs)]))
 
+    def with_spare_rows(self, given: Specs) -> Specs:
+        """The inputs of a call that has been checked, lengthened to the next multiple of `row_step`."""
+        rows = given[0].shape[0]
+        return tuple([Spec((rows + -rows % self.row_step, *spec.shape[1:]), spec.dtype) for spec in given])
+
     def record(
         self, options: Options, arrays: Sequence[StridedSpec], specs: Specs, outputs: Sequence[Spec], **settings: Any
     ) -> Recipe:

@@ -26,7 +26,7 @@ class NumPyNamespace(Namespace):
         self.concatenate, self.sum = module.concatenate, module.sum
 
     def dtype(self, array: Array) -> str:
-        return _name_of(array.dtype)
+        return dtype_name(array.dtype)
 
     def astype(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, dtype, order="C")
@@ -95,11 +95,11 @@ def run_kernels(
 @functools.lru_cache(maxsize=256)
 def _output_specs(primitive: AnyPrimitive, options: Any, specs: Specs, *arrays: tuple[Any, Any]) -> Sequence[Spec]:
     """Each array is given as its shape and type. Checking takes a tenth of a small call."""
-    return primitive.output_specs(options, [*[Spec(shape, _name_of(dtype)) for shape, dtype in arrays], *specs])
+    return primitive.output_specs(options, [*[Spec(shape, dtype_name(dtype)) for shape, dtype in arrays], *specs])
 
 
 @functools.lru_cache(maxsize=64)
-def _name_of(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy works it out anew each time, which a small call notices."""
     return dtype.name
 

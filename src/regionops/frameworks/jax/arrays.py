@@ -9,30 +9,25 @@ import jax
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.jax.symbols import SymbolicCheck
+from regionops.frameworks.numpy import dtype_name
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
 
 def spec_of(array: Array, batch_rank: int = 0) -> Spec:
-    return Spec(tuple(array.shape[batch_rank:]), _name_of(array.dtype))
+    return Spec(tuple(array.shape[batch_rank:]), dtype_name(array.dtype))
 
 
 def output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> list[Spec]:
     """Check a call, and describe its outputs. Without JAX's 64-bit mode, kernels write their indices as int32."""
     outputs = _declared_outputs(primitive, options, given)
-    index_type = _name_of(jax.dtypes.canonicalize_dtype("int64"))
+    index_type = dtype_name(jax.dtypes.canonicalize_dtype("int64"))
     return [Spec(spec.shape, index_type if spec.dtype == "int64" else spec.dtype) for spec in outputs]
 
 
 @functools.lru_cache(maxsize=256)
 def _declared_outputs(primitive: AnyPrimitive, options: Any, given: Specs) -> Sequence[Spec]:
     return primitive.output_specs(options, given, SymbolicCheck(primitive.operator))
-
-
-@functools.lru_cache(maxsize=64)
-def _name_of(dtype: Any) -> str:
-    """NumPy works it out anew each time, which a small call notices."""
-    return str(dtype)
 
 
 def is_traced(array: Array) -> bool:

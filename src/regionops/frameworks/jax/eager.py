@@ -51,7 +51,7 @@ def on_gpu(primitive: AnyPrimitive, options: Any, arrays: Sequence[Array]) -> li
     outputs, rows = output_specs(primitive, options, given), len(arrays[0])
     has_spare_rows = primitive.row_step > 0 and rows > 0
     if has_spare_rows:
-        given = tuple(Spec((rows + -rows % primitive.row_step, *spec.shape[1:]), spec.dtype) for spec in given)
+        given = primitive.with_spare_rows(given)
     planned = tuple(output_specs(primitive, options, given))
     allocations, plans = _plan(primitive, options, given, (), planned, has_spare_rows)
     *starts, total = itertools.accumulate(map(_room_for, allocations), initial=0)

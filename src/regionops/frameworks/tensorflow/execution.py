@@ -11,8 +11,8 @@ from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.tensorflow import eager, graphs
 from regionops.frameworks.tensorflow.invocation import run_portable, signed_spec, static_spec
-from regionops.frameworks.tensorflow.namespace import static_shape
-from regionops.runtime.spec import Spec, Specs
+from regionops.frameworks.tensorflow.namespace import static_spec_of
+from regionops.runtime.spec import Specs
 
 
 def run(
@@ -22,7 +22,7 @@ def run(
     for name, tensor in zip(primitive.inputs.flat_names(len(tensors) + len(specs)), tensors, strict=False):
         if tensor.shape.rank is None:
             raise ValueError(f"{primitive.operator}: {name} must have a known rank; use tf.ensure_shape")
-    given = [Spec(static_shape(tensor), tensor.dtype.name) for tensor in tensors]
+    given = map(static_spec_of, tensors)
     described = primitive.output_specs(options, [*map(signed_spec, given), *map(static_spec, specs)])
 
     if backend == "portable":
@@ -34,7 +34,8 @@ def run(
         outputs = eager.run(primitive, options, backend, tensors, specs)
     else:
         outputs = graphs.run(primitive, options, backend, under_xla, tensors, specs, [spec.dtype for spec in described])
-    # Not `tf.ensure_shape`: behind it, XLA misjudges how long `indices[:count]` can be, and overruns the result.
-    for output, spec in zip(outputs, described, strict=True):
-        output.set_shape(spec.shape)
+    if not tf.executing_eagerly():
+        # Not `tf.ensure_shape`: behind it, XLA misjudges how long `indices[:count]` can be, and overruns the result.
+        for output, spec in zip(outputs, described, strict=True):
+            output.set_shape(spec.shape)
     return outputs

@@ -13,7 +13,7 @@ from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.dlpack import address_in
 from regionops.frameworks.tensorflow.invocation import signed_spec, unsigned
-from regionops.frameworks.tensorflow.namespace import static_shape
+from regionops.frameworks.tensorflow.namespace import static_spec_of
 from regionops.runtime.cuda import launcher, targets
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
 from regionops.runtime.loading import ctrl_c_deferred
@@ -55,7 +55,7 @@ def run(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: 
     TensorFlow's stream is out of reach here. Asking for an address waits for it, and with that for whatever used the
     newly allocated memory before. The kernels are then waited for in turn.
     """
-    given = tuple([signed_spec(Spec(static_shape(tensor), tensor.dtype.name)) for tensor in tensors])
+    given = tuple([signed_spec(static_spec_of(tensor)) for tensor in tensors])
     described = _output_specs(primitive, options, given + specs)
     device = next(filter(holds, tensors)).backing_device
     with tf.device(device):
@@ -67,10 +67,9 @@ def run(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: 
         ]
         addresses = [*map(_address, [*tensors, *outputs])]
         launches = plan(primitive, options, given, specs, addresses)
-        scratch = (
-            [tf.raw_ops.Empty(shape=[launches.scratch_bytes // 4], dtype=tf.float32)] if launches.scratch_bytes else []
-        )
-    addresses += map(_address, scratch)
+        if launches.scratch_bytes:
+            scratch = _allocate(Spec((launches.scratch_bytes // 4,), "float32"))
+            addresses.append(_address(scratch))
     with ctrl_c_deferred():  # or the tensors would be freed while the kernels still use them
         try:
             launches.launch(_DEFAULT_STREAM, addresses)
@@ -99,7 +98,7 @@ def plan(primitive: AnyPrimitive, options: Any, given: Specs, specs: Specs, addr
     are_aligned = tuple([address % POINTER_ALIGNMENT == 0 for address in addresses[: len(given)]])
     rows = given[0].shape[0] if primitive.row_step else 0
     if rows:
-        given = tuple([Spec((rows + -rows % primitive.row_step, *spec.shape[1:]), spec.dtype) for spec in given])
+        given = primitive.with_spare_rows(given)
     return _plan(primitive, options, given, specs, are_aligned, rows > 0, ordinal)._replace(rows=rows)
 
 

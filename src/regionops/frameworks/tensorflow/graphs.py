@@ -10,7 +10,7 @@ So it becomes the call of a function that chooses as it runs:
     ├─ in this process, on a GPU ───────────────► `tf.py_function`, with the Triton kernels
     └─ anywhere else ───────────────────────────► the fallback
 
-The fallback is the portable path, or an error if the kernels were asked for by name. Exports hold it alone.
+The fallback is the portable path, or an error if the kernels were asked for by name. A SavedModel holds it alone.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back, uses_host_kernels
 from regionops.frameworks.tensorflow import callbacks, eager, exporting, functions, gpu, host, xla
 from regionops.frameworks.tensorflow.invocation import Invocation, empty_stack, run_portable, unsigned
-from regionops.frameworks.tensorflow.namespace import spec_of, static_shape
+from regionops.frameworks.tensorflow.namespace import spec_of, static_spec_of
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.spec import Spec, Specs
 
@@ -106,6 +106,6 @@ def _on_host(invocation: Invocation, *arguments: HostArray) -> list[HostArray]:
 
 def _on_gpu(invocation: Invocation, backend: str, *arguments: Array) -> list[Array]:
     primitive, options, count, _ = invocation
-    specs = invocation.specs([Spec(static_shape(tensor), tensor.dtype.name) for tensor in arguments])
+    specs = invocation.specs([*map(static_spec_of, arguments)])
     with gpu.placed_with(arguments):
         return [*map(unsigned, eager.run(primitive, options, backend, arguments[:count], specs))]

@@ -112,6 +112,11 @@ def static_shape(array: Array) -> tuple[Any, ...]:
     return tuple(tf.TensorShape(array.shape).as_list())
 
 
+def static_spec_of(array: Array) -> Spec:
+    """With `None` for each size that is unknown."""
+    return Spec(static_shape(array), array.dtype.name)
+
+
 def spec_of(array: Array) -> Spec:
     """With a tensor for each size that is unknown."""
     return Spec(tuple(NAMESPACE.shape(array)), array.dtype.name)

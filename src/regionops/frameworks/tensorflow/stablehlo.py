@@ -7,7 +7,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from regionops.core.namespace import Array
 from regionops.frameworks.tensorflow.invocation import empty_stack
-from regionops.frameworks.tensorflow.namespace import static_shape
+from regionops.frameworks.tensorflow.namespace import static_spec_of
 from regionops.runtime.spec import Spec
 
 _CALL_MODULE_VERSION = 9
@@ -25,7 +25,7 @@ _TYPES = {
 def custom_call(target: str, attribute: str, operands: Sequence[Array], results: Sequence[Spec]) -> list[Array]:
     """The results' sizes may be tensors, if XLA can work them out while it compiles."""
     stacks = [*map(empty_stack, results)]
-    text = _module(target, attribute, [*map(_describe, operands)], [*map(_describe, stacks)])
+    text = _module(target, attribute, [*map(static_spec_of, operands)], [*map(static_spec_of, stacks)])
     outputs = xla.call_module(
         [*operands, *stacks],
         version=_CALL_MODULE_VERSION,
@@ -76,10 +76,6 @@ def _read_shape(index: int, stack: Spec) -> str:
             {names[axis + 1]} = stablehlo.concatenate {names[axis]}, {size}_vector, dim = 0
                 : (tensor<{axis}xi32>, tensor<1xi32>) -> tensor<{axis + 1}xi32>"""
     return text
-
-
-def _describe(tensor: Array) -> Spec:
-    return Spec(static_shape(tensor), tensor.dtype.name)
 
 
 def _type(spec: Spec) -> str:

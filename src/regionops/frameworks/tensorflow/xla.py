@@ -1,7 +1,6 @@
 """The kernels inside XLA programs: a custom call whose handler runs them on XLA's own buffers and stream."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import math
@@ -21,9 +20,9 @@ from regionops.frameworks.tensorflow.assertions import GraphCheck
 from regionops.frameworks.tensorflow.functions import GraphFunction, case, device_index, trace
 from regionops.frameworks.tensorflow.invocation import Invocation, signed_spec
 from regionops.frameworks.tensorflow.namespace import spec_of, static_shape
-from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.memory import ForeignMemory, HostArray
 from regionops.runtime.loading import compile_lock
-from regionops.runtime.spec import ITEM_SIZES, Spec
+from regionops.runtime.spec import Spec
 
 _TARGET = "regionops"
 
@@ -158,5 +157,5 @@ _check = functools.lru_cache(maxsize=256)(Invocation.output_specs)
 
 def _view(spec: Spec, address: int) -> HostArray:
     shape, dtype, _ = signed_spec(spec)
-    size = math.prod(shape) * ITEM_SIZES[dtype]
-    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address)))
+    memory: Any = ForeignMemory.from_address(address)
+    return np.ndarray(shape, dtype, memory)

@@ -4,9 +4,7 @@
 `np.from_dlpack` does not, but takes three times as long, and in NumPy 1.26 its views are read-only.
 """
 
-import ctypes
 import functools
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 from regionops.frameworks.torch.namespace import DTYPE_NAMES
-from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
+from regionops.runtime.cpu.memory import STORAGE_TYPES, ForeignMemory, HostArray
 
 
 class Layout(NamedTuple):
@@ -23,13 +21,6 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     byte_strides: tuple[int, ...]
-
-
-class _Memory(ctypes.Array[ctypes.c_char]):
-    """A view's base: the bytes from a tensor's address on. A type for each length would take longer than a call."""
-
-    _type_, _length_ = ctypes.c_char, sys.maxsize
-    tensor: Tensor
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,7 +32,7 @@ def layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype)
 
 def view(tensor: Tensor, layout: Layout) -> HostArray:
     """It keeps the tensor alive, but is valid only until that is resized, and so must not outlive the call."""
-    memory: Any = _Memory.from_address(tensor.data_ptr())
-    memory.tensor = tensor
+    memory: Any = ForeignMemory.from_address(tensor.data_ptr())
+    memory.owner = tensor
     shape, dtype, byte_strides = layout
     return np.ndarray(shape, dtype, memory, 0, byte_strides)

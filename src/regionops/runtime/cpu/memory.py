@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,17 @@ STORAGE_TYPES = {"float16": np.dtype(np.uint16), "bfloat16": np.dtype(np.int16)}
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14; Python does not name it
+
+
+class ForeignMemory(ctypes.Array[ctypes.c_char]):
+    """With `from_address`, a buffer for a view of a framework's memory, from that address on.
+
+    A type for each length would take longer to make than a small call.
+    """
+
+    _type_, _length_ = ctypes.c_char, sys.maxsize
+    owner: object
+    """Whatever the view must keep alive."""
 
 
 def as_stored(array: HostArray) -> HostArray:
