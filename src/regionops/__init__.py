@@ -10,6 +10,7 @@ import typing as _typing
 
 from regionops.frameworks.autograph import leave_unconverted as _leave_unconverted
 from regionops.ops.deform_conv.api import deform_conv2d
+from regionops.ops.ms_deform_attn.api import ms_deform_attn
 from regionops.ops.nms.api import batched_nms, nms, padded_nms, soft_nms
 from regionops.ops.proposal.api import anchor_grid, proposal, to_rois
 from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
@@ -22,6 +23,7 @@ __all__ = [
     "batched_nms",
     "deform_conv2d",
     "deform_ps_roi_pool",
+    "ms_deform_attn",
     "multiscale_roi_align",
     "nms",
     "padded_nms",

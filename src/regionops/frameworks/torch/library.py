@@ -30,6 +30,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     str: "str",
     int | None: "int?",
     float | None: "float?",
+    tuple[int, ...]: "int[]",
     tuple[float, ...]: "float[]",
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from regionops.core.namespace import Array
 from regionops.frameworks.base import Framework, check_unmasked
-from regionops.runtime.spec import FLOAT_TYPES
+from regionops.runtime.spec import FLOAT_TYPES, arithmetic_type
 
 ABSENT = (0,)
 """Primitives take a fixed list of arrays. One that is left out has this shape."""
@@ -102,6 +102,16 @@ def real(operator: str, argument: str, values: Array, framework: Framework, dtyp
     if given not in FLOAT_TYPES and not is_integer(given):
         raise TypeError(f"{operator}: {argument} must hold floats or integers, got {given}")
     return framework.namespace.astype(values, dtype)
+
+
+def geometry(operator: str, argument: str, values: Array, framework: Framework, dtype: str) -> Array:
+    """Offsets or sample weights for maps of `dtype`: in that type or its arithmetic type, the two that kernels read."""
+    given = framework.namespace.dtype(values)
+    if given in (dtype, arithmetic_type(dtype)):
+        return values
+    if given not in FLOAT_TYPES and not given.startswith(("int", "uint", "bool")):
+        raise TypeError(f"{operator}: {argument} must hold real numbers, got {given}")
+    return framework.namespace.astype(values, arithmetic_type(dtype))
 
 
 def whole(operator: str, argument: str, values: Array, framework: Framework) -> Array:

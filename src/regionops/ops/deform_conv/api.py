@@ -11,7 +11,6 @@ from regionops.ops.common import arguments
 from regionops.ops.common.arguments import ABSENT, height_and_width, is_absent, layout_name
 from regionops.ops.deform_conv.op import DEFORM_CONV
 from regionops.ops.deform_conv.shapes import NAME, ConvOptions, Inputs
-from regionops.runtime.spec import FLOAT_TYPES, arithmetic_type
 
 Map = TypeVar("Map")
 Pair = int | Sequence[int]
@@ -83,11 +82,13 @@ def convolve(
     framework = framework_of(NAME, "input", input)
     input = framework.as_factor(input)
     dtype = framework.namespace.dtype(input)
-    offset = _as_geometry(framework, "offset", _adopt(framework, "offset", offset), dtype)
+    offset = arguments.geometry(NAME, "offset", _adopt(framework, "offset", offset), framework, dtype)
     weight = framework.as_factor(_adopt(framework, "weight", weight))
     absent = framework.namespace.full(ABSENT, 0, dtype, input) if bias is None or mask is None else None
     bias = absent if bias is None else framework.as_factor(_adopt(framework, "bias", bias))
-    mask = absent if mask is None else _as_geometry(framework, "mask", _adopt(framework, "mask", mask), dtype)
+    mask = (
+        absent if mask is None else arguments.geometry(NAME, "mask", _adopt(framework, "mask", mask), framework, dtype)
+    )
     return framework.apply(DEFORM_CONV, options, backend, Inputs(input, offset, weight, bias, mask)).output
 
 
@@ -96,13 +97,3 @@ def _adopt(framework: Framework, argument: str, value: object) -> Array:
     if argument in ("bias", "mask") and is_absent(array.shape):
         raise ValueError(f"{NAME}: {argument} must be None if there is none, got an array of shape {ABSENT}")
     return array
-
-
-def _as_geometry(framework: Framework, argument: str, array: Array, dtype: str) -> Array:
-    """Offsets and masks in the maps' type or in that of the geometry, which are the two that kernels read."""
-    given = framework.namespace.dtype(array)
-    if given in (dtype, arithmetic_type(dtype)):
-        return array
-    if given not in FLOAT_TYPES and not given.startswith(("int", "uint", "bool")):
-        raise TypeError(f"{NAME}: {argument} must hold real numbers, got {given}")
-    return framework.namespace.astype(array, arithmetic_type(dtype))

@@ -1,0 +1,20 @@
+"""The usual calls, for `regionops warmup` to compile."""
+
+from regionops.ops.common.warmup import BOXES, IMAGES, SIDE, Calls, Setting
+from regionops.ops.ms_deform_attn import op, shapes
+from regionops.runtime.spec import Spec
+
+_HEADS, _POINTS = 8, 4
+
+
+def _ms_deform_attn(setting: Setting) -> Calls:
+    """Detectors have three or four levels, and split their channels among eight heads."""
+    value = Spec((IMAGES, SIDE * SIDE, _HEADS, max(setting.channels // _HEADS, 1)), setting.dtype)
+    for levels in 3, 4:
+        samples = IMAGES, BOXES, _HEADS, levels, _POINTS
+        locations, weights = setting.geometry(*samples, 2), setting.geometry(*samples)
+        inputs = shapes.Inputs(value, Spec((levels, 2), "int64"), locations, weights)
+        yield op.MS_DEFORM_ATTN, shapes.Options((), "bilinear", like_grid_sample=False), inputs
+
+
+CALLS = {"ms_deform_attn": _ms_deform_attn}
