@@ -61,6 +61,19 @@ class Framework(ABC):
     def peek(self, array: Array) -> HostArray | None:
         """The array's values if they are concrete, and either in host memory or `checks_on_device()`."""
 
+    def peek_list(self, array: Array) -> Any:
+        """`peek` as Python's numbers in nested lists, for a small array of this framework's or of NumPy's."""
+        seen = array if isinstance(array, np.ndarray) else self.peek(array)
+        return None if seen is None else seen.tolist()
+
+    def from_host(self, array: Array, like: Array) -> Array:
+        """An array that `peek_list` could not read. If it is in host memory, it goes to the device of `like`."""
+        return array
+
+    def table(self, rows: tuple[tuple[int, ...], ...], like: Array) -> Array:
+        """A few integers for the device of `like`, with no wait. Calls may share the array, so it is read-only."""
+        return self.adopt(np.array(rows, np.int64))
+
     @abstractmethod
     def _apply(self, op: AnyOp, options: Any, backend: str, arrays: Sequence[Array]) -> Sequence[Array]: ...
 

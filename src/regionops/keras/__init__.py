@@ -3,6 +3,7 @@
 from regionops.keras import _versions  # noqa: F401  (first, since it refuses a release that is too old)
 
 # isort: split
+from regionops.keras._attention import MSDeformAttn
 from regionops.keras._convolution import DeformConv2D, SelfDeformConv2D
 from regionops.keras._nms import NonMaxSuppression
 from regionops.keras._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
@@ -12,6 +13,7 @@ from regionops.keras._pyramid import MultiScaleRoIAlign
 __all__ = [
     "DeformConv2D",
     "DeformPSRoIPool",
+    "MSDeformAttn",
     "MultiScaleRoIAlign",
     "NonMaxSuppression",
     "PSRoIAlign",

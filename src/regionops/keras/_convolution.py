@@ -11,7 +11,7 @@ from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.sizes import as_size, known, map_shape
 from regionops.keras._layer import MapLayer, Shape, serializable, shape_of, spec
-from regionops.ops.common.arguments import ABSENT, flag, height_and_width, integer
+from regionops.ops.common.arguments import ABSENT, count, flag, height_and_width
 from regionops.ops.common.maps import map_sizes
 from regionops.ops.deform_conv.api import Pair, deform_conv2d
 from regionops.ops.deform_conv.shapes import check_samples
@@ -42,7 +42,7 @@ class _Convolution(MapLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, activity_regularizer=activity_regularizer, **kwargs)
-        self.filters, self.groups = self._count("filters", filters), self._count("groups", groups)
+        self.filters, self.groups = count(self._title, "filters", filters), count(self._title, "groups", groups)
         self._check_divides("groups", self.groups, self.filters, "filters")
         self.kernel_size, self.strides = self._pair("kernel_size", kernel_size), self._pair("strides", strides)
         self.dilation_rate = self._pair("dilation_rate", dilation_rate)
@@ -58,19 +58,13 @@ class _Convolution(MapLayer):
         self.kernel_constraint = constraints.get(kernel_constraint)
         self.bias_constraint = constraints.get(bias_constraint)
 
-    def _count(self, argument: str, value: object) -> int:
-        count = integer(self._title, argument, value)
-        if count < 1:
-            raise ValueError(f"{self._title}: {argument} must be positive, got {count}")
-        return count
-
     def _pair(self, argument: str, value: object) -> tuple[int, int]:
         height, width = height_and_width(self._title, argument, value)
-        return self._count(argument, height), self._count(argument, width)
+        return count(self._title, argument, height), count(self._title, argument, width)
 
-    def _check_divides(self, argument: str, divisor: int, count: int, subject: str) -> None:
-        if count % divisor:
-            raise ValueError(f"{self._title}: {argument} must divide the {count} {subject}, got {divisor}")
+    def _check_divides(self, argument: str, divisor: int, total: int, subject: str) -> None:
+        if total % divisor:
+            raise ValueError(f"{self._title}: {argument} must divide the {total} {subject}, got {divisor}")
 
     @property
     def _channel_axis(self) -> int:
@@ -206,7 +200,7 @@ class SelfDeformConv2D(_Convolution):
         self, filters: int, kernel_size: Pair, *args: Any, offset_groups: int = 1, modulated: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(filters, kernel_size, *args, **kwargs)
-        self.offset_groups = self._count("offset_groups", offset_groups)
+        self.offset_groups = count(self._title, "offset_groups", offset_groups)
         self.modulated = flag(self._title, "modulated", modulated)
         # Not every backend has the ordinary convolution for this, and `Conv2D` refuses it too.
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
@@ -243,8 +237,8 @@ class SelfDeformConv2D(_Convolution):
         if not self.modulated:
             return self._convolve(inputs, predicted, None)
         # On the torch backend, `ops.split` would break a compiled graph.
-        leading, count = (slice(None),) * self._channel_axis, self.offset_bias.shape[0] // 3 * 2
-        offset, logits = predicted[(*leading, slice(count))], predicted[(*leading, slice(count, None))]
+        leading, split = (slice(None),) * self._channel_axis, self.offset_bias.shape[0] // 3 * 2
+        offset, logits = predicted[(*leading, slice(split))], predicted[(*leading, slice(split, None))]
         return self._convolve(inputs, offset, 2 * ops.sigmoid(logits))
 
     def _predict(self, inputs: Array) -> Array:

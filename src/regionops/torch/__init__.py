@@ -1,6 +1,7 @@
 """PyTorch modules. Importing this registers the operators as `torch.ops.regionops.*`."""
 
 import regionops.frameworks.torch  # noqa: F401  (which registers them)
+from regionops.torch._attention import MSDeformAttn
 from regionops.torch._convolution import DeformConv2d, SelfDeformConv2d
 from regionops.torch._pooling import (
     DeformPSRoIPool,
@@ -15,6 +16,7 @@ from regionops.torch._pooling import (
 __all__ = [
     "DeformConv2d",
     "DeformPSRoIPool",
+    "MSDeformAttn",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",

@@ -37,6 +37,9 @@ class JaxNamespace(NumPyNamespace):
             return put_beside(np.full(shape, value, wanted), [like])
         return jnp.full(shape, value, wanted)
 
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        return jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype))
+
     def argsort(self, array: Array) -> Array:
         return jnp.argsort(array, stable=True)
 

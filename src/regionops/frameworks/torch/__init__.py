@@ -1,5 +1,6 @@
 """The PyTorch adapter. Importing it registers every primitive."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,29 @@ class TorchFramework(Framework):
             return None
         array = array if is_on_host else array.cpu()
         return views.view(array, views.layout(array.shape, array.stride(), array.dtype))
+
+    def peek_list(self, array: Array) -> Any:
+        # torch.compile traces NumPy's arrays as it does tensors.
+        return None if torch.compiler.is_dynamo_compiling() else super().peek_list(array)
+
+    def from_host(self, array: Array, like: Array) -> Array:
+        tensor = array if isinstance(array, torch.Tensor) else torch.as_tensor(array)
+        return tensor.to(like.device, non_blocking=like.is_cuda) if tensor.is_cpu and not like.is_cpu else tensor
+
+    def table(self, rows: tuple[tuple[int, ...], ...], like: Array) -> Array:
+        if execution.is_plain_eager((like,)):
+            if like.is_cpu:
+                return _table(rows, like.device, 0)
+            if like.is_cuda and not torch.cuda.is_current_stream_capturing():  # a graph would outlive the cache's entry
+                return _table(rows, like.device, torch._C._cuda_getCurrentRawStream(like.get_device()))
+        return NAMESPACE.constant(rows, "int64", like)
+
+
+@functools.lru_cache(maxsize=256)
+def _table(rows: tuple[tuple[int, ...], ...], device: torch.device, stream: int) -> torch.Tensor:
+    """Each stream has its own, since only the stream that copies it is sure to find it there."""
+    with torch.inference_mode(False):  # a later call may save it for its backward pass
+        return torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
 TORCH = TorchFramework()

@@ -25,6 +25,14 @@ def integer(operator: str, argument: str, value: Any) -> int:
     raise TypeError(f"{operator}: {argument} must be an integer, got {value!r}")
 
 
+def count(operator: str, argument: str, value: Any) -> int:
+    """A positive integer."""
+    positive = integer(operator, argument, value)
+    if positive < 1:
+        raise ValueError(f"{operator}: {argument} must be positive, got {positive}")
+    return positive
+
+
 def number(operator: str, argument: str, value: Any) -> float:
     if type(value) is float:
         return value

@@ -1,17 +1,17 @@
-"""`ms_deform_attn`."""
+"""`ms_deform_attn`, and what its PyTorch module and Keras layer share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 from regionops.core.namespace import Array
-from regionops.core.sizes import as_size, known
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common import arguments
-from regionops.ops.common.maps import MAX_MAP_SIDE
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME, Inputs, Options
+from regionops.ops.ms_deform_attn.spatial_shapes import as_array
 
 Value = TypeVar("Value")
 
@@ -35,7 +35,7 @@ def ms_deform_attn(
         value: `(N, S, heads, channels)`: float32, float64, float16 or bfloat16, with any strides. Its `S` rows are the
             pixels of all levels, each level in row-major order.
         spatial_shapes: Each level's `(height, width)`, as a list or an `(L, 2)` array of integers. They must add up to
-            `S`. Where looking at them would stall, as on a GPU, shapes that do not give a result of NaN.
+            `S`. If they do not, this raises, or gives NaN where they are on a GPU or being traced.
         sampling_locations: `(N, Q, heads, L, P, 2)` points `(x, y)`, with 0 and 1 at a level's outer edges. They may
             have another type than `value`, and are never rounded to a half type. A NaN gives NaN in its query's head.
         attention_weights: `(N, Q, heads, L, P)`, used as given. They may have another type too.
@@ -74,67 +74,76 @@ def attend(
     options: Options, value: Array, spatial_shapes: Any, locations: Array, weights: Array, backend: str | None
 ) -> Array:
     """`ms_deform_attn`, for callers that make their own options."""
-    backend = resolve_backend(NAME, backend)
     framework = framework_of(NAME, "value", value)
+    return _apply(
+        framework, options, value, as_array(NAME, spatial_shapes, framework, value), locations, weights, backend
+    )
+
+
+def attend_around(
+    layer: str,
+    value: Array,
+    spatial_shapes: Any,
+    reference_points: Array,
+    offsets: Array,
+    weights: Array,
+    backend: str | None,
+) -> Array:
+    """The attention of a module or layer, whose samples lie at `offsets` from the queries' reference points.
+
+    `weights` is `(N, Q, heads, L, P)` and `offsets` `(N, Q, heads, L, 2 * P)`, in the type of the locations. An offset
+    counts pixels from a point `(x, y)`, or from a box `(x, y, w, h)` steps of which `P` reach its edge.
+    """
+    framework = framework_of(layer, "value", value)
+    xp, dtype, points = framework.namespace, framework.namespace.dtype(offsets), int(weights.shape[4])
+    shapes = as_array(layer, spatial_shapes, framework, value)
+    check = framework.check(layer)
+    check.shape("spatial_shapes", shapes, int(weights.shape[3]), 2)
+    shapes = check.guard(shapes)
+    reference = arguments.real(layer, "reference_points", reference_points, framework, dtype)
+
+    # Broadcasting along an axis before a last one of 2 is several times as slow on a CPU.
+    def for_each_point(pairs: Array) -> Array:
+        return xp.expand_dims(xp.concatenate([pairs] * points, 3), 2)
+
+    if reference.shape[3] == 2:
+        sides = xp.astype(shapes, dtype)
+        moves = offsets / xp.concatenate([sides[:, 1:], sides[:, :1]] * points, 1)
+    else:
+        moves = offsets * for_each_point(reference[:, :, :, 2:] / (2 * points))
+    locations = xp.reshape(for_each_point(reference[:, :, :, :2]) + moves, (*xp.shape(weights), 2))
+    return _apply(framework, Options((), "bilinear", False), value, shapes, locations, weights, backend)
+
+
+def initial_offsets(heads: int, levels: int, points: int) -> list[float]:
+    """The paper's bias for the offsets: the heads look in evenly spread directions, and point `p` is `p + 1` steps out.
+
+    A step ends on the square of the 8 neighbouring pixels, so with 8 heads all offsets are whole.
+    """
+    offsets = []
+    for head in range(heads):
+        x, y = math.cos(math.tau * head / heads), math.sin(math.tau * head / heads)
+        step = [round(part / max(abs(x), abs(y)), 12) for part in (x, y)]
+        offsets += [(point + 1) * part for point in range(points) for part in step] * levels
+    return offsets
+
+
+def _apply(
+    framework: Framework,
+    options: Options,
+    value: Array,
+    shapes: Array,
+    locations: Array,
+    weights: Array,
+    backend: str | None,
+) -> Array:
     dtype = framework.namespace.dtype(value)
     locations = arguments.array(NAME, "sampling_locations", locations, framework, "value")
     weights = arguments.array(NAME, "attention_weights", weights, framework, "value")
     inputs = Inputs(
         value,
-        _as_shapes(framework, spatial_shapes, value),
+        shapes,
         arguments.geometry(NAME, "sampling_locations", locations, framework, dtype),
         arguments.geometry(NAME, "attention_weights", weights, framework, dtype),
     )
-    return framework.apply(MS_DEFORM_ATTN, options, backend, inputs).output
-
-
-def _as_shapes(framework: Framework, given: Any, value: Array) -> Array:
-    """An array of integers on the device of `value`, checked if that takes no wait."""
-    if isinstance(given, (list, tuple)):
-        return _from_pairs(framework, given, value)
-    array = arguments.adopt(NAME, "spatial_shapes", given, framework)
-    if array is None:
-        return _from_pairs(framework, given.tolist() if hasattr(given, "tolist") else given, value)
-    array = arguments.whole(NAME, "spatial_shapes", array, framework)
-    seen = framework.peek(array)
-    if seen is None or seen.ndim != 2 or seen.shape[1] != 2:
-        return array
-    if framework.device(array) != framework.device(value):
-        return _from_pairs(framework, seen.tolist(), value)
-    return _checked(framework, seen.tolist(), value, array)
-
-
-def _from_pairs(framework: Framework, given: Any, value: Array) -> Array:
-    xp = framework.namespace
-
-    def is_pair(pair: Any) -> bool:
-        return len(pair) == 2 if isinstance(pair, (list, tuple)) else tuple(getattr(pair, "shape", ())) == (2,)
-
-    def as_side(side: Any) -> Any:
-        """A size that is being traced, or an element of an array on a GPU, is left unread."""
-        array = None if xp.is_size(side) else framework.adopt(side)
-        is_scalar = array is not None and not len(array.shape) and arguments.is_integer(xp.dtype(array))
-        if xp.is_size(side) or (is_scalar and framework.peek(array) is None):
-            return side
-        return arguments.integer(NAME, "each side in spatial_shapes", side)
-
-    if not isinstance(given, (list, tuple)) or not given or not all(map(is_pair, given)):
-        raise TypeError(
-            f"{NAME}: spatial_shapes must be an integer array or a list of (height, width), one for each level, "
-            f"got {given!r}"
-        )
-    pairs = [(as_side(pair[0]), as_side(pair[1])) for pair in given]
-    return _checked(framework, pairs, value, None)
-
-
-def _checked(framework: Framework, pairs: Sequence[Sequence[Any]], value: Array, array: Array | None) -> Array:
-    """The array that holds these pairs, which is made if there is none yet."""
-    check = framework.check(NAME)
-    if known(*[side for pair in pairs for side in pair]) and len(value.shape) == 4:
-        if not all(0 < side <= MAX_MAP_SIDE for pair in pairs for side in pair):
-            check.fail(f"each side in spatial_shapes must be between 1 and {MAX_MAP_SIDE}", pairs)
-        total, pixels = sum([height * width for height, width in pairs]), as_size(check.shape_of(value)[1])
-        holds = pixels == total
-        if holds is not True:
-            check.require(holds, f"value must have the {total} rows that spatial_shapes {pairs} add up to", pixels)
-    return check.guard(framework.namespace.constant(pairs, "int64", value) if array is None else array)
+    return framework.apply(MS_DEFORM_ATTN, options, resolve_backend(NAME, backend), inputs).output

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
-from regionops.core.sizes import known, value_of
+from regionops.core.sizes import as_size, known, value_of
 from regionops.ops.common.arguments import ABSENT
 from regionops.ops.common.maps import MAX_COUNT
 from regionops.runtime.spec import FLOAT_TYPES, Spec, arithmetic_type
@@ -117,6 +117,25 @@ def check_options(check: Check, options: AnyOptions) -> None:
         check.fail("mode must be 'bilinear' or 'discrete'", repr(options.mode))
     if any(count < 0 for count in options.points_per_level):
         check.fail("points_per_level must not be negative", options.points_per_level)
+
+
+def check_layer_inputs(
+    check: Check, names: Sequence[str], arrays: Sequence[Any], levels: int, channels: int | str
+) -> None:
+    """For a module's or layer's query, reference points, flattened pyramid and padding mask, which may be `None`."""
+    query, reference_points, pyramid, mask = arrays
+    check.shape(names[0], query, "N", "Q", channels)
+    images, queries, _ = check.shape_of(query)
+    check.shape(names[2], pyramid, images, "S", channels)
+    if mask is not None:
+        check.shape(names[3], mask, *check.shape_of(pyramid)[:2])
+    shape = [as_size(size) for size in check.shape_of(reference_points)]
+    rule = f"{names[1]} must have shape (N, Q, {levels}, 2 or 4), or 1 in place of any of the first three"
+    if len(shape) != 4:
+        check.fail(rule, tuple(shape))
+    for size, wanted, other in zip(shape, (images, queries, levels, 2), (1, 1, 1, 4), strict=True):
+        if not known(size, wanted) or (size != wanted and size != other):
+            check.require((as_size(wanted) == size) | (size == other), rule, tuple(shape))
 
 
 def _check_types(check: Check, x: Inputs[Spec]) -> None:

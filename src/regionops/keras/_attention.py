@@ -1,0 +1,122 @@
+"""Multi-scale deformable attention as a layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from regionops.core.check import Check
+from regionops.core.namespace import Array
+from regionops.frameworks import framework_of
+from regionops.frameworks.autograph import leave_unconverted
+from regionops.keras._layer import Shape, serializable
+from regionops.ops.common.arguments import count
+from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
+from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
+from regionops.runtime.spec import arithmetic_type
+
+_TITLE = "MSDeformAttn"
+_INPUTS = "query", "reference_points", "value", "padding_mask"
+
+
+@serializable
+class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
+    """`regionops.ms_deform_attn` between the four projections of "Deformable DETR" (Zhu et al., 2020).
+
+    They are the `Dense` layers `sampling_offsets`, `attention_weights`, `value_proj` and `output_proj`, with the
+    paper's initial values. Offsets, locations and the softmax are computed in float32 under a half-precision policy.
+
+    Args:
+        num_levels: The levels of the pyramid.
+        num_heads: It must divide the channels of the query.
+        num_points: The samples that each head takes on each level.
+    """
+
+    def __init__(self, num_levels: int = 4, num_heads: int = 8, num_points: int = 4, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.autocast = False  # a half type would move the reference points
+        self.num_levels = count(_TITLE, "num_levels", num_levels)
+        self.num_heads = count(_TITLE, "num_heads", num_heads)
+        self.num_points = count(_TITLE, "num_points", num_points)
+
+    def build(self, query_shape: Shape) -> None:
+        if len(query_shape) != 3 or not query_shape[2] or query_shape[2] % self.num_heads:
+            raise ValueError(
+                f"{_TITLE}: query must have shape (N, Q, C), with C a known multiple of the {self.num_heads} heads, "
+                f"got {tuple(query_shape)}"
+            )
+
+        def dense(name: str, units: int, dtype: Any = self.dtype_policy, **initializers: Any) -> Any:
+            layer = keras.layers.Dense(units, name=name, dtype=dtype, **initializers)
+            layer.build(query_shape)
+            return layer
+
+        def offsets(shape: Shape, dtype: str) -> Array:
+            return ops.convert_to_tensor(initial_offsets(self.num_heads, self.num_levels, self.num_points), dtype)
+
+        samples, unrounded = self.num_heads * self.num_levels * self.num_points, arithmetic_type(self.compute_dtype)
+        self.sampling_offsets = dense(
+            "sampling_offsets", 2 * samples, unrounded, kernel_initializer="zeros", bias_initializer=offsets
+        )
+        self.attention_weights = dense("attention_weights", samples, kernel_initializer="zeros")
+        self.value_proj, self.output_proj = dense("value_proj", query_shape[2]), dense("output_proj", query_shape[2])
+
+    def call(
+        self,
+        query: Array,
+        reference_points: Array,
+        value: Array,
+        spatial_shapes: Sequence[Sequence[int]] | Array,
+        padding_mask: Array | None = None,
+    ) -> Array:
+        """Each query's attention to a pyramid, as `(N, Q, C)`.
+
+        Args:
+            query: `(N, Q, C)`.
+            reference_points: `(N, Q, num_levels, 2)` points `(x, y)`, or `(N, Q, num_levels, 4)` boxes `(x, y, w, h)`
+                around such centres, as fractions of a level. Any of the first three sizes may be 1.
+            value: `(N, S, C)`: the pixels of all levels.
+            spatial_shapes: Each level's `(height, width)`: a `(num_levels, 2)` tensor, or by keyword a list.
+            padding_mask: `(N, S)`, true for the pixels that count as zero.
+        """
+        framework = framework_of(_TITLE, "query", query)
+        check, xp = framework.check(_TITLE), framework.namespace
+        self._check_shapes(check, query, reference_points, value, padding_mask)
+        value = self.value_proj(check.guard(value))
+
+        def split_channels(array: Array, *sizes: int) -> Array:
+            return xp.reshape(array, (*xp.shape(array)[:2], self.num_heads, *sizes))
+
+        if padding_mask is not None:
+            value = xp.where(xp.expand_dims(xp.astype(padding_mask, "bool"), 2), 0, value)
+        value = split_channels(value, self.value_proj.units // self.num_heads)
+        offsets = split_channels(self.sampling_offsets(query), self.num_levels, 2 * self.num_points)
+        logits = split_channels(self.attention_weights(query), self.num_levels * self.num_points)
+        weights = split_channels(ops.softmax(xp.astype(logits, xp.dtype(offsets))), self.num_levels, self.num_points)
+        return self.output_proj(attend_around(_TITLE, value, spatial_shapes, reference_points, offsets, weights, None))
+
+    def compute_output_spec(
+        self,
+        query: Array,
+        reference_points: Array,
+        value: Array,
+        spatial_shapes: Any,
+        padding_mask: Array | None = None,
+    ) -> Array:
+        self._check_shapes(Check(_TITLE), query, reference_points, value, padding_mask)
+        return keras.KerasTensor(query.shape, self.compute_dtype)
+
+    def _check_shapes(self, check: Check, *arrays: Array) -> None:
+        for argument, array in zip(_INPUTS, arrays, strict=True):
+            if not hasattr(array, "shape") and (array is not None or argument != "padding_mask"):
+                raise TypeError(f"{_TITLE}: {argument} must be one tensor, got {type(array).__name__}")
+        check_layer_inputs(check, _INPUTS, arrays, self.num_levels, self.value_proj.units)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "num_levels", "num_heads", "num_points"
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+# AutoGraph stops at Keras's `__call__`, but would follow a direct call of a method.
+leave_unconverted(vars(MSDeformAttn).values())

@@ -1,0 +1,121 @@
+"""Multi-scale deformable attention as a module."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from regionops.core.check import Check
+from regionops.frameworks.torch import TORCH
+from regionops.ops.common import arguments
+from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
+from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
+
+_INPUTS = "query", "reference_points", "input_flatten", "input_padding_mask"
+
+
+class MSDeformAttn(nn.Module):
+    """`regionops.ms_deform_attn` between the four projections of "Deformable DETR" (Zhu et al., 2020).
+
+    The arguments, parameters and initial values are those of that paper's module, whose checkpoints it loads.
+    Offsets, locations and the softmax are computed in float32, also under autocast and with half-precision parameters.
+    """
+
+    class _UnroundedLinear(nn.Linear):
+        """Computes in float32 at least. It is a layer, so that hooks and adapters still see the call."""
+
+        __module__ = "regionops.torch"  # as pickles name it
+
+        def forward(self, input: Tensor) -> Tensor:
+            dtype, kind = torch.promote_types(self.weight.dtype, torch.float32), input.device.type
+            operands = input.to(dtype), self.weight.to(dtype), self.bias.to(dtype)
+            if kind == "meta" or not torch.is_autocast_enabled(kind):
+                return functional.linear(*operands)
+            with torch.autocast(kind, enabled=False):
+                return functional.linear(*operands)
+
+    def __init__(
+        self,
+        d_model: int = 256,
+        n_levels: int = 4,
+        n_heads: int = 8,
+        n_points: int = 4,
+        *,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        self.d_model = arguments.count(name, "d_model", d_model)
+        self.n_levels = arguments.count(name, "n_levels", n_levels)
+        self.n_heads = arguments.count(name, "n_heads", n_heads)
+        self.n_points = arguments.count(name, "n_points", n_points)
+        if self.d_model % self.n_heads:
+            raise ValueError(f"{name}: n_heads must divide d_model, {self.d_model}, got {self.n_heads}")
+        self.backend = backend
+
+        samples = self.n_heads * self.n_levels * self.n_points
+        self.sampling_offsets = self._UnroundedLinear(self.d_model, 2 * samples, device=device, dtype=dtype)
+        self.attention_weights = nn.Linear(self.d_model, samples, device=device, dtype=dtype)
+        self.value_proj = nn.Linear(self.d_model, self.d_model, device=device, dtype=dtype)
+        self.output_proj = nn.Linear(self.d_model, self.d_model, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for projection in self.value_proj, self.output_proj:
+            nn.init.xavier_uniform_(projection.weight)
+            nn.init.zeros_(projection.bias)
+        for parameter in self.sampling_offsets.weight, self.attention_weights.weight, self.attention_weights.bias:
+            nn.init.zeros_(parameter)
+        bias = self.sampling_offsets.bias
+        with torch.no_grad():
+            bias.copy_(bias.new_tensor(initial_offsets(self.n_heads, self.n_levels, self.n_points)))
+
+    def _reset_parameters(self) -> None:
+        """The name by which Deformable DETR's transformer and its descendants call it."""
+        self.reset_parameters()
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Tensor | Sequence[Sequence[int]],
+        input_level_start_index: Tensor | None = None,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Each query's attention to a pyramid, as `(N, Q, d_model)`.
+
+        Args:
+            query: `(N, Q, d_model)`.
+            reference_points: `(N, Q, n_levels, 2)` points `(x, y)`, or `(N, Q, n_levels, 4)` boxes `(x, y, w, h)`
+                around such centres, as fractions of a level. Any of the first three sizes may be 1.
+            input_flatten: `(N, S, d_model)`: the pixels of all levels.
+            input_spatial_shapes: Each level's `(height, width)`, as for `regionops.ms_deform_attn`.
+            input_level_start_index: Not read, since it follows from the shapes.
+            input_padding_mask: `(N, S)` bools, true for the pixels that count as zero.
+        """
+        name, given = type(self).__name__, (query, reference_points, input_flatten, input_padding_mask)
+        for argument, tensor in zip(_INPUTS, given if input_padding_mask is not None else given[:3], strict=False):
+            arguments.array(name, argument, tensor, TORCH, "the parameters")
+            arguments.check_device(name, argument, tensor, TORCH, "query", query)
+        check_layer_inputs(Check(name), _INPUTS, given, self.n_levels, self.d_model)
+
+        value = self.value_proj(input_flatten)
+        if input_padding_mask is not None:
+            if input_padding_mask.dtype != torch.bool:
+                raise TypeError(f"{name}: input_padding_mask must hold bools, got {input_padding_mask.dtype}")
+            value = value.masked_fill(input_padding_mask.unsqueeze(2), 0)
+        value = value.unflatten(2, (self.n_heads, self.d_model // self.n_heads))
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        offsets = self.sampling_offsets(query).to(dtype).unflatten(2, (self.n_heads, self.n_levels, 2 * self.n_points))
+        logits = self.attention_weights(query).unflatten(2, (self.n_heads, self.n_levels * self.n_points))
+        weights = logits.softmax(3, dtype).unflatten(3, (self.n_levels, self.n_points))
+        attended = attend_around(name, value, input_spatial_shapes, reference_points, offsets, weights, self.backend)
+        output: Tensor = self.output_proj(attended)
+        return output
+
+    def extra_repr(self) -> str:
+        return f"d_model={self.d_model}, n_levels={self.n_levels}, n_heads={self.n_heads}, n_points={self.n_points}"
