@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from regionops.runtime import exponential
-from regionops.runtime.cpu.instructions import emit_broadcast
+from regionops.runtime.cpu.instructions import emit_broadcast, emit_multiply_add
 from regionops.runtime.cpu.simd import Lowering, VectorType, intrinsic
 
 
@@ -73,6 +73,12 @@ def at_least(_: Any, value: Any, lowest: Any) -> Lowering:
 def at_most(_: Any, value: Any, highest: Any) -> Lowering:
     """Clamp from above. A NaN value stays NaN, and a NaN bound has no effect."""
     return _limit(">", value, highest)
+
+
+@intrinsic
+def scalar_multiply_add(_: Any, left: Any, right: Any, total: Any) -> Lowering:
+    """`left * right + total`, rounded once if the processor has fused multiply-adds, and otherwise twice."""
+    return left(left, left, left), lambda context, builder, _, values: emit_multiply_add(builder, *values)
 
 
 def _lanes_where(compare: Callable[..., Any], vector: VectorType, scalar: Any) -> Lowering:

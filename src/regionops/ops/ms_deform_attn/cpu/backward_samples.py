@@ -1,0 +1,136 @@
+"""The gradients of the locations and weights. Both follow from the dot products of `grad_output` with the corners."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regionops.ops.ms_deform_attn.cpu import heads
+from regionops.ops.ms_deform_attn.cpu.heads import Head, Jobs, Source, for_each_vector, pixel_of
+from regionops.ops.ms_deform_attn.cpu.samples import (
+    CORNERS,
+    OFF_MAP,
+    TILE,
+    Samples,
+    Tables,
+    Tile,
+    allocate_tables,
+    as_pointers,
+    first_row,
+    load_grad_output,
+    locate,
+    prefetch_next,
+)
+from regionops.runtime.cpu import simd, threads
+from regionops.runtime.cpu.interrupts import poll_interrupt
+from regionops.runtime.cpu.jit import helper, inlined, kernel
+from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import copy_matrix
+from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides, load
+
+
+class _Arrays(NamedTuple):
+    grad_output: HostArray  # (N, Q, M, D)
+    grad_locations: HostArray  # (N, Q, M, 2 * points), with an empty last axis if it is not needed
+    grad_weights: HostArray  # (N, Q, M, points), likewise
+
+
+def backward_samples(
+    thread_count: int,
+    grad_output: HostArray,
+    value: HostArray,
+    samples: Samples,
+    grad_locations: HostArray,
+    grad_weights: HostArray,
+) -> None:
+    rows, dtype = grad_output.shape[:3], heads.arithmetic_type(value)
+    arrays = _Arrays(grad_output, grad_locations.reshape(*rows, -1), grad_weights.reshape(*rows, -1))
+    jobs = heads.plan_jobs(thread_count, value, samples)
+
+    def worker(turns: threads.JobRanges) -> None:
+        source, tables = heads.allocate_source(value, jobs.packs), allocate_tables(samples, dtype)
+        grad_tile, dots = aligned_empty((TILE, value.shape[3]), dtype), np.zeros((TILE, samples.corners), dtype)
+        for first, last in turns:
+            _grad_samples(first, last, jobs, samples, source, arrays, tables, grad_tile, dots)
+
+    threads.parallel_for(worker, jobs.count, jobs.threads)
+
+
+@kernel
+def _grad_samples(
+    first: int,
+    last: int,
+    jobs: Jobs,
+    samples: Samples,
+    source: Source,
+    arrays: _Arrays,
+    table_arrays: Tables,
+    grad_tile: HostArray,  # (TILE, D)
+    dots: HostArray,  # (TILE, corners)
+) -> None:
+    """One job computes the gradients of one head's samples for a range of queries in one image."""
+    tables, corners = as_pointers(table_arrays), samples.corners
+    for job in range(first, last):
+        image, head, start, stop = heads.job_extent(jobs, job, samples)
+        pixels = heads.load_head(source, image, head)
+        for query in range(start, stop, TILE):
+            poll_interrupt()
+            tile = Tile(image, head, query, min(stop - query, TILE))
+            locate(samples, tile, tables)
+            load_grad_output(arrays.grad_output, tile, address(grad_tile))
+            _dot_corners(pixels, (tables, corners, tile.queries, address(grad_tile), address(dots)))
+            _transpose_dots(address(dots), corners, tables)
+            if not samples.is_discrete:
+                _differentiate_bilinear(samples.levels, tables)
+            _store_rows(tables.locations, tile, arrays.grad_locations)
+            _store_rows(tables.corner_weights if samples.is_discrete else tables.weights, tile, arrays.grad_weights)
+
+
+@for_each_vector
+def _dot_corners(lanes: int, channel: int, head: Head, arguments: tuple[Any, ...]) -> None:
+    tables, corners, queries, grad_tile, dots = arguments
+    zero, four_zeros = simd.zeros(grad_tile, lanes), simd.zeros(grad_tile, CORNERS)
+    for query in range(queries):
+        grad = load(grad_tile, query * head.channels + channel, zero)
+        for corner in range(0, corners, CORNERS):
+            pixels, sums = advance(tables.corner_pixels, corner * TILE + query), advance(dots, query * corners + corner)
+            upper = load(pixel_of(head, pixels[0]), 0, zero), load(pixel_of(head, pixels[TILE]), 0, zero)
+            lower = load(pixel_of(head, pixels[2 * TILE]), 0, zero), load(pixel_of(head, pixels[3 * TILE]), 0, zero)
+            simd.store(
+                sums, 0, simd.add_dots(grad, upper + lower, load(sums, 0, four_zeros) if channel else four_zeros)
+            )
+
+
+@helper
+def _transpose_dots(dots: Pointer, corners: int, tables: Tables) -> None:
+    """Replace `corner_weights` with the dot products. Off the map they are 0, even if `grad_output` is NaN."""
+    copy_matrix(dots, (1, corners), tables.corner_weights, (TILE, 1), (corners, TILE))
+    zero, integers = simd.zeros(dots, TILE), simd.zeros(tables.corner_pixels, TILE)
+    for row in range(0, corners * TILE, TILE):
+        pixels, found = load(tables.corner_pixels, row, integers), load(tables.corner_weights, row, zero)
+        simd.store(tables.corner_weights, row, simd.where_equal(pixels, OFF_MAP, zero, found))
+
+
+@helper
+def _differentiate_bilinear(levels: HostArray, tables: Tables) -> None:
+    """From the dot products in `corner_weights`, replace `locations` and `weights` with their gradients."""
+    zero = simd.zeros(tables.weights, TILE)
+    for point in range(len(levels)):
+        locations, weights = advance(tables.locations, 2 * point * TILE), advance(tables.weights, point * TILE)
+        dots = advance(tables.corner_weights, CORNERS * point * TILE)
+        frac_x, frac_y, weight = load(locations, 0, zero), load(locations, TILE, zero), load(weights, 0, zero)
+        rest_x, rest_y = 1 - frac_x, 1 - frac_y
+        upper_left, upper_right = load(dots, 0, zero), load(dots, TILE, zero)
+        lower_left, lower_right = load(dots, 2 * TILE, zero), load(dots, 3 * TILE, zero)
+        upper, lower = rest_x * upper_left + frac_x * upper_right, rest_x * lower_left + frac_x * lower_right
+        grad_x = rest_y * (upper_right - upper_left) + frac_y * (lower_right - lower_left)
+        simd.store(locations, 0, grad_x * weight * levels[point, 1])
+        simd.store(locations, TILE, (lower - upper) * weight * levels[point, 0])
+        simd.store(weights, 0, rest_y * upper + frac_y * lower)
+
+
+@inlined
+def _store_rows(table: Pointer, tile: Tile, grad: HostArray) -> None:
+    """Transpose a table into its tile of an `(N, Q, M, rows of the table)` gradient."""
+    rows, query_stride = grad.shape[3], element_strides(grad)[1]
+    copy_matrix(table, (TILE, 1), first_row(grad, tile), (1, query_stride), (rows, tile.queries))
+    prefetch_next(grad, tile, rows)

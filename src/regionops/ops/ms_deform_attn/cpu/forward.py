@@ -1,0 +1,84 @@
+"""The forward pass. A query's sum stays in registers while its corners are added, a vector of channels at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from regionops.ops.ms_deform_attn.cpu import heads
+from regionops.ops.ms_deform_attn.cpu.heads import Head, Jobs, Source, for_each_vector, pixel_of
+from regionops.ops.ms_deform_attn.cpu.samples import (
+    TILE,
+    Samples,
+    Tables,
+    Tile,
+    allocate_tables,
+    as_pointers,
+    describe_samples,
+    first_row,
+    locate,
+    prefetch_next,
+)
+from regionops.ops.ms_deform_attn.shapes import Inputs, Options, Outputs
+from regionops.runtime.cpu import simd, threads
+from regionops.runtime.cpu.interrupts import poll_interrupt
+from regionops.runtime.cpu.jit import kernel
+from regionops.runtime.cpu.memory import HostArray
+from regionops.runtime.cpu.simd import advance, element_strides, load, multiply_add
+
+_HALF_NAN = 0x7FFF  # in both 16-bit formats
+
+
+def forward(options: Options, thread_count: int, x: Inputs[HostArray], out: Outputs[HostArray]) -> None:
+    samples = describe_samples(options, x)
+    if samples is None:
+        out.output.fill(_HALF_NAN if out.output.itemsize == 2 else np.nan)
+        return
+    output = out.output.reshape(*out.output.shape[:2], *x.value.shape[2:])
+    jobs = heads.plan_jobs(thread_count, x.value, samples)
+
+    def worker(turns: threads.JobRanges) -> None:
+        source = heads.allocate_source(x.value, jobs.packs)
+        tables = allocate_tables(samples, source.packed.dtype)
+        for first, last in turns:
+            _attend(first, last, jobs, samples, source, tables, output)
+
+    threads.parallel_for(worker, jobs.count, jobs.threads)
+
+
+@kernel
+def _attend(
+    first: int,
+    last: int,
+    jobs: Jobs,
+    samples: Samples,
+    source: Source,
+    table_arrays: Tables,
+    output: HostArray,  # (N, Q, M, D)
+) -> None:
+    """One job computes one head's output for a range of queries in one image."""
+    tables = as_pointers(table_arrays)
+    for job in range(first, last):
+        image, head, start, stop = heads.job_extent(jobs, job, samples)
+        pixels = heads.load_head(source, image, head)
+        for query in range(start, stop, TILE):
+            poll_interrupt()
+            tile = Tile(image, head, query, min(stop - query, TILE))
+            locate(samples, tile, tables)
+            prefetch_next(output, tile, pixels.channels)
+            _sum_corners(
+                pixels, (tables, samples.corners, tile.queries, first_row(output, tile), element_strides(output)[1])
+            )
+
+
+@for_each_vector
+def _sum_corners(lanes: int, channel: int, head: Head, arguments: tuple[Any, ...]) -> None:
+    """Even and odd corners have a sum each, so that a multiply-add need not wait for the one before."""
+    tables, corners, queries, output, query_stride = arguments
+    zero = simd.zeros(head.data, lanes)
+    for query in range(queries):
+        pixels, weights = advance(tables.corner_pixels, query), advance(tables.corner_weights, query)
+        even, odd = simd.full(zero, tables.nan_or_zero[query]), zero
+        for row in range(0, corners * TILE, 2 * TILE):
+            even = multiply_add(weights[row], load(pixel_of(head, pixels[row]), 0, zero), even)
+            odd = multiply_add(weights[row + TILE], load(pixel_of(head, pixels[row + TILE]), 0, zero), odd)
+        simd.store(output, query * query_stride + channel, even + odd)

@@ -1,0 +1,153 @@
+"""How kernels reach the pixels of one head, and how heads are shared among threads.
+
+In `value` a head's pixels lie `M * D` elements apart, and so fall into a few of a cache's sets. A job that reads each
+pixel many times first *packs* its head: it copies it to `(S, D)`, in the type of the sums. Strides and half types end
+there too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Samples
+from regionops.runtime.cpu import threads
+from regionops.runtime.cpu.interrupts import poll_interrupt
+from regionops.runtime.cpu.jit import helper, inlined, specialised
+from regionops.runtime.cpu.memory import HostArray, aligned_empty
+from regionops.runtime.cpu.packing import copy_matrix
+from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides
+from regionops.runtime.spec import ceil_divide
+
+CHUNK_PIXELS = 1024  # copied between two polls for Ctrl-C
+_MIN_READS_TO_PACK = 8
+
+
+class Head(NamedTuple):
+    """One head's pixels in one image. Each pixel's channels are adjacent."""
+
+    data: Pointer
+    pixel_stride: int
+    channels: int
+    off_map: Pointer  # one more pixel, which stands for all that is off the map
+
+
+class Source(NamedTuple):
+    """One thread's way of reading `value`."""
+
+    value: HostArray  # (N, S, M, D)
+    direct: HostArray  # `value` if it is read where it lies, and otherwise empty and in the type of the sums
+    packed: HostArray  # (S + 1, D), or (1, D) if `value` is read directly. The last pixel is zeros
+
+
+class Jobs(NamedTuple):
+    """A job is one part of the queries of one head in one image."""
+
+    count: int
+    parts: int
+    part_length: int
+    threads: int
+    packs: bool
+
+
+def arithmetic_type(value: HostArray) -> np.dtype[Any]:
+    return np.dtype(np.float64 if value.dtype == np.float64 else np.float32)
+
+
+def useful_threads(thread_count: int, value: HostArray, samples: Samples, packs: bool) -> int:
+    """Threads that pack have a buffer each, and together those must not outgrow the inputs and the output."""
+    images, pixels, heads, channels = value.shape
+    queries = samples.weights.shape[1]
+    elements = images * heads * (queries * samples.corners * (channels + 8) // 4 + packs * pixels * channels)
+    thread_count = threads.useful_count(thread_count, elements)
+    if thread_count == 1 or not packs:
+        return thread_count
+    output_bytes = images * queries * heads * channels * value.itemsize
+    room = value.nbytes + samples.locations.nbytes + samples.weights.nbytes + output_bytes
+    return max(min(thread_count, room // max(pixels * channels * arithmetic_type(value).itemsize, 1)), 1)
+
+
+def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
+    """For kernels that read `value`. No query depends on another, so the cuts have no bearing on the result."""
+    images, pixels, heads, channels = value.shape
+    queries = samples.weights.shape[1]
+    can_be_direct = value.itemsize > 2 and (channels == 1 or value.strides[3] == value.itemsize)
+    packs = not can_be_direct or queries * samples.corners >= _MIN_READS_TO_PACK * pixels
+    thread_count = useful_threads(thread_count, value, samples, packs)
+    # Each part packs its head again, so heads are cut only if there are too few to share out evenly.
+    parts = thread_count // math.gcd(images * heads, thread_count) if images * heads < 4 * thread_count else 1
+    parts = min(parts, ceil_divide(4 * thread_count, images * heads))
+    part_length = ceil_divide(queries, parts * TILE) * TILE
+    return Jobs(images * heads * parts, parts, part_length, thread_count, packs)
+
+
+def allocate_source(value: HostArray, packs: bool) -> Source:
+    dtype = arithmetic_type(value)
+    packed = aligned_empty((value.shape[1] + 1 if packs else 1, value.shape[3]), dtype)
+    packed[-1] = 0
+    return Source(value, np.empty((0, 0, 0, 0), dtype) if packs else value, packed)
+
+
+@inlined
+def job_extent(jobs: Jobs, job: int, samples: Samples) -> tuple[int, int, int, int]:
+    """The job's image and head, its first query, and the one after its last."""
+    queries, heads = samples.weights.shape[1:3]
+    row, start = job // jobs.parts, job % jobs.parts * jobs.part_length
+    return row // heads, row % heads, start, min(start + jobs.part_length, queries)
+
+
+@helper
+def load_head(source: Source, image: int, head: int) -> Head:
+    value, direct, packed = source
+    _, pixels, _, channels = value.shape
+    image_stride, pixel_stride, head_stride, channel_stride = element_strides(value)
+    offset = image * image_stride + head * head_stride
+    if len(direct):
+        return Head(advance(address(direct), offset), pixel_stride, channels, address(packed))
+    for pixel in range(0, pixels, CHUNK_PIXELS):
+        poll_interrupt()
+        chunk, target = (
+            advance(address(value), offset + pixel * pixel_stride),
+            advance(address(packed), pixel * channels),
+        )
+        shape = channels, min(pixels - pixel, CHUNK_PIXELS)
+        copy_matrix(chunk, (channel_stride, pixel_stride), target, (1, channels), shape)
+    return packed_head(packed)
+
+
+@inlined
+def packed_head(packed: HostArray) -> Head:
+    rows, channels = packed.shape
+    return Head(address(packed), channels, channels, advance(address(packed), (rows - 1) * channels))
+
+
+@inlined
+def pixel_of(head: Head, pixel: int) -> Pointer:
+    return advance(head.data, pixel * head.pixel_stride) if pixel != OFF_MAP else head.off_map
+
+
+def for_each_vector(function: Callable[..., None]) -> Callable[..., None]:
+    """A helper that cuts a head's channels into vectors, and calls `function(lanes, channel, head, *arguments)` on each.
+
+    `lanes` is a constant there, and the head's pointers have been advanced to `channel`.
+    """
+    for_lanes = specialised(function)
+
+    @helper
+    def dispatch(head: Head, arguments: tuple[Any, ...]) -> None:
+        data, pixel_stride, channels, off_map = head
+        channel = 0
+        while channel < channels:
+            rest = Head(advance(data, channel), pixel_stride, channels, advance(off_map, channel))
+            if channel + 32 <= channels:
+                for_lanes(32, channel, rest, arguments)
+                channel += 32
+            elif channel + 8 <= channels:
+                for_lanes(8, channel, rest, arguments)
+                channel += 8
+            else:
+                for_lanes(1, channel, rest, arguments)
+                channel += 1
+
+    return dispatch
