@@ -48,7 +48,7 @@ def families(*names):
     return [family for family in FAMILIES if family.name in names]
 
 
-ONE_OF_EACH = families("align-2-aligned", "maximum", "position-deform", "convolution-plain")
+ONE_OF_EACH = families("align-2-aligned", "maximum", "position-deform", "convolution-plain", "attention-bilinear")
 SLOW = [engine.name for engine in ENGINES if drawing.cost_of(engine) > 3]
 
 
@@ -67,9 +67,8 @@ def draw_problem(draw, engine, family, form, **keywords):
 def solve(engine, problem, layout, strides):
     def moved(arrays, axes):
         """The first is the output or its gradient."""
-        is_map = [
-            array.ndim == 4 and layout == "NHWC" and place != problem.weight for place, array in enumerate(arrays, -1)
-        ]
+        moves = layout == "NHWC" and problem.has_layout
+        is_map = [moves and array.ndim == 4 and place != problem.weight for place, array in enumerate(arrays, -1)]
         return [array.transpose(axes) if move else array for array, move in zip(arrays, is_map, strict=True)]
 
     def function(*arrays):
@@ -157,7 +156,7 @@ def test_results_do_not_depend_on_layout_or_strides(for_all, engine, family, for
     def check(draw):
         problem, solve = draw_problem(draw, engine, family, form)
         if not compiles_triton(engine) and problem.gradient.size:
-            axis = draw(st.integers(1, 3))
+            axis = draw(st.integers(1, problem.gradient.ndim - 1))
             problem.gradient = np.broadcast_to(problem.gradient.take([0], axis), problem.gradient.shape)
             problem.arrays[0] = np.broadcast_to(problem.arrays[0].take([0], axis), problem.arrays[0].shape)
         results = solve(problem)
@@ -195,7 +194,7 @@ def test_results_repeat_exactly_on_any_number_of_threads(for_all, engine, family
 @only("torch-portable", family=ONE_OF_EACH, form=[USUAL])
 @only("triton-interpreter", form=[])
 def test_a_row_does_not_depend_on_the_others(for_all, engine, family, form):
-    """A row is a box, or in a convolution an image. The others are dropped, and strangers with any values come."""
+    """A row is a box, or in convolution and attention an image. The others are dropped, and strangers with any values come."""
 
     @for_all
     def check(draw):
@@ -244,6 +243,6 @@ def test_a_bad_pixel_reaches_the_outputs_that_weigh_it_and_no_other_image(for_al
         maps[image, :, row, column] = value
         output = solve(problem)[0]
         assert not np.isfinite(output[is_reached]).any()
-        owners = np.arange(len(output)) if problem.weight else problem.arrays[problem.by_row[0]][:, 0]
+        owners = np.arange(len(output)) if 0 in problem.by_row else problem.arrays[problem.by_row[0]][:, 0]
         apart = output[owners != image]
         assert_within([apart], [clean[owners != image]], bounds_of(engine, problem, [apart]))

@@ -4,6 +4,7 @@ The property tests draw strides at random, and so meet any one order, layout and
 """
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -21,10 +22,11 @@ ORDERS = list(itertools.permutations(range(4)))
 
 
 def arrangements(arrays):
-    """Each order for all arrays at once, and then for each array alone."""
+    """Each order for all arrays at once, and then for each array alone. Of higher ranks, 24 orders."""
     yield from ([Strides(order)] * len(arrays) for order in ORDERS)
     for place, array in enumerate(arrays):
-        for order in itertools.permutations(range(array.ndim)):
+        orders = list(itertools.permutations(range(array.ndim)))
+        for order in orders if array.ndim <= 4 else random.Random(0).sample(orders, len(ORDERS)):
             yield [Strides(order) if other == place else DENSE for other in range(len(arrays))]
 
 
@@ -68,7 +70,7 @@ def test_every_order_of_strides(engine, case, in_layout):
 @each_case
 def test_every_order_of_strides_in_numpy(in_layout):
     def arranged(array, strides):
-        order = [axis for axis in strides.order if axis < array.ndim]
+        order = strides.axes(array.ndim)
         return array.transpose(order).copy().transpose(np.argsort(order))
 
     function, arrays, _ = in_layout

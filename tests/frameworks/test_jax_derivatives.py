@@ -30,9 +30,10 @@ def problem(name):
     case = every_operator.CASES[name]
     given = every_operator.arrays(0, [case])[name]
     random = np.random.default_rng(1)
-    point = [array.astype(np.float64) for array in given.values()]
+    floats = every_operator.floats({name: given})[name]
+    point = [array.astype(np.float64) for array in floats.values()]
     tangent = [random.normal(size=array.shape) for array in point]
-    return (lambda arrays: case(dict(zip(given, arrays, strict=True)), "NHWC")[0]), point, tangent
+    return (lambda arrays: case(given | dict(zip(floats, arrays, strict=True)), "NHWC")[0]), point, tangent
 
 
 def in_pytorch(arrays):

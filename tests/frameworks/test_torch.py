@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import regionops.torch  # noqa: F401  (it registers the operators)
+from regionops.core.primitive import PRIMITIVES
 from tests.support.every_operator import CASES
 from tests.support.marks import only
 from tests.support.torch_calls import Everything, all_tensors, assert_as_eager, each_backend, each_case, step, tensors
@@ -20,6 +21,10 @@ OTHER_SIZES = {"count": 23, "height": 11, "width": 9}
 
 def assert_equal(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def is_backward(operator):
+    return operator.name() in {f"regionops::{primitive.name}" for primitive in PRIMITIVES if primitive.is_backward}
 
 
 class Recording(TorchDispatchMode):
@@ -55,7 +60,7 @@ def test_the_cases_reach_every_registered_operator():
 def test_opcheck(device):
     for operator, arguments in registered_calls(device).items():
         # Tracing a backward kernel's own derivative would unroll loops whose count depends on the boxes.
-        is_forward = "gradient" not in operator.name()
+        is_forward = not is_backward(operator)
 
         def fresh(tensor, is_forward=is_forward):
             return tensor.detach().requires_grad_(is_forward and tensor.is_floating_point())
@@ -107,7 +112,7 @@ def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
         assert_as_eager(program.module(), other)
         print(*{{node.target.name() for node in program.graph.nodes if "regionops" in str(node.target)}})
     """
-    forward = {operator.name() for operator in registered_calls(device) if "gradient" not in operator.name()}
+    forward = {operator.name() for operator in registered_calls(device) if not is_backward(operator)}
     assert set(fresh_process(script).split()) == forward
 
 
@@ -217,7 +222,7 @@ def test_a_compiled_vmap_calls_the_kernels(device):
 
 def test_torch_func_on_direct_calls(device):
     for operator, (first, *others) in registered_calls(device, torch.float64).items():
-        if "gradient" in operator.name():
+        if is_backward(operator):
             continue
 
         def function(first, operator=operator, others=others):

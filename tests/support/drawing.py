@@ -100,19 +100,25 @@ def on_threads(count):
 
 
 class Strides(NamedTuple):
-    """How an array lies in a larger one that is otherwise NaN. Arrays of lower rank ignore the later axes."""
+    """How an array lies in a larger one that is otherwise NaN. Arrays of lower rank ignore the later axes.
+
+    In arrays of higher rank, the axes that `order` lacks are the innermost, and `steps` repeats.
+    """
 
     order: tuple = (0, 1, 2, 3)
     """The axes, from outermost to innermost."""
     steps: tuple = (1, 1, 1, 1)
     start: int = 0
 
+    def axes(self, rank):
+        return [*(axis for axis in self.order if axis < rank), *range(len(self.order), rank)]
+
     def of(self, array):
         """The larger array, and the first element and the strides in it. A broadcast axis stays one."""
         strides, size = [0] * array.ndim, 1
-        for axis in reversed([axis for axis in self.order if axis < array.ndim]):
+        for axis in reversed(self.axes(array.ndim)):
             if array.strides[axis] or array.shape[axis] < 2 or not array.size:
-                strides[axis] = size * self.steps[axis]
+                strides[axis] = size * self.steps[axis % len(self.steps)]
                 size = strides[axis] * max(array.shape[axis], 1)
         memory = np.full(self.start + size, POISON.item() if array.dtype.kind == "i" else np.nan).astype(array.dtype)
         view = np.ndarray(
@@ -162,9 +168,10 @@ def run(engine, function, arrays, gradient=None, strides=None):
 def _run_tensors(engine, function, arrays, gradient, strides):
     given = [*arrays, *([] if gradient is None else [gradient])]
     tensors = [each.tensor(array, engine.device) for array, each in zip(given, strides, strict=False)]
-    variables = [tensor.requires_grad_(gradient is not None) for tensor in tensors[: len(arrays)]]
+    arguments = tensors[: len(arrays)]
+    variables = [tensor.requires_grad_(gradient is not None) for tensor in arguments if tensor.is_floating_point()]
     with engine.context():
-        results = [*function(*variables)]
+        results = [*function(*arguments)]
         if gradient is not None:
             results += torch.autograd.grad(results[0], variables, tensors[-1], materialize_grads=True)
     for tensor, array in zip(tensors, given, strict=True):

@@ -31,6 +31,7 @@ class Problem:
     """Sets of places. The output, less any bias, is linear in the arrays of each."""
     weight: int | None = None
     """The place of an array whose axes are the same in either layout."""
+    has_layout: bool = True
 
     def bounds(self, results, rounds_factors=False):
         """Sums are in float32 at least, and then rounded once. Rounding a product's factors costs an ulp a term."""

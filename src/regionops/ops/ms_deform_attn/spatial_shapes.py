@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.core.sizes import as_size, known
 from regionops.frameworks.base import Framework, check_unmasked
+from regionops.frameworks.numpy import NUMPY
 from regionops.ops.common import arguments
 from regionops.ops.common.maps import MAX_MAP_SIDE
 
@@ -19,11 +21,11 @@ def as_array(operator: str, given: Any, framework: Framework, value: Array) -> A
         array = given if isinstance(given, np.ndarray) else framework.adopt(given)
         if array is None:
             raise _wrong_form(operator, framework, given)
-        if len(array.shape) != 2:
-            framework.check(operator).shape("spatial_shapes", array, "levels", 2)
         given = framework.peek_list(array)
         if given is None:
             return arguments.whole(operator, "spatial_shapes", framework.from_host(array, value), framework)
+        arguments.whole(operator, "spatial_shapes", array, NUMPY if isinstance(array, np.ndarray) else framework)
+        Check(operator).shape("spatial_shapes", array, "levels", 2)
 
     if _are_plain(given):
         return _checked(operator, tuple(map(tuple, given)), framework, value)
