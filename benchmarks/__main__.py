@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    attention,
     convolution,
     detectors,
     frameworks,
@@ -25,7 +26,7 @@ from benchmarks import (
     sweep,
 )
 
-SUITES = (pooling, position_sensitive, convolution, selection)
+SUITES = (pooling, position_sensitive, convolution, attention, selection)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 SECTIONS = {
     "frameworks": frameworks.table,

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from benchmarks.measure import Result
 
 UNITS = {"cpu": ("ms", 1e3), "cuda": ("µs", 1e6)}
-CHARTED = {"box", "c4", "pyramid", "vgg", "rfcn", "res3", "res4", "centernet", "small", "clusters", "fpn", "rpn"}
-HEADLINE_WORKLOADS = {"box", "pyramid", "vgg", "res3", "small", "clusters", "fpn"}
+HEADLINE_WORKLOADS = {"box", "pyramid", "vgg", "res3", "small", "encoder", "clusters", "fpn"}
+CHARTED = HEADLINE_WORKLOADS | {"c4", "rfcn", "res4", "centernet", "decoder", "realtime", "rpn"}
 HEADLINE_INPUTS = {"float32", "float16, channels-last", "12,000 boxes", "2 images"}
 
 
