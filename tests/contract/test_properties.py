@@ -194,7 +194,7 @@ def test_results_repeat_exactly_on_any_number_of_threads(for_all, engine, family
 @only("torch-portable", family=ONE_OF_EACH, form=[USUAL])
 @only("triton-interpreter", form=[])
 def test_a_row_does_not_depend_on_the_others(for_all, engine, family, form):
-    """A row is a box, or in convolution and attention an image. The others are dropped, and strangers with any values come."""
+    """A row is a box, or else an image. The others are dropped, and strangers with any values come."""
 
     @for_all
     def check(draw):

@@ -30,7 +30,7 @@ def check_conversion(tf, function, *examples, saved_in=None, jit_compile=False):
         converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_in))
     runner = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()
     for arrays in examples:
-        assert_same(runner(**arrays), function(**arrays))
+        assert_same(runner(**arrays), map(np.asarray, function(**arrays)))
 
 
 def common_spec(tf, name, arrays):
@@ -147,3 +147,27 @@ def test_a_keras_detector(tf, tmp_path, sizes, source):
     for shape in shapes:
         given = random.normal(size=shape).astype("float32")
         assert_same(runner(**{name: given}), map(host, model(given)))
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("numbers", [2, 4], ids=["points", "boxes"])
+@pytest.mark.slow
+def test_a_keras_attention_layer_on_images_of_any_size(tf, numbers):
+    from regionops.keras import MSDeformAttn
+
+    layer, random = MSDeformAttn(1, 2, 3), np.random.default_rng(0)
+    layer.build((None, None, 4))
+    layer.set_weights([0.3 * random.normal(size=weight.shape) for weight in layer.weights])
+
+    def function(maps, query, points):
+        value = tf.reshape(maps, [tf.shape(maps)[0], -1, 4])
+        return [layer(query, points, value, tf.shape(maps)[None, 1:3], value[..., 0] > 0.8)]
+
+    def example(images, queries, height, width):
+        shapes = (images, height, width, 4), (images, queries, 4), (images, queries, 1, numbers)
+        return {
+            name: random.random(shape, np.float32)
+            for name, shape in zip(("maps", "query", "points"), shapes, strict=True)
+        }
+
+    check_conversion(tf, function, example(2, 5, 6, 7), example(3, 4, 9, 5))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-import regionops
 from regionops.ops.ms_deform_attn.api import attend, attention_options, ms_deform_attn
 from tests.ops.ms_deform_attn import reference
 from tests.support.case import Case, Limit, LongCall, Module, WrongSizes, as_integers
@@ -74,14 +73,14 @@ def _inputs(make):
     return {"value": value, "shapes": shapes} | _samples(make, 2, 2)
 
 
-def _flattened(maps):
+def flattened(maps):
     """A pyramid of the maps and their top left corner as `(N, S, C)`, and its shapes, which a tracer has as symbols."""
     levels = maps, maps[:, :, :2, :2]
     return torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), [level.shape[2:] for level in levels]
 
 
 def _discrete(maps, locations, weights):
-    value, shapes = _flattened(maps)
+    value, shapes = flattened(maps)
     value = value.unflatten(2, (2, -1))
     return ms_deform_attn(value, shapes, locations, weights, points_per_level=(3, 1), mode="discrete")
 
@@ -103,20 +102,23 @@ CASES = [
 ]
 
 
-def _module():
+def trained_module():
     """As after some training: at first the offsets and weights ignore the query."""
+    import regionops.torch
+
     module = regionops.torch.MSDeformAttn(np.int64(4), np.int64(2), np.int64(2), np.int64(3))
+    generator = torch.Generator().manual_seed(0)
     for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
+        torch.nn.init.normal_(parameter, std=0.5, generator=generator)
     return module
 
 
 MODULES = [
     Module(
         "MSDeformAttn",
-        _module,
+        trained_module,
         DISCRETE,
-        lambda maps, locations, weights: (weights[:, :, 0], locations[:, :, :, 0], *_flattened(maps)),
+        lambda maps, locations, weights: (weights[:, :, 0], locations[:, :, :, 0], *flattened(maps)),
     )
 ]
 
@@ -147,7 +149,7 @@ def _many_points():
     return _on([(2, 2)])(value.requires_grad_(), locations, weights.requires_grad_())
 
 
-LONG_CALLS = [LongCall(("_attend", "KERNELS"), _many_points)]
+LONG_CALLS = [LongCall(("_attend", "_grad_samples", "_grad_value"), _many_points)]
 
 WRONG_SIZES = [
     WrongSizes(

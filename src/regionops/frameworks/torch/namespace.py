@@ -28,7 +28,7 @@ class TorchNamespace(Namespace):
 
     def is_size(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
-            return torch._C._is_tracing() and value.ndim == 0 and not value.is_floating_point()
+            return torch.jit.is_tracing() and value.ndim == 0 and not value.is_floating_point()
         return type(value) in (int, torch.SymInt)
 
     def astype(self, array: Array, dtype: str) -> Array:

@@ -46,7 +46,9 @@ def _are_plain(given: Sequence[Any]) -> bool:
 
 
 def _is_pair(pair: Any) -> bool:
-    return len(pair) == 2 if isinstance(pair, (list, tuple)) else tuple(getattr(pair, "shape", ())) == (2,)
+    if isinstance(pair, (list, tuple)) or hasattr(pair, "as_list"):  # which TensorFlow's shapes have
+        return len(pair) == 2
+    return tuple(getattr(pair, "shape", ())) == (2,)
 
 
 def _side(operator: str, side: Any, framework: Framework) -> Any:
