@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from regionops.runtime import exponential
-from regionops.runtime.cpu.instructions import emit_broadcast, emit_multiply_add
+from regionops.runtime.cpu.instructions import emit_broadcast
 from regionops.runtime.cpu.simd import Lowering, VectorType, intrinsic
 
 
@@ -76,9 +76,25 @@ def at_most(_: Any, value: Any, highest: Any) -> Lowering:
 
 
 @intrinsic
-def scalar_multiply_add(_: Any, left: Any, right: Any, total: Any) -> Lowering:
-    """`left * right + total`, rounded once if the processor has fused multiply-adds, and otherwise twice."""
-    return left(left, left, left), lambda context, builder, _, values: emit_multiply_add(builder, *values)
+def floor(_: Any, vector: VectorType) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, name = values[0].type, f"llvm.floor.v{vector.lanes}f{vector.element.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name), values)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def flat_index(_: Any, rows: VectorType, columns: VectorType, width: Any, first: Any) -> Lowering:
+    """`first + rows * width + columns` as int32, from floats that are rounded towards zero and must fit."""
+    kind = VectorType(types.int32, rows.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        row, column = (builder.fptosi(value, context.get_value_type(kind)) for value in values[:2])
+        stride, start = (emit_broadcast(builder, value, rows.lanes) for value in values[2:])
+        return builder.add(builder.add(builder.mul(row, stride), column), start)
+
+    return kind(rows, columns, types.int32, types.int32), emit
 
 
 def _lanes_where(compare: Callable[..., Any], vector: VectorType, scalar: Any) -> Lowering:

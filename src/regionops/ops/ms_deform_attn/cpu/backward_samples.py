@@ -1,6 +1,6 @@
 """The gradients of the locations and weights. Both follow from the dot products of `grad_output` with the corners."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,18 @@ from regionops.ops.ms_deform_attn.cpu.samples import (
     CORNERS,
     OFF_MAP,
     TILE,
+    Corners,
     Samples,
     Tables,
     Tile,
     allocate_tables,
     as_pointers,
+    corners_of,
     first_row,
     load_grad_output,
     locate,
-    prefetch_next,
+    prefetch_row,
+    prefetch_samples,
 )
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -72,12 +75,18 @@ def _grad_samples(
     for job in range(first, last):
         image, head, start, stop = heads.job_extent(jobs, job, samples)
         pixels = heads.load_head(source, image, head)
-        for query in range(start, stop, TILE):
+        for first_query in range(start, stop, TILE):
             poll_interrupt()
-            tile = Tile(image, head, query, min(stop - query, TILE))
+            tile = Tile(image, head, first_query, min(stop - first_query, TILE))
             locate(samples, tile, tables)
             load_grad_output(arrays.grad_output, tile, address(grad_tile))
-            _dot_corners(pixels, (tables, corners, tile.queries, address(grad_tile), address(dots)))
+            for query in range(tile.queries):
+                prefetch_samples(samples, tile, query)
+                prefetch_row(arrays.grad_output, tile, query, pixels.channels)
+                prefetch_row(arrays.grad_locations, tile, query, arrays.grad_locations.shape[3])
+                prefetch_row(arrays.grad_weights, tile, query, arrays.grad_weights.shape[3])
+                rows = advance(address(grad_tile), query * pixels.channels), advance(address(dots), query * corners)
+                _dot_corners(pixels, corners_of(samples, tables, query), rows)
             _transpose_dots(address(dots), corners, tables)
             if not samples.is_discrete:
                 _differentiate_bilinear(samples.levels, tables)
@@ -86,18 +95,15 @@ def _grad_samples(
 
 
 @for_each_vector
-def _dot_corners(lanes: int, channel: int, head: Head, arguments: tuple[Any, ...]) -> None:
-    tables, corners, queries, grad_tile, dots = arguments
-    zero, four_zeros = simd.zeros(grad_tile, lanes), simd.zeros(grad_tile, CORNERS)
-    for query in range(queries):
-        grad = load(grad_tile, query * head.channels + channel, zero)
-        for corner in range(0, corners, CORNERS):
-            pixels, sums = advance(tables.corner_pixels, corner * TILE + query), advance(dots, query * corners + corner)
-            upper = load(pixel_of(head, pixels[0]), 0, zero), load(pixel_of(head, pixels[TILE]), 0, zero)
-            lower = load(pixel_of(head, pixels[2 * TILE]), 0, zero), load(pixel_of(head, pixels[3 * TILE]), 0, zero)
-            simd.store(
-                sums, 0, simd.add_dots(grad, upper + lower, load(sums, 0, four_zeros) if channel else four_zeros)
-            )
+def _dot_corners(lanes: int, channel: int, head: Head, corners: Corners, rows: tuple[Pointer, Pointer]) -> None:
+    grad_row, dots = rows
+    grad, zeros = load(grad_row, channel, simd.zeros(grad_row, lanes)), simd.zeros(dots, CORNERS)
+    for corner in range(0, corners.length, CORNERS):
+        simd.no_unroll()
+        pixels = advance(corners.pixels, corner * TILE)
+        upper = load(pixel_of(head, pixels[0]), 0, grad), load(pixel_of(head, pixels[TILE]), 0, grad)
+        lower = load(pixel_of(head, pixels[2 * TILE]), 0, grad), load(pixel_of(head, pixels[3 * TILE]), 0, grad)
+        simd.store(dots, corner, simd.add_dots(grad, upper + lower, load(dots, corner, zeros) if channel else zeros))
 
 
 @helper
@@ -133,4 +139,3 @@ def _store_rows(table: Pointer, tile: Tile, grad: HostArray) -> None:
     """Transpose a table into its tile of an `(N, Q, M, rows of the table)` gradient."""
     rows, query_stride = grad.shape[3], element_strides(grad)[1]
     copy_matrix(table, (TILE, 1), first_row(grad, tile), (1, query_stride), (rows, tile.queries))
-    prefetch_next(grad, tile, rows)

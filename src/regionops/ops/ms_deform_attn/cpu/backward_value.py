@@ -1,25 +1,27 @@
 """The gradient of `value`. Heads share no pixel, so each belongs to one job, which adds its samples in order."""
 
-from typing import Any
-
 from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import CHUNK_PIXELS, Head, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
     TILE,
+    Corners,
     Samples,
     Tables,
     Tile,
     allocate_tables,
     as_pointers,
+    corners_of,
     load_grad_output,
     locate,
+    prefetch_row,
+    prefetch_samples,
 )
 from regionops.runtime.cpu import copies, simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, kernel
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import copy_matrix, is_streamed
-from regionops.runtime.cpu.simd import address, advance, element_strides, load, multiply_add
+from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides, load, multiply_add
 
 
 def backward_value(thread_count: int, grad_output: HostArray, samples: Samples, grad_value: HostArray) -> None:
@@ -50,28 +52,29 @@ def _grad_value(
 ) -> None:
     """One job sums the gradient of one head in one image in `packed`, and then writes it out."""
     tables, sums = as_pointers(table_arrays), heads.packed_head(packed)
-    _, queries, head_count, _ = grad_output.shape
+    _, queries, head_count, channels = grad_output.shape
     for job in range(first, last):
         image, head = job // head_count, job % head_count
-        for query in range(0, queries, TILE):
+        for first_query in range(0, queries, TILE):
             poll_interrupt()
-            tile = Tile(image, head, query, min(queries - query, TILE))
+            tile = Tile(image, head, first_query, min(queries - first_query, TILE))
             locate(samples, tile, tables)
             load_grad_output(grad_output, tile, address(grad_tile))
-            _add_to_corners(sums, (tables, samples.corners, tile.queries, address(grad_tile)))
+            for query in range(tile.queries):
+                prefetch_samples(samples, tile, query)
+                prefetch_row(grad_output, tile, query, channels)
+                _add_to_corners(sums, corners_of(samples, tables, query), advance(address(grad_tile), query * channels))
         _flush(sums, grad_value, image, head)
 
 
 @for_each_vector
-def _add_to_corners(lanes: int, channel: int, sums: Head, arguments: tuple[Any, ...]) -> None:
-    tables, corners, queries, grad_tile = arguments
-    zero = simd.zeros(grad_tile, lanes)
-    for query in range(queries):
-        pixels, weights = advance(tables.corner_pixels, query), advance(tables.corner_weights, query)
-        grad = load(grad_tile, query * sums.channels + channel, zero)
-        for row in range(0, corners * TILE, TILE):
-            pixel = pixel_of(sums, pixels[row])
-            simd.store(pixel, 0, multiply_add(weights[row], grad, load(pixel, 0, zero)))
+def _add_to_corners(lanes: int, channel: int, sums: Head, corners: Corners, grad_row: Pointer) -> None:
+    pixels, weights, count = corners
+    grad = load(grad_row, channel, simd.zeros(grad_row, lanes))
+    for row in range(0, count * TILE, TILE):
+        simd.no_unroll()
+        pixel = pixel_of(sums, pixels[row])
+        simd.store(pixel, 0, multiply_add(weights[row], grad, load(pixel, 0, grad)))
 
 
 @helper

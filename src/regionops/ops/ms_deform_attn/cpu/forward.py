@@ -8,22 +8,25 @@ from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import Head, Jobs, Source, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
     TILE,
+    Corners,
     Samples,
     Tables,
     Tile,
     allocate_tables,
     as_pointers,
+    corners_of,
     describe_samples,
     first_row,
     locate,
-    prefetch_next,
+    prefetch_row,
+    prefetch_samples,
 )
 from regionops.ops.ms_deform_attn.shapes import Inputs, Options, Outputs
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import kernel
 from regionops.runtime.cpu.memory import HostArray
-from regionops.runtime.cpu.simd import advance, element_strides, load, multiply_add
+from regionops.runtime.cpu.simd import Pointer, advance, element_strides, load, multiply_add
 
 _HALF_NAN = 0x7FFF  # in both 16-bit formats
 
@@ -60,25 +63,25 @@ def _attend(
     for job in range(first, last):
         image, head, start, stop = heads.job_extent(jobs, job, samples)
         pixels = heads.load_head(source, image, head)
-        for query in range(start, stop, TILE):
+        for first_query in range(start, stop, TILE):
             poll_interrupt()
-            tile = Tile(image, head, query, min(stop - query, TILE))
+            tile = Tile(image, head, first_query, min(stop - first_query, TILE))
             locate(samples, tile, tables)
-            prefetch_next(output, tile, pixels.channels)
-            _sum_corners(
-                pixels, (tables, samples.corners, tile.queries, first_row(output, tile), element_strides(output)[1])
-            )
+            for query in range(tile.queries):
+                prefetch_samples(samples, tile, query)
+                prefetch_row(output, tile, query, pixels.channels)
+                row = advance(first_row(output, tile), query * element_strides(output)[1])
+                _sum_corners(pixels, corners_of(samples, tables, query), (tables.nan_or_zero[query], row))
 
 
 @for_each_vector
-def _sum_corners(lanes: int, channel: int, head: Head, arguments: tuple[Any, ...]) -> None:
+def _sum_corners(lanes: int, channel: int, head: Head, corners: Corners, rows: tuple[Any, Pointer]) -> None:
     """Even and odd corners have a sum each, so that a multiply-add need not wait for the one before."""
-    tables, corners, queries, output, query_stride = arguments
+    (pixels, weights, count), (nan_or_zero, output) = corners, rows
     zero = simd.zeros(head.data, lanes)
-    for query in range(queries):
-        pixels, weights = advance(tables.corner_pixels, query), advance(tables.corner_weights, query)
-        even, odd = simd.full(zero, tables.nan_or_zero[query]), zero
-        for row in range(0, corners * TILE, 2 * TILE):
-            even = multiply_add(weights[row], load(pixel_of(head, pixels[row]), 0, zero), even)
-            odd = multiply_add(weights[row + TILE], load(pixel_of(head, pixels[row + TILE]), 0, zero), odd)
-        simd.store(output, query * query_stride + channel, even + odd)
+    even, odd = simd.full(zero, nan_or_zero), zero
+    for row in range(0, count * TILE, 2 * TILE):
+        simd.no_unroll()
+        even = multiply_add(weights[row], load(pixel_of(head, pixels[row]), 0, zero), even)
+        odd = multiply_add(weights[row + TILE], load(pixel_of(head, pixels[row + TILE]), 0, zero), odd)
+    simd.store(output, channel, even + odd)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Samples
+from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Corners, Samples
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, specialised
@@ -128,26 +128,26 @@ def pixel_of(head: Head, pixel: int) -> Pointer:
 
 
 def for_each_vector(function: Callable[..., None]) -> Callable[..., None]:
-    """A helper that cuts a head's channels into vectors, and calls `function(lanes, channel, head, *arguments)` on each.
+    """A helper that cuts a head's channels into vectors, and calls `function(lanes, channel, head, column, row)` on each.
 
-    `lanes` is a constant there, and the head's pointers have been advanced to `channel`.
+    `lanes` is a constant there, and the head's pointers have been advanced to `channel`. The last two are passed on.
     """
     for_lanes = specialised(function)
 
-    @helper
-    def dispatch(head: Head, arguments: tuple[Any, ...]) -> None:
+    @inlined
+    def dispatch(head: Head, corners: Corners, rows: Any) -> None:
         data, pixel_stride, channels, off_map = head
         channel = 0
         while channel < channels:
             rest = Head(advance(data, channel), pixel_stride, channels, advance(off_map, channel))
             if channel + 32 <= channels:
-                for_lanes(32, channel, rest, arguments)
+                for_lanes(32, channel, rest, corners, rows)
                 channel += 32
             elif channel + 8 <= channels:
-                for_lanes(8, channel, rest, arguments)
+                for_lanes(8, channel, rest, corners, rows)
                 channel += 8
             else:
-                for_lanes(1, channel, rest, arguments)
+                for_lanes(1, channel, rest, corners, rows)
                 channel += 1
 
     return dispatch

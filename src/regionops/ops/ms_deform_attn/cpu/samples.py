@@ -12,11 +12,21 @@ import numpy as np
 from regionops.ops.common.maps import MAX_MAP_SIDE
 from regionops.ops.ms_deform_attn.shapes import AnyOptions, BackwardInputs, Inputs, points_of
 from regionops.runtime.cpu import simd
-from regionops.runtime.cpu.arithmetic import at_least, at_most, scalar_multiply_add
+from regionops.runtime.cpu.arithmetic import at_least, at_most, flat_index, floor
 from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import copy_matrix
-from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides
+from regionops.runtime.cpu.simd import (
+    Pointer,
+    Vector,
+    address,
+    advance,
+    element_strides,
+    full,
+    load,
+    store,
+    where_greater,
+)
 
 TILE = 16
 CORNERS = 4
@@ -32,6 +42,7 @@ class Samples(NamedTuple):
     corners: int  # of one head of one query, rounded up to a multiple of `CORNERS` with corners that are off the map
     is_discrete: bool
     like_grid_sample: bool
+    border: Any  # the highest coordinate that is before the map, in the type of the arithmetic
 
 
 class Tile(NamedTuple):
@@ -51,6 +62,14 @@ class Tables(NamedTuple):
     corner_weights: Any  # a row for each corner: the bilinear weight times the attention weight, or 0 off the map
 
 
+class Corners(NamedTuple):
+    """One query's column of the tables."""
+
+    pixels: Pointer
+    weights: Pointer
+    length: int
+
+
 def describe_samples(options: AnyOptions, x: Inputs[HostArray] | BackwardInputs[HostArray]) -> Samples | None:
     """`None` if `spatial_shapes` does not describe the pixels of `value`."""
     locations, weights = x.sampling_locations, x.attention_weights[..., None]
@@ -62,7 +81,9 @@ def describe_samples(options: AnyOptions, x: Inputs[HostArray] | BackwardInputs[
         locations, weights = locations[:, :, :, None], weights[:, :, :, None]
     is_discrete = options.mode == "discrete"
     corners = len(levels) + -len(levels) % CORNERS if is_discrete else CORNERS * len(levels)
-    return Samples(locations, weights, levels, corners, is_discrete, bool(options.like_grid_sample))
+    minus_one = (np.float64 if x.value.dtype == np.float64 else np.float32)(-1)
+    border = np.nextafter(minus_one, minus_one + minus_one) if options.like_grid_sample else minus_one
+    return Samples(locations, weights, levels, corners, is_discrete, bool(options.like_grid_sample), border)
 
 
 @functools.lru_cache(maxsize=16)
@@ -98,6 +119,11 @@ def as_pointers(arrays: Tables) -> Tables:
 
 
 @inlined
+def corners_of(samples: Samples, tables: Tables, query: int) -> Corners:
+    return Corners(advance(tables.corner_pixels, query), advance(tables.corner_weights, query), samples.corners)
+
+
+@inlined
 def first_row(array: HostArray, tile: Tile) -> Pointer:
     """Where the tile begins in an `(N, Q, M, ...)` array."""
     strides = element_strides(array)
@@ -105,13 +131,21 @@ def first_row(array: HostArray, tile: Tile) -> Pointer:
 
 
 @inlined
-def prefetch_next(array: HostArray, tile: Tile, length: int) -> None:
-    """Start loading the next tile's rows of an `(N, Q, M, ...)` array. The processor does not foresee such strides."""
-    start, stride = first_row(array, tile), element_strides(array)[1]
-    for query in range(TILE, 2 * TILE):
-        for offset in range(0, length, simd.line_length(start)):
-            simd.no_unroll()
-            simd.prefetch(advance(start, query * stride + offset))
+def prefetch_row(array: HostArray, tile: Tile, query: int, length: int) -> None:
+    """Start loading one query's row of an `(N, Q, M, ...)` array, for the tile after this one.
+
+    The processor does not foresee such strides. One call for each query hides the wait behind the arithmetic.
+    """
+    row = advance(first_row(array, tile), (TILE + query) * element_strides(array)[1])
+    for offset in range(0, length, simd.line_length(row)):
+        simd.no_unroll()
+        simd.prefetch(advance(row, offset))
+
+
+@inlined
+def prefetch_samples(samples: Samples, tile: Tile, query: int) -> None:
+    prefetch_row(samples.locations, tile, query, 2 * len(samples.levels))
+    prefetch_row(samples.weights, tile, query, len(samples.levels))
 
 
 @inlined
@@ -129,13 +163,13 @@ def locate(samples: Samples, tile: Tile, tables: Tables) -> None:
     _load_rows(samples.weights, tile, tables.weights)
     flags = simd.zeros(tables.locations, TILE)
     for row in range(2 * len(samples.levels)):
-        locations = simd.load(tables.locations, row * TILE, flags)
+        locations = load(tables.locations, row * TILE, flags)
         flags = simd.where_nan(locations, locations, flags)
-    simd.store(tables.nan_or_zero, 0, flags)
+    store(tables.nan_or_zero, 0, flags)
     if samples.is_discrete:
         _locate_discrete(samples.levels, tables)
     else:
-        _locate_bilinear(samples.levels, samples.like_grid_sample, tables)
+        _locate_bilinear(samples, tables)
 
 
 @helper
@@ -146,7 +180,6 @@ def _load_rows(array: HostArray, tile: Tile, table: Pointer) -> None:
     number_stride = number_stride if numbers > 1 else 1
     if number_stride == 1 and point_stride == numbers and (levels == 1 or level_stride == points * numbers):
         levels, points, numbers = 1, 1, levels * points * numbers
-        prefetch_next(array, tile, numbers)
     for level in range(levels):
         for point in range(points):
             source = advance(first_row(array, tile), level * level_stride + point * point_stride)
@@ -155,71 +188,67 @@ def _load_rows(array: HostArray, tile: Tile, table: Pointer) -> None:
 
 
 @helper
-def _locate_bilinear(levels: HostArray, like_grid_sample: bool, tables: Tables) -> None:
-    """LLVM vectorises the inner loop."""
-    real = type(tables.weights[0])
-    zero, one = real(0), real(1)
+def _locate_bilinear(samples: Samples, tables: Tables) -> None:
+    """Conditions are vectors of ones and zeros, so that a product is their "and"."""
+    levels, zero = samples.levels, simd.zeros(tables.weights, TILE)
+    one, nan_or_zero = zero + 1, load(tables.nan_or_zero, 0, zero)
     for point in range(len(levels)):
         height, width, first_pixel = levels[point, 0], levels[point, 1], levels[point, 2]
         locations, weights = advance(tables.locations, 2 * point * TILE), advance(tables.weights, point * TILE)
-        pixels = advance(tables.corner_pixels, CORNERS * point * TILE)
-        corner_weights = advance(tables.corner_weights, CORNERS * point * TILE)
-        for query in range(TILE):
-            x = _coordinate(locations[query], real(width), like_grid_sample) + tables.nan_or_zero[query]
-            y = _coordinate(locations[TILE + query], real(height), like_grid_sample)
-            inside = _is_inside(x, real(width), like_grid_sample) & _is_inside(y, real(height), like_grid_sample)
-            x, y = (x, y) if inside else (zero, zero)
-            left, top = np.floor(x), np.floor(y)
-            has_left, has_right = inside & (left >= zero), inside & (left + one < real(width))
-            has_top, has_bottom = top >= zero, top + one < real(height)
-            frac_x, frac_y, weight = x - left, y - top, weights[query] if inside else zero
-            upper, lower = (one - frac_y) * weight, frac_y * weight
-            pixel = first_pixel + np.int32(top) * width + np.int32(left)
-            locations[query], locations[TILE + query], weights[query] = frac_x, frac_y, weight
-            corner = advance(pixels, query), advance(corner_weights, query)
-            _set_corner(corner, 0, has_top & has_left, pixel, upper * (one - frac_x))
-            _set_corner(corner, 1, has_top & has_right, pixel + 1, upper * frac_x)
-            _set_corner(corner, 2, has_bottom & has_left, pixel + width, lower * (one - frac_x))
-            _set_corner(corner, 3, has_bottom & has_right, pixel + width + 1, lower * frac_x)
+        x, x_inside = _coordinate(samples, load(locations, 0, zero) + nan_or_zero, full(zero, width))
+        y, y_inside = _coordinate(samples, load(locations, TILE, zero), full(zero, height))
+        inside, left, top = x_inside * y_inside, floor(x), floor(y)
+        frac_x, frac_y, weight = x - left, y - top, where_greater(inside, zero, load(weights, 0, zero), zero)
+        store(locations, 0, frac_x)
+        store(locations, TILE, frac_y)
+        store(weights, 0, weight)
+
+        has_left = where_greater(zero, left, zero, inside)
+        has_right = where_greater(full(zero, width - 1), left, inside, zero)
+        has_top = where_greater(zero, top, zero, one)
+        has_bottom = where_greater(full(zero, height - 1), top, one, zero)
+        upper, lower, rest_x, corner = (one - frac_y) * weight, frac_y * weight, one - frac_x, CORNERS * point
+        above, below = first_pixel, first_pixel + width
+        _set_corner(tables, corner, has_top * has_left, flat_index(top, left, width, above), upper * rest_x)
+        _set_corner(tables, corner + 1, has_top * has_right, flat_index(top, left, width, above + 1), upper * frac_x)
+        _set_corner(tables, corner + 2, has_bottom * has_left, flat_index(top, left, width, below), lower * rest_x)
+        _set_corner(tables, corner + 3, has_bottom * has_right, flat_index(top, left, width, below + 1), lower * frac_x)
+
+
+@inlined
+def _coordinate(samples: Samples, location: Vector, length: Vector) -> tuple[Vector, Vector]:
+    """The coordinate on one axis, or 0 if it is off the map or NaN, and whether it is on the map."""
+    zero = full(length, 0)
+    if samples.like_grid_sample:
+        # Like PyTorch's own kernel, this rounds twice on a processor that has no fused multiply-add.
+        coordinate = simd.multiply_add(((2 * location - 1) + 1) * 0.5, length, full(zero, -0.5))
+    else:
+        coordinate = location * length - 0.5
+    is_past_border = where_greater(coordinate, full(zero, samples.border), full(zero, 1), zero)
+    inside = where_greater(length, coordinate, is_past_border, zero)
+    return where_greater(inside, zero, coordinate, zero), inside
 
 
 @helper
 def _locate_discrete(levels: HostArray, tables: Tables) -> None:
-    real = type(tables.weights[0])
+    zero = simd.zeros(tables.weights, TILE)
+    is_number = simd.where_nan(load(tables.nan_or_zero, 0, zero), zero, zero + 1)
     for point in range(len(levels)):
         height, width, first_pixel = levels[point, 0], levels[point, 1], levels[point, 2]
-        locations, weights = advance(tables.locations, 2 * point * TILE), advance(tables.weights, point * TILE)
-        for query in range(TILE):
-            is_number = tables.nan_or_zero[query] == 0
-            x, y = (locations[query], locations[TILE + query]) if is_number else (real(0), real(0))
-            pixel = first_pixel + _discrete_index(y, real(height)) * width + _discrete_index(x, real(width))
-            corner = advance(tables.corner_pixels, query), advance(tables.corner_weights, query)
-            _set_corner(corner, point, is_number, pixel, weights[query])
+        column = _discrete_index(load(tables.locations, 2 * point * TILE, zero), width)
+        row = _discrete_index(load(tables.locations, (2 * point + 1) * TILE, zero), height)
+        weight = load(tables.weights, point * TILE, zero)
+        _set_corner(tables, point, is_number, flat_index(row, column, width, first_pixel), weight)
 
 
 @inlined
-def _coordinate(location: Any, length: Any, like_grid_sample: bool) -> Any:
-    """PyTorch's `grid_sample` rounds the last step once where the processor has fused multiply-adds, and so do we."""
-    half, one = type(length)(0.5), type(length)(1)
-    through_grid = ((location + location - one) + one) * half
-    return scalar_multiply_add(through_grid, length, -half) if like_grid_sample else location * length - half
+def _discrete_index(location: Vector, length: int) -> Vector:
+    """Still to be rounded down. A NaN gives 0."""
+    return at_most(at_least(full(location, 0), location * length + 0.5), length - 1)
 
 
 @inlined
-def _is_inside(coordinate: Any, length: Any, like_grid_sample: bool) -> Any:
-    border = type(length)(-1)
-    return ((coordinate > border) | (like_grid_sample & (coordinate == border))) & (coordinate < length)
-
-
-@inlined
-def _discrete_index(location: Any, length: Any) -> Any:
-    half, one = type(length)(0.5), type(length)(1)
-    return np.int32(at_most(at_least(location * length + half, 0), length - one))
-
-
-@inlined
-def _set_corner(column: tuple[Pointer, Pointer], corner: int, on_map: bool, pixel: int, weight: Any) -> None:
-    """Write to one query's column of `corner_pixels` and of `corner_weights`."""
-    pixels, weights = column
-    pixels[corner * TILE] = np.int32(pixel) if on_map else np.int32(OFF_MAP)
-    weights[corner * TILE] = weight if on_map else type(weight)(0)
+def _set_corner(tables: Tables, corner: int, on_map: Vector, pixel: Vector, weight: Vector) -> None:
+    zero = full(weight, 0)
+    store(tables.corner_pixels, corner * TILE, where_greater(on_map, zero, pixel, full(pixel, OFF_MAP)))
+    store(tables.corner_weights, corner * TILE, where_greater(on_map, zero, weight, zero))
