@@ -21,7 +21,9 @@ from regionops.runtime.cpu.simd import Pointer, address, advance, element_stride
 from regionops.runtime.spec import ceil_divide
 
 CHUNK_PIXELS = 1024  # copied between two polls for Ctrl-C
-_MIN_READS_TO_PACK = 8
+# A head is packed if a pixel is read this often on average. At 1 read, packing takes twice the time of reading `value`
+# directly, and at 11 reads, 0.6 times.
+_MIN_READS_TO_PACK = 4
 
 
 class Head(NamedTuple):
@@ -128,9 +130,10 @@ def pixel_of(head: Head, pixel: int) -> Pointer:
 
 
 def for_each_vector(function: Callable[..., None]) -> Callable[..., None]:
-    """A helper that cuts a head's channels into vectors, and calls `function(lanes, channel, head, column, row)` on each.
+    """A helper for one query, which cuts the channels into vectors and calls `function` on each.
 
-    `lanes` is a constant there, and the head's pointers have been advanced to `channel`. The last two are passed on.
+    Its arguments are `(head, corners, rows)`. `function` gets the vector's lanes, as a constant, and its first channel
+    before those, and a `head` whose pointers have been advanced to that channel.
     """
     for_lanes = specialised(function)
 
@@ -143,6 +146,9 @@ def for_each_vector(function: Callable[..., None]) -> Callable[..., None]:
             if channel + 32 <= channels:
                 for_lanes(32, channel, rest, corners, rows)
                 channel += 32
+            elif channel + 16 <= channels:
+                for_lanes(16, channel, rest, corners, rows)
+                channel += 16
             elif channel + 8 <= channels:
                 for_lanes(8, channel, rest, corners, rows)
                 channel += 8
