@@ -15,6 +15,7 @@ from regionops.ops.ms_deform_attn.cpu.samples import (
     Tables,
     Tile,
     allocate_tables,
+    arithmetic_type,
     as_pointers,
     corners_of,
     first_row,
@@ -45,7 +46,7 @@ def backward_samples(
     grad_locations: HostArray,
     grad_weights: HostArray,
 ) -> None:
-    rows, dtype = grad_output.shape[:3], heads.arithmetic_type(value)
+    rows, dtype = grad_output.shape[:3], arithmetic_type(value)
     arrays = _Arrays(grad_output, grad_locations.reshape(*rows, -1), grad_weights.reshape(*rows, -1))
     jobs = heads.plan_jobs(thread_count, value, samples)
 
@@ -55,7 +56,7 @@ def backward_samples(
         for first, last in turns:
             _grad_samples(first, last, jobs, samples, source, arrays, tables, grad_tile, dots)
 
-    threads.parallel_for(worker, jobs.count, jobs.threads)
+    threads.parallel_for(worker, jobs.total, jobs.threads)
 
 
 @kernel
@@ -76,11 +77,11 @@ def _grad_samples(
         image, head, start, stop = heads.job_extent(jobs, job, samples)
         pixels = heads.load_head(source, image, head)
         for first_query in range(start, stop, TILE):
-            poll_interrupt()
             tile = Tile(image, head, first_query, min(stop - first_query, TILE))
             locate(samples, tile, tables)
             load_grad_output(arrays.grad_output, tile, address(grad_tile))
             for query in range(tile.queries):
+                poll_interrupt()
                 prefetch_samples(samples, tile, query)
                 prefetch_row(arrays.grad_output, tile, query, pixels.channels)
                 prefetch_row(arrays.grad_locations, tile, query, arrays.grad_locations.shape[3])

@@ -9,6 +9,7 @@ from regionops.ops.ms_deform_attn.cpu.samples import (
     Tables,
     Tile,
     allocate_tables,
+    arithmetic_type,
     as_pointers,
     corners_of,
     load_grad_output,
@@ -26,7 +27,7 @@ from regionops.runtime.cpu.simd import Pointer, address, advance, element_stride
 
 def backward_value(thread_count: int, grad_output: HostArray, samples: Samples, grad_value: HostArray) -> None:
     images, pixels, head_count, channels = grad_value.shape
-    dtype = heads.arithmetic_type(grad_value)
+    dtype = arithmetic_type(grad_value)
 
     def worker(turns: threads.JobRanges) -> None:
         tables, grad_tile = allocate_tables(samples, dtype), aligned_empty((TILE, channels), dtype)
@@ -56,11 +57,11 @@ def _grad_value(
     for job in range(first, last):
         image, head = job // head_count, job % head_count
         for first_query in range(0, queries, TILE):
-            poll_interrupt()
             tile = Tile(image, head, first_query, min(queries - first_query, TILE))
             locate(samples, tile, tables)
             load_grad_output(grad_output, tile, address(grad_tile))
             for query in range(tile.queries):
+                poll_interrupt()
                 prefetch_samples(samples, tile, query)
                 prefetch_row(grad_output, tile, query, channels)
                 _add_to_corners(sums, corners_of(samples, tables, query), advance(address(grad_tile), query * channels))

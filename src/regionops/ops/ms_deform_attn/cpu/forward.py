@@ -45,7 +45,7 @@ def forward(options: Options, thread_count: int, x: Inputs[HostArray], out: Outp
         for first, last in turns:
             _attend(first, last, jobs, samples, source, tables, output)
 
-    threads.parallel_for(worker, jobs.count, jobs.threads)
+    threads.parallel_for(worker, jobs.total, jobs.threads)
 
 
 @kernel
@@ -64,10 +64,10 @@ def _attend(
         image, head, start, stop = heads.job_extent(jobs, job, samples)
         pixels = heads.load_head(source, image, head)
         for first_query in range(start, stop, TILE):
-            poll_interrupt()
             tile = Tile(image, head, first_query, min(stop - first_query, TILE))
             locate(samples, tile, tables)
             for query in range(tile.queries):
+                poll_interrupt()
                 prefetch_samples(samples, tile, query)
                 prefetch_row(output, tile, query, pixels.channels)
                 row = advance(first_row(output, tile), query * element_strides(output)[1])

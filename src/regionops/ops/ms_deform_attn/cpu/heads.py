@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Corners, Samples
+from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Corners, Samples, arithmetic_type
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, specialised
@@ -24,6 +24,7 @@ CHUNK_PIXELS = 1024  # copied between two polls for Ctrl-C
 # A head is packed if a pixel is read this often on average. At 1 read, packing takes twice the time of reading `value`
 # directly, and at 11 reads, 0.6 times.
 _MIN_READS_TO_PACK = 4
+_JOBS_PER_THREAD = 4  # with this many, it matters little that some threads get one more
 
 
 class Head(NamedTuple):
@@ -46,21 +47,18 @@ class Source(NamedTuple):
 class Jobs(NamedTuple):
     """A job is one part of the queries of one head in one image."""
 
-    count: int
-    parts: int
-    part_length: int
+    total: int
+    parts: int  # of each head
+    part_length: int  # in queries
     threads: int
     packs: bool
-
-
-def arithmetic_type(value: HostArray) -> np.dtype[Any]:
-    return np.dtype(np.float64 if value.dtype == np.float64 else np.float32)
 
 
 def useful_threads(thread_count: int, value: HostArray, samples: Samples, packs: bool) -> int:
     """Threads that pack have a buffer each, and together those must not outgrow the inputs and the output."""
     images, pixels, heads, channels = value.shape
     queries = samples.weights.shape[1]
+    # A corner's geometry counts as 8 channels, and four multiply-adds on cached pixels as moving one element.
     elements = images * heads * (queries * samples.corners * (channels + 8) // 4 + packs * pixels * channels)
     thread_count = threads.useful_count(thread_count, elements)
     if thread_count == 1 or not packs:
@@ -78,8 +76,8 @@ def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
     packs = not can_be_direct or queries * samples.corners >= _MIN_READS_TO_PACK * pixels
     thread_count = useful_threads(thread_count, value, samples, packs)
     # Each part packs its head again, so heads are cut only if there are too few to share out evenly.
-    parts = thread_count // math.gcd(images * heads, thread_count) if images * heads < 4 * thread_count else 1
-    parts = min(parts, ceil_divide(4 * thread_count, images * heads))
+    even_parts = thread_count // math.gcd(images * heads, thread_count)
+    parts = min(even_parts, ceil_divide(_JOBS_PER_THREAD * thread_count, images * heads))
     part_length = ceil_divide(queries, parts * TILE) * TILE
     return Jobs(images * heads * parts, parts, part_length, thread_count, packs)
 
