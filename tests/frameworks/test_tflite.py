@@ -30,7 +30,7 @@ def check_conversion(tf, function, *examples, saved_in=None, jit_compile=False):
         converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_in))
     runner = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()
     for arrays in examples:
-        assert_same(runner(**arrays), map(np.asarray, function(**arrays)))
+        assert_same(runner(**arrays), function(**arrays))
 
 
 def common_spec(tf, name, arrays):
@@ -153,21 +153,21 @@ def test_a_keras_detector(tf, tmp_path, sizes, source):
 @pytest.mark.parametrize("numbers", [2, 4], ids=["points", "boxes"])
 @pytest.mark.slow
 def test_a_keras_attention_layer_on_images_of_any_size(tf, numbers):
+    import keras
+
     from regionops.keras import MSDeformAttn
 
-    layer, random = MSDeformAttn(1, 2, 3), np.random.default_rng(0)
-    layer.build((None, None, 4))
-    layer.set_weights([0.3 * random.normal(size=weight.shape) for weight in layer.weights])
+    sizes = {"maps": (None, None, 4), "query": (None, 4), "points": (None, 1, numbers)}
+    maps, query, points = inputs = [keras.Input(shape, name=name) for name, shape in sizes.items()]
+    shapes = keras.layers.Lambda(lambda maps: tf.shape(maps)[None, 1:3], output_shape=lambda _: (1, 2))(maps)
+    value = keras.layers.Reshape((-1, 4))(maps)
+    model = keras.Model(inputs, MSDeformAttn(1, 2, 3)(query, points, value, shapes, value[..., 0] > 0.8))
+    random = np.random.default_rng(0)
+    model.set_weights([0.3 * random.normal(size=weight.shape) for weight in model.weights])
 
-    def function(maps, query, points):
-        value = tf.reshape(maps, [tf.shape(maps)[0], -1, 4])
-        return [layer(query, points, value, tf.shape(maps)[None, 1:3], value[..., 0] > 0.8)]
-
-    def example(images, queries, height, width):
+    converted = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    runner = tf.lite.Interpreter(model_content=converted).get_signature_runner()
+    for images, queries, height, width in (2, 5, 6, 7), (3, 4, 9, 5):
         shapes = (images, height, width, 4), (images, queries, 4), (images, queries, 1, numbers)
-        return {
-            name: random.random(shape, np.float32)
-            for name, shape in zip(("maps", "query", "points"), shapes, strict=True)
-        }
-
-    check_conversion(tf, function, example(2, 5, 6, 7), example(3, 4, 9, 5))
+        given = [random.random(shape, np.float32) for shape in shapes]
+        assert_same(runner(**dict(zip(sizes, given, strict=True))), [host(model(given))])

@@ -12,7 +12,7 @@ from regionops.core.primitive import AnyPrimitive
 from regionops.runtime.cpu.memory import STORAGE_TYPES, HostArray
 from regionops.runtime.cuda import launcher
 from regionops.runtime.cuda.recipe import Launch, Recipe, dense
-from regionops.runtime.spec import Spec, Specs
+from regionops.runtime.spec import FLOAT_TYPES, Spec, Specs
 
 
 def compile_for_gpu(
@@ -42,9 +42,9 @@ def backward_launches(
 
 
 def compile_for_cpu(primitive: AnyPrimitive, options: Any, arrays: Sequence[Spec], specs: Specs = ()) -> Sequence[Spec]:
-    """As `compile_for_gpu`, for this CPU, by a call on zeros."""
+    """As `compile_for_gpu`, for this CPU, by a call on blank arrays."""
     outputs = primitive.output_specs(options, [*arrays, *specs])
-    primitive.run_cpu(options, 1, [*map(_zeros, arrays)], specs, [*map(_zeros, outputs)])
+    primitive.run_cpu(options, 1, [*map(_blank, arrays)], specs, [*map(_blank, outputs)])
     return outputs
 
 
@@ -53,6 +53,7 @@ def _record(capability: int, primitive: AnyPrimitive, options: Any, arrays: Sequ
     return primitive.record(options, [*map(dense, arrays)], specs, outputs, capabilities=[capability])
 
 
-def _zeros(spec: Spec) -> HostArray:
-    values = np.zeros(math.prod(spec.shape), STORAGE_TYPES.get(spec.dtype, spec.dtype))
+def _blank(spec: Spec) -> HostArray:
+    """Floats are zero. Integers are one, since they may be the sizes without which no kernel runs."""
+    values = np.full(math.prod(spec.shape), spec.dtype not in FLOAT_TYPES, STORAGE_TYPES.get(spec.dtype, spec.dtype))
     return np.ndarray(spec.shape, values.dtype, values, 0, [stride * values.itemsize for stride in spec.strides()])

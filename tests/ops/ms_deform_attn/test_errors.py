@@ -43,7 +43,7 @@ def zeros(*shape, dtype="float32"):
             TypeError,
             "each side in spatial_shapes must be an integer, got True",
         ),
-        ({"spatial_shapes": np.float32(SHAPES)}, TypeError, "spatial_shapes must hold integers, got float32"),
+        ({"spatial_shapes": np.float32(SHAPES)}, TypeError, "each side in spatial_shapes must be an integer"),
         (
             {"spatial_shapes": np.array([23, 1])},
             ValueError,

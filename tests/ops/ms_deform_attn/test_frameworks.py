@@ -70,12 +70,8 @@ def test_tensorflow_checks_shapes_in_host_memory_while_it_traces(tf, form):
 @pytest.mark.tensorflow
 def test_tensorflows_own_forms(tf):
     arrays = [*map(tf.constant, CASE.arrays)]
-    for form in (
-        tf.constant,
-        tf.Variable,
-        lambda pairs: [*map(tf.TensorShape, pairs)],
-        lambda pairs: list(tf.constant(pairs)),
-    ):
+    lists = (lambda pairs: [*map(tf.TensorShape, pairs)]), (lambda pairs: list(tf.constant(pairs)))
+    for form in tf.constant, tf.Variable, *lists:
         assert_close([CASE.call(*arrays, shapes=form(SHAPES)).numpy()], CASE.expected())
         with pytest.raises(ValueError, match="must have the 21 pixels"):
             CASE.call(*arrays, shapes=form(WRONG))
@@ -91,10 +87,7 @@ def test_a_tensorflow_graph_takes_the_sizes_of_its_maps(tf, backend, jit_compile
         shapes = [tf.shape(arrays[0])[1:3], (tf.shape(arrays[1])[1], tf.shape(arrays[1], tf.int64)[2])]
         return CASE.call(value, *arrays[2:], shapes=shapes, backend=backend)
 
-    pairs = zip(as_maps(CASE), as_maps(OTHER), strict=True)
-    specs = [
-        tf.TensorSpec(one.shape).most_specific_common_supertype([tf.TensorSpec(other.shape)]) for one, other in pairs
-    ]
-    graph = tf.function(function, specs, jit_compile=jit_compile)
+    shapes = [None, None, None, 2, 4], [None, None, None, 2, 4], [None, None, 2, 2, 2, 2], [None, None, 2, 2, 2]
+    graph = tf.function(function, [*map(tf.TensorSpec, shapes)], jit_compile=jit_compile)
     for case in CASE, OTHER:
         assert_close([graph(*as_maps(case)).numpy()], case.expected())

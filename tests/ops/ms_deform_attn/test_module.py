@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-import regionops.torch
+from regionops.frameworks.torch import TORCH
 from regionops.torch import MSDeformAttn
 from tests.ops.ms_deform_attn import reference
 from tests.ops.ms_deform_attn.cases import SHAPES, trained_module
@@ -80,11 +80,8 @@ def test_gradients_match_finite_differences(device, numbers):
 def test_checkpoint_keys_and_initial_values():
     state = MSDeformAttn().state_dict()
     rows = {"sampling_offsets": 256, "attention_weights": 128, "value_proj": 256, "output_proj": 256}
-    assert [(key, tensor.shape) for key, tensor in state.items()] == [
-        entry
-        for name, count in rows.items()
-        for entry in [(f"{name}.weight", (count, 256)), (f"{name}.bias", (count,))]
-    ]
+    assert list(state) == [f"{name}.{kind}" for name in rows for kind in ("weight", "bias")]
+    assert {name: state[f"{name}.weight"].shape for name in rows} == {name: (rows[name], 256) for name in rows}
     directions = torch.tensor([(1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1.0)])
     offsets = directions[:, None, None] * torch.arange(1, 5)[:, None]
     assert torch.equal(state.pop("sampling_offsets.bias"), offsets.expand(8, 4, 4, 2).flatten())
@@ -113,17 +110,15 @@ def test_what_a_pickle_holds_stays_the_same():
 @pytest.mark.parametrize("numbers", [2, 4], ids=["points", "boxes"])
 @pytest.mark.parametrize("how", ["autocast", "parameters"])
 def test_half_precision_rounds_no_location(device, monkeypatch, how, numbers):
-    given, apply = [], regionops.torch._attention.TORCH.apply
+    given, apply = [], TORCH.apply
 
     def watched(op, options, backend, inputs):
         given.append(inputs)
         return apply(op, options, backend, inputs)
 
-    monkeypatch.setattr(regionops.torch._attention.TORCH, "apply", watched)
-    module, (query, points, pyramid, _) = (
-        trained_module().to(device),
-        (to_torch(each, device) for each in inputs(numbers)),
-    )
+    monkeypatch.setattr(TORCH, "apply", watched)
+    module = trained_module().to(device)
+    query, points, pyramid, _ = (to_torch(each, device) for each in inputs(numbers))
     if how == "parameters":
         module, query, pyramid = module.bfloat16(), query.bfloat16(), pyramid.bfloat16()
     with torch.autocast(device, torch.bfloat16, enabled=how == "autocast"):

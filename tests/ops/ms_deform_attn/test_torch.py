@@ -1,7 +1,5 @@
 """Deformable attention in PyTorch: the forms of `spatial_shapes`, eagerly and traced, and the choice of gradients."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -146,9 +144,7 @@ def test_autocast_rounds_nothing(device, dtype):
 
 
 @pytest.mark.parametrize("engine", [NUMBA, TRITON, PORTABLE], ids=name_of)
-@pytest.mark.parametrize(
-    "wanted", [*itertools.combinations(range(3), 1), *itertools.combinations(range(3), 2)], ids=str
-)
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)], ids=str)
 @only("triton-interpreter", wanted=[(0,), (1,), (2,)])
 def test_any_choice_of_gradients(engine, wanted):
     given = [to_torch(array, engine.device).requires_grad_(place in wanted) for place, array in enumerate(CASE.arrays)]
@@ -165,11 +161,10 @@ def test_unread_shapes_keep_the_cpu_kernels_between_guard_pages():
 
     random, sides = np.random.default_rng(0), [-(2**63), -1, 0, 1, 3, 5, 23, 2**20, 2**31, 2**32 + 3, 2**63 - 1]
     value, *samples = given = tensors(CASE, "cpu")
+    options = [], "bilinear", False, "kernel"
     for shapes in [SHAPES, [(22, 1), (1, 1)], *random.choice(sides, (40, 2, 2)).tolist()]:
         with guards.guard_pages():
-            output = torch.ops.regionops.ms_deform_attn(
-                value, torch.tensor(shapes), *samples, [], "bilinear", False, "kernel"
-            )
+            output = torch.ops.regionops.ms_deform_attn(value, torch.tensor(shapes), *samples, *options)
             gradients = torch.autograd.grad(output.sum(), given)
         add_up = np.min(shapes) > 0 and sum(height * width for height, width in shapes) == 23
         assert output.isfinite().all() if add_up else output.isnan().all()

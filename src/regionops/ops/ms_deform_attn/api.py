@@ -75,9 +75,9 @@ def attend(
 ) -> Array:
     """`ms_deform_attn`, for callers that make their own options."""
     framework = framework_of(NAME, "value", value)
-    return _apply(
-        framework, options, value, as_array(NAME, spatial_shapes, framework, value), locations, weights, backend
-    )
+    check = framework.check(NAME)
+    shapes = as_array(check, spatial_shapes, framework, value)
+    return _apply(framework, options, check.guard(value), shapes, locations, weights, backend)
 
 
 def attend_around(
@@ -96,10 +96,9 @@ def attend_around(
     """
     framework = framework_of(layer, "value", value)
     xp, dtype, points = framework.namespace, framework.namespace.dtype(offsets), int(weights.shape[4])
-    shapes = as_array(layer, spatial_shapes, framework, value)
     check = framework.check(layer)
+    shapes = as_array(check, spatial_shapes, framework, value)
     check.shape("spatial_shapes", shapes, int(weights.shape[3]), 2)
-    shapes = check.guard(shapes)
     reference = arguments.real(layer, "reference_points", reference_points, framework, dtype)
 
     # Broadcasting along an axis before a last one of 2 is several times as slow on a CPU.
@@ -112,7 +111,7 @@ def attend_around(
     else:
         moves = offsets * for_each_point(reference[:, :, :, 2:] / (2 * points))
     locations = xp.reshape(for_each_point(reference[:, :, :, :2]) + moves, (*xp.shape(weights), 2))
-    return _apply(framework, Options((), "bilinear", False), value, shapes, locations, weights, backend)
+    return _apply(framework, Options((), "bilinear", False), check.guard(value), shapes, locations, weights, backend)
 
 
 def initial_offsets(heads: int, levels: int, points: int) -> list[float]:

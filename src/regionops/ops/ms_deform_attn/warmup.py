@@ -1,6 +1,6 @@
 """The usual calls, for `regionops warmup` to compile."""
 
-from regionops.ops.common.warmup import BOXES, IMAGES, SIDE, Calls, Setting
+from regionops.ops.common.warmup import BOXES, IMAGES, Calls, Setting
 from regionops.ops.ms_deform_attn import op, shapes
 from regionops.runtime.spec import Spec
 
@@ -8,9 +8,9 @@ _HEADS, _POINTS = 8, 4
 
 
 def _ms_deform_attn(setting: Setting) -> Calls:
-    """Detectors have three or four levels, and split their channels among eight heads."""
-    value = Spec((IMAGES, SIDE * SIDE, _HEADS, max(setting.channels // _HEADS, 1)), setting.dtype)
+    """Detectors have three or four levels, and split their channels among eight heads. Each level is one pixel."""
     for levels in 3, 4:
+        value = Spec((IMAGES, levels, _HEADS, max(setting.channels // _HEADS, 1)), setting.dtype)
         samples = IMAGES, BOXES, _HEADS, levels, _POINTS
         locations, weights = setting.geometry(*samples, 2), setting.geometry(*samples)
         inputs = shapes.Inputs(value, Spec((levels, 2), "int64"), locations, weights)
