@@ -75,13 +75,24 @@ def at_most(_: Any, value: Any, highest: Any) -> Lowering:
     return _limit(">", value, highest)
 
 
+def _llvm_function(name: str, vector: VectorType, arguments: int) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(values[0].type, [value.type for value in values])
+        full_name = f"llvm.{name}.v{vector.lanes}f{vector.element.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), values)
+
+    return vector(*[vector] * arguments), emit
+
+
 @intrinsic
 def floor(_: Any, vector: VectorType) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, name = values[0].type, f"llvm.floor.v{vector.lanes}f{vector.element.bitwidth}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name), values)
+    return _llvm_function("floor", vector, 1)
 
-    return vector(vector), emit
+
+@intrinsic
+def fused_multiply_add(_: Any, left: VectorType, right: VectorType, total: VectorType) -> Lowering:
+    """`left * right + total`, rounded once if the processor can. `simd.multiply_add` leaves LLVM free not to."""
+    return _llvm_function("fmuladd", left, 3)
 
 
 @intrinsic

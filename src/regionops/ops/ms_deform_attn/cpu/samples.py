@@ -12,7 +12,7 @@ import numpy as np
 from regionops.ops.common.maps import MAX_MAP_SIDE
 from regionops.ops.ms_deform_attn.shapes import AnyOptions, BackwardInputs, Inputs, points_of
 from regionops.runtime.cpu import simd
-from regionops.runtime.cpu.arithmetic import at_least, at_most, flat_index, floor
+from regionops.runtime.cpu.arithmetic import at_least, at_most, flat_index, floor, fused_multiply_add
 from regionops.runtime.cpu.jit import helper, inlined
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import copy_matrix
@@ -225,7 +225,7 @@ def _coordinate(samples: Samples, location: Vector, length: Vector) -> tuple[Vec
     zero = full(length, 0)
     if samples.like_grid_sample:
         # Like PyTorch's own kernel, this rounds twice on a processor that has no fused multiply-add.
-        coordinate = simd.multiply_add(((2 * location - 1) + 1) * 0.5, length, full(zero, -0.5))
+        coordinate = fused_multiply_add(((2 * location - 1) + 1) * 0.5, length, full(zero, -0.5))
     else:
         coordinate = location * length - 0.5
     is_past_border = where_greater(coordinate, full(zero, samples.border), full(zero, 1), zero)
