@@ -147,7 +147,7 @@ def _many_points():
     return _on([(2, 2)])(value.requires_grad_(), locations, weights.requires_grad_())
 
 
-LONG_CALLS = [LongCall(("_attend", "KERNELS"), _many_points)]
+LONG_CALLS = [LongCall(("_attend", "_grad_samples", "_grad_value"), _many_points)]
 
 WRONG_SIZES = [
     WrongSizes(
