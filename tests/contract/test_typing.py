@@ -1,5 +1,6 @@
 """mypy catches the mistakes that one makes in wiring up an operator."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -24,6 +25,7 @@ MISTAKES = {
 
 @pytest.mark.jax
 @pytest.mark.triton
+@pytest.mark.skipif(not importlib.util.find_spec("mypy"), reason="needs mypy")
 def test_planted_mistakes_are_errors(tmp_path):
     """One run, in which changed copies shadow the files. The cache is that of the plain run, so only these are new."""
     shadows = []

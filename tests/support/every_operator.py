@@ -40,8 +40,8 @@ def results(given):
 
 
 def loss(outputs, total):
-    """`total` is the framework's sum."""
-    return sum(total(outputs[name] ** 2) for name in DIFFERENTIABLE if name in outputs) / 2
+    """`total` is the framework's sum. A power would not do: on a GPU, TensorFlow's gradient of it is off by a bit."""
+    return sum(total(outputs[name] * outputs[name]) for name in DIFFERENTIABLE if name in outputs) / 2
 
 
 def tensors(seed, device="cpu", **keywords):

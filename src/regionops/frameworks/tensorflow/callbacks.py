@@ -47,7 +47,10 @@ def call_back_if_possible(
             return case(device_index(*branches), [*branches.values(), trace(zeros, tensors)], tensors)
 
     has_callback = device_index(*branches) < len(branches)
-    return list(tf.cond(_may_call_back(tensors[0]) & has_callback, call, lambda: list(otherwise(*tensors))))
+    may_call_back = _may_call_back(tensors[0])
+    with tf.device(_HOST):  # a condition is read on the host, and would otherwise go to the GPU and back
+        calls_back = may_call_back & has_callback
+    return list(tf.cond(calls_back, call, lambda: list(otherwise(*tensors))))
 
 
 def call_back_or_fail(

@@ -10,7 +10,7 @@ from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
 from regionops.frameworks.tensorflow import eager, graphs
-from regionops.frameworks.tensorflow.invocation import run_portable, signed_spec, static_spec
+from regionops.frameworks.tensorflow.invocation import checked_outputs, run_portable, signed_spec, static_spec
 from regionops.frameworks.tensorflow.namespace import static_spec_of
 from regionops.runtime.spec import Specs
 
@@ -23,7 +23,7 @@ def run(
         if tensor.shape.rank is None:
             raise ValueError(f"{primitive.operator}: {name} must have a known rank; use tf.ensure_shape")
     given = map(static_spec_of, tensors)
-    described = primitive.output_specs(options, [*map(signed_spec, given), *map(static_spec, specs)])
+    described = checked_outputs(primitive, options, (*map(signed_spec, given), *map(static_spec, specs)))
 
     if backend == "portable":
         outputs = run_portable(primitive, options, tensors, specs)

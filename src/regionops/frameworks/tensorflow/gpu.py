@@ -12,7 +12,7 @@ from tensorflow.python.framework.ops import EagerTensor
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.dlpack import address_in
-from regionops.frameworks.tensorflow.invocation import signed_spec, unsigned
+from regionops.frameworks.tensorflow.invocation import checked_outputs, signed_spec, unsigned
 from regionops.frameworks.tensorflow.namespace import static_spec_of
 from regionops.runtime.cuda import launcher, targets
 from regionops.runtime.cuda.recipe import POINTER_ALIGNMENT
@@ -56,7 +56,7 @@ def run(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: 
     newly allocated memory before. The kernels are then waited for in turn.
     """
     given = tuple([signed_spec(static_spec_of(tensor)) for tensor in tensors])
-    described = _output_specs(primitive, options, given + specs)
+    described = checked_outputs(primitive, options, given + specs)
     device = next(filter(holds, tensors)).backing_device
     with tf.device(device):
         outputs = [*map(_allocate, described)]
@@ -112,7 +112,7 @@ def _plan(
     has_spare_rows: bool,
     ordinal: int,
 ) -> Launches:
-    gpu, outputs = launcher.device(ordinal), _output_specs(primitive, options, given + specs)
+    gpu, outputs = launcher.device(ordinal), checked_outputs(primitive, options, given + specs)
     arrays = [(spec, spec.strides(), is_aligned) for spec, is_aligned in zip(given, are_aligned, strict=True)]
     recipe = primitive.record(
         options, arrays, specs, outputs, has_spare_rows=has_spare_rows, capabilities=[gpu.capability]
@@ -120,15 +120,18 @@ def _plan(
     return Launches(gpu, launcher.Plan(recipe, gpu), recipe.scratch_bytes)
 
 
-@functools.lru_cache(maxsize=256)
-def _output_specs(primitive: AnyPrimitive, options: Any, given: Specs) -> Sequence[Spec]:
-    return primitive.output_specs(options, given)
-
-
 def _allocate(spec: Spec) -> Array:
+    shape = _shape_tensor(spec.shape)
     if spec.dtype == "int32":  # `Empty` has no kernel for uint32
-        return tf.bitcast(tf.raw_ops.Empty(shape=spec.shape, dtype=tf.float32), tf.uint32)
-    return tf.raw_ops.Empty(shape=spec.shape, dtype=spec.dtype)
+        return tf.raw_ops.Bitcast(input=tf.raw_ops.Empty(shape=shape, dtype=tf.float32), type=tf.uint32)
+    return tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(spec.dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _shape_tensor(shape: tuple[int, ...]) -> Array:
+    """Given a tuple, an eager operation takes a slow path."""
+    with tf.device("CPU:0"):
+        return tf.constant(shape, tf.int32, [len(shape)])
 
 
 def _address(tensor: Array) -> int:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.eager.forwardprop_util import push_forwardprop_state
 from tensorflow.python.saved_model.save_context import in_save_context
 
@@ -52,7 +53,7 @@ def _operation(op: AnyOp, options: Any, backend: str, tensors: Sequence[Array]) 
 
         return [*map(signed, outputs[: op.output_count])], backward
 
-    return list(tf.custom_gradient(function)(*tensors))
+    return _with_gradient(function, tensors)
 
 
 def run_backward(
@@ -74,7 +75,21 @@ def run_backward(
 
         return execution.run(primitive, options, backend, under_xla, arrays, specs), backward
 
-    return list(tf.custom_gradient(function)(*tensors))
+    return _with_gradient(function, tensors)
+
+
+def _with_gradient(
+    function: Callable[..., tuple[Sequence[Array], Callable[..., Any]]], tensors: Sequence[Array]
+) -> list[Array]:
+    """`tf.custom_gradient(function)(*tensors)`, which on eager tensors would take longer than most kernels do."""
+    if not tf.executing_eagerly():
+        return list(tf.custom_gradient(function)(*tensors))
+    outputs, backward = function(*tensors)
+    if not record.could_possibly_record():
+        return list(outputs)
+    outputs = [tf.raw_ops.Identity(input=output) for output in outputs]  # the tape may know the others already
+    record.record_operation("regionops", outputs, list(tensors), lambda *gradients: list(backward(*gradients)))
+    return outputs
 
 
 def _in_this_graph(values: Sequence[Any]) -> tuple[Any, ...]:

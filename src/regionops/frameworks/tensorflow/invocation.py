@@ -1,5 +1,6 @@
 """A primitive with its options, and the flat list of tensors in which its inputs travel through a graph."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,12 @@ class Invocation(NamedTuple):
         return self.primitive.output_specs(self.options, [*arrays, *self.specs(arguments)], check)
 
 
+@functools.lru_cache(maxsize=256)
+def checked_outputs(primitive: AnyPrimitive, options: Any, given: Specs) -> Sequence[Spec]:
+    """`Primitive.output_specs`, remembered, for specs whose sizes are ints or `None`."""
+    return primitive.output_specs(options, given)
+
+
 def run_portable(primitive: AnyPrimitive, options: Any, tensors: Sequence[Array], specs: Specs) -> list[Array]:
     tensors = [*map(signed, tensors)]
     if not primitive.is_backward and any(None in static_shape(tensor) for tensor in tensors):
@@ -47,7 +54,7 @@ def empty_stack(spec: Spec) -> Array:
 
 def static_spec(spec: Spec) -> Spec:
     """The spec with `None` for the sizes that are tensors."""
-    shape: list[Any] = [None if tf.is_tensor(size) else size for size in spec.shape]
+    shape: list[Any] = [size if isinstance(size, int) else None for size in spec.shape]
     return Spec(tuple(shape), spec.dtype)
 
 

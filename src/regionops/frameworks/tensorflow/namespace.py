@@ -109,7 +109,8 @@ def _scalar(value: Any, dtype: Any) -> Array:
 
 def static_shape(array: Array) -> tuple[Any, ...]:
     """Ints and None. After `disable_v2_behavior`, a shape's own items are neither."""
-    return tuple(tf.TensorShape(array.shape).as_list())
+    shape = array.shape
+    return tuple((shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)).as_list())
 
 
 def static_spec_of(array: Array) -> Spec:

@@ -67,3 +67,15 @@ def find_ranks(running_count: tl.tensor, rank: tl.tensor) -> tl.tensor:
             slot = tl.where(pivot <= rank, slot + (slots >> level), slot)
             skipped = tl.where(pivot <= rank, pivot, skipped)
     return slot, rank - skipped
+
+
+@jit
+def find_set_bit(word: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """The index of the `rank`-th set bit in each uint32 word, by binary search."""
+    index = tl.zeros_like(rank)
+    for level in tl.static_range(1, 6):
+        in_low_half = count_bits(word & ((1 << (32 >> level)) - 1))
+        skipped = tl.where(in_low_half <= rank, 32 >> level, 0)
+        word, index = word >> skipped.to(tl.uint32), index + skipped
+        rank = tl.where(in_low_half <= rank, rank - in_low_half, rank)
+    return index

@@ -13,6 +13,7 @@ from regionops.ops.ms_deform_attn.cuda.samples import (
     load_weights,
     locate,
     offset_of,
+    plane_and_block,
     sample_ptrs,
     top_left_pixel,
 )
@@ -21,7 +22,7 @@ from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
-TUNE = dict(queries=16, warps=4, channels=128, regs=0)
+TUNE = dict(queries=8, warps=1, channels=16, regs=0)
 
 
 def launch_grad_samples(
@@ -59,10 +60,8 @@ def ms_deform_attn_grad_samples_kernel(
 ) -> None:
     """One program owns all samples of a block of adjacent queries, in one head of one image."""
     pdl_wait()
-    query_blocks = tl.cdiv(samples.queries, BLOCK_QUERIES)
-    program = tl.program_id(0)
-    plane = program // samples.heads // query_blocks * samples.heads + program % samples.heads
-    query = program // samples.heads % query_blocks * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
+    plane, block = plane_and_block(samples, tl.program_id(0), tl.cdiv(samples.queries, BLOCK_QUERIES))
+    query = block * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
     is_sound = (~has_nan_location(samples, plane, query) & (count_levels(samples) > 0))[:, None]
     query = query[:, None]
     has_query = query < samples.queries
@@ -82,7 +81,7 @@ def ms_deform_attn_grad_samples_kernel(
                 on_map, row_weight, column_weight = corner_of(y, x, is_inside, height, width, corner // 2, corner % 2)
                 step = offset_of(samples, corner // 2 * width + corner % 2, samples.heads * samples.channels)
                 products = tl.zeros((BLOCK_QUERIES, samples.block_points, BLOCK_CHANNELS), y.dtype)
-                for first_channel in tl.static_range(0, samples.channels, BLOCK_CHANNELS):
+                for first_channel in tl.range(0, samples.channels, BLOCK_CHANNELS, loop_unroll_factor=2):
                     channel = first_channel + tl.arange(0, BLOCK_CHANNELS)
                     has_channel = channel < samples.channels
                     grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, query[:, :, None], channel)

@@ -24,7 +24,7 @@ from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
-TUNE = dict(queries=16, warps=4, channels=128, regs=0, joined=0)
+TUNE = dict(queries=16, warps=4, channels=128, regs=0, joined=0, prepass=1, order=0, static=0)
 
 
 def forward(options: Options, recipe: Recipe, x: Inputs[Buffer], y: Outputs[Buffer]) -> None:
@@ -34,7 +34,7 @@ def forward(options: Options, recipe: Recipe, x: Inputs[Buffer], y: Outputs[Buff
     block_queries = TUNE["queries"]
     programs = images * ceil_divide(samples.queries, block_queries) * heads * ceil_divide(channels, block_channels)
     recipe.launch(ms_deform_attn_forward_kernel, programs, TUNE["warps"], max_registers=TUNE["regs"], enable_fp_fusion=True)(
-        contiguous(recipe, x.value), samples, y.output, BLOCK_QUERIES=block_queries, BLOCK_CHANNELS=block_channels, JOINED=TUNE["joined"]
+        contiguous(recipe, x.value), samples, y.output, BLOCK_QUERIES=block_queries, BLOCK_CHANNELS=block_channels, JOINED=TUNE["joined"], PREPASS=TUNE["prepass"], ORDER=TUNE["order"], STATIC=TUNE["static"]
     )
 
 
@@ -46,6 +46,9 @@ def ms_deform_attn_forward_kernel(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     JOINED: tl.constexpr,
+    PREPASS: tl.constexpr,
+    ORDER: tl.constexpr,
+    STATIC: tl.constexpr,
 ) -> None:
     """One program owns a block of adjacent queries and a block of channels, in one head of one image."""
     pdl_wait()
@@ -54,20 +57,27 @@ def ms_deform_attn_forward_kernel(
     program = tl.program_id(0) // channel_blocks
     plane = program // samples.heads // query_blocks * samples.heads + program % samples.heads
     query = program // samples.heads % query_blocks * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
+    if ORDER:
+        plane = program // query_blocks
+        query = program % query_blocks * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
     channel = tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     has_query, has_channel = query < samples.queries, channel < samples.channels
     levels = count_levels(samples)
-    is_broken = has_nan_location(samples, plane, query) | (levels == 0)
+    is_broken = tl.zeros_like(query) + levels == 0
+    if PREPASS:
+        is_broken |= has_nan_location(samples, plane, query)
 
     acc = in_arithmetic_type(samples, tl.zeros((BLOCK_QUERIES, BLOCK_CHANNELS), tl.float32))
     first_pixel, first_point = 0, 0
-    for level in range(levels):
+    for level in tl.range(levels, loop_unroll_factor=1 + STATIC):
         height, width, points = level_sizes(samples, level)
         for first in range(0, points, samples.block_points):
             point = first + tl.arange(0, samples.block_points)[None, :]
             exists = has_query[:, None] & (point < points)
             y, x, is_inside = locate(samples, plane, query[:, None], first_point + point, exists, height, width)
             weight = load_weights(samples, plane, query[:, None], first_point + point, exists)
+            if not PREPASS:
+                weight += y * 0 + x * 0
             pixel = first_pixel + top_left_pixel(y, x, width)
             if JOINED:
                 on0, r0, c0 = corner_of(y, x, is_inside, height, width, 0, 0)

@@ -82,6 +82,13 @@ def level_sizes(samples: Samples, level: tl.tensor) -> tl.tuple:
 
 
 @jit
+def plane_and_block(samples: Samples, program: tl.tensor, query_blocks: tl.tensor) -> tl.tuple:
+    """A program's plane and block of queries. Heads vary fastest, as they do in memory."""
+    head, rest = program % samples.heads, program // samples.heads
+    return rest // query_blocks * samples.heads + head, rest % query_blocks
+
+
+@jit
 def offset_of(samples: Samples, index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     """`index * STRIDE`, in the narrowest type that holds any offset within an image."""
     return (tl.cast(index, tl.int64) if samples.has_large_images else index) * STRIDE

@@ -3,37 +3,46 @@
 Every row of tiles and every column of tiles has a bitmask, with a bit for each sample of the level, set if the sample
 touches it. A tile's samples are the AND of its row's mask and its column's, which takes no sort and has a fixed order.
 
-The host may not know a level's shape, so there are always 32 masks on each axis, and tile `i` has mask `i % 32`. On a
-level of more than 256 pixels a side, a tile thus also finds samples of a few others, and gives them no weight.
+The host may not know a level's shape, so there is a fixed number of masks, enough for 256 pixels on each axis. Beyond
+that the masks are used again, and a tile also finds the samples of a few others, to which it gives no weight.
 
-A word holds one point of 32 adjacent queries. A level's words run over the points first and then over the queries.
+A word holds one point of 32 adjacent queries. A level's words run over its points first, and then over the queries.
 """
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.ms_deform_attn.cuda.samples import Samples, count_levels, has_nan_location, level_sizes, locate
-from regionops.runtime.cuda.language import jit, pdl_wait
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Constant, Scalar
+from regionops.ops.ms_deform_attn.cuda.samples import (
+    Samples,
+    count_levels,
+    has_nan_location,
+    level_sizes,
+    locate,
+    plane_and_block,
+)
+from regionops.runtime.cuda.language import clip, count_bits, find_ranks, find_set_bit, jit, pdl_wait
+from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
+# H100, the `encoder` workload in float32: `grad_value` takes 730 µs with these tiles, and 990 with 8 × 8.
+TILE_HEIGHT, TILE_WIDTH = tl.constexpr(4), tl.constexpr(8)
 WORD = tl.constexpr(32)
-TUNE = dict(warps=1, tile=(4, 8))
+WORDS_PER_LOAD = tl.constexpr(4)
+_ROW_MASKS, _COLUMN_MASKS = tl.constexpr(64), tl.constexpr(32)
 
 
 class TileMasks(NamedTuple):
-    words_ptr: Any  # (planes, 2, 32, words): the masks of the rows, then of the columns; level after level in each
-    query_blocks: Any  # of 32 queries
-    tile_height: Any
-    tile_width: Any
+    words_ptr: Any  # (planes, _ROW_MASKS + _COLUMN_MASKS, words), with level after level in each mask
+    query_blocks: Any  # of `WORD` queries, rounded up so that each level's words can be loaded as vectors
 
 
 def build_tile_masks(recipe: Recipe, samples: Samples, planes: int) -> TileMasks:
-    query_blocks = ceil_divide(samples.queries, 4 * WORD.value) * 4
-    words = recipe.allocate((planes, 2, WORD.value, query_blocks * samples.total_points.value), "int32")
-    masks = TileMasks(words, Scalar(query_blocks, "int32", 4), *map(Constant, TUNE["tile"]))
-    recipe.launch(ms_deform_attn_tile_masks_kernel, planes * query_blocks, TUNE["warps"])(samples, masks)
+    query_blocks = ceil_divide(samples.queries, WORD.value * WORDS_PER_LOAD.value) * WORDS_PER_LOAD.value
+    shape = planes, _ROW_MASKS.value + _COLUMN_MASKS.value, query_blocks * samples.total_points.value
+    words: Buffer = recipe.allocate(shape, "int32")
+    masks = TileMasks(words, Scalar(query_blocks, "int32", WORDS_PER_LOAD.value))
+    recipe.launch(ms_deform_attn_tile_masks_kernel, planes * query_blocks, num_warps=1)(samples, masks)
     return masks
 
 
@@ -41,54 +50,104 @@ def build_tile_masks(recipe: Recipe, samples: Samples, planes: int) -> TileMasks
 def ms_deform_attn_tile_masks_kernel(samples: Samples, masks: TileMasks) -> None:
     """One program locates all samples of 32 queries in one plane, and writes their words of every mask."""
     pdl_wait()
-    program = tl.program_id(0)
-    plane = program // samples.heads // masks.query_blocks * samples.heads + program % samples.heads
-    block = program // samples.heads % masks.query_blocks
+    plane, block = plane_and_block(samples, tl.program_id(0), masks.query_blocks)
     query = block * WORD + tl.arange(0, WORD)
-    counts = ((query < samples.queries) & ~has_nan_location(samples, plane, query))[:, None]
-    mask = tl.arange(0, WORD)[:, None]
+    has_gradient = (query < samples.queries) & ~has_nan_location(samples, plane, query)
 
     first_point = 0
     for level in range(count_levels(samples)):
         height, width, points = level_sizes(samples, level)
         for first in range(0, points, samples.block_points):
             point = first + tl.arange(0, samples.block_points)[None, :]
-            exists = counts & (point < points)
+            exists = has_gradient[:, None] & (point < points)
             y, x, is_inside = locate(samples, plane, query[:, None], first_point + point, exists, height, width)
-            rows = _transpose_bits(tl.where(is_inside, _touched_tiles(y, height, masks.tile_height), 0))
-            columns = _transpose_bits(tl.where(is_inside, _touched_tiles(x, width, masks.tile_width), 0))
             word = first_point * masks.query_blocks + block * points + point
-            has_row, has_column = mask * masks.tile_height < height, mask * masks.tile_width < width
-            tl.store(mask_ptr(samples, masks, plane, 0, mask) + word, rows, has_row & (point < points))
-            tl.store(mask_ptr(samples, masks, plane, 1, mask) + word, columns, has_column & (point < points))
+            words = word, point < points, is_inside
+            _write_words(samples, masks, plane, words, y, height, TILE_HEIGHT, 0, _ROW_MASKS)
+            _write_words(samples, masks, plane, words, x, width, TILE_WIDTH, _ROW_MASKS, _COLUMN_MASKS)
         first_point += points
 
 
 @jit
-def mask_ptr(samples: Samples, masks: TileMasks, plane: tl.tensor, AXIS: tl.constexpr, tile: tl.tensor) -> tl.tensor:
-    """The start of the mask of a row of tiles, on axis 0, or of a column of tiles, on axis 1."""
-    mask = (2 * plane.to(tl.int64) + AXIS) * WORD + tile % WORD
-    return masks.words_ptr + mask * (masks.query_blocks * samples.total_points)
+def tile_mask_ptrs(
+    samples: Samples, masks: TileMasks, plane: tl.tensor, top: tl.tensor, left: tl.tensor, first_point: tl.tensor
+) -> tl.tuple:
+    """Where a level's words start, in the masks of the row and of the column of the tile at `(top, left)`."""
+    row_mask, column_mask = top // TILE_HEIGHT % _ROW_MASKS, _ROW_MASKS + left // TILE_WIDTH % _COLUMN_MASKS
+    first_word = first_point * masks.query_blocks
+    return (
+        _mask_ptr(samples, masks, plane, row_mask) + first_word,
+        _mask_ptr(samples, masks, plane, column_mask) + first_word,
+    )
 
 
 @jit
-def _touched_tiles(coordinate: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """For each sample, a word with the bits of the one or two masks on this axis that it belongs in."""
-    before = tl.maximum(tl.floor(coordinate).to(tl.int32), 0).to(tl.uint32)
-    after = tl.minimum(tl.maximum(tl.ceil(coordinate).to(tl.int32), 0), length - 1).to(tl.uint32)
-    one = tl.full((), 1, tl.uint32)
-    return one << (before // TILE % WORD) | one << (after // TILE % WORD)
+def find_samples(
+    words: tl.tensor, running_count: tl.tensor, rank: tl.tensor, first_word: tl.tensor, points: tl.tensor
+) -> tl.tuple:
+    """The query, and the point on its level, of the `rank`-th set bit among some words of a level's mask.
+
+    `words` is `(threads, WORDS_PER_LOAD)`, and `running_count` the inclusive prefix sum of its rows' set bits. The
+    search finds the row, then the word, then the bit. Each step exchanges values only within a warp.
+    """
+    row, rank = find_ranks(running_count, rank)
+    row_words = tl.gather(words, tl.broadcast_to(row[:, None], words.shape), 0)
+    counts = count_bits(row_words)
+    is_before = tl.cumsum(counts, 1) <= rank[:, None]
+    column = tl.sum(is_before.to(tl.int32), 1)
+    word = tl.sum(tl.where(tl.arange(0, WORDS_PER_LOAD)[None, :] == column[:, None], row_words, 0), 1)
+    bit = find_set_bit(word, rank - tl.sum(tl.where(is_before, counts, 0), 1))
+
+    word_index = first_word + row * WORDS_PER_LOAD + column
+    block = (word_index.to(tl.uint32) // tl.cast(points, tl.uint32)).to(tl.int32)
+    return block * WORD + bit, word_index - block * points
+
+
+@jit
+def _write_words(
+    samples: Samples,
+    masks: TileMasks,
+    plane: tl.tensor,
+    words: tl.tuple,
+    coordinate: tl.tensor,  # (32 queries, points)
+    length: tl.tensor,
+    TILE: tl.constexpr,
+    FIRST_MASK: tl.constexpr,
+    MASKS: tl.constexpr,
+) -> None:
+    """For one axis. Each sample first gets a word with a bit for each of 32 masks, and those bits are transposed."""
+    word, has_word, is_inside = words
+    before = clip(tl.floor(coordinate).to(tl.int32), 0, length - 1).to(tl.uint32) // TILE % MASKS
+    after = clip(tl.ceil(coordinate).to(tl.int32), 0, length - 1).to(tl.uint32) // TILE % MASKS
+    masks_in_use = tl.minimum(tl.cdiv(length, TILE), MASKS)
+    for group in range(tl.cdiv(masks_in_use, WORD)):
+        bits = (before // WORD == group).to(tl.uint32) << before % WORD
+        bits |= (after // WORD == group).to(tl.uint32) << after % WORD
+        mask = group * WORD + tl.arange(0, WORD)[:, None]
+        word_ptrs = _mask_ptr(samples, masks, plane, FIRST_MASK + mask) + word
+        tl.store(word_ptrs, _transpose_bits(tl.where(is_inside, bits, 0)), (mask < masks_in_use) & has_word)
 
 
 @jit
 def _transpose_bits(words: tl.tensor) -> tl.tensor:
     """Each column of `(32, n)` words is a 32 × 32 matrix of bits. Transpose it by swapping ever smaller blocks."""
     row = tl.broadcast_to(tl.arange(0, WORD)[:, None], words.shape)
-    for level in tl.static_range(5):
-        size = 16 >> level
-        low_bits = tl.full((), 0xFFFFFFFF // ((1 << (16 >> level)) + 1), tl.uint32)  # 0x0000FFFF, 0x00FF00FF, ...
-        other = tl.gather(words, row ^ size, 0)
-        upper = (words & low_bits) | ((other & low_bits) << (16 >> level))
-        lower = (words & (low_bits << (16 >> level))) | ((other >> (16 >> level)) & low_bits)
-        words = tl.where(row & size == 0, upper, lower)
+    for level in tl.static_range(1, 6):
+        words = _swap_blocks(words, row, WORD >> level)
     return words
+
+
+@jit
+def _swap_blocks(words: tl.tensor, row: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """In every two by two blocks of `SIZE` × `SIZE` bits, swap the two that are off the diagonal."""
+    low_bits = tl.full((), 0xFFFFFFFF // (2**SIZE + 1), tl.uint32)  # 0x0000FFFF, 0x00FF00FF, ..., 0x55555555
+    other = tl.gather(words, row ^ SIZE, 0)
+    upper = (words & low_bits) | ((other & low_bits) << SIZE)
+    lower = (words & (low_bits << SIZE)) | ((other >> SIZE) & low_bits)
+    return tl.where(row & SIZE == 0, upper, lower)
+
+
+@jit
+def _mask_ptr(samples: Samples, masks: TileMasks, plane: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    row = plane.to(tl.int64) * (_ROW_MASKS + _COLUMN_MASKS) + mask
+    return masks.words_ptr + row * (masks.query_blocks * samples.total_points)

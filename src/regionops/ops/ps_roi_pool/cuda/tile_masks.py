@@ -11,7 +11,7 @@ import triton.language as tl
 
 from regionops.ops.ps_roi_pool.cuda.items import ItemArgs, ItemAxis, locate_items, position_of
 from regionops.ops.ps_roi_pool.shapes import Rule
-from regionops.runtime.cuda.language import count_bits, find_ranks, jit, pdl_wait
+from regionops.runtime.cuda.language import find_ranks, find_set_bit, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
@@ -112,13 +112,7 @@ def load_axis(
 def find_set_bits(words: tl.tensor, cumulative: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """The index of the `rank`-th set bit among the words, by binary search for the word and then within the word."""
     slot, rank = find_ranks(cumulative, rank)
-    word, index = tl.gather(words, slot, 0), slot * WORD
-    for level in tl.static_range(1, 6):
-        in_low_half = count_bits(word & ((1 << (32 >> level)) - 1))
-        skipped = tl.where(in_low_half <= rank, 32 >> level, 0)
-        word, index = word >> skipped.to(tl.uint32), index + skipped
-        rank = tl.where(in_low_half <= rank, rank - in_low_half, rank)
-    return index
+    return slot * WORD + find_set_bit(tl.gather(words, slot, 0), rank)
 
 
 @jit
