@@ -139,6 +139,20 @@ def test_a_version_1_session_with_the_stand_in_for_roi_pooling(tf, launched, req
     assert launched == ["roi_pool"] * 2
 
 
+def test_a_backward_pass_keeps_the_device_of_its_forward_pass_but_may_reach_the_host(tf, launched):
+    """`tf.gradients` colocates what it adds, and the question whether to call back would then be asked on the GPU."""
+    with tf.Graph().as_default() as graph:
+        maps = tf.compat.v1.placeholder(tf.float32, MAPS.shape)
+        with tf.device("/GPU:1"):
+            output = MAXIMUM(maps, BOXES, (3, 5))
+        tf.gradients(output, maps)
+    definition = graph.as_graph_def()
+    calls = [node for node in definition.node if node.op == "PartitionedCall"]
+    inside = [node for function in definition.library.function for node in function.node_def]
+    assert [call.device for call in calls] == ["/device:GPU:1"] * 2
+    assert not any("_class" in node.attr for node in [*calls, *inside])
+
+
 def test_a_session_of_a_cluster_takes_the_portable_path_on_its_gpus(tf, launched, monkeypatch):
     monkeypatch.setattr(settings, "_reasons_given", set())
     with tf.Graph().as_default() as graph, tf.device("/job:worker"), pytest.warns(UserWarning, match="cluster"):

@@ -52,8 +52,9 @@ class TensorFlowFramework(Framework):
         if not xla.is_tracing():
             return [array[:length] for array in arrays]
         # XLA would make constants of all that the end of a slice depends on, and compile again for every call.
-        is_kept = tf.range(tf.shape(arrays[0], length.dtype)[0]) < length
-        return [tf.boolean_mask(array, is_kept) for array in arrays]
+        # `tf.boolean_mask` and `tf.gather` would not compile for a GPU in TensorFlow 2.22.
+        kept = tf.where(tf.range(tf.shape(arrays[0], length.dtype)[0]) < length)
+        return [tf.gather_nd(array, kept) for array in arrays]
 
     def peek(self, array: Array) -> HostArray | None:
         if tf.executing_eagerly() and (host.holds(array) or checks_on_device()):

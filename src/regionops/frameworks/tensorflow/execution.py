@@ -9,7 +9,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 from regionops.core.namespace import Array
 from regionops.core.primitive import AnyPrimitive
 from regionops.frameworks.settings import fall_back
-from regionops.frameworks.tensorflow import eager, graphs
+from regionops.frameworks.tensorflow import eager, functions, graphs
 from regionops.frameworks.tensorflow.invocation import checked_outputs, run_portable, signed_spec, static_spec
 from regionops.frameworks.tensorflow.namespace import static_spec_of
 from regionops.runtime.spec import Specs
@@ -33,7 +33,9 @@ def run(
     elif tf.executing_eagerly():
         outputs = eager.run(primitive, options, backend, tensors, specs)
     else:
-        outputs = graphs.run(primitive, options, backend, under_xla, tensors, specs, [spec.dtype for spec in described])
+        dtypes = [spec.dtype for spec in described]
+        with functions.without_colocation():
+            outputs = graphs.run(primitive, options, backend, under_xla, tensors, specs, dtypes)
     if not tf.executing_eagerly():
         # Not `tf.ensure_shape`: behind it, XLA misjudges how long `indices[:count]` can be, and overruns the result.
         for output, spec in zip(outputs, described, strict=True):

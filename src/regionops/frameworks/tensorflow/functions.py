@@ -1,6 +1,7 @@
 """Building blocks for graphs: concrete functions, calls and branches."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -38,6 +39,20 @@ def case(index: Array, branches: Sequence[Any], tensors: Sequence[Array], is_sta
         output_shapes=[output.shape for output in branches[-1].outputs],
     )
     return list(outputs)
+
+
+@contextlib.contextmanager
+def without_colocation() -> Iterator[None]:
+    """Keep the device of any enclosing `colocate_with`, but not its constraint. `tf.gradients` sets one.
+
+    It would pass to every operation in a function, and override the device of those that must run on the host.
+    """
+    probe = tf.constant(0).op
+    if "_class" not in probe.node_def.attr:
+        yield
+        return
+    with probe.graph.colocate_with(None, ignore_existing=True), tf.device(probe.device):
+        yield
 
 
 def device_index(*types: str) -> Array:

@@ -1,6 +1,5 @@
 """The backward pass, whose two halves share nothing but their inputs."""
 
-from regionops.ops.common.arguments import is_absent
 from regionops.ops.ms_deform_attn.cuda.backward_samples import launch_grad_samples
 from regionops.ops.ms_deform_attn.cuda.backward_value import launch_grad_value
 from regionops.ops.ms_deform_attn.cuda.samples import as_samples

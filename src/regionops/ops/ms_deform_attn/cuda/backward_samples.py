@@ -2,38 +2,37 @@
 
 import triton.language as tl
 
+from regionops.ops.ms_deform_attn.cuda.blocks import BlockConfig, choose_blocks
 from regionops.ops.ms_deform_attn.cuda.samples import (
     Samples,
     channel_ptrs,
-    corner_of,
+    corner_ptrs,
+    corner_weights,
     count_levels,
     has_nan_location,
-    in_arithmetic_type,
     level_sizes,
     load_weights,
     locate,
-    offset_of,
-    plane_and_block,
     sample_ptrs,
-    top_left_pixel,
 )
 from regionops.ops.ms_deform_attn.shapes import BackwardOptions, Grads
 from regionops.runtime.cuda.language import jit, pdl_wait
-from regionops.runtime.cuda.recipe import Buffer, Recipe
-from regionops.runtime.spec import ceil_divide, next_power_of_two
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
+from regionops.runtime.spec import ceil_divide
 
-TUNE = dict(queries=8, warps=1, channels=16, regs=0)
+# Fewer threads on a sample have less to exchange for its dot products. H100, the `encoder` workload in float32:
+# 297 µs with 64 bytes of channels at a time, 500 with 128, and 400 with 32.
+_NUM_WARPS, _MAX_POINTS, _MAX_BYTES = 1, 4, 64
 
 
 def launch_grad_samples(
     recipe: Recipe, options: BackwardOptions, grad_output: Buffer, value: Buffer, samples: Samples, grads: Grads[Buffer]
 ) -> None:
-    images, _, heads, channels = value.shape
-    block_channels = min(next_power_of_two(channels), TUNE["channels"])
-    block_queries = TUNE["queries"]
-    programs = images * ceil_divide(samples.queries, block_queries) * heads
-    launch = recipe.launch(ms_deform_attn_grad_samples_kernel, programs, TUNE["warps"], True, TUNE["regs"])
-    launch(
+    images, _, heads, _ = value.shape
+    block = choose_blocks(samples, value.dtype, _NUM_WARPS, _MAX_POINTS, _MAX_BYTES)
+    programs = images * heads * ceil_divide(samples.queries, block.queries)
+    recipe.launch(ms_deform_attn_grad_samples_kernel, programs, _NUM_WARPS, enable_fp_fusion=True)(
+        as_constants(block),
         grad_output,
         value,
         samples,
@@ -41,13 +40,12 @@ def launch_grad_samples(
         grads.grad_weights,
         NEEDS_LOCATIONS=options.needs_grad_locations,
         NEEDS_WEIGHTS=options.needs_grad_weights,
-        BLOCK_QUERIES=block_queries,
-        BLOCK_CHANNELS=block_channels,
     )
 
 
 @jit
 def ms_deform_attn_grad_samples_kernel(
+    block: BlockConfig,
     grad_output_ptr: tl.tensor,  # (N, Q, M, D)
     value_ptr: tl.tensor,  # (N, S, M, D)
     samples: Samples,
@@ -55,51 +53,62 @@ def ms_deform_attn_grad_samples_kernel(
     grad_weights_ptr: tl.tensor,  # (N, Q, M, total_points)
     NEEDS_LOCATIONS: tl.constexpr,
     NEEDS_WEIGHTS: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One program owns all samples of a block of adjacent queries, in one head of one image."""
+    """One program owns all samples of a block of adjacent queries, in one plane."""
     pdl_wait()
-    plane, block = plane_and_block(samples, tl.program_id(0), tl.cdiv(samples.queries, BLOCK_QUERIES))
-    query = block * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
-    is_sound = (~has_nan_location(samples, plane, query) & (count_levels(samples) > 0))[:, None]
-    query = query[:, None]
-    has_query = query < samples.queries
+    query_blocks = tl.cdiv(samples.queries, block.queries)
+    plane = tl.program_id(0) // query_blocks
+    query = tl.program_id(0) % query_blocks * block.queries + tl.arange(0, block.queries)
+    is_broken = has_nan_location(samples, plane, query) | (count_levels(samples) == 0)
+    query, has_query, is_broken = query[:, None], query[:, None] < samples.queries, is_broken[:, None]
+    channel = tl.arange(0, block.channels)
+    grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, query[:, :, None], channel)
 
     first_pixel, first_point = 0, 0
-    for level in range(len(samples.points)):
+    for level in range(len(samples.points)):  # even if their shapes are wrong, since zeros must be written
         height, width, points = level_sizes(samples, level)
-        for first in range(0, points, samples.block_points):
-            point = first + tl.arange(0, samples.block_points)[None, :]
-            exists = has_query & (point < points)
-            y, x, is_inside = locate(samples, plane, query, first_point + point, exists, height, width)
-            weight = load_weights(samples, plane, query, first_point + point, exists)
-            is_inside &= is_sound
-            pixel = first_pixel + top_left_pixel(y, x, width)
+        level_ptrs = channel_ptrs(samples, value_ptr, plane, samples.pixels, first_pixel, channel)
+        for first in range(0, points, block.points):
+            within = first + tl.arange(0, block.points)[None, :]
+            point, exists = first_point + within, has_query & (within < points)
+            y, x, is_inside = locate(samples, plane, query, point, exists, height, width)
+            is_inside &= ~is_broken
+            weight = tl.where(is_inside, load_weights(samples, plane, query, point, exists), 0)
+
             grad_weight, grad_y, grad_x = tl.zeros_like(y), tl.zeros_like(y), tl.zeros_like(y)
             for corner in tl.static_range(1 if samples.is_discrete else 4):
-                on_map, row_weight, column_weight = corner_of(y, x, is_inside, height, width, corner // 2, corner % 2)
-                step = offset_of(samples, corner // 2 * width + corner % 2, samples.heads * samples.channels)
-                products = tl.zeros((BLOCK_QUERIES, samples.block_points, BLOCK_CHANNELS), y.dtype)
-                for first_channel in tl.range(0, samples.channels, BLOCK_CHANNELS, loop_unroll_factor=2):
-                    channel = first_channel + tl.arange(0, BLOCK_CHANNELS)
-                    has_channel = channel < samples.channels
-                    grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, query[:, :, None], channel)
-                    grad = tl.load(grad_ptrs, has_query[:, :, None] & has_channel, 0)
-                    top_left_ptrs = channel_ptrs(samples, value_ptr, plane, samples.pixels, pixel[:, :, None], channel)
-                    values = tl.load(top_left_ptrs + step, on_map[:, :, None] & has_channel, 0)
-                    products += grad.to(y.dtype) * values.to(y.dtype)
-                dot = tl.where(on_map, tl.sum(products, 2), 0)
+                on_map, row_weight, column_weight = corner_weights(y, x, height, width, corner)
+                value_ptrs = corner_ptrs(samples, level_ptrs, y, x, width, corner)
+                dot = _dot(block, samples, grad_ptrs, has_query, value_ptrs, is_inside & on_map, y.dtype)
                 grad_weight += row_weight * column_weight * dot
                 grad_y += (1 if corner // 2 else -1) * column_weight * dot
                 grad_x += (1 if corner % 2 else -1) * row_weight * dot
 
             if NEEDS_WEIGHTS:
-                tl.store(sample_ptrs(samples, grad_weights_ptr, plane, query, first_point + point, 1), grad_weight, exists)
+                tl.store(sample_ptrs(samples, grad_weights_ptr, plane, query, point, 1), grad_weight, exists)
             if NEEDS_LOCATIONS:
-                weight = tl.where(is_sound, weight, 0)
+                pair_ptrs = sample_ptrs(samples, grad_locations_ptr, plane, query, point, 2)[:, :, None]
                 pair = tl.join(grad_x * weight * width, grad_y * weight * height)
-                pair_ptrs = sample_ptrs(samples, grad_locations_ptr, plane, query, first_point + point, 2)
-                tl.store(pair_ptrs[:, :, None] + tl.arange(0, 2), pair, exists[:, :, None])
+                tl.store(pair_ptrs + tl.arange(0, 2), pair, exists[:, :, None])
         first_pixel += height * width
         first_point += points
+
+
+@jit
+def _dot(
+    block: BlockConfig,
+    samples: Samples,
+    grad_ptrs: tl.tensor,  # (queries, 1, channels), at the first block of channels
+    has_query: tl.tensor,
+    value_ptrs: tl.tensor,  # (queries, points, channels), likewise
+    is_read: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """The dot product of each corner with its query's `grad_output`, or 0 where the corner is not read."""
+    products = tl.zeros(value_ptrs.shape, DTYPE)
+    for first in tl.range(0, samples.channels, block.channels, loop_unroll_factor=2):
+        has_channel = first + tl.arange(0, block.channels) < samples.channels
+        grad = tl.load(grad_ptrs + first, has_query[:, :, None] & has_channel, 0)
+        values = tl.load(value_ptrs + first, is_read[:, :, None] & has_channel, 0)
+        products += grad.to(DTYPE) * values.to(DTYPE)
+    return tl.where(is_read, tl.sum(products, 2), 0)

@@ -59,7 +59,9 @@ def launch_grad_value(recipe: Recipe, grad_output: Buffer, samples: Samples, gra
     masks = build_tile_masks(recipe, samples, planes)
     max_registers = _MAX_REGISTERS[item_size] if recipe.has_tensor_cores else 0
     programs = blocks * estimate_splits(samples)
-    launch = recipe.launch(ms_deform_attn_grad_value_kernel, programs, 1, True, max_registers)
+    launch = recipe.launch(
+        ms_deform_attn_grad_value_kernel, programs, 1, enable_fp_fusion=True, max_registers=max_registers
+    )
     launch(grad_output, samples, masks, targets)
     recipe.launch(ms_deform_attn_reduce_partials_kernel, blocks * targets.max_partials)(samples, targets)
 

@@ -10,11 +10,9 @@ from regionops.ops.ms_deform_attn.shapes import AnyOptions, BackwardInputs, Inpu
 from regionops.runtime.cuda.copies import contiguous
 from regionops.runtime.cuda.language import clip, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe
-from regionops.runtime.spec import next_power_of_two
 
 _MAX_SIDE = tl.constexpr(MAX_MAP_SIDE)
 _BLOCK_COORDINATES = tl.constexpr(32)
-TUNE = dict(points=4)
 
 
 class Samples(NamedTuple):
@@ -30,7 +28,6 @@ class Samples(NamedTuple):
     channels: Any
     points: Any  # a tuple, with a count for each level
     total_points: Any
-    block_points: Any  # how many points of a level to take at a time
     is_discrete: Any
     like_grid_sample: Any
     is_float64: Any
@@ -52,7 +49,6 @@ def as_samples(recipe: Recipe, options: AnyOptions, x: Inputs[Buffer] | Backward
         Constant(channels),
         tuple(map(Constant, points)),
         Constant(sum(points)),
-        Constant(min(next_power_of_two(max(points)), TUNE["points"])),
         Constant(options.mode == "discrete"),
         Constant(options.like_grid_sample),
         Constant(x.value.dtype == "float64"),
@@ -79,13 +75,6 @@ def level_sizes(samples: Samples, level: tl.tensor) -> tl.tuple:
     for other in tl.static_range(1, len(samples.points)):
         points = tl.where(level == other, samples.points[other], points)
     return height.to(tl.int32), width.to(tl.int32), points
-
-
-@jit
-def plane_and_block(samples: Samples, program: tl.tensor, query_blocks: tl.tensor) -> tl.tuple:
-    """A program's plane and block of queries. Heads vary fastest, as they do in memory."""
-    head, rest = program % samples.heads, program // samples.heads
-    return rest // query_blocks * samples.heads + head, rest % query_blocks
 
 
 @jit
@@ -139,7 +128,9 @@ def has_nan_location(samples: Samples, plane: tl.tensor, query: tl.tensor) -> tl
 
 
 @jit
-def load_weights(samples: Samples, plane: tl.tensor, query: tl.tensor, point: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def load_weights(
+    samples: Samples, plane: tl.tensor, query: tl.tensor, point: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
     weight_ptrs = sample_ptrs(samples, samples.weights_ptr, plane, query, point, 1)
     return in_arithmetic_type(samples, tl.load(weight_ptrs, exists, 0))
 
@@ -154,7 +145,7 @@ def locate(
     height: tl.tensor,
     width: tl.tensor,
 ) -> tl.tuple:
-    """The samples' `y` and `x` in pixels, and whether they count. Those that do not are put at (0, 0)."""
+    """The samples' `y` and `x` in pixels, and whether they exist and reach the map. The others are put at (0, 0)."""
     location_ptrs = sample_ptrs(samples, samples.locations_ptr, plane, query, point, 2)
     pair = tl.load(tl.expand_dims(location_ptrs, -1) + tl.arange(0, 2), tl.expand_dims(exists, -1), 0)
     x, y = tl.split(in_arithmetic_type(samples, pair))
@@ -186,16 +177,29 @@ def _unfused(product: tl.tensor) -> tl.tensor:
 
 
 @jit
-def corner_of(
-    y: tl.tensor, x: tl.tensor, is_inside: tl.tensor, height: tl.tensor, width: tl.tensor, DOWN: tl.constexpr, RIGHT: tl.constexpr
-) -> tl.tuple:
-    """One corner of located samples: whether it is on the map, and the weights of its row and of its column."""
+def corner_weights(y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor, CORNER: tl.constexpr) -> tl.tuple:
+    """Whether a corner of located samples is on the map, and the weights of its row and of its column.
+
+    The four corners are numbered in row-major order.
+    """
     top, left = tl.floor(y), tl.floor(x)
-    on_map = is_inside & (top.to(tl.int32) + 1 < height if DOWN else top >= 0)
-    on_map &= left.to(tl.int32) + 1 < width if RIGHT else left >= 0
-    return on_map, y - top if DOWN else 1 - (y - top), x - left if RIGHT else 1 - (x - left)
+    if CORNER // 2:
+        has_row, row_weight = top.to(tl.int32) + 1 < height, y - top
+    else:
+        has_row, row_weight = top >= 0, 1 - (y - top)
+    if CORNER % 2:
+        has_column, column_weight = left.to(tl.int32) + 1 < width, x - left
+    else:
+        has_column, column_weight = left >= 0, 1 - (x - left)
+    return has_row & has_column, row_weight, column_weight
 
 
 @jit
-def top_left_pixel(y: tl.tensor, x: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return tl.floor(y).to(tl.int32) * width + tl.floor(x).to(tl.int32)
+def corner_ptrs(
+    samples: Samples, level_ptrs: tl.tensor, y: tl.tensor, x: tl.tensor, width: tl.tensor, CORNER: tl.constexpr
+) -> tl.tensor:
+    """`(queries, points, channels)` pointers to a corner, from those to the channels of the level's first pixel."""
+    pixel_stride: tl.constexpr = samples.heads * samples.channels
+    top_left = tl.floor(y).to(tl.int32) * width + tl.floor(x).to(tl.int32)
+    top_left_ptrs = level_ptrs + offset_of(samples, top_left[:, :, None], pixel_stride)
+    return top_left_ptrs + offset_of(samples, CORNER // 2 * width + CORNER % 2, pixel_stride)

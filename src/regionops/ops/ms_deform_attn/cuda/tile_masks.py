@@ -13,16 +13,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.ms_deform_attn.cuda.samples import (
-    Samples,
-    count_levels,
-    has_nan_location,
-    level_sizes,
-    locate,
-    plane_and_block,
-)
+from regionops.ops.ms_deform_attn.cuda.blocks import block_points
+from regionops.ops.ms_deform_attn.cuda.samples import Samples, count_levels, has_nan_location, level_sizes, locate
 from regionops.runtime.cuda.language import clip, count_bits, find_ranks, find_set_bit, jit, pdl_wait
-from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
+from regionops.runtime.cuda.recipe import Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
 # H100, the `encoder` workload in float32: `grad_value` takes 730 µs with these tiles, and 990 with 8 × 8.
@@ -40,25 +34,26 @@ class TileMasks(NamedTuple):
 def build_tile_masks(recipe: Recipe, samples: Samples, planes: int) -> TileMasks:
     query_blocks = ceil_divide(samples.queries, WORD.value * WORDS_PER_LOAD.value) * WORDS_PER_LOAD.value
     shape = planes, _ROW_MASKS.value + _COLUMN_MASKS.value, query_blocks * samples.total_points.value
-    words: Buffer = recipe.allocate(shape, "int32")
+    words = recipe.allocate(shape, "int32")
     masks = TileMasks(words, Scalar(query_blocks, "int32", WORDS_PER_LOAD.value))
-    recipe.launch(ms_deform_attn_tile_masks_kernel, planes * query_blocks, num_warps=1)(samples, masks)
+    launch = recipe.launch(ms_deform_attn_tile_masks_kernel, planes * query_blocks, num_warps=1)
+    launch(samples, masks, BLOCK_POINTS=block_points(samples, 4))
     return masks
 
 
 @jit
-def ms_deform_attn_tile_masks_kernel(samples: Samples, masks: TileMasks) -> None:
+def ms_deform_attn_tile_masks_kernel(samples: Samples, masks: TileMasks, BLOCK_POINTS: tl.constexpr) -> None:
     """One program locates all samples of 32 queries in one plane, and writes their words of every mask."""
     pdl_wait()
-    plane, block = plane_and_block(samples, tl.program_id(0), masks.query_blocks)
+    plane, block = tl.program_id(0) // masks.query_blocks, tl.program_id(0) % masks.query_blocks
     query = block * WORD + tl.arange(0, WORD)
     has_gradient = (query < samples.queries) & ~has_nan_location(samples, plane, query)
 
     first_point = 0
     for level in range(count_levels(samples)):
         height, width, points = level_sizes(samples, level)
-        for first in range(0, points, samples.block_points):
-            point = first + tl.arange(0, samples.block_points)[None, :]
+        for first in range(0, points, BLOCK_POINTS):
+            point = first + tl.arange(0, BLOCK_POINTS)[None, :]
             exists = has_gradient[:, None] & (point < points)
             y, x, is_inside = locate(samples, plane, query[:, None], first_point + point, exists, height, width)
             word = first_point * masks.query_blocks + block * points + point

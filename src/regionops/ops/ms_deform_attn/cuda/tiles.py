@@ -43,7 +43,7 @@ def max_partials(samples: Samples) -> int:
 
 
 def estimate_splits(samples: Samples) -> int:
-    """About how many splits a plane has in all. The edges of the usual pyramids add less than a quarter to its tiles."""
+    """About how many splits a plane has. The edges of the usual pyramids add less than a quarter to its tiles."""
     tiles = ceil_divide(5 * samples.pixels, 4 * TILE_PIXELS.value) + len(samples.points)
     return tiles + max_partials(samples) * 3 // 4
 
