@@ -20,7 +20,7 @@ Corners = tuple[float, float, float, float]
 
 
 def main() -> None:
-    for draw in pooling, position_sensitive, convolution:
+    for draw in pooling, position_sensitive, convolution, attention:
         figure = Figure((10.5, 3.5), layout="constrained")
         draw(*figure.subplots(1, 3))
         figure.savefig(Path(__file__).with_name(f"sampling-{draw.__name__.replace('_', '-')}.png"), dpi=90)
@@ -81,15 +81,46 @@ def convolution(*panels: Axes) -> None:
         axes.scatter(*(taps + moves).flip(1).T, s=45 * mask, color=MARK, zorder=4)
 
 
+def attention(*panels: Axes) -> None:
+    shapes, reference = [(16, 20), (8, 10), (4, 5)], torch.tensor([0.42, 0.5])
+    sides = torch.tensor(shapes).flip(1)[:, None]
+    offsets = torch.tensor(
+        [
+            [(2.3, -3.4), (4.6, 0.7), (1.4, 3.2), (-3.7, 1.8)],
+            [(1.6, -1.9), (3.1, 1.2), (-0.8, 2.1), (-2.2, -1.4)],
+            [(1.1, -0.9), (1.9, 0.7), (-0.3, 1.1), (-1.2, -0.7)],
+        ]
+    )
+    locations = reference + offsets / sides
+    weights = torch.tensor([[12, 6, 10, 4], [5, 14, 4, 9], [8, 12, 10, 6]]) / 100
+    sizes = [rows * columns for rows, columns in shapes]
+    value = torch.zeros(1, sum(sizes), 1, 1, requires_grad=True)
+    output = regionops.ms_deform_attn(value, shapes, locations[None, None, None], weights[None, None, None])
+    (shares,) = torch.autograd.grad(output, value)
+    for level, (axes, own) in enumerate(zip(panels, shares.flatten().split(sizes), strict=True)):
+        rows, columns = shapes[level]
+        _pixels(axes, f"level {level}\n{rows}×{columns} pixels", own.view(rows, columns), shares.max())
+        start, ends = (reference * sides[level, 0] - 0.5).tolist(), locations[level] * sides[level] - 0.5
+        for end in ends.tolist():
+            _arrow(axes, start, end)
+        axes.plot(*start, "X", color=INK, markersize=8)
+        axes.scatter(*ends.T, s=500 * weights[level], color=MARK, zorder=4)
+
+
 def _shade(axes: Axes, title: str, operator: Callable[[Tensor], Tensor]) -> None:
     maps = torch.rand(1, 1, ROWS, COLUMNS, generator=torch.Generator().manual_seed(0)).requires_grad_()
     (weights,) = torch.autograd.grad(operator(maps)[0, 0, 0, 0], maps)
-    axes.imshow(weights[0, 0], cmap="Blues", vmin=0, vmax=1.7 * weights.max())
-    axes.set_xticks(torch.arange(COLUMNS) + 0.5, minor=True)
-    axes.set_yticks(torch.arange(ROWS) + 0.5, minor=True)
+    _pixels(axes, title, weights[0, 0], weights.max())
+
+
+def _pixels(axes: Axes, title: str, weights: Tensor, largest: Tensor) -> None:
+    rows, columns = weights.shape
+    axes.imshow(weights, cmap="Blues", vmin=0, vmax=1.7 * largest)
+    axes.set_xticks(torch.arange(columns) + 0.5, minor=True)
+    axes.set_yticks(torch.arange(rows) + 0.5, minor=True)
     axes.grid(which="minor", color="#c9d2dc", linewidth=0.6)
     axes.tick_params(which="both", length=0, labelsize=8)
-    axes.set(xticks=range(COLUMNS), yticks=range(ROWS), title=title)
+    axes.set(xticks=range(columns), yticks=range(rows), title=title)
 
 
 def _first_bin(box: Corners) -> Corners:
