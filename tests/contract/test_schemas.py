@@ -90,3 +90,25 @@ def test_a_backward_operator_called_by_keyword_gives_the_gradient_of_autograd(na
             arguments = arguments | {"winners": argmax}
         found = getattr(operators, name)(gradient=grad_output, **arguments, **common)
     torch.testing.assert_close([found] if isinstance(found, torch.Tensor) else found, expected, rtol=0, atol=0)
+
+
+def test_attentions_operators_called_by_keyword_give_the_results_of_the_function():
+    arrays = {
+        "value": random(2, 23, 2, 4),
+        "spatial_shapes": torch.tensor([(3, 5), (4, 2)]),
+        "sampling_locations": random(2, 3, 2, 3, 2),
+        "attention_weights": random(2, 3, 2, 3),
+    }
+    options, grad_output = {"points_per_level": [2, 1], "mode": "bilinear"}, random(2, 3, 8)
+    output = regionops.ms_deform_attn(**arrays, **options)
+    expected = (
+        output,
+        *torch.autograd.grad(output, [each for each in arrays.values() if each.requires_grad], grad_output),
+    )
+
+    arguments = arrays | options | {"like_grid_sample": False, "backend": "auto"}
+    needs = {"needs_grad_value": True, "needs_grad_locations": True, "needs_grad_weights": True}
+    with torch.no_grad():
+        gradients = torch.ops.regionops._ms_deform_attn_backward(grad_output=grad_output, **arguments, **needs)
+        found = torch.ops.regionops.ms_deform_attn(**arguments), *gradients
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

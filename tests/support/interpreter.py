@@ -65,7 +65,16 @@ def _multiply_as_tensor_cores(
     return multiply(read(left), read(right), total, precision, *rest)
 
 
+def _round_once(left, right, total, multiply_add=interpreter.interpreter_builder.create_fma):
+    """The interpreter would round the product of a float32 `fma` too."""
+    if total.dtype.scalar != tl.float32:
+        return multiply_add(left, right, total)
+    exact = left.data.astype(np.float64) * right.data + total.data
+    return interpreter.TensorHandle(exact.astype(np.float32), tl.float32)
+
+
 interpreter.interpreter_builder.create_dot = _multiply_as_tensor_cores
+interpreter.interpreter_builder.create_fma = _round_once
 
 CAPABILITY = 90
 """Of the GPU whose blocks and matrix products the kernels get."""

@@ -98,9 +98,10 @@ class MSDeformAttn(nn.Module):
             input_padding_mask: `(N, S)` bools, true for the pixels that count as zero.
         """
         name, given = type(self).__name__, (query, reference_points, input_flatten, input_padding_mask)
-        for argument, tensor in zip(_INPUTS, given if input_padding_mask is not None else given[:3], strict=False):
-            arguments.array(name, argument, tensor, TORCH, "the parameters")
-            arguments.check_device(name, argument, tensor, TORCH, "query", query)
+        for argument, tensor in zip(_INPUTS, given, strict=True):
+            if tensor is not None or argument != "input_padding_mask":
+                arguments.array(name, argument, tensor, TORCH, "the parameters")
+                arguments.check_device(name, argument, tensor, TORCH, "query", query)
         check_layer_inputs(Check(name), _INPUTS, given, self.n_levels, self.d_model)
 
         value = self.value_proj(input_flatten)

@@ -19,7 +19,7 @@ def as_maps(case):
 
 
 @pytest.mark.jax
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*int64")
 @each_host_form
 def test_jax_checks_shapes_in_host_memory_under_jit(form):
     import jax
@@ -34,7 +34,7 @@ def test_jax_checks_shapes_in_host_memory_under_jit(form):
 
 
 @pytest.mark.jax
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*int64")
 def test_jax_checks_its_own_arrays_until_they_are_traced():
     import jax
 

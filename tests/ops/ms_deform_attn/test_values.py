@@ -123,6 +123,8 @@ def test_whole_coordinates_on_and_off_the_map(engine, like_grid_sample):
 @slow_in_jax_and_tensorflow
 def test_rounding_decides_the_slope_at_a_pixels_centre(engine, dtype, like_grid_sample):
     """A new module samples there, and on a side that is no power of two it misses by a bit either way."""
+    if like_grid_sample and (engine.name, dtype) == ("triton-interpreter", "float64"):
+        pytest.skip("Triton's interpreter rounds a float64 fma twice")
     case = at_coordinates((3, 19), range(-1, 19), [0, 1], dtype=dtype, like_grid_sample=like_grid_sample)
     slopes = case.expected()[2]
     assert_as_the_reference(engine, case)

@@ -41,7 +41,7 @@ def as_array(check: Check, given: Any, framework: Framework, value: Array) -> Ar
 
 
 def _plain_pairs(given: Sequence[Any]) -> Pairs:
-    """Empty unless all are pairs of ints. Converting each side would add half to the time of a small call."""
+    """Empty unless all are pairs of ints. This is the usual case, which needs no conversion of each side."""
     for pair in given:
         if not isinstance(pair, (list, tuple)) or len(pair) != 2 or not (type(pair[0]) is type(pair[1]) is int):
             return ()
