@@ -86,8 +86,11 @@ class _Compilation:
     def result(self) -> Binary:
         if self.binary is not None:
             return self.binary
-        # Triton gives the cause last, but for a command that repeats the assembler's failure.
-        reason = str(self._error).partition("Repro command")[0].strip().rpartition("\n")[2] or repr(self._error)
+        cause: BaseException | None = self._error
+        while cause and cause.__cause__:  # the frontend wraps an error once for each function that it was in
+            cause = cause.__cause__
+        # Triton gives the reason last, but for a command that repeats the assembler's failure.
+        reason = str(cause).partition("Repro command")[0].strip().rpartition("\n")[2] or repr(cause)
         message = f"Triton {self._version} cannot compile {self.name} for sm_{self._capability}: {reason}"
         raise KernelError(message) from self._error
 

@@ -20,6 +20,18 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, BF16_PARTS
 
 
 @jit
+def multiply_add_weights(weights: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + weights @ right`, with weights in the type of `total`. A 16-bit `right` meets them as two such parts."""
+    if right.dtype == total.dtype or capability() < 80:
+        total = multiply_add(weights, right, total)
+    else:
+        high = weights.to(right.dtype)
+        low = (weights - high).to(right.dtype)
+        total = tl.dot(high, right, tl.dot(low, right, total))
+    return total
+
+
+@jit
 def split(value: tl.tensor, BF16_PARTS: tl.constexpr = False) -> tl.tuple:
     """A float32 as two tf32 parts or three bfloat16 ones. Any other type is its own single part.
 

@@ -28,7 +28,7 @@ from regionops.ops.ms_deform_attn.cuda.tile_masks import (
 )
 from regionops.ops.ms_deform_attn.cuda.tiles import TILE_PIXELS, Tile, estimate_splits, find_tile, max_partials
 from regionops.runtime.cuda.language import clip, count_bits, jit, pdl_wait
-from regionops.runtime.cuda.products import multiply_add
+from regionops.runtime.cuda.products import multiply_add, multiply_add_weights
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe
 from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide
 
@@ -168,7 +168,11 @@ def _add_samples(
     row_weight = clip(1 - tl.abs((y - tile.top)[None, :] - pixel // TILE_WIDTH), 0.0, 1.0)
     column_weight = clip(1 - tl.abs((x - tile.left)[None, :] - pixel % TILE_WIDTH), 0.0, 1.0)
     bilinear = row_weight * (column_weight * weight[None, :])
-    return multiply_add(bilinear.to(grad.dtype), grad, acc)
+    if grad.dtype == acc.dtype:
+        acc = multiply_add(bilinear, grad, acc)
+    else:  # added outside the tensor cores, whose rounding towards zero would build up over a long list
+        acc += multiply_add_weights(bilinear, grad, tl.zeros_like(acc))
+    return acc
 
 
 @jit

@@ -18,8 +18,8 @@ from regionops.ops.common.cuda.tile_index import TileConfig, TileGrid, TileIndex
 from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, level_size, select_level
 from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table
 from regionops.ops.roi_align.shapes import AnyOptions, BackwardInputs, GradInput, GradInputs, PyramidBackwardInputs
-from regionops.runtime.cuda.language import capability, clip, jit, pdl_wait
-from regionops.runtime.cuda.products import multiply_add
+from regionops.runtime.cuda.language import clip, jit, pdl_wait
+from regionops.runtime.cuda.products import multiply_add_weights
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
 
@@ -164,16 +164,10 @@ def _load_weights(
 
 @jit
 def _accumulate(weights: tl.tensor, grad: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`acc + weights @ grad`. On tensor cores, a 16-bit `grad` meets the weights as two 16-bit terms, for accuracy."""
+    """`acc + weights @ grad`, with the weights scaled up in float16."""
     if grad.dtype == tl.float16:
         weights *= _HALF_SCALE
-    if grad.dtype == acc.dtype or capability() < 80:
-        acc = multiply_add(weights, grad, acc)
-    else:
-        high = weights.to(grad.dtype)
-        low = (weights - high).to(grad.dtype)
-        acc = tl.dot(high, grad, tl.dot(low, grad, acc))
-    return acc
+    return multiply_add_weights(weights, grad, acc)
 
 
 @jit
