@@ -16,6 +16,7 @@ from torchvision import ops
 from torchvision.models.detection import rpn
 from torchvision.ops import nms as nms_imported_early
 
+from regionops.compat import _devices
 from regionops.compat import torchvision as stand_ins
 from regionops.compat.torchvision import _replacements, _warmup
 from regionops.frameworks import settings
@@ -145,7 +146,7 @@ def test_a_compiled_call_keeps_torchvisions_kernel_on_a_gpu_without_ours(monkeyp
         def forward(self, maps, rois):
             return ops.roi_pool(maps, rois, 2)
 
-    monkeypatch.setattr(_replacements, "unavailable_reason", lambda index: unavailable_reason)
+    monkeypatch.setattr(_devices, "unavailable_reason", lambda index: unavailable_reason)
     monkeypatch.setattr(settings, "_reasons_given", set())
     torch.compiler.reset()
     with FakeTensorMode():

@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from regionops.cli.startup.after_import import AfterImport
 from regionops.cli.startup.libraries import LIBRARIES, Library
 
 _INSTALLER = "regionops.compat._install"
@@ -22,6 +21,8 @@ _INSTALLER = "regionops.compat._install"
 def start() -> None:
     """Other releases' `sitecustomize` calls this too, so it keeps its name and place."""
     installer = _load_installer()
+    from regionops.compat._install.after_import import AfterImport  # any earlier, this would load `regionops`
+
     sys.modules[f"{_INSTALLER}.loaders"].LISTENERS.append(_announce)
     installer.install()
     # In two steps, because a script may import either module first, and the other is then only half loaded.
@@ -29,7 +30,7 @@ def start() -> None:
     for library in LIBRARIES:
         actions[library.name] = functools.partial(_import_patcher, library)
         actions[library.patcher] = functools.partial(_patch, library)
-    sys.meta_path.insert(0, AfterImport(actions))
+    sys.meta_path.insert(0, AfterImport(actions.get))
 
 
 def say(message: str) -> None:

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from regionops.compat.torchvision._redirect import Redirect
+from regionops.compat._redirect import Redirect
 from regionops.compat.torchvision._warmup import warm_up_nms
 
 _applied: list[Redirect] = []

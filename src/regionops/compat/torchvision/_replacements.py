@@ -9,12 +9,12 @@ from torch import Tensor
 from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import poolers
 
+from regionops.compat._devices import has_kernels
+from regionops.compat._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision import _functions, _proposals, _pyramid
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
-from regionops.compat.torchvision._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision._warmup import visible_capabilities
-from regionops.frameworks.settings import host_unavailable_reason, warn_once
-from regionops.frameworks.torch.execution import unavailable_reason
+from regionops.frameworks.settings import host_unavailable_reason
 from regionops.runtime.cuda import targets
 
 
@@ -33,23 +33,7 @@ def _suits(first: object, *_: object) -> bool:
     """torchvision keeps quantized tensors, its own export to ONNX, and devices where we have only the portable path."""
     if not isinstance(first, Tensor):
         return True  # `torch.fx`'s proxy, or a mistake that the stand-in will name
-    if first.is_quantized or exports_onnx():
-        return False
-    if first.is_cuda:
-        return bool(_has_kernels(first.device.index))
-    return first.is_cpu and bool(_has_host_kernels())
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_kernels(gpu: int) -> bool:
-    if (reason := unavailable_reason(gpu)) and not torch.version.hip:
-        warn_once("leaves torchvision's GPU kernels in place", reason)
-    return reason is None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_host_kernels() -> bool:
-    return host_unavailable_reason() is None
+    return not first.is_quantized and not exports_onnx() and has_kernels(first, "torchvision's GPU kernels")
 
 
 def _suits_script() -> bool:

@@ -1,25 +1,30 @@
 """Running an action as soon as a module has been imported."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
 class AfterImport:
-    """A finder that runs an action as soon as a module has loaded, before its importer can take names from it."""
+    """A finder that runs an action as soon as a module has loaded, before its importer can take names from it.
 
-    def __init__(self, actions: Mapping[str, Callable[[], None]]) -> None:
-        self.actions = actions
+    Args:
+        action_for: Takes a module's name, and gives `None` if there is nothing to do.
+    """
+
+    def __init__(self, action_for: Callable[[str], Callable[[], None] | None]) -> None:
+        self.action_for = action_for
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if name not in self.actions:
+        action = self.action_for(name)
+        if action is None:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (each.find_spec(name, path) for each in later if hasattr(each, "find_spec"))), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _LoadThen(spec.loader, self.actions[name])  # type: ignore[assignment]
+            spec.loader = _LoadThen(spec.loader, action)  # type: ignore[assignment]
         return spec
 
 
