@@ -117,7 +117,8 @@ class TestInfo:
         monkeypatch.setenv("REGIONOPS_BACKEND", "portable")
         assert main(["info"]) == 0
         out = capsys.readouterr().out
-        assert re.findall(r"(\w+) +not installed", out) == ["Triton", "PyTorch", "JAX", "TensorFlow", "torchvision"]
+        missing = ["Triton", "PyTorch", "JAX", "TensorFlow", "torchvision", "transformers", "ultralytics"]
+        assert re.findall(r"(\w+) +not installed", out) == missing
         assert "cpu: portable path, self-check passed" in out
         assert "(not writable)" in out
         assert "set REGIONOPS_CACHE_DIR" in out

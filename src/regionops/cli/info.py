@@ -78,6 +78,8 @@ def _print_patches(reports: dict[str, probe.Report]) -> None:
             _print_row(library.name, f"{packages.version(library.name)} would be left as it is: {obstacle}")
         else:
             _print_row(library.name, f"{packages.version(library.name)} would be patched")
+            for module, why in patches.modules_left_out(library).items():
+                _print_row(library.name, f"{module} would be left as it is: {why}")
             for finding in reports[library.framework].findings if library.framework in reports else []:
                 reason = (
                     "there are no kernels for Apple GPUs" if finding.device == "mps" else finding.unavailable_reason

@@ -1,4 +1,4 @@
-"""Run a script or any command, with the stand-ins in place of the originals and torchvision patched in each Python."""
+"""Run a script or any command, with the stand-ins in place of the originals and libraries patched in each Python."""
 
 import errno
 import os

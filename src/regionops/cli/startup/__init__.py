@@ -58,7 +58,8 @@ def _patch(library: Library) -> None:
     if importlib.util.find_spec(library.name) is not None:  # its stand-ins work without it
         with _carrying_on(library):
             sys.modules[library.patcher].patch()
-            _announce(library.replaced, library.patcher)
+            if library.replaced:
+                _announce(library.replaced, library.patcher)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The changes that let the Python around an extension run. They are made to the syntax tree, never to the file.
 
-Each applies only to code of exactly the form that it describes, and none changes what that code computes.
+Each applies only to code of exactly the form that it describes, and none changes what that code is meant to compute.
 """
 
 import ast
@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from regionops.compat._install.sources import digest
-from regionops.compat._install.table import AUTOGRAD_FUNCTIONS, GRADIENTS, Extension
+from regionops.compat._install.sources import digest, function_digest
+from regionops.compat._install.table import AUTOGRAD_FUNCTIONS, GRADIENTS, GRID_SAMPLE_ATTENTION, Extension
 
 _AUTOGRAD = "regionops.compat._autograd"
 
@@ -33,6 +33,14 @@ def edit(tree: ast.Module, extension: Extension, package: str, file: str) -> ast
         editor.imports = []
     tree.body = statements
     return ast.fix_missing_locations(tree)
+
+
+def mend_version_tests(tree: ast.Module) -> ast.Module | None:
+    """`float(torchvision.__version__[:3]) < 0.7` is meant to be false from 0.7 on. `None` if there is no such test."""
+    tests = [node for node in ast.walk(tree) if isinstance(node, ast.If) and _misreads_version(node.test)]
+    for node in tests:
+        node.test = ast.copy_location(ast.Constant(False), node.test)
+    return tree if tests else None
 
 
 class _Editor(ast.NodeTransformer):
@@ -62,6 +70,8 @@ class _TorchEditor(_Editor):
         self.originals: dict[str, tuple[str, bool]] = {}
         """For each unchanged autograd function, its stand-in and whether it has gained a `symbolic`."""
         self.grad_output: str | None = None
+        self.attention: dict[str, str] = {}
+        """For each known function that computes deformable attention with `grid_sample`, its replacement."""
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         self.originals.pop(node.name, None)
@@ -101,12 +111,24 @@ class _TorchEditor(_Editor):
                 node.test = ast.copy_location(ast.Constant(False), test)
         elif _is_requirement(test) and _only_raises(node.orelse):
             node.test = ast.copy_location(ast.Constant(True), test)
+        elif _asks_for_gpu(test):
+            self.steer(node.orelse)
         return self.generic_visit(node)
+
+    def steer(self, on_cpu: list[ast.stmt]) -> None:
+        """Where the CPU bypasses the extension for a known function, it gets that function's replacement."""
+        match on_cpu:
+            case [ast.Assign(_, ast.Call(ast.Name(name), _, []) as call)] if name in self.attention:
+                call.args = [call.func, ast.Constant(self.attention[name]), *call.args]
+                call.func = self.refer_to("regionops.compat._attention.replacements", "steered")
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         return ast.copy_location(ast.Pass(), node) if _is_requirement(node.test) else node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        self.attention.pop(node.name, None)
+        if not node.decorator_list and (replacement := GRID_SAMPLE_ATTENTION.get(function_digest(node))):
+            self.attention[node.name] = replacement
         outer, parameters = self.grad_output, node.args.args
         self.grad_output = parameters[1].arg if node.name == "backward" and len(parameters) > 1 else None
         self.generic_visit(node)
@@ -195,6 +217,14 @@ def _is_requirement(test: ast.expr) -> bool:
         case ast.Call(ast.Name("isinstance"), [_, ast.Attribute(ast.Attribute(_, "cuda"), "FloatTensor")]):
             return True
     return False
+
+
+def _asks_for_gpu(test: ast.expr) -> bool:
+    return re.fullmatch(r"(torch\.cuda\.is_available\(\) and )?\w+\.is_cuda", ast.unparse(test)) is not None
+
+
+def _misreads_version(test: ast.expr) -> bool:
+    return re.fullmatch(r"float\(torchvision\.__version__\[:3\]\) < 0\.\d", ast.unparse(test)) is not None
 
 
 def _only_raises(statements: list[ast.stmt]) -> bool:

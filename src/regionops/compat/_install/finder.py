@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from regionops.compat._install.importer import import_targets, importer_global, importer_uses
-from regionops.compat._install.loaders import CallerLoader, Loader, hand_on, load_aside, supply
-from regionops.compat._install.table import EXTENSIONS, PARENTS, Extension, Module, module_for
+from regionops.compat._install.loaders import CallerLoader, EditedLoader, Loader, hand_on, load_aside, supply
+from regionops.compat._install.table import EXTENSIONS, MISREADS_VERSION, PARENTS, Extension, Module, module_for
 
 
 class Finder:
@@ -24,6 +24,8 @@ class Finder:
             return None
         if extension := _extension_for(name):
             return _compiled(name, extension, self._ask_others(name, path))
+        if re.fullmatch(MISREADS_VERSION[0], name) and (mended := _mended(self._ask_others(name, path))):
+            return mended
         module, is_parent = module_for(name), re.fullmatch(PARENTS, name)
         called = [each for each in EXTENSIONS if re.fullmatch(each.callers, name)]
         if not (module or is_parent or called):
@@ -88,6 +90,19 @@ def _refuse(folders: list[str], module: ModuleType) -> None:
     message = f"{module.__name__} has different copies in {' and '.join(folders)}; put the right one on PYTHONPATH"
     warnings.warn(message, stacklevel=2)  # projects catch the error, and report that nothing was built
     raise ImportError(message, name=module.__name__)
+
+
+def _mended(spec: ModuleSpec | None) -> ModuleSpec | None:
+    import ast
+
+    from regionops.compat._install.edits import mend_version_tests
+    from regionops.compat._install.sources import source_of
+
+    if spec is None or MISREADS_VERSION[1] not in (source := source_of(spec)):
+        return None
+    if tree := mend_version_tests(ast.parse(source, str(spec.origin))):
+        spec.loader = EditedLoader(spec.name, str(spec.origin), tree)
+    return spec
 
 
 def _edited(spec: ModuleSpec, called: list[Extension]) -> ModuleSpec:

@@ -105,15 +105,23 @@ def load_aside(name: str, spec: ModuleSpec | None) -> ModuleType:
         return sys.modules[name]
 
 
-class CallerLoader(SourceFileLoader):
-    """Runs the edited tree of an extension's caller. Its bytecode is neither read from the cache nor written to it."""
+class EditedLoader(SourceFileLoader):
+    """Runs a module's edited tree. Its bytecode is neither read from the cache nor written to it."""
 
-    def __init__(self, name: str, path: str, tree: "ast.Module", extension: Extension) -> None:
+    def __init__(self, name: str, path: str, tree: "ast.Module") -> None:
         super().__init__(name, path)
-        self.tree, self.extension = tree, extension
+        self.tree = tree
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.tree, self.path, "exec", dont_inherit=True)
+
+
+class CallerLoader(EditedLoader):
+    """Runs the edited tree of an extension's caller."""
+
+    def __init__(self, name: str, path: str, tree: "ast.Module", extension: Extension) -> None:
+        super().__init__(name, path, tree)
+        self.extension = extension
 
     def exec_module(self, module: ModuleType) -> None:
         # An unrelated module may have taken the extension's name, and no finder is then asked.

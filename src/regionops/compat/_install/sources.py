@@ -1,6 +1,7 @@
 """Finding a checkout's Python, and telling an original's from a fork's."""
 
 import ast
+import copy
 import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -13,9 +14,18 @@ def source_of(spec: ModuleSpec) -> bytes:
     return spec.loader.get_data(spec.loader.path) if type(spec.loader) is SourceFileLoader else b""
 
 
-def digest(tree: ast.AST) -> str:
+def digest(tree: ast.AST | list[ast.AST]) -> str:
     """The same for code that differs only in layout, comments and docstrings, under every version of Python."""
     return hashlib.sha256(" ".join(_words(tree)).encode()).hexdigest()[:16]
+
+
+def function_digest(function: ast.FunctionDef) -> str:
+    """That of its parameters and body, whatever its name, annotations and decorators."""
+    parameters = copy.deepcopy(function.args)
+    for each in ast.walk(parameters):
+        if isinstance(each, ast.arg):
+            each.annotation = None
+    return digest([parameters, *function.body])
 
 
 def is_among(spec: ModuleSpec, digests: Collection[str]) -> bool:

@@ -74,6 +74,12 @@ EXTENSIONS = (
         rf"{_ANYWHERE}_prroi_pooling",
         callers=_PRECISE,
     ),
+    Extension(
+        "deformable_detr",
+        r"ms_deform_attn_(forward|backward)",
+        rf"MultiScaleDeformableAttention|{_ANYWHERE}groundingdino\._C",
+        callers=r"(?i).*ms_?deform.*",
+    ),
     Extension("prroi_pool._library", r"precise_ro_i_pooling(_grad)?", callers=_PRECISE, operation="PreciseRoIPooling"),
     Extension(
         "roi_pooling_layer._library",
@@ -119,11 +125,28 @@ AUTOGRAD_FUNCTIONS = {
     "ae307f408b8f89f4": "prroi_pool.prroi_pool2d",
     "acde3458a8693a81": "prroi_pool.prroi_pool2d",
     "754b2b3ba1fa9e15": "prroi_pool.prroi_pool2d",
+    "1fef812236ffe233": "deformable_detr.ms_deform_attn_forward",
+    "a1f4bf7bd192c62f": "deformable_detr.ms_deform_attn_forward",
 }
 """Stand-ins for the `apply` of the originals' autograd functions, by the digest of the class without `symbolic`."""
 
 GRADIENTS = {"8270ba9b9e81e611", "f1e2a5ee365d6bd8"}
 """The digests of the originals' gradient functions for TensorFlow, without their decorators."""
+
+GRID_SAMPLE_ATTENTION = {
+    "4746c7aa435ca223": "level_axis",  # Deformable DETR
+    "0f3f319468460d6d": "level_axis",  # GroundingDINO and ultralytics
+    "47cb7cb8435e012f": "merged_axes",  # ultralytics, from a release of 8.4 on
+    "328f866099b9c86a": "level_axis",  # transformers, as are the rest
+    "af3f2efbefc4d641": "level_axis",
+    "70ccf7ff07eebe91": "module_forward",
+    "50bfe91777ab6b56": "unequal_points",
+    "9d73b50b2e1a2412": "unequal_points",
+}
+"""The functions in `_attention/replacements.py`, by the `function_digest` of each function that they replace."""
+
+MISREADS_VERSION = rf"{_ANYWHERE}util\.misc", b"def get_total_grad_norm("
+"""Deformable DETR's module that takes torchvision 0.20 for 0.2: its name, and what tells it from its namesakes."""
 
 
 def module_for(name: str) -> Module | None:

@@ -65,6 +65,16 @@ def _is_below_the_exporter() -> bool:
 _is_below_the_exporter._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_in_export() -> bool:
+    """Whether `torch.export` is running. Its own function is missing in older releases, or true in any compilation."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return any(frame.f_globals.get("__name__") == "torch.export._trace" for frame, _ in traceback.walk_stack(None))
+
+
+is_in_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def flop_counter_of(mode: object) -> object:
     """The `FlopCounterMode` behind a dispatch mode, if it has one. In PyTorch 2.5 the mode is the counter itself."""
     return getattr(mode, "counter", mode)

@@ -1,0 +1,26 @@
+"""`patch`, which moves the deformable attention of ultralytics' RT-DETR onto regionops."""
+
+from regionops.compat._attention.libraries import ULTRALYTICS
+from regionops.compat._attention.patch import Patch
+
+__all__ = ["patch", "unpatch"]
+
+_PATCH = Patch(ULTRALYTICS)
+
+
+def patch() -> None:
+    """Make ultralytics' RT-DETR run its multi-scale deformable attention on regionops.
+
+    It reaches models that exist already, and does not import ultralytics. If the attention is not written as in the
+    known releases, it is left as it is, with a warning. A second call changes nothing. The CPU's forward kernel is
+    compiled or loaded as the patch takes effect, so that the times which ultralytics reports do not include that.
+
+    Raises:
+        ImportError: ultralytics is not installed.
+    """
+    _PATCH.apply()
+
+
+def unpatch() -> None:
+    """Give ultralytics its own attention back. Without a `patch` before it, this does nothing."""
+    _PATCH.undo()
