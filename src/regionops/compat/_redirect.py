@@ -53,7 +53,7 @@ class Redirect:
         self.function.__code__ = self.original.__code__
         for name in self.attributes:
             delattr(self.function, name)
-        del self.function.__globals__[self.alias]
+        self.function.__globals__.pop(self.alias, None)  # a module that is reloaded has one alias for both functions
 
 
 def exports_onnx() -> bool:

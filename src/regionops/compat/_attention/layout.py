@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import functools
 import importlib.util
 import inspect
 import re
@@ -58,8 +59,14 @@ def survey(library: Library) -> dict[str, str | None]:
 
 def _known_functions(source: str) -> dict[tuple[str, ...], str]:
     """By the attributes that lead to them from the module."""
-    digests = {path: function_digest(node) for path, node in _definitions(ast.parse(source).body) if _samples(node)}
-    return {path: GRID_SAMPLE_ATTENTION[each] for path, each in digests.items() if each in GRID_SAMPLE_ATTENTION}
+    digests = _digests(source).items()
+    return {path: GRID_SAMPLE_ATTENTION[each] for path, each in digests if each in GRID_SAMPLE_ATTENTION}
+
+
+@functools.cache
+def _digests(source: str) -> dict[tuple[str, ...], str]:
+    """Of the functions that call `grid_sample`. Parsing a model's file takes some 50 ms."""
+    return {path: function_digest(node) for path, node in _definitions(ast.parse(source).body) if _samples(node)}
 
 
 def _definitions(body: list[ast.stmt], *outer: str) -> Iterator[tuple[tuple[str, ...], ast.FunctionDef]]:
