@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from regionops.runtime import exponential
-from regionops.runtime.cpu.instructions import emit_broadcast, emit_multiply_add
+from regionops.runtime.cpu.instructions import emit_broadcast
 from regionops.runtime.cpu.simd import Lowering, VectorType, intrinsic
 
 
@@ -75,10 +75,37 @@ def at_most(_: Any, value: Any, highest: Any) -> Lowering:
     return _limit(">", value, highest)
 
 
+def _llvm_function(name: str, vector: VectorType, arguments: int) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(values[0].type, [value.type for value in values])
+        full_name = f"llvm.{name}.v{vector.lanes}f{vector.element.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), values)
+
+    return vector(*[vector] * arguments), emit
+
+
 @intrinsic
-def scalar_multiply_add(_: Any, left: Any, right: Any, total: Any) -> Lowering:
-    """`left * right + total`, rounded once if the processor has fused multiply-adds, and otherwise twice."""
-    return left(left, left, left), lambda context, builder, _, values: emit_multiply_add(builder, *values)
+def floor(_: Any, vector: VectorType) -> Lowering:
+    return _llvm_function("floor", vector, 1)
+
+
+@intrinsic
+def fused_multiply_add(_: Any, left: VectorType, right: VectorType, total: VectorType) -> Lowering:
+    """`left * right + total`, rounded once if the processor can. `simd.multiply_add` leaves LLVM free not to."""
+    return _llvm_function("fmuladd", left, 3)
+
+
+@intrinsic
+def flat_index(_: Any, rows: VectorType, columns: VectorType, width: Any, first: Any) -> Lowering:
+    """`first + rows * width + columns` as int32, from floats that are rounded towards zero and must fit."""
+    kind = VectorType(types.int32, rows.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        row, column = (builder.fptosi(value, context.get_value_type(kind)) for value in values[:2])
+        stride, start = (emit_broadcast(builder, value, rows.lanes) for value in values[2:])
+        return builder.add(builder.add(builder.mul(row, stride), column), start)
+
+    return kind(rows, columns, types.int32, types.int32), emit
 
 
 def _lanes_where(compare: Callable[..., Any], vector: VectorType, scalar: Any) -> Lowering:
