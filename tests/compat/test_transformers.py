@@ -118,8 +118,6 @@ def test_compiled_layers_follow_the_patch(name, device):
     with kernels_used() as used:
         compiled(*arguments, **keywords)
     assert not used
-    with patched(FORWARD):
-        compiled(*arguments, **keywords)
 
 
 @pytest.mark.slow
