@@ -24,6 +24,7 @@ from benchmarks import (
     selection,
     stages,
     sweep,
+    transformers_models,
 )
 
 SUITES = (pooling, position_sensitive, convolution, attention, selection)
@@ -32,11 +33,12 @@ SECTIONS = {
     "frameworks": frameworks.table,
     "portable": portable.table,
     "detectors": detectors.table,
+    "transformers": transformers_models.table,
     "growth": growth.table,
     "sweep": sweep.table,
     "stages": stages.table,  # last, since a profiler may leave later launches slower
 }
-PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "onnxruntime", "openvino")
+PACKAGES = ("jax", "tensorflow", "numba", "triton", "torch", "torchvision", "transformers", "onnxruntime", "openvino")
 
 
 def main() -> None:
