@@ -22,16 +22,17 @@ from regionops.runtime.spec import ceil_divide
 
 # Fewer threads on a sample have less to exchange for its dot products. H100, the `encoder` workload in float32:
 # 297 µs with 64 bytes of channels at a time, 500 with 128, and 400 with 32.
-_NUM_WARPS, _MAX_POINTS, _MAX_BYTES = 1, 4, 64
+_MAX_BYTES = 64
+_MAX_POINTS = 4
 
 
 def launch_grad_samples(
     recipe: Recipe, options: BackwardOptions, grad_output: Buffer, value: Buffer, samples: Samples, grads: Grads[Buffer]
 ) -> None:
     images, _, heads, _ = value.shape
-    block = choose_blocks(samples, value.dtype, _NUM_WARPS, _MAX_POINTS, _MAX_BYTES)
+    block = choose_blocks(samples, value.dtype, _MAX_POINTS, _MAX_BYTES)
     programs = images * heads * ceil_divide(samples.queries, block.queries)
-    recipe.launch(ms_deform_attn_grad_samples_kernel, programs, _NUM_WARPS, enable_fp_fusion=True)(
+    recipe.launch(ms_deform_attn_grad_samples_kernel, programs, num_warps=1, enable_fp_fusion=True)(
         as_constants(block),
         grad_output,
         value,

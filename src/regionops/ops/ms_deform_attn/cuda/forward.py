@@ -20,18 +20,20 @@ from regionops.ops.ms_deform_attn.shapes import Inputs, Options, Outputs
 from regionops.runtime.cuda.copies import contiguous
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
-from regionops.runtime.spec import ceil_divide
+from regionops.runtime.spec import ITEM_SIZES, ceil_divide
 
-# H100, the `encoder` workload in float32: two points at a time take 203 µs, and four take 234, for lack of registers.
-_NUM_WARPS, _MAX_POINTS, _MAX_BYTES = 4, 2, 256
+# Few registers let many warps wait for their gathers at once, so a thread takes few points at a time: two, or one in a
+# half type. H200, the `encoder` workload: 200 µs in float32 and 143 in float16, or 261 and 174 with twice as many.
+_MAX_POINTS = {2: 1, 4: 2, 8: 2}  # by the size of an element
+_MAX_BYTES = 256
 
 
 def forward(options: Options, recipe: Recipe, x: Inputs[Buffer], y: Outputs[Buffer]) -> None:
     samples = as_samples(recipe, options, x)
     images, _, heads, channels = x.value.shape
-    block = choose_blocks(samples, x.value.dtype, _NUM_WARPS, _MAX_POINTS, _MAX_BYTES)
+    block = choose_blocks(samples, x.value.dtype, _MAX_POINTS[ITEM_SIZES[x.value.dtype]], _MAX_BYTES)
     programs = images * heads * ceil_divide(channels, block.channels) * ceil_divide(samples.queries, block.queries)
-    launch = recipe.launch(ms_deform_attn_forward_kernel, programs, _NUM_WARPS, enable_fp_fusion=True)
+    launch = recipe.launch(ms_deform_attn_forward_kernel, programs, num_warps=1, enable_fp_fusion=True)
     launch(as_constants(block), contiguous(recipe, x.value), samples, y.output)
 
 
