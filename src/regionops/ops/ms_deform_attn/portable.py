@@ -50,8 +50,9 @@ def backward(options: BackwardOptions, xp: Namespace, x: BackwardInputs[Array]) 
 
     if options.needs_grad_value:
         grad_pixels = xp.full(xp.shape(sampler.pixels), 0, sampler.dtype, grad_output)
-        for weight, pixel in sampler.weighted_pixels():
-            grad_pixels = xp.scatter_add(grad_pixels, pixel, weight * grad_output)
+        if not known(sampler.channels) or sampler.channels:  # TensorFlow refuses to scatter into an empty array
+            for weight, pixel in sampler.weighted_pixels():
+                grad_pixels = xp.scatter_add(grad_pixels, pixel, weight * grad_output)
         grad_value = like(x.value, grad_pixels[:-1])
     if options.needs_grad_locations or options.needs_grad_weights:
         grad_x, grad_y, grad_weight = _grad_samples(sampler, grad_output)
