@@ -7,6 +7,7 @@ import pytest
 
 import regionops
 from tests.ops.common.pooling import problem
+from tests.ops.ms_deform_attn.cases import problem as attention_problem
 from tests.ops.roi_pool.cases import MAXIMUM
 from tests.support.marks import on_posix, only
 from tests.support.tolerances import assert_close
@@ -139,10 +140,26 @@ def test_a_concrete_function_converts_to_tflite_even_after_it_was_frozen(tf):
     assert_close([interpreter.get_tensor(interpreter.get_output_details()[0]["index"])], [align(MAPS)])
 
 
-@pytest.mark.slow
-def test_vectorized_map(tf):
-    outputs = tf.vectorized_map(align, tf.stack([MAPS, 2 * MAPS])).numpy()
-    assert_close([outputs], [np.stack([align(MAPS), align(2 * MAPS)])])
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_vectorized_map_with_gradients(tf, jit_compile):
+    """The forward kernel has two outputs."""
+
+    @tf.function(jit_compile=jit_compile)
+    def function(batch):
+        return tf.vectorized_map(lambda maps: with_gradient(tf, pool, maps), batch)
+
+    outputs, gradients = function(tf.stack([MAPS, 2 * MAPS]))
+    check([outputs[0], gradients[0]])
+    check([outputs[1] / 2, gradients[1]])
+
+
+def test_the_jacobians_of_several_inputs(tf):
+    case = attention_problem(images=1, queries=1)
+    with tf.GradientTape() as tape:
+        tape.watch(tensors := [*map(tf.constant, case.arrays)])
+        output = case.call(*tensors)
+    products = [np.tensordot(case.gradient, jacobian, 3) for jacobian in tape.jacobian(output, tensors)]
+    assert_close(products, case.expected()[1:])
 
 
 def run_elsewhere(folder):

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from regionops.core.namespace import Array
+from regionops.frameworks.tensorflow.vectorizing import vectorize_with_loop
 
 GraphFunction = Callable[..., Sequence[Array]]
 
@@ -21,6 +22,7 @@ def call(function: Any, tensors: Sequence[Array]) -> list[Array]:
     """With no gradient. A plain call would count as stateful, and so wait for every stateful operation before it."""
     dtypes = [output.dtype for output in function.outputs]
     outputs = tf.raw_ops.PartitionedCall(args=[*map(tf.stop_gradient, tensors)], Tout=dtypes, f=function)
+    vectorize_with_loop(outputs[0].op)
     with tf.control_dependencies([tf.group(outputs)]):  # without which, freezing a graph would not inline the call
         return [*map(tf.identity, outputs)]
 
