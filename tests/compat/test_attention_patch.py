@@ -114,6 +114,14 @@ def test_the_kernel_is_ready_before_ultralytics_times_it(kernels_run):
     assert kernels_run == ["ms_deform_attn"]
 
 
+def test_a_warm_up_that_fails_does_not_fail_the_import(monkeypatch):
+    replacements.warm_up.cache_clear()
+    monkeypatch.setenv("REGIONOPS_BACKEND", "kernels")
+    ultralytics.patch()
+    with pytest.warns(UserWarning, match="as it is: .*REGIONOPS_BACKEND"):
+        assert not is_ours(imported(UTILS, "by_grid_sample"))
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("kind", ["script", "trace", "export", "strict export"])
 def test_what_is_saved_needs_no_regionops(kind):

@@ -103,7 +103,7 @@ def test_each_gradient_has_its_tensors_type(device):
         (2, torch.tensor([0, 19]), r"level_start_index must be the running sum .* \[0, 20\], got \[0, 19\]"),
         (2, torch.tensor([0, 20, 26]), "level_start_index must have shape"),
         (2, torch.tensor([0, 20], device="meta"), "level_start_index must be on the device of spatial_shapes"),
-        (1, torch.tensor([[4, 5], [2, 2]]), "value must have the 24 rows"),
+        (1, torch.tensor([[4, 5], [2, 2]]), "value must have the 24 pixels"),
     ],
 )
 def test_levels_that_do_not_fit_are_refused(place, wrong, message):

@@ -307,6 +307,26 @@ def test_wrong_inputs_of_attention_are_named(keras, layers, shapes, message, sym
         layers.MSDeformAttn(2, 2)(**{key: make(shape) for key, shape in shapes.items()}, spatial_shapes=SHAPES)
 
 
+@pytest.mark.parametrize("form", [list, np.array], ids=["list", "numpy"])
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [([(3, 5), (3, 2)], "value must have the 21 pixels"), ([(23, 1)], r"spatial_shapes must have shape \(2, 2\)")],
+)
+def test_wrong_levels_are_refused_while_a_model_is_built(keras, layers, form, shapes, message):
+    inputs = [keras.Input(array.shape[1:]) for array in attention_inputs()[:3]]
+    assert layers.MSDeformAttn(2, 2)(*inputs, spatial_shapes=form(SHAPES)).shape == (None, 5, 8)
+    with pytest.raises(ValueError, match=f"MSDeformAttn: {message}"):
+        layers.MSDeformAttn(2, 2)(*inputs, spatial_shapes=form(shapes))
+
+
+def test_attention_that_is_frozen_before_it_is_built(layers):
+    layer = layers.MSDeformAttn(2, 2, trainable=False)
+    layer.build((2, 5, 8))
+    assert not layer.trainable_weights and not any(weight.trainable for weight in layer.weights)
+    layer.trainable = True
+    assert len(layer.trainable_weights) == 8
+
+
 def detector(keras, layers):
     """Every kind of layer, on images of any size."""
     images, boxes, counts = any_size(keras, 8), keras.Input((None, 4)), keras.Input((), dtype="int32")

@@ -10,6 +10,7 @@ from regionops.frameworks.torch import TORCH
 from regionops.ops.ms_deform_attn.api import attend, attention_options
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME
+from regionops.ops.ms_deform_attn.spatial_shapes import as_array
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -28,8 +29,8 @@ def ms_deform_attn_forward(
 
     `im2col_step` is ignored, so it need not divide the batch.
     """
-    _check_levels("ms_deform_attn_forward", value, spatial_shapes, level_start_index)
-    output: Tensor = attend(_OPTIONS, value, spatial_shapes, sampling_loc, attn_weight, None)
+    shapes = _checked_shapes("ms_deform_attn_forward", value, spatial_shapes, level_start_index)
+    output: Tensor = attend(_OPTIONS, value, shapes, sampling_loc, attn_weight, None)
     return output
 
 
@@ -44,11 +45,10 @@ def ms_deform_attn_backward(
 ) -> list[Tensor]:
     """The gradients of `value`, `sampling_loc` and `attn_weight`, each in its tensor's type."""
     name = "ms_deform_attn_backward"
-    _check_levels(name, value, spatial_shapes, level_start_index)
+    shapes = _checked_shapes(name, value, spatial_shapes, level_start_index)
     check_tensor(name, "sampling_loc", sampling_loc, "N", "Q", "heads", "levels", "points", 2)
     check_tensor(name, "attn_weight", attn_weight, "N", "Q", "heads", "levels", "points")
     check_tensor(name, "grad_output", grad_output, "N", "Q", "heads * channels")
-    shapes = spatial_shapes.long().to(value.device, non_blocking=value.is_cuda)
     samples = [each if each.dtype == value.dtype else as_geometry(each, value) for each in (sampling_loc, attn_weight)]
     gradients = backward(
         MS_DEFORM_ATTN, _OPTIONS, grad_output.to(value.dtype), [value, shapes, *samples], (True, False, True, True)
@@ -56,7 +56,7 @@ def ms_deform_attn_backward(
     return [gradients[0], gradients[1].to(sampling_loc.dtype), gradients[2].to(attn_weight.dtype)]
 
 
-def _check_levels(operator: str, value: Tensor, shapes: Tensor, starts: Tensor) -> None:
+def _checked_shapes(operator: str, value: Tensor, shapes: Tensor, starts: Tensor) -> Tensor:
     """The kernels take the starts from the shapes, so any others are refused wherever looking takes no wait."""
     check_tensor(operator, "value", value, "N", "S", "heads", "channels")
     check_tensor(operator, "spatial_shapes", shapes, "levels", 2)
@@ -66,16 +66,13 @@ def _check_levels(operator: str, value: Tensor, shapes: Tensor, starts: Tensor) 
             f"{operator}: level_start_index must be on the device of spatial_shapes, {shapes.device}, "
             f"got {starts.device}"
         )
-    seen_shapes, seen_starts = TORCH.peek(shapes), TORCH.peek(starts)
-    if seen_shapes is None or seen_starts is None:
-        return
-    *wanted, total = accumulate([height * width for height, width in seen_shapes.tolist()], initial=0)
-    if seen_starts.tolist() != wanted:
-        raise ValueError(
-            f"{operator}: level_start_index must be the running sum of the levels' sizes, {wanted}, "
-            f"got {seen_starts.tolist()}"
-        )
-    if value.shape[1] != total:
-        raise ValueError(
-            f"{operator}: value must have the {total} rows that spatial_shapes add up to, got {value.shape[1]}"
-        )
+    checked: Tensor = as_array(TORCH.check(operator), shapes, TORCH, value)
+    seen_shapes, seen_starts = TORCH.peek_list(shapes), TORCH.peek_list(starts)
+    if seen_shapes is not None and seen_starts is not None:
+        wanted = [*accumulate([height * width for height, width in seen_shapes[:-1]], initial=0)]
+        if seen_starts != wanted:
+            raise ValueError(
+                f"{operator}: level_start_index must be the running sum of the levels' sizes, {wanted}, "
+                f"got {seen_starts}"
+            )
+    return checked

@@ -10,11 +10,13 @@ from regionops.core.check import Check
 from regionops.core.namespace import Array
 from regionops.frameworks import framework_of
 from regionops.frameworks.autograph import leave_unconverted
+from regionops.frameworks.numpy import NUMPY
 from regionops.keras._layer import Shape, serializable
 from regionops.ops.common.arguments import count
 from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
 from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
-from regionops.runtime.spec import arithmetic_type
+from regionops.ops.ms_deform_attn.spatial_shapes import as_array
+from regionops.runtime.spec import Spec, arithmetic_type
 
 _TITLE = "MSDeformAttn"
 _INPUTS = "query", "reference_points", "value", "padding_mask"
@@ -48,7 +50,7 @@ class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
             )
 
         def dense(name: str, units: int, dtype: Any = self.dtype_policy, **initializers: Any) -> Any:
-            layer = keras.layers.Dense(units, name=name, dtype=dtype, **initializers)
+            layer = keras.layers.Dense(units, name=name, dtype=dtype, trainable=self.trainable, **initializers)
             layer.build(query_shape)
             return layer
 
@@ -105,6 +107,8 @@ class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
         padding_mask: Array | None = None,
     ) -> Array:
         self._check_shapes(Check(_TITLE), query, reference_points, value, padding_mask)
+        if not any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(spatial_shapes)):
+            self._check_levels(spatial_shapes, value)
         return keras.KerasTensor(query.shape, self.compute_dtype)
 
     def _check_shapes(self, check: Check, *arrays: Array) -> None:
@@ -112,6 +116,14 @@ class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
             if not hasattr(array, "shape") and (array is not None or argument != "padding_mask"):
                 raise TypeError(f"{_TITLE}: {argument} must be one tensor, got {type(array).__name__}")
         check_layer_inputs(check, _INPUTS, arrays, self.num_levels, self.value_proj.units)
+
+    def _check_levels(self, spatial_shapes: Any, value: Array) -> None:
+        """A compiled model may hold them as a tensor, which it could not read."""
+        check, pyramid = Check(_TITLE), Spec((*value.shape[:2], 1, value.shape[2]), value.dtype)
+        on_host = keras.tree.map_structure(
+            lambda each: ops.convert_to_numpy(each) if ops.is_tensor(each) else each, spatial_shapes
+        )
+        check.shape("spatial_shapes", as_array(check, on_host, NUMPY, pyramid), self.num_levels, 2)
 
     def get_config(self) -> dict[str, Any]:
         names = "num_levels", "num_heads", "num_points"

@@ -11,8 +11,10 @@ from regionops.frameworks.torch import TORCH
 from regionops.ops.common import arguments
 from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
 from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
+from regionops.ops.ms_deform_attn.spatial_shapes import Names
 
 _INPUTS = "query", "reference_points", "input_flatten", "input_padding_mask"
+_NAMES = Names("input_flatten", "input_spatial_shapes")
 
 
 class MSDeformAttn(nn.Module):
@@ -114,7 +116,9 @@ class MSDeformAttn(nn.Module):
         offsets = self.sampling_offsets(query).to(dtype).unflatten(2, (self.n_heads, self.n_levels, 2 * self.n_points))
         logits = self.attention_weights(query).unflatten(2, (self.n_heads, self.n_levels * self.n_points))
         weights = logits.softmax(3, dtype).unflatten(3, (self.n_levels, self.n_points))
-        attended = attend_around(name, value, input_spatial_shapes, reference_points, offsets, weights, self.backend)
+        attended = attend_around(
+            name, value, input_spatial_shapes, reference_points, offsets, weights, self.backend, _NAMES
+        )
         output: Tensor = self.output_proj(attended)
         return output
 

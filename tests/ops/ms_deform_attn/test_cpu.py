@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from regionops.ops.ms_deform_attn.cpu import heads
-from regionops.ops.ms_deform_attn.cpu.samples import TILE
+from regionops.ops.ms_deform_attn.cpu.samples import BLOCK
 from regionops.runtime.cpu import copies, jit, threads
 from tests.ops.ms_deform_attn.cases import problem
 from tests.ops.ms_deform_attn.running import assert_as_the_reference, run
@@ -36,16 +36,16 @@ def test_each_width_of_vector(channels, dtype):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("queries", [1, TILE - 1, TILE, 2 * TILE + 9])
+@pytest.mark.parametrize("queries", [1, BLOCK - 1, BLOCK, 2 * BLOCK + 9])
 @pytest.mark.parametrize("points", [(1, 0), (2, 3), (4, 4), (9, 10)])
-def test_tiles_of_any_size(points, queries, mode):
+def test_blocks_of_any_size(points, queries, mode):
     assert_as_the_reference(NUMBA, problem(points=points, queries=queries, images=1, mode=mode))
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_nan_stays_out_of_the_tiles_and_heads_that_reuse_its_scratch(mode):
-    case = problem(queries=2 * TILE + 3, mode=mode)
-    case.locations[0, [1, TILE + 5], 0, 1, 0, 1] = case.gradient[0, [1, TILE + 5], 0] = np.nan
+def test_a_nan_stays_out_of_the_blocks_and_heads_that_reuse_its_scratch(mode):
+    case = problem(queries=2 * BLOCK + 3, mode=mode)
+    case.locations[0, [1, BLOCK + 5], 0, 1, 0, 1] = case.gradient[0, [1, BLOCK + 5], 0] = np.nan
     case.weights[0, 1, 0] = np.nan
     output, *grads = run(NUMBA, case)
     assert np.isnan(output).sum() == 2 * case.value.shape[3]
@@ -62,7 +62,7 @@ def test_packed_and_direct_reads_give_the_same_bits(monkeypatch, mode):
 
 
 def test_numpy_arrays_reversed_read_only_and_swapped():
-    case = problem([(20, 30), (3, 4)], queries=TILE + 1, channels=9)
+    case = problem([(20, 30), (3, 4)], queries=BLOCK + 1, channels=9)
 
     def reversed_on(axes):
         return lambda array: np.broadcast_to(np.flip(np.flip(array, axes).copy(), axes), array.shape)

@@ -68,6 +68,14 @@ def test_a_long_level_uses_masks_again_and_has_more_tiles_than_programs(launches
     assert launches.of("ms_deform_attn_grad_value_kernel")[0].programs < 270 // 8
 
 
+@pytest.mark.parametrize("shape", [(270, 1), (1, 270)])
+def test_an_infinite_gradient_stays_out_of_tiles_that_share_a_mask(shape):
+    given = problem([shape], 1, queries=1, **ALONE)
+    given.locations[:], given.gradient[:] = np.divide(0.5, shape[::-1]), np.inf
+    grad_value = run(TRITON, given)[1]
+    assert not np.isfinite(grad_value[0, 0]).any() and not grad_value[0, 8:].any()
+
+
 def test_a_head_of_several_blocks_of_channels(launches):
     assert_as_the_reference(TRITON, problem([(2, 3)], channels=70, **ALONE))
     assert launches.argument("ms_deform_attn_forward_kernel", "block").channels < 70

@@ -169,3 +169,15 @@ def test_unread_shapes_keep_the_cpu_kernels_between_guard_pages():
         add_up = np.min(shapes) > 0 and sum(height * width for height, width in shapes) == 23
         assert output.isfinite().all() if add_up else output.isnan().all()
         assert all(gradient.any() == add_up for gradient in gradients)
+
+
+def test_a_hook_that_moves_saved_tensors_leaves_later_calls_alone(device):
+    def offload(tensor):
+        if not tensor.is_floating_point():
+            tensor.data = tensor.new_empty(0)
+        return tensor
+
+    tensors = [to_torch(array, device).requires_grad_() for array in CASE.arrays]
+    with torch.autograd.graph.saved_tensors_hooks(offload, lambda tensor: tensor):
+        CASE.call(*tensors)
+    assert_close([from_torch(CASE.call(*tensors))], CASE.expected())

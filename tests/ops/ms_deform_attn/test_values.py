@@ -168,6 +168,26 @@ def test_a_sample_off_its_level_reads_nothing_of_the_others(engine):
 
 
 @each_engine
+@slow_in_jax_and_tensorflow
+def test_the_weight_of_a_sample_off_its_level_is_not_used(engine):
+    case = problem()
+    case.locations[:, :, :, 0] = 5
+    expected = case.expected()
+    case.weights[:, :, :, 0] = np.nan, np.inf
+    assert_close(run(engine, case), expected)
+
+
+@each_engine
+@pytest.mark.parametrize(("weight", "gradient"), [(2.0**-27, 2.0**15), (2.0**17, 2.0**-10)])
+@slow_in_jax_and_tensorflow
+def test_weights_beyond_the_range_of_a_float16_value(engine, weight, gradient):
+    case = at_coordinates((2, 2), [0.5], [0.5], dtype="float16")
+    case.value[:], case.gradient[:], case.weights = gradient, gradient, np.full(case.weights.shape, weight, "float32")
+    output, *gradients = run(engine, case)
+    assert (output == weight * gradient).all() and (not gradients or (gradients[0] == weight * gradient / 4).all())
+
+
+@each_engine
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 @only("numpy", "triton-interpreter", dtype=["int32"])
 @slow_in_jax_and_tensorflow

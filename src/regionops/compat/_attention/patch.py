@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from regionops.compat._attention.layout import LayoutError, functions_of, may_have_attention
+from regionops.compat._attention.layout import functions_of, may_have_attention
 from regionops.compat._attention.libraries import Library
 from regionops.compat._install.after_import import AfterImport
 from regionops.compat._install.loaders import announce
@@ -56,7 +56,7 @@ class Patch:
 
             if self.library.is_timed:
                 replacements.warm_up()
-        except (LayoutError, ImportError) as error:
+        except Exception as error:
             warnings.warn(f"regionops leaves {name} as it is: {error}", stacklevel=1)
             return
         with self._lock:

@@ -84,11 +84,12 @@ class TorchFramework(Framework):
         return tensor.to(like.device, non_blocking=like.is_cuda) if tensor.is_cpu and not like.is_cpu else tensor
 
     def table(self, rows: tuple[tuple[int, ...], ...], like: Array) -> Array:
+        """A cached table is detached, since a hook for saved tensors may move or replace the `data` of what it gets."""
         if execution.is_plain_eager((like,)):
             if like.is_cpu:
-                return _table(rows, like.device, 0)
+                return _table(rows, like.device, 0).detach()
             if like.is_cuda and not torch.cuda.is_current_stream_capturing():  # a graph would outlive the cache's entry
-                return _table(rows, like.device, torch._C._cuda_getCurrentRawStream(like.get_device()))
+                return _table(rows, like.device, torch._C._cuda_getCurrentRawStream(like.get_device())).detach()
         return NAMESPACE.constant(rows, "int64", like)
 
 

@@ -11,7 +11,7 @@ from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common import arguments
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME, Inputs, Options
-from regionops.ops.ms_deform_attn.spatial_shapes import as_array
+from regionops.ops.ms_deform_attn.spatial_shapes import USUAL_NAMES, Names, as_array
 
 Value = TypeVar("Value")
 
@@ -88,6 +88,7 @@ def attend_around(
     offsets: Array,
     weights: Array,
     backend: str | None,
+    names: Names = USUAL_NAMES,
 ) -> Array:
     """The attention of a module or layer, whose samples lie at `offsets` from the queries' reference points.
 
@@ -97,8 +98,8 @@ def attend_around(
     framework = framework_of(layer, "value", value)
     xp, dtype, points = framework.namespace, framework.namespace.dtype(offsets), int(weights.shape[4])
     check = framework.check(layer)
-    shapes = as_array(check, spatial_shapes, framework, value)
-    check.shape("spatial_shapes", shapes, int(weights.shape[3]), 2)
+    shapes = as_array(check, spatial_shapes, framework, value, names)
+    check.shape(names.shapes, shapes, int(weights.shape[3]), 2)
     reference = arguments.real(layer, "reference_points", reference_points, framework, dtype)
 
     # Broadcasting along an axis before a last one of 2 is several times as slow on a CPU.

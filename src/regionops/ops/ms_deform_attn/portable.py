@@ -179,11 +179,12 @@ def _rounded_once(xp: Namespace, location: Array, length: Array) -> Array:
 def _grad_samples(sampler: Sampler, grad_output: Array) -> tuple[Array, Array, Array]:
     """The gradients of the `x` and `y` locations and of the weights, each as `(rows, all points)`."""
     xp = sampler.xp
-    grad_x = grad_y = grad_weight = 0
+    grad_x = grad_y = grad_weight = weights = 0
     for row, column, on_map, pixel in sampler.corners:
         dots = [xp.sum(grad_output * xp.take(sampler.pixels, pixel[:, points]), 2) for points in sampler.levels]
         dot = xp.where(on_map, xp.concatenate(dots, 1), 0)
         grad_x = grad_x + row.weight * column.dweight * dot
         grad_y = grad_y + row.dweight * column.weight * dot
         grad_weight = grad_weight + row.weight * column.weight * dot
-    return grad_x * sampler.weights * sampler.widths, grad_y * sampler.weights * sampler.heights, grad_weight
+        weights = xp.where(on_map, sampler.weights, weights)  # which leaves 0 for samples that miss the map
+    return grad_x * weights * sampler.widths, grad_y * weights * sampler.heights, grad_weight

@@ -3,19 +3,19 @@
 from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import CHUNK_PIXELS, Head, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
-    TILE,
+    BLOCK,
+    Block,
     Corners,
     Samples,
     Tables,
-    Tile,
     allocate_tables,
-    arithmetic_type,
     as_pointers,
     corners_of,
     load_grad_output,
     locate,
     prefetch_row,
     prefetch_samples,
+    sum_dtype,
 )
 from regionops.runtime.cpu import copies, simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -27,14 +27,14 @@ from regionops.runtime.cpu.simd import Pointer, address, advance, element_stride
 
 def backward_value(thread_count: int, grad_output: HostArray, samples: Samples, grad_value: HostArray) -> None:
     images, pixels, head_count, channels = grad_value.shape
-    dtype = arithmetic_type(grad_value)
+    dtype = sum_dtype(grad_value)
 
     def worker(turns: threads.JobRanges) -> None:
-        tables, grad_tile = allocate_tables(samples, dtype), aligned_empty((TILE, channels), dtype)
+        tables, grad_block = allocate_tables(samples, dtype), aligned_empty((BLOCK, channels), dtype)
         packed = aligned_empty((pixels + 1, channels), dtype)
         packed.fill(0)
         for first, last in turns:
-            _grad_value(first, last, grad_output, samples, tables, grad_tile, packed, grad_value)
+            _grad_value(first, last, grad_output, samples, tables, grad_block, packed, grad_value)
 
     thread_count = heads.useful_threads(thread_count, grad_value, samples, packs=True)
     threads.parallel_for(worker, images * head_count, thread_count)
@@ -47,7 +47,7 @@ def _grad_value(
     grad_output: HostArray,  # (N, Q, M, D)
     samples: Samples,
     table_arrays: Tables,
-    grad_tile: HostArray,  # (TILE, D)
+    grad_block: HostArray,  # (BLOCK, D)
     packed: HostArray,  # (S + 1, D): zeros before and after a job, but for the last pixel, which is never used
     grad_value: HostArray,  # (N, S, M, D)
 ) -> None:
@@ -56,15 +56,17 @@ def _grad_value(
     _, queries, head_count, channels = grad_output.shape
     for job in range(first, last):
         image, head = job // head_count, job % head_count
-        for first_query in range(0, queries, TILE):
-            tile = Tile(image, head, first_query, min(queries - first_query, TILE))
-            locate(samples, tile, tables)
-            load_grad_output(grad_output, tile, address(grad_tile))
-            for query in range(tile.queries):
+        for first_query in range(0, queries, BLOCK):
+            block = Block(image, head, first_query, min(queries - first_query, BLOCK))
+            locate(samples, block, tables)
+            load_grad_output(grad_output, block, address(grad_block))
+            for query in range(block.queries):
                 poll_interrupt()
-                prefetch_samples(samples, tile, query)
-                prefetch_row(grad_output, tile, query, channels)
-                _add_to_corners(sums, corners_of(samples, tables, query), advance(address(grad_tile), query * channels))
+                prefetch_samples(samples, block, query)
+                prefetch_row(grad_output, block, query, channels)
+                _add_to_corners(
+                    sums, corners_of(samples, tables, query), advance(address(grad_block), query * channels)
+                )
         _flush(sums, grad_value, image, head)
 
 
@@ -72,7 +74,7 @@ def _grad_value(
 def _add_to_corners(lanes: int, channel: int, sums: Head, corners: Corners, grad_row: Pointer) -> None:
     pixels, weights, count = corners
     grad = load(grad_row, channel, simd.zeros(grad_row, lanes))
-    for row in range(0, count * TILE, TILE):
+    for row in range(0, count * BLOCK, BLOCK):
         simd.no_unroll()
         pixel = pixel_of(sums, pixels[row])
         simd.store(pixel, 0, multiply_add(weights[row], grad, load(pixel, 0, grad)))

@@ -7,11 +7,11 @@ import numpy as np
 from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import Head, Jobs, Source, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
-    TILE,
+    BLOCK,
+    Block,
     Corners,
     Samples,
     Tables,
-    Tile,
     allocate_tables,
     as_pointers,
     corners_of,
@@ -63,14 +63,14 @@ def _attend(
     for job in range(first, last):
         image, head, start, stop = heads.job_extent(jobs, job, samples)
         pixels = heads.load_head(source, image, head)
-        for first_query in range(start, stop, TILE):
-            tile = Tile(image, head, first_query, min(stop - first_query, TILE))
-            locate(samples, tile, tables)
-            for query in range(tile.queries):
+        for first_query in range(start, stop, BLOCK):
+            block = Block(image, head, first_query, min(stop - first_query, BLOCK))
+            locate(samples, block, tables)
+            for query in range(block.queries):
                 poll_interrupt()
-                prefetch_samples(samples, tile, query)
-                prefetch_row(output, tile, query, pixels.channels)
-                row = advance(first_row(output, tile), query * element_strides(output)[1])
+                prefetch_samples(samples, block, query)
+                prefetch_row(output, block, query, pixels.channels)
+                row = advance(first_row(output, block), query * element_strides(output)[1])
                 _sum_corners(pixels, corners_of(samples, tables, query), (tables.nan_or_zero[query], row))
 
 
@@ -80,8 +80,8 @@ def _sum_corners(lanes: int, channel: int, head: Head, corners: Corners, rows: t
     (pixels, weights, count), (nan_or_zero, output) = corners, rows
     zero = simd.zeros(head.data, lanes)
     even, odd = simd.full(zero, nan_or_zero), zero
-    for row in range(0, count * TILE, 2 * TILE):
+    for row in range(0, count * BLOCK, 2 * BLOCK):
         simd.no_unroll()
         even = multiply_add(weights[row], load(pixel_of(head, pixels[row]), 0, zero), even)
-        odd = multiply_add(weights[row + TILE], load(pixel_of(head, pixels[row + TILE]), 0, zero), odd)
+        odd = multiply_add(weights[row + BLOCK], load(pixel_of(head, pixels[row + BLOCK]), 0, zero), odd)
     simd.store(output, channel, even + odd)

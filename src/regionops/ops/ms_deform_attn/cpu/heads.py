@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ms_deform_attn.cpu.samples import OFF_MAP, TILE, Corners, Samples, arithmetic_type
+from regionops.ops.ms_deform_attn.cpu.samples import BLOCK, OFF_MAP, Corners, Samples, sum_dtype
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, specialised
@@ -65,7 +65,7 @@ def useful_threads(thread_count: int, value: HostArray, samples: Samples, packs:
         return thread_count
     output_bytes = images * queries * heads * channels * value.itemsize
     room = value.nbytes + samples.locations.nbytes + samples.weights.nbytes + output_bytes
-    return max(min(thread_count, room // max(pixels * channels * arithmetic_type(value).itemsize, 1)), 1)
+    return max(min(thread_count, room // max(pixels * channels * sum_dtype(value).itemsize, 1)), 1)
 
 
 def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
@@ -78,12 +78,12 @@ def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
     # Each part packs its head again, so heads are cut only if there are too few to share out evenly.
     even_parts = thread_count // math.gcd(images * heads, thread_count)
     parts = min(even_parts, ceil_divide(_JOBS_PER_THREAD * thread_count, images * heads))
-    part_length = ceil_divide(queries, parts * TILE) * TILE
+    part_length = ceil_divide(queries, parts * BLOCK) * BLOCK
     return Jobs(images * heads * parts, parts, part_length, thread_count, packs)
 
 
 def allocate_source(value: HostArray, packs: bool) -> Source:
-    dtype = arithmetic_type(value)
+    dtype = sum_dtype(value)
     packed = aligned_empty((value.shape[1] + 1 if packs else 1, value.shape[3]), dtype)
     packed[-1] = 0
     return Source(value, np.empty((0, 0, 0, 0), dtype) if packs else value, packed)

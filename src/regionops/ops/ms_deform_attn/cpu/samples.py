@@ -1,7 +1,7 @@
-"""Where a tile's samples lie: the pixel and the weight of each corner.
+"""Where a block's samples lie: the pixel and the weight of each corner.
 
-A *tile* is `TILE` queries of one head. Its tables have a column for each query, so the geometry vectorises over queries
-whatever the number of points. A sample has four corners in row-major order, or one in the discrete mode.
+A *block* is `BLOCK` queries of one head. Its tables have a column for each query, so the geometry vectorises over
+queries whatever the number of points. A sample has four corners in row-major order, or one in the discrete mode.
 """
 
 import functools
@@ -28,7 +28,7 @@ from regionops.runtime.cpu.simd import (
     where_greater,
 )
 
-TILE = 16
+BLOCK = 16
 CORNERS = 4
 OFF_MAP = -1  # in place of a corner's pixel
 
@@ -45,7 +45,7 @@ class Samples(NamedTuple):
     border: Any  # the highest coordinate that is before the map, in the type of the arithmetic
 
 
-class Tile(NamedTuple):
+class Block(NamedTuple):
     image: int
     head: int
     first_query: int
@@ -53,7 +53,7 @@ class Tile(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """One thread's scratch for one tile: arrays in Python, and pointers in the kernels. Rows are `TILE` long."""
+    """One thread's scratch for one block: arrays in Python, and pointers in the kernels. Rows are `BLOCK` long."""
 
     locations: Any  # two rows for each point. `_locate_bilinear` replaces them with the fractions of `x` and `y`
     weights: Any  # a row for each point. `_locate_bilinear` zeroes those of samples that are off the map
@@ -70,7 +70,7 @@ class Corners(NamedTuple):
     length: int
 
 
-def arithmetic_type(value: HostArray) -> np.dtype[Any]:
+def sum_dtype(value: HostArray) -> np.dtype[Any]:
     return np.dtype(np.float64 if value.dtype == np.float64 else np.float32)
 
 
@@ -85,7 +85,7 @@ def describe_samples(options: AnyOptions, x: Inputs[HostArray] | BackwardInputs[
         locations, weights = locations[:, :, :, None], weights[:, :, :, None]
     is_discrete = options.mode == "discrete"
     corners = len(levels) + -len(levels) % CORNERS if is_discrete else CORNERS * len(levels)
-    minus_one = arithmetic_type(x.value).type(-1)
+    minus_one = sum_dtype(x.value).type(-1)
     border = np.nextafter(minus_one, minus_one + minus_one) if options.like_grid_sample else minus_one
     return Samples(locations, weights, levels, corners, is_discrete, bool(options.like_grid_sample), border)
 
@@ -103,8 +103,8 @@ def _levels_of_points(shapes: tuple[tuple[int, ...], ...], points: tuple[int, ..
 
 def allocate_tables(samples: Samples, dtype: Any) -> Tables:
     points = len(samples.levels)
-    floats = aligned_empty((3 * points + 1 + samples.corners, TILE), dtype)
-    corner_pixels = aligned_empty((samples.corners, TILE), np.int32)
+    floats = aligned_empty((3 * points + 1 + samples.corners, BLOCK), dtype)
+    corner_pixels = aligned_empty((samples.corners, BLOCK), np.int32)
     floats.fill(0)
     corner_pixels.fill(OFF_MAP)
     locations, weights = floats[: 2 * points], floats[2 * points : 3 * points]
@@ -128,46 +128,46 @@ def corners_of(samples: Samples, tables: Tables, query: int) -> Corners:
 
 
 @inlined
-def first_row(array: HostArray, tile: Tile) -> Pointer:
-    """Where the tile begins in an `(N, Q, M, ...)` array."""
+def first_row(array: HostArray, block: Block) -> Pointer:
+    """Where the block begins in an `(N, Q, M, ...)` array."""
     strides = element_strides(array)
-    return advance(address(array), tile.image * strides[0] + tile.first_query * strides[1] + tile.head * strides[2])
+    return advance(address(array), block.image * strides[0] + block.first_query * strides[1] + block.head * strides[2])
 
 
 @inlined
-def prefetch_row(array: HostArray, tile: Tile, query: int, length: int) -> None:
-    """Start loading one query's row of an `(N, Q, M, ...)` array, for the tile after this one.
+def prefetch_row(array: HostArray, block: Block, query: int, length: int) -> None:
+    """Start loading one query's row of an `(N, Q, M, ...)` array, for the block after this one.
 
     The processor does not foresee such strides. One call for each query hides the wait behind the arithmetic.
     """
-    row = advance(first_row(array, tile), (TILE + query) * element_strides(array)[1])
+    row = advance(first_row(array, block), (BLOCK + query) * element_strides(array)[1])
     for offset in range(0, length, simd.line_length(row)):
         simd.no_unroll()
         simd.prefetch(advance(row, offset))
 
 
 @inlined
-def prefetch_samples(samples: Samples, tile: Tile, query: int) -> None:
-    prefetch_row(samples.locations, tile, query, 2 * len(samples.levels))
-    prefetch_row(samples.weights, tile, query, len(samples.levels))
+def prefetch_samples(samples: Samples, block: Block, query: int) -> None:
+    prefetch_row(samples.locations, block, query, 2 * len(samples.levels))
+    prefetch_row(samples.weights, block, query, len(samples.levels))
 
 
 @inlined
-def load_grad_output(grad_output: HostArray, tile: Tile, target: Pointer) -> None:
-    """Copy a tile of `(N, Q, M, D)` to `(TILE, D)`, in the type of the sums."""
+def load_grad_output(grad_output: HostArray, block: Block, target: Pointer) -> None:
+    """Copy a block of `(N, Q, M, D)` to `(BLOCK, D)`, in the type of the sums."""
     channels, (_, query_stride, _, channel_stride) = grad_output.shape[3], element_strides(grad_output)
-    source = first_row(grad_output, tile)
-    copy_matrix(source, (channel_stride, query_stride), target, (1, channels), (channels, tile.queries))
+    source = first_row(grad_output, block)
+    copy_matrix(source, (channel_stride, query_stride), target, (1, channels), (channels, block.queries))
 
 
 @helper
-def locate(samples: Samples, tile: Tile, tables: Tables) -> None:
+def locate(samples: Samples, block: Block, tables: Tables) -> None:
     """Fill the tables. All the corners of a query that has a NaN location are off the map."""
-    _load_rows(samples.locations, tile, tables.locations)
-    _load_rows(samples.weights, tile, tables.weights)
-    flags = simd.zeros(tables.locations, TILE)
+    _load_rows(samples.locations, block, tables.locations)
+    _load_rows(samples.weights, block, tables.weights)
+    flags = simd.zeros(tables.locations, BLOCK)
     for row in range(2 * len(samples.levels)):
-        locations = load(tables.locations, row * TILE, flags)
+        locations = load(tables.locations, row * BLOCK, flags)
         flags = simd.where_nan(locations, locations, flags)
     store(tables.nan_or_zero, 0, flags)
     if samples.is_discrete:
@@ -177,8 +177,8 @@ def locate(samples: Samples, tile: Tile, tables: Tables) -> None:
 
 
 @helper
-def _load_rows(array: HostArray, tile: Tile, table: Pointer) -> None:
-    """Transpose a tile of locations or weights into its table, in one piece if each query's numbers are adjacent."""
+def _load_rows(array: HostArray, block: Block, table: Pointer) -> None:
+    """Transpose a block of locations or weights into its table, in one piece if each query's numbers are adjacent."""
     levels, points, numbers = array.shape[3:]
     _, query_stride, _, level_stride, point_stride, number_stride = element_strides(array)
     number_stride = number_stride if numbers > 1 else 1
@@ -186,25 +186,25 @@ def _load_rows(array: HostArray, tile: Tile, table: Pointer) -> None:
         levels, points, numbers = 1, 1, levels * points * numbers
     for level in range(levels):
         for point in range(points):
-            source = advance(first_row(array, tile), level * level_stride + point * point_stride)
-            target = advance(table, (level * points + point) * numbers * TILE)
-            copy_matrix(source, (number_stride, query_stride), target, (TILE, 1), (numbers, tile.queries))
+            source = advance(first_row(array, block), level * level_stride + point * point_stride)
+            target = advance(table, (level * points + point) * numbers * BLOCK)
+            copy_matrix(source, (number_stride, query_stride), target, (BLOCK, 1), (numbers, block.queries))
 
 
 @helper
 def _locate_bilinear(samples: Samples, tables: Tables) -> None:
     """Conditions are vectors of ones and zeros, so that a product is their "and"."""
-    levels, zero = samples.levels, simd.zeros(tables.weights, TILE)
+    levels, zero = samples.levels, simd.zeros(tables.weights, BLOCK)
     one, nan_or_zero = zero + 1, load(tables.nan_or_zero, 0, zero)
     for point in range(len(levels)):
         height, width, first_pixel = levels[point, 0], levels[point, 1], levels[point, 2]
-        locations, weights = advance(tables.locations, 2 * point * TILE), advance(tables.weights, point * TILE)
+        locations, weights = advance(tables.locations, 2 * point * BLOCK), advance(tables.weights, point * BLOCK)
         x, x_inside = _coordinate(samples, load(locations, 0, zero) + nan_or_zero, full(zero, width))
-        y, y_inside = _coordinate(samples, load(locations, TILE, zero), full(zero, height))
+        y, y_inside = _coordinate(samples, load(locations, BLOCK, zero), full(zero, height))
         inside, left, top = x_inside * y_inside, floor(x), floor(y)
         frac_x, frac_y, weight = x - left, y - top, where_greater(inside, zero, load(weights, 0, zero), zero)
         store(locations, 0, frac_x)
-        store(locations, TILE, frac_y)
+        store(locations, BLOCK, frac_y)
         store(weights, 0, weight)
 
         has_left = where_greater(zero, left, zero, inside)
@@ -235,13 +235,13 @@ def _coordinate(samples: Samples, location: Vector, length: Vector) -> tuple[Vec
 
 @helper
 def _locate_discrete(levels: HostArray, tables: Tables) -> None:
-    zero = simd.zeros(tables.weights, TILE)
+    zero = simd.zeros(tables.weights, BLOCK)
     is_number = simd.where_nan(load(tables.nan_or_zero, 0, zero), zero, zero + 1)
     for point in range(len(levels)):
         height, width, first_pixel = levels[point, 0], levels[point, 1], levels[point, 2]
-        column = _discrete_index(load(tables.locations, 2 * point * TILE, zero), width)
-        row = _discrete_index(load(tables.locations, (2 * point + 1) * TILE, zero), height)
-        weight = load(tables.weights, point * TILE, zero)
+        column = _discrete_index(load(tables.locations, 2 * point * BLOCK, zero), width)
+        row = _discrete_index(load(tables.locations, (2 * point + 1) * BLOCK, zero), height)
+        weight = load(tables.weights, point * BLOCK, zero)
         _set_corner(tables, point, is_number, flat_index(row, column, width, first_pixel), weight)
 
 
@@ -254,5 +254,5 @@ def _discrete_index(location: Vector, length: int) -> Vector:
 @inlined
 def _set_corner(tables: Tables, corner: int, on_map: Vector, pixel: Vector, weight: Vector) -> None:
     zero = full(weight, 0)
-    store(tables.corner_pixels, corner * TILE, where_greater(on_map, zero, pixel, full(pixel, OFF_MAP)))
-    store(tables.corner_weights, corner * TILE, where_greater(on_map, zero, weight, zero))
+    store(tables.corner_pixels, corner * BLOCK, where_greater(on_map, zero, pixel, full(pixel, OFF_MAP)))
+    store(tables.corner_weights, corner * BLOCK, where_greater(on_map, zero, weight, zero))

@@ -19,11 +19,13 @@ from regionops.ops.ms_deform_attn.cuda.samples import (
     locate,
 )
 from regionops.ops.ms_deform_attn.cuda.tile_masks import (
+    TILE_HEIGHT,
     TILE_WIDTH,
     WORDS_PER_LOAD,
     TileMasks,
     build_tile_masks,
     find_samples,
+    reuses_masks,
     tile_mask_ptrs,
 )
 from regionops.ops.ms_deform_attn.cuda.tiles import TILE_PIXELS, Tile, estimate_splits, find_tile, max_partials
@@ -157,13 +159,17 @@ def _add_samples(
 ) -> tl.tensor:
     """`acc + B @ grad_output[query]`."""
     query, point, exists = found
+    if reuses_masks(tile.level.height, tile.level.width):  # a weight of 0 would not keep out another tile's NaN
+        exists &= _touches_tile(samples, plane, tile, found)
     # This gather moves nothing. Without it, Triton would repeat the whole search in the layout of the load below.
     row = tl.gather(tl.where(exists, query, -1), tl.arange(0, _BLOCK_SAMPLES), 0)[:, None]
     grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, row, channel)
     grad = tl.load(grad_ptrs, (row >= 0) & (channel < samples.channels), 0)
 
     y, x, _ = locate(samples, plane, query, point, exists, tile.level.height, tile.level.width)
-    weight = load_weights(samples, plane, query, point, exists)
+    weight, scale = load_weights(samples, plane, query, point, exists), 1.0
+    if grad.dtype == tl.float16:
+        weight, scale = _scale_for_float16(weight)
     pixel = tl.arange(0, TILE_PIXELS)[:, None]
     row_weight = clip(1 - tl.abs((y - tile.top)[None, :] - pixel // TILE_WIDTH), 0.0, 1.0)
     column_weight = clip(1 - tl.abs((x - tile.left)[None, :] - pixel % TILE_WIDTH), 0.0, 1.0)
@@ -171,8 +177,25 @@ def _add_samples(
     if grad.dtype == acc.dtype:
         acc = multiply_add(bilinear, grad, acc)
     else:  # added outside the tensor cores, whose rounding towards zero would build up over a long list
-        acc += multiply_add_weights(bilinear, grad, tl.zeros_like(acc))
+        acc += scale * multiply_add_weights(bilinear, grad, tl.zeros_like(acc))
     return acc
+
+
+@jit
+def _touches_tile(samples: Samples, plane: tl.tensor, tile: Tile, found: tl.tuple) -> tl.tensor:
+    query, point, exists = found
+    y, x, _ = locate(samples, plane, query, point, exists, tile.level.height, tile.level.width)
+    return (y > tile.top - 1) & (y < tile.top + TILE_HEIGHT) & (x > tile.left - 1) & (x < tile.left + TILE_WIDTH)
+
+
+@jit
+def _scale_for_float16(weight: tl.tensor) -> tl.tuple:
+    """Weights divided by a power of two, and that power. The largest is then near the top of float16's range."""
+    largest_exponent = tl.max((weight.to(tl.int32, bitcast=True) >> 23) & 255)  # with its bias of 127
+    exponent = tl.maximum(largest_exponent - 14, 1)
+    scale = (exponent << 23).to(tl.float32, bitcast=True)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    return weight * inverse, scale
 
 
 @jit

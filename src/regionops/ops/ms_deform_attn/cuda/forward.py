@@ -67,7 +67,7 @@ def ms_deform_attn_forward_kernel(
             point = first + tl.arange(0, block.points)[None, :]
             exists = has_query & (point < points)
             y, x, is_inside = locate(samples, plane, query, first_point + point, exists, height, width)
-            weight = load_weights(samples, plane, query, first_point + point, exists)
+            weight = tl.where(is_inside, load_weights(samples, plane, query, first_point + point, exists), 0)
             for corner in tl.static_range(1 if samples.is_discrete else 4):
                 on_map, row_weight, column_weight = corner_weights(y, x, height, width, corner)
                 is_read = (is_inside & on_map)[:, :, None] & has_channel

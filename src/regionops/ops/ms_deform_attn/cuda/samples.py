@@ -172,7 +172,10 @@ def _coordinate(samples: Samples, location: tl.tensor, length: tl.tensor) -> tl.
 
 @jit
 def _unfused(product: tl.tensor) -> tl.tensor:
-    """Keep a product from being fused with the sum that follows, so that coordinates round as on the CPU."""
+    """Keep a product from being fused with the sum that follows, so that coordinates round as on the CPU.
+
+    Any operation between the two does that. This one changes only products that are off every map.
+    """
     return tl.minimum(product, 2.0 * _MAX_SIDE)
 
 

@@ -4,7 +4,7 @@ Every row of tiles and every column of tiles has a bitmask, with a bit for each 
 touches it. A tile's samples are the AND of its row's mask and its column's, which takes no sort and has a fixed order.
 
 The host may not know a level's shape, so there is a fixed number of masks, enough for 256 pixels on each axis. Beyond
-that the masks are used again, and a tile also finds the samples of a few others, to which it gives no weight.
+that the masks are used again, and a tile also finds the samples of a few others, which it must leave out.
 
 A word holds one point of 32 adjacent queries. A level's words run over its points first, and then over the queries.
 """
@@ -74,6 +74,11 @@ def tile_mask_ptrs(
         _mask_ptr(samples, masks, plane, row_mask) + first_word,
         _mask_ptr(samples, masks, plane, column_mask) + first_word,
     )
+
+
+@jit
+def reuses_masks(height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return (height > _ROW_MASKS * TILE_HEIGHT) | (width > _COLUMN_MASKS * TILE_WIDTH)
 
 
 @jit
