@@ -83,6 +83,8 @@ def _grad_samples(
             for query in range(block.queries):
                 poll_interrupt()
                 prefetch_samples(samples, block, query)
+                if not jobs.packs and query + 1 < block.queries:
+                    heads.prefetch_corners(pixels, corners_of(samples, tables, query + 1))
                 prefetch_row(arrays.grad_output, block, query, pixels.channels)
                 prefetch_row(arrays.grad_locations, block, query, arrays.grad_locations.shape[3])
                 prefetch_row(arrays.grad_weights, block, query, arrays.grad_weights.shape[3])

@@ -69,6 +69,8 @@ def _attend(
             for query in range(block.queries):
                 poll_interrupt()
                 prefetch_samples(samples, block, query)
+                if not jobs.packs and query + 1 < block.queries:
+                    heads.prefetch_corners(pixels, corners_of(samples, tables, query + 1))
                 prefetch_row(output, block, query, pixels.channels)
                 row = advance(first_row(output, block), query * element_strides(output)[1])
                 _sum_corners(pixels, corners_of(samples, tables, query), (tables.nan_or_zero[query], row))

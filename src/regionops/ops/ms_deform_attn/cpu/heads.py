@@ -17,7 +17,7 @@ from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, specialised
 from regionops.runtime.cpu.memory import HostArray, aligned_empty
 from regionops.runtime.cpu.packing import copy_matrix
-from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides
+from regionops.runtime.cpu.simd import Pointer, address, advance, element_strides, line_length, no_unroll, prefetch
 from regionops.runtime.spec import ceil_divide
 
 CHUNK_PIXELS = 1024  # copied between two polls for Ctrl-C
@@ -125,6 +125,16 @@ def packed_head(packed: HostArray) -> Head:
 @inlined
 def pixel_of(head: Head, pixel: int) -> Pointer:
     return advance(head.data, pixel * head.pixel_stride) if pixel != OFF_MAP else head.off_map
+
+
+@helper
+def prefetch_corners(head: Head, corners: Corners) -> None:
+    """Start loading the first two cache lines of a query's corners. Unless a head is packed, most are in no cache."""
+    for row in range(0, corners.length * BLOCK, BLOCK):
+        no_unroll()
+        pixel = pixel_of(head, corners.pixels[row])
+        prefetch(pixel)
+        prefetch(advance(pixel, min(line_length(pixel), head.channels - 1)))
 
 
 def for_each_vector(function: Callable[..., None]) -> Callable[..., None]:
