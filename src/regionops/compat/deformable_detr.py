@@ -7,10 +7,9 @@ from torch import Tensor
 from regionops.compat._backward import as_geometry, backward
 from regionops.compat._tensors import check_tensor
 from regionops.frameworks.torch import TORCH
-from regionops.ops.ms_deform_attn.api import attend, attention_options
+from regionops.ops.ms_deform_attn.api import as_spatial_shapes, attend, attention_options
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME
-from regionops.ops.ms_deform_attn.spatial_shapes import as_array
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -66,7 +65,7 @@ def _checked_shapes(operator: str, value: Tensor, shapes: Tensor, starts: Tensor
             f"{operator}: level_start_index must be on the device of spatial_shapes, {shapes.device}, "
             f"got {starts.device}"
         )
-    checked: Tensor = as_array(TORCH.check(operator), shapes, TORCH, value)
+    checked: Tensor = as_spatial_shapes(TORCH.check(operator), shapes, TORCH, value)
     seen_shapes, seen_starts = TORCH.peek_list(shapes), TORCH.peek_list(starts)
     if seen_shapes is not None and seen_starts is not None:
         wanted = [*accumulate([height * width for height, width in seen_shapes[:-1]], initial=0)]

@@ -13,9 +13,8 @@ from regionops.frameworks.autograph import leave_unconverted
 from regionops.frameworks.numpy import NUMPY
 from regionops.keras._layer import Shape, serializable
 from regionops.ops.common.arguments import count
-from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
+from regionops.ops.ms_deform_attn.api import as_spatial_shapes, attend_around, initial_offsets
 from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
-from regionops.ops.ms_deform_attn.spatial_shapes import as_array
 from regionops.runtime.spec import Spec, arithmetic_type
 
 _TITLE = "MSDeformAttn"
@@ -123,7 +122,7 @@ class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
         on_host = keras.tree.map_structure(
             lambda each: ops.convert_to_numpy(each) if ops.is_tensor(each) else each, spatial_shapes
         )
-        check.shape("spatial_shapes", as_array(check, on_host, NUMPY, pyramid), self.num_levels, 2)
+        check.shape("spatial_shapes", as_spatial_shapes(check, on_host, NUMPY, pyramid), self.num_levels, 2)
 
     def get_config(self) -> dict[str, Any]:
         names = "num_levels", "num_heads", "num_points"

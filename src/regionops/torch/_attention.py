@@ -10,8 +10,7 @@ from regionops.core.check import Check
 from regionops.frameworks.torch import TORCH
 from regionops.ops.common import arguments
 from regionops.ops.ms_deform_attn.api import attend_around, initial_offsets
-from regionops.ops.ms_deform_attn.shapes import check_layer_inputs
-from regionops.ops.ms_deform_attn.spatial_shapes import Names
+from regionops.ops.ms_deform_attn.shapes import Names, check_layer_inputs
 
 _INPUTS = "query", "reference_points", "input_flatten", "input_padding_mask"
 _NAMES = Names("input_flatten", "input_spatial_shapes")

@@ -10,8 +10,10 @@ from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common import arguments
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
-from regionops.ops.ms_deform_attn.shapes import NAME, Inputs, Options
-from regionops.ops.ms_deform_attn.spatial_shapes import USUAL_NAMES, Names, as_array
+from regionops.ops.ms_deform_attn.shapes import NAME, USUAL_NAMES, Inputs, Names, Options
+from regionops.ops.ms_deform_attn.spatial_shapes import as_spatial_shapes
+
+__all__ = ["as_spatial_shapes", "attend", "attend_around", "attention_options", "initial_offsets", "ms_deform_attn"]
 
 Value = TypeVar("Value")
 
@@ -76,7 +78,7 @@ def attend(
     """`ms_deform_attn`, for callers that make their own options."""
     framework = framework_of(NAME, "value", value)
     check = framework.check(NAME)
-    shapes = as_array(check, spatial_shapes, framework, value)
+    shapes = as_spatial_shapes(check, spatial_shapes, framework, value)
     return _apply(framework, options, check.guard(value), shapes, locations, weights, backend)
 
 
@@ -98,7 +100,7 @@ def attend_around(
     framework = framework_of(layer, "value", value)
     xp, dtype, points = framework.namespace, framework.namespace.dtype(offsets), int(weights.shape[4])
     check = framework.check(layer)
-    shapes = as_array(check, spatial_shapes, framework, value, names)
+    shapes = as_spatial_shapes(check, spatial_shapes, framework, value, names)
     check.shape(names.shapes, shapes, int(weights.shape[3]), 2)
     reference = arguments.real(layer, "reference_points", reference_points, framework, dtype)
 

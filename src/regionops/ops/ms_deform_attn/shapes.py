@@ -71,6 +71,16 @@ class Grads(NamedTuple, Generic[T]):
     grad_weights: T
 
 
+class Names(NamedTuple):
+    """What a function or a module calls `value` and `spatial_shapes`, for its errors."""
+
+    value: str
+    shapes: str
+
+
+USUAL_NAMES = Names("value", "spatial_shapes")
+
+
 def points_of(options: AnyOptions, locations_shape: Sequence[Any]) -> tuple[int, ...]:
     """The number of points on each level, for a call that has been checked."""
     return options.points_per_level or (int(locations_shape[4]),) * int(locations_shape[3])

@@ -1,7 +1,7 @@
 """`spatial_shapes`, from the forms in which users bring it to one array beside the value."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +11,14 @@ from regionops.core.sizes import as_size, known
 from regionops.frameworks.base import Framework, check_unmasked
 from regionops.ops.common import arguments
 from regionops.ops.common.maps import MAX_MAP_SIDE
+from regionops.ops.ms_deform_attn.shapes import USUAL_NAMES, Names
 
 Pairs = tuple[tuple[Any, ...], ...]
 
 
-class Names(NamedTuple):
-    """What the caller calls the two arguments, for its errors."""
-
-    value: str
-    shapes: str
-
-
-USUAL_NAMES = Names("value", "spatial_shapes")
-
-
-def as_array(check: Check, given: Any, framework: Framework, value: Array, names: Names = USUAL_NAMES) -> Array:
+def as_spatial_shapes(
+    check: Check, given: Any, framework: Framework, value: Array, names: Names = USUAL_NAMES
+) -> Array:
     """`(L, 2)` integers on the device of `value`. They are checked against it if reading them takes no wait."""
     operator = check.operator
     if not isinstance(given, (list, tuple)):
