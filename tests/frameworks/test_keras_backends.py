@@ -22,7 +22,8 @@ BACKENDS = {"jax", "tensorflow", "torch"}
 )
 @pytest.mark.slow
 def test_the_layers_with_no_other_framework(fresh_process, backend):
-    arguments = [str(Path(__file__).with_name("test_keras.py")), "-q", "--noconftest", "-p", "no:cacheprovider"]
+    files = [str(Path(__file__).with_name(name)) for name in ("test_keras.py", "test_keras_attention.py")]
+    arguments = [*files, "-q", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
         import contextlib, sys, pytest
         from importlib.machinery import PathFinder

@@ -7,7 +7,7 @@ from torch import Tensor
 from regionops.compat._backward import as_geometry, backward
 from regionops.compat._tensors import check_tensor
 from regionops.frameworks.torch import TORCH
-from regionops.ops.ms_deform_attn.api import as_spatial_shapes, attend, attention_options
+from regionops.ops.ms_deform_attn.api import apply, as_spatial_shapes, attention_options
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME
 
@@ -29,7 +29,7 @@ def ms_deform_attn_forward(
     `im2col_step` is ignored, so it need not divide the batch.
     """
     shapes = _checked_shapes("ms_deform_attn_forward", value, spatial_shapes, level_start_index)
-    output: Tensor = attend(_OPTIONS, value, shapes, sampling_loc, attn_weight, None)
+    output: Tensor = apply(TORCH, _OPTIONS, value, shapes, sampling_loc, attn_weight, None)
     return output
 
 

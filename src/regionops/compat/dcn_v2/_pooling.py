@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from regionops.compat._tensors import check_tensor, read_as, with_whole_indices
 from regionops.compat.dcn_v2._convolution import offset_and_mask, zeroed
-from regionops.ops.common.arguments import flag, integer, number
+from regionops.ops.common.arguments import count, flag, number
 from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool
 
 
@@ -61,9 +61,9 @@ def _pool_as(
     sample_per_part: int,
     trans_std: float,
 ) -> Tensor:
-    channels = _count(operator, "output_dim", output_dim) * _count(operator, "group_size", group_size) ** 2
+    channels = count(operator, "output_dim", output_dim) * count(operator, "group_size", group_size) ** 2
     check_tensor(operator, "input", input, "N", channels, "H", "W")
-    rois, pooled_size = with_whole_indices(operator, rois), _count(operator, "pooled_size", pooled_size)
+    rois, pooled_size = with_whole_indices(operator, rois), count(operator, "pooled_size", pooled_size)
     is_rigid = flag(operator, "no_trans", no_trans)
     return deform_ps_roi_pool(
         input,
@@ -81,7 +81,7 @@ def _pool_as(
 def offset_as_read(operator: str, offset: Tensor | None, rois: Tensor, part_size: int) -> Tensor:
     """The originals take the number of classes from the offsets' shape, and nothing else."""
     check_tensor(operator, "offset", offset, "K", "2 * classes", "part_size", "part_size")
-    offset, parts = cast(Tensor, offset), _count(operator, "part_size", part_size)
+    offset, parts = cast(Tensor, offset), count(operator, "part_size", part_size)
     return read_as(operator, "offset", offset, (rois.shape[0], offset.shape[1] // 2 * 2, parts, parts), by_row=False)
 
 
@@ -108,12 +108,12 @@ class Pooling(nn.Module):
         super().__init__()
         name = type(self).__name__
         self.spatial_scale = number(name, "spatial_scale", spatial_scale)
-        self.pooled_size = _count(name, "pooled_size", pooled_size)
-        self.output_dim = _count(name, "output_dim", output_dim)
+        self.pooled_size = count(name, "pooled_size", pooled_size)
+        self.output_dim = count(name, "output_dim", output_dim)
         self.no_trans = flag(name, "no_trans", no_trans)
-        self.group_size = _count(name, "group_size", group_size)
-        self.part_size = _count(name, "part_size", part_size or pooled_size)
-        self.sample_per_part = _count(name, "sample_per_part", sample_per_part)
+        self.group_size = count(name, "group_size", group_size)
+        self.part_size = count(name, "part_size", part_size or pooled_size)
+        self.sample_per_part = count(name, "sample_per_part", sample_per_part)
         self.trans_std = number(name, "trans_std", trans_std)
 
     def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None, no_trans: bool) -> Tensor:
@@ -126,7 +126,7 @@ class Pooling(nn.Module):
         name, bins = type(self).__name__, self.pooled_size**2
         if self.part_size > self.pooled_size:
             raise ValueError(f"{name}: part_size must be at most pooled_size, {self.pooled_size}, got {self.part_size}")
-        widths = [self.output_dim * bins] + [_count(name, "deform_fc_dim", width)] * hidden_layers
+        widths = [self.output_dim * bins] + [count(name, "deform_fc_dim", width)] * hidden_layers
         layers = nn.Sequential()
         for inputs, outputs in itertools.pairwise(widths):
             layers.extend([nn.Linear(inputs, outputs), nn.ReLU(inplace=True)])
@@ -182,10 +182,3 @@ class DCNPooling(DCNv2Pooling):
             return plain
         offset, mask = offset_and_mask(self._predict(self.offset_mask_fc, plain))
         return self._pool(input, rois, offset, no_trans=False) * mask
-
-
-def _count(operator: str, argument: str, value: object) -> int:
-    count = integer(operator, argument, value)
-    if count < 1:
-        raise ValueError(f"{operator}: {argument} must be positive, got {count}")
-    return count

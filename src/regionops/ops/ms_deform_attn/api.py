@@ -13,7 +13,15 @@ from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
 from regionops.ops.ms_deform_attn.shapes import NAME, USUAL_NAMES, Inputs, Names, Options
 from regionops.ops.ms_deform_attn.spatial_shapes import as_spatial_shapes
 
-__all__ = ["as_spatial_shapes", "attend", "attend_around", "attention_options", "initial_offsets", "ms_deform_attn"]
+__all__ = [
+    "apply",
+    "as_spatial_shapes",
+    "attend",
+    "attend_around",
+    "attention_options",
+    "initial_offsets",
+    "ms_deform_attn",
+]
 
 Value = TypeVar("Value")
 
@@ -79,7 +87,7 @@ def attend(
     framework = framework_of(NAME, "value", value)
     check = framework.check(NAME)
     shapes = as_spatial_shapes(check, spatial_shapes, framework, value)
-    return _apply(framework, options, check.guard(value), shapes, locations, weights, backend)
+    return apply(framework, options, check.guard(value), shapes, locations, weights, backend)
 
 
 def attend_around(
@@ -114,7 +122,7 @@ def attend_around(
     else:
         moves = offsets * for_each_point(reference[:, :, :, 2:] / (2 * points))
     locations = xp.reshape(for_each_point(reference[:, :, :, :2]) + moves, (*xp.shape(weights), 2))
-    return _apply(framework, Options((), "bilinear", False), check.guard(value), shapes, locations, weights, backend)
+    return apply(framework, Options((), "bilinear", False), check.guard(value), shapes, locations, weights, backend)
 
 
 def initial_offsets(heads: int, levels: int, points: int) -> list[float]:
@@ -130,7 +138,7 @@ def initial_offsets(heads: int, levels: int, points: int) -> list[float]:
     return offsets
 
 
-def _apply(
+def apply(
     framework: Framework,
     options: Options,
     value: Array,
@@ -139,6 +147,7 @@ def _apply(
     weights: Array,
     backend: str | None,
 ) -> Array:
+    """`attend`, with `shapes` from `as_spatial_shapes`."""
     dtype = framework.namespace.dtype(value)
     locations = arguments.array(NAME, "sampling_locations", locations, framework, "value")
     weights = arguments.array(NAME, "attention_weights", weights, framework, "value")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regionops.ops.common.arguments import is_absent
-from regionops.ops.common.cpu.jobs import channels_first
+from regionops.ops.common.cpu.jobs import accumulator_type, channels_first
 from regionops.ops.deform_conv.shapes import AnyOptions, output_sides
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.jit import inlined
@@ -51,7 +51,7 @@ def as_nchw(layout: str, absent_type: Any, *arrays: HostArray) -> list[HostArray
 def describe_layer(options: AnyOptions, input: HostArray, offset: HostArray, weight: HostArray) -> ConvLayer:
     _, channels, height, width = input.shape
     out_channels, in_per_group, kernel_height, kernel_width = weight.shape
-    taps, border = kernel_height * kernel_width, _arithmetic_type(input)(-1)
+    taps, border = kernel_height * kernel_width, accumulator_type(input).type(-1)
     return ConvLayer(
         height,
         width,
@@ -70,11 +70,7 @@ def tap_shifts(options: AnyOptions, weight: HostArray) -> HostArray:
     """`(taps, 2)`: where each tap of the first position reads, if its offset is zero. Its type is that of all sums."""
     taps = np.indices(weight.shape[2:]).reshape(2, -1).T
     dilation, padding = options[4:6], options[2:4]
-    return np.ascontiguousarray(taps * dilation - padding, _arithmetic_type(weight))
-
-
-def _arithmetic_type(array: HostArray) -> Any:
-    return np.float64 if array.dtype == np.float64 else np.float32
+    return np.ascontiguousarray(taps * dilation - padding, accumulator_type(weight))
 
 
 @functools.lru_cache(maxsize=256)

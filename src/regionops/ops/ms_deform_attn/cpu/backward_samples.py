@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regionops.ops.common.cpu.jobs import accumulator_type
 from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import Head, Jobs, Source, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
@@ -22,7 +23,6 @@ from regionops.ops.ms_deform_attn.cpu.samples import (
     locate,
     prefetch_row,
     prefetch_samples,
-    sum_dtype,
 )
 from regionops.runtime.cpu import simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -46,7 +46,7 @@ def backward_samples(
     grad_locations: HostArray,
     grad_weights: HostArray,
 ) -> None:
-    rows, dtype = grad_output.shape[:3], sum_dtype(value)
+    rows, dtype = grad_output.shape[:3], accumulator_type(value)
     arrays = _Arrays(grad_output, grad_locations.reshape(*rows, -1), grad_weights.reshape(*rows, -1))
     jobs = heads.plan_jobs(thread_count, value, samples)
 

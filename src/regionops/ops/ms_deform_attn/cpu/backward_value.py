@@ -1,5 +1,6 @@
 """The gradient of `value`. Heads share no pixel, so each belongs to one job, which adds its samples in order."""
 
+from regionops.ops.common.cpu.jobs import accumulator_type
 from regionops.ops.ms_deform_attn.cpu import heads
 from regionops.ops.ms_deform_attn.cpu.heads import CHUNK_PIXELS, Head, for_each_vector, pixel_of
 from regionops.ops.ms_deform_attn.cpu.samples import (
@@ -15,7 +16,6 @@ from regionops.ops.ms_deform_attn.cpu.samples import (
     locate,
     prefetch_row,
     prefetch_samples,
-    sum_dtype,
 )
 from regionops.runtime.cpu import copies, simd, threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -27,7 +27,7 @@ from regionops.runtime.cpu.simd import Pointer, address, advance, element_stride
 
 def backward_value(thread_count: int, grad_output: HostArray, samples: Samples, grad_value: HostArray) -> None:
     images, pixels, head_count, channels = grad_value.shape
-    dtype = sum_dtype(grad_value)
+    dtype = accumulator_type(grad_value)
 
     def worker(turns: threads.JobRanges) -> None:
         tables, grad_block = allocate_tables(samples, dtype), aligned_empty((BLOCK, channels), dtype)

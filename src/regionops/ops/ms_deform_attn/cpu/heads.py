@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regionops.ops.ms_deform_attn.cpu.samples import BLOCK, OFF_MAP, Corners, Samples, sum_dtype
+from regionops.ops.common.cpu.jobs import accumulator_type
+from regionops.ops.ms_deform_attn.cpu.samples import BLOCK, OFF_MAP, Corners, Samples
 from regionops.runtime.cpu import threads
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, specialised
@@ -65,7 +66,7 @@ def useful_threads(thread_count: int, value: HostArray, samples: Samples, packs:
         return thread_count
     output_bytes = images * queries * heads * channels * value.itemsize
     room = value.nbytes + samples.locations.nbytes + samples.weights.nbytes + output_bytes
-    return max(min(thread_count, room // max(pixels * channels * sum_dtype(value).itemsize, 1)), 1)
+    return max(min(thread_count, room // max(pixels * channels * accumulator_type(value).itemsize, 1)), 1)
 
 
 def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
@@ -83,7 +84,7 @@ def plan_jobs(thread_count: int, value: HostArray, samples: Samples) -> Jobs:
 
 
 def allocate_source(value: HostArray, packs: bool) -> Source:
-    dtype = sum_dtype(value)
+    dtype = accumulator_type(value)
     packed = aligned_empty((value.shape[1] + 1 if packs else 1, value.shape[3]), dtype)
     packed[-1] = 0
     return Source(value, np.empty((0, 0, 0, 0), dtype) if packs else value, packed)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regionops.ops.common.cpu.jobs import accumulator_type
 from regionops.ops.common.maps import MAX_MAP_SIDE
 from regionops.ops.ms_deform_attn.shapes import AnyOptions, BackwardInputs, Inputs, points_of
 from regionops.runtime.cpu import simd
@@ -70,10 +71,6 @@ class Corners(NamedTuple):
     length: int
 
 
-def sum_dtype(value: HostArray) -> np.dtype[Any]:
-    return np.dtype(np.float64 if value.dtype == np.float64 else np.float32)
-
-
 def describe_samples(options: AnyOptions, x: Inputs[HostArray] | BackwardInputs[HostArray]) -> Samples | None:
     """`None` if `spatial_shapes` does not describe the pixels of `value`."""
     locations, weights = x.sampling_locations, x.attention_weights[..., None]
@@ -85,7 +82,7 @@ def describe_samples(options: AnyOptions, x: Inputs[HostArray] | BackwardInputs[
         locations, weights = locations[:, :, :, None], weights[:, :, :, None]
     is_discrete = options.mode == "discrete"
     corners = len(levels) + -len(levels) % CORNERS if is_discrete else CORNERS * len(levels)
-    minus_one = sum_dtype(x.value).type(-1)
+    minus_one = accumulator_type(x.value).type(-1)
     border = np.nextafter(minus_one, minus_one + minus_one) if options.like_grid_sample else minus_one
     return Samples(locations, weights, levels, corners, is_discrete, bool(options.like_grid_sample), border)
 
