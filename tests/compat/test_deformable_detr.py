@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from regionops.compat import install
 from regionops.compat.deformable_detr import ms_deform_attn_backward, ms_deform_attn_forward
+from regionops.frameworks.torch import TORCH
 from tests.compat.attention_sources import (
     BY_GRID_SAMPLE,
     BYPASS,
@@ -113,6 +114,16 @@ def test_levels_that_do_not_fit_are_refused(place, wrong, message):
         ms_deform_attn_forward(*arguments, 64)
     with pytest.raises(ValueError, match=f"ms_deform_attn_backward: {message}"):
         ms_deform_attn_backward(*arguments, torch.ones(3, 5, 32), 64)
+
+
+def test_starts_that_cannot_be_read_give_nan_if_they_are_wrong(monkeypatch, device):
+    arguments = [each.detach() for each in arguments_on(device)]
+    expected = ms_deform_attn_forward(*arguments, 64)
+    monkeypatch.setattr(TORCH, "peek_list", lambda array: None)
+    assert torch.equal(ms_deform_attn_forward(*arguments, 64), expected)
+    arguments[2] = torch.tensor([6, 0], device=device)  # the coarse level first
+    assert ms_deform_attn_forward(*arguments, 64).isnan().all()
+    assert not any(each.any() for each in ms_deform_attn_backward(*arguments, expected, 64))
 
 
 @pytest.mark.gpu

@@ -56,7 +56,7 @@ def ms_deform_attn_backward(
 
 
 def _checked_shapes(operator: str, value: Tensor, shapes: Tensor, starts: Tensor) -> Tensor:
-    """The kernels take the starts from the shapes, so any others are refused wherever looking takes no wait."""
+    """The kernels take the starts from the shapes, so any others raise, or give NaN where looking would stall."""
     check_tensor(operator, "value", value, "N", "S", "heads", "channels")
     check_tensor(operator, "spatial_shapes", shapes, "levels", 2)
     check_tensor(operator, "level_start_index", starts, shapes.shape[0])
@@ -65,9 +65,13 @@ def _checked_shapes(operator: str, value: Tensor, shapes: Tensor, starts: Tensor
             f"{operator}: level_start_index must be on the device of spatial_shapes, {shapes.device}, "
             f"got {starts.device}"
         )
-    checked: Tensor = as_spatial_shapes(TORCH.check(operator), shapes, TORCH, value)
     seen_shapes, seen_starts = TORCH.peek_list(shapes), TORCH.peek_list(starts)
-    if seen_shapes is not None and seen_starts is not None:
+    are_seen = seen_shapes is not None and seen_starts is not None
+    if not are_seen:
+        sizes = shapes[:, 0] * shapes[:, 1]
+        shapes = shapes * (sizes.cumsum(0) - sizes == starts)[:, None]  # a level with no pixels is what gives NaN
+    checked: Tensor = as_spatial_shapes(TORCH.check(operator), shapes, TORCH, value)
+    if are_seen:
         wanted = [*accumulate([height * width for height, width in seen_shapes[:-1]], initial=0)]
         if seen_starts != wanted:
             raise ValueError(
