@@ -81,7 +81,8 @@ class TorchFramework(Framework):
 
     def from_host(self, array: Array, like: Array) -> Array:
         tensor = array if isinstance(array, torch.Tensor) else torch.as_tensor(array)
-        return tensor.to(like.device, non_blocking=like.is_cuda) if tensor.is_cpu and not like.is_cpu else tensor
+        source, target = tensor.device.type, like.device.type  # PyTorch 2.5 cannot trace `is_cpu` in a backward pass
+        return tensor.to(like.device, non_blocking=target == "cuda") if source == "cpu" and target != "cpu" else tensor
 
     def table(self, rows: tuple[tuple[int, ...], ...], like: Array) -> Array:
         """A cached table is detached, since a hook for saved tensors may move or replace the `data` of what it gets."""
