@@ -17,6 +17,7 @@ from benchmarks import (
     frameworks,
     growth,
     measure,
+    overlap,
     pooling,
     portable,
     position_sensitive,
@@ -27,7 +28,7 @@ from benchmarks import (
     transformers_models,
 )
 
-SUITES = (pooling, position_sensitive, convolution, attention, selection)
+SUITES = (pooling, position_sensitive, convolution, attention, selection, overlap)
 FIRST_CALLS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 SECTIONS = {
     "frameworks": frameworks.table,

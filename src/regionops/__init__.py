@@ -9,29 +9,45 @@ import sys as _sys
 import typing as _typing
 
 from regionops.frameworks.autograph import leave_unconverted as _leave_unconverted
+from regionops.ops.box_iou.api import box_iou, box_iou_rotated
 from regionops.ops.deform_conv.api import deform_conv2d
 from regionops.ops.ms_deform_attn.api import ms_deform_attn
-from regionops.ops.nms.api import batched_nms, nms, padded_nms, soft_nms
+from regionops.ops.nms.api import (
+    batched_nms,
+    batched_nms_rotated,
+    nms,
+    nms_rotated,
+    padded_nms,
+    padded_nms_rotated,
+    soft_nms,
+)
 from regionops.ops.proposal.api import anchor_grid, proposal, to_rois
 from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.roi_align.api import multiscale_roi_align, prroi_pool, roi_align
+from regionops.ops.roi_align_rotated.api import roi_align_rotated
 from regionops.ops.roi_pool.api import roi_pool
 
 __version__ = "0.1.0"
 __all__ = [
     "anchor_grid",
     "batched_nms",
+    "batched_nms_rotated",
+    "box_iou",
+    "box_iou_rotated",
     "deform_conv2d",
     "deform_ps_roi_pool",
     "ms_deform_attn",
     "multiscale_roi_align",
     "nms",
+    "nms_rotated",
     "padded_nms",
+    "padded_nms_rotated",
     "proposal",
     "prroi_pool",
     "ps_roi_align",
     "ps_roi_pool",
     "roi_align",
+    "roi_align_rotated",
     "roi_pool",
     "soft_nms",
     "to_rois",

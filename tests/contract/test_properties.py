@@ -209,7 +209,7 @@ def test_a_row_does_not_depend_on_the_others(for_all, engine, family, form):
                 [np.nan, np.inf, 3e38, -3e38, 1e30, -(2.0**31), 1e-40, 0, 3, -1e5], (strangers, *array.shape[1:])
             )
             if array.ndim == 2:
-                values[:, 0], values[:, 1:] = 0, np.where(random.random((strangers, 4)) < 0.5, values[:, 1:], 1)
+                values[:, 0], values[:, 1:] = 0, np.where(random.random(values[:, 1:].shape) < 0.5, values[:, 1:], 1)
             return np.concatenate([values.astype(array.dtype), array[kept]])
 
         arrays = [

@@ -22,7 +22,10 @@ BACKENDS = {"jax", "tensorflow", "torch"}
 )
 @pytest.mark.slow
 def test_the_layers_with_no_other_framework(fresh_process, backend):
-    files = [str(Path(__file__).with_name(name)) for name in ("test_keras.py", "test_keras_attention.py")]
+    files = [
+        str(Path(__file__).with_name(name))
+        for name in ("test_keras.py", "test_keras_attention.py", "test_keras_rotated.py")
+    ]
     arguments = [*files, "-q", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
         import contextlib, sys, pytest

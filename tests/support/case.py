@@ -89,6 +89,11 @@ class Inputs:
         corners = self.random.uniform(0, 7, (*shape, 2))
         return np.concatenate([corners, corners + self.random.uniform(2, 9, corners.shape)], -1)
 
+    def rotated_boxes(self, *shape):
+        corners = self.boxes(*shape)
+        starts, ends = corners[..., :2], corners[..., 2:]
+        return np.concatenate([(starts + ends) / 2, ends - starts, self.normal(*shape, 1)], -1)
+
     def rois(self):
         """Image by image."""
         return np.column_stack([np.arange(self.images).repeat(self.count), self.boxes(self.images * self.count)])

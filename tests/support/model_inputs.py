@@ -20,6 +20,7 @@ class ModelInputs:
         self.dtype, self.layout = getattr(torch, self.setting.dtype), self.setting.layout
         self.size = self.setting.output_size
         self.corners, self.scores = self.rand(self.count, 4).cumsum(1) * 5, self.rand(self.count)
+        self.rotated = (self.rand(self.count, 5) * 5).requires_grad_()
         self.rois = regionops.to_rois(self.corners[None]).requires_grad_()
 
     def rand(self, *shape):

@@ -22,6 +22,7 @@ class Namespace(ABC):
     exp: Callable[[Array], Array]
     isfinite: Callable[[Array], Array]
     isnan: Callable[[Array], Array]
+    atan2: Callable[[Array, Array], Array]
     minimum: Callable[[Array, Array], Array]
     maximum: Callable[[Array, Array], Array]
     where: Callable[[Array, Array, Array], Array]
@@ -76,6 +77,14 @@ class Namespace(ABC):
     @abstractmethod
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         """`array` with `values` added at `indices` of axis 0, repeats included. It may reuse `array`."""
+
+    def detach(self, array: Array) -> Array:
+        """The same values, as a constant to the framework's own derivatives."""
+        return array
+
+    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
+        """Whether the framework may take its own derivative of a forward or a backward pass that uses this array."""
+        return False
 
     def expand_dims(self, array: Array, axis: int) -> Array:
         """Use this for an index of `None` where two sizes may be unknown, which TFLite's converter cannot take."""

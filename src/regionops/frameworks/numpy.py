@@ -23,7 +23,7 @@ class NumPyNamespace(Namespace):
         self.minimum, self.maximum, self.any, self.argmax = module.minimum, module.maximum, module.any, module.argmax
         self.isfinite, self.isnan, self.where = module.isfinite, module.isnan, module.where
         self.reshape, self.transpose = module.reshape, module.transpose
-        self.concatenate, self.sum = module.concatenate, module.sum
+        self.concatenate, self.sum, self.atan2 = module.concatenate, module.sum, module.arctan2
 
     def dtype(self, array: Array) -> str:
         return dtype_name(array.dtype)

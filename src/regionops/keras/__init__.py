@@ -5,8 +5,16 @@ from regionops.keras import _versions  # noqa: F401  (first, since it refuses a 
 # isort: split
 from regionops.keras._attention import MSDeformAttn
 from regionops.keras._convolution import DeformConv2D, SelfDeformConv2D
-from regionops.keras._nms import NonMaxSuppression
-from regionops.keras._pooling import DeformPSRoIPool, PrRoIPool, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
+from regionops.keras._nms import NonMaxSuppression, NonMaxSuppressionRotated
+from regionops.keras._pooling import (
+    DeformPSRoIPool,
+    PrRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIAlignRotated,
+    RoIPool,
+)
 from regionops.keras._proposal import Proposal
 from regionops.keras._pyramid import MultiScaleRoIAlign
 
@@ -16,11 +24,13 @@ __all__ = [
     "MSDeformAttn",
     "MultiScaleRoIAlign",
     "NonMaxSuppression",
+    "NonMaxSuppressionRotated",
     "PSRoIAlign",
     "PSRoIPool",
     "PrRoIPool",
     "Proposal",
     "RoIAlign",
+    "RoIAlignRotated",
     "RoIPool",
     "SelfDeformConv2D",
 ]

@@ -9,13 +9,17 @@ from regionops.core.namespace import Array
 from regionops.keras._layer import Shape, serializable, shape_of, spec
 from regionops.keras._regions import RegionLayer, by_box
 from regionops.ops.common.arguments import flag, integer, number
-from regionops.ops.common.pooling import OutputSize, grid
+from regionops.ops.common.pooling import ROTATED, OutputSize, grid
+from regionops.ops.common.rotated import angle_options
 from regionops.ops.ps_roi_pool import shapes as position_sensitive
 from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.ps_roi_pool.op import DEFORM_PS_ROI_POOL, PS_ROI_ALIGN, PS_ROI_POOL
 from regionops.ops.roi_align.api import prroi_pool, roi_align
 from regionops.ops.roi_align.op import PRROI_POOL, ROI_ALIGN
 from regionops.ops.roi_align.shapes import AlignOptions, PreciseOptions
+from regionops.ops.roi_align_rotated.api import roi_align_rotated
+from regionops.ops.roi_align_rotated.op import ROI_ALIGN_ROTATED
+from regionops.ops.roi_align_rotated.shapes import Options as RotatedOptions
 from regionops.ops.roi_pool.api import roi_pool
 from regionops.ops.roi_pool.op import ROI_POOL
 from regionops.ops.roi_pool.shapes import PoolOptions
@@ -53,7 +57,7 @@ class _Pooling(RegionLayer):
 
     def compute_output_shape(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None = None) -> Shape:
         self._check_boxes(inputs_shape, boxes_shape, counts_shape)
-        pooled = self._describe(spec(inputs_shape), spec((None, 5)))
+        pooled = self._describe(spec(inputs_shape), spec((None, 1 + self._form.columns)))
         return *boxes_shape[:-1], *pooled.shape[1:]
 
     def get_config(self) -> dict[str, Any]:
@@ -90,6 +94,44 @@ class RoIAlign(_Pooling):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._settings("sampling_ratio", "aligned", "box_grad")
+
+
+@serializable
+class RoIAlignRotated(_Pooling):
+    """`regionops.roi_align_rotated` as a layer, called as `(inputs, boxes, counts=None)`.
+
+    The boxes are a padded batch of `(N, n, 5)`, or `(K, 6)` rows that start with the image index.
+    """
+
+    _form = ROTATED
+
+    def __init__(
+        self,
+        output_size: OutputSize,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = True,
+        *,
+        degrees: bool = False,
+        clockwise: bool = True,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, data_format=data_format, **kwargs)
+        self.sampling_ratio = integer(self._title, "sampling_ratio", sampling_ratio)
+        self.aligned = flag(self._title, "aligned", aligned)
+        self.degrees, self.clockwise = angle_options(self._title, degrees, clockwise)
+
+    def _pool(self, maps: Array, rois: Array) -> Array:
+        options = self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        return roi_align_rotated(maps, rois, *options, **self._settings("degrees", "clockwise"), layout=self._layout)
+
+    def _describe(self, maps: Spec, rois: Spec) -> Spec:
+        options = RotatedOptions(*self._options, self.sampling_ratio, self.aligned, self.degrees, self.clockwise)
+        return ROI_ALIGN_ROTATED.forward.output_specs(options, [maps, rois])[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | self._settings("sampling_ratio", "aligned", "degrees", "clockwise")
 
 
 @serializable

@@ -10,6 +10,7 @@ from regionops.torch._pooling import (
     PSRoIAlign,
     PSRoIPool,
     RoIAlign,
+    RoIAlignRotated,
     RoIPool,
 )
 
@@ -22,6 +23,7 @@ __all__ = [
     "PSRoIPool",
     "PrRoIPool",
     "RoIAlign",
+    "RoIAlignRotated",
     "RoIPool",
     "SelfDeformConv2d",
 ]

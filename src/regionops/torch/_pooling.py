@@ -6,8 +6,10 @@ from torch import Tensor, nn
 
 from regionops.ops.common.arguments import flag, height_and_width, integer, number
 from regionops.ops.common.pooling import OutputSize, pooling_options
+from regionops.ops.common.rotated import angle_options
 from regionops.ops.ps_roi_pool.api import deform_ps_roi_pool, ps_roi_align, ps_roi_pool
 from regionops.ops.roi_align.api import multiscale_roi_align, prroi_pool, pyramid_options, roi_align
+from regionops.ops.roi_align_rotated.api import roi_align_rotated
 from regionops.ops.roi_pool.api import roi_pool
 
 
@@ -62,6 +64,45 @@ class RoIAlign(_Pooling):
     def extra_repr(self) -> str:
         sampling = f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}, box_grad={self.box_grad}"
         return f"{super().extra_repr()}, {sampling}"
+
+
+class RoIAlignRotated(_Pooling):
+    """`regionops.roi_align_rotated` as a module."""
+
+    def __init__(
+        self,
+        output_size: OutputSize,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = True,
+        *,
+        degrees: bool = False,
+        clockwise: bool = True,
+        layout: str = "NCHW",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, layout=layout, backend=backend)
+        self.sampling_ratio = integer("RoIAlignRotated", "sampling_ratio", sampling_ratio)
+        self.aligned = flag("RoIAlignRotated", "aligned", aligned)
+        self.degrees, self.clockwise = angle_options("RoIAlignRotated", degrees, clockwise)
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return roi_align_rotated(
+            input,
+            rois,
+            self.output_size,
+            self.spatial_scale,
+            self.sampling_ratio,
+            self.aligned,
+            degrees=self.degrees,
+            clockwise=self.clockwise,
+            layout=self.layout,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        sampling = f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"
+        return f"{super().extra_repr()}, {sampling}, degrees={self.degrees}, clockwise={self.clockwise}"
 
 
 class MultiScaleRoIAlign(nn.Module):

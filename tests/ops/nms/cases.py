@@ -58,6 +58,21 @@ def _padded(make):
     return _scored(make, *shape) | {"idxs": make.random.integers(0, 2, shape), "counts": counts}
 
 
+def _rotated(inputs):
+    def rotated(make):
+        arrays = inputs(make)
+        return arrays | {"boxes": make.rotated_boxes(*arrays["scores"].shape)}
+
+    return rotated
+
+
+def _classed(make):
+    return _scored(make) | {"idxs": make.random.integers(0, 2, make.images * make.count)}
+
+
+NMS_ROTATED = Case(
+    "nms_rotated", lambda boxes, scores: regionops.nms_rotated(boxes, scores, 0.2), _rotated(_scored), varies=True
+)
 NMS = Case("nms", lambda boxes, scores: regionops.nms(boxes, scores, 0.2), _scored, varies=True)
 SOFT_NMS = Case(
     "soft_nms", lambda boxes, scores: regionops.soft_nms(boxes, scores, score_threshold=0.05), _scored, varies=True
@@ -70,7 +85,7 @@ CASES = [
     Case(
         "batched_nms",
         lambda boxes, scores, idxs: regionops.batched_nms(boxes, scores, idxs, 0.2),
-        lambda make: _scored(make) | {"idxs": make.random.integers(0, 2, make.images * make.count)},
+        _classed,
         varies=True,
     ),
     Case(
@@ -78,6 +93,18 @@ CASES = [
         lambda boxes, scores: regionops.batched_nms(boxes, scores, (2 * scores).floor(), 0.2),
         _scored,
         varies=True,
+    ),
+    NMS_ROTATED,
+    Case(
+        "batched_nms_rotated",
+        lambda boxes, scores, idxs: regionops.batched_nms_rotated(boxes, scores, idxs, 0.2),
+        _rotated(_classed),
+        varies=True,
+    ),
+    Case(
+        "padded_nms_rotated",
+        lambda boxes, scores, **rest: regionops.padded_nms_rotated(boxes, scores, 0.2, 4, **rest),
+        _rotated(_padded),
     ),
     SOFT_NMS,
     PADDED_NMS,
@@ -94,6 +121,7 @@ MANY, TOO_MANY = 2**26 + 1, "at most 67108864 boxes in an image"
 LIMITS = [
     Limit(bound(regionops.nms, 0.5), [(MANY, 4), (MANY,)], TOO_MANY),
     Limit(bound(regionops.batched_nms, 0.5), [(MANY, 4), (MANY,), np.broadcast_to(np.int32(0), MANY)], TOO_MANY),
+    Limit(bound(regionops.nms_rotated, 0.5), [(MANY, 5), (MANY,)], TOO_MANY),
     Limit(bound(regionops.soft_nms, max_output=1), [(MANY, 4), (MANY,)], TOO_MANY),
     Limit(bound(regionops.soft_nms), [(2**18 + 1, 4), (2**18 + 1,)], "max_output may be at most 262143"),
     Limit(bound(regionops.padded_nms, 0.5, 1), [(1, MANY, 4), (1, MANY)], TOO_MANY),
@@ -141,5 +169,14 @@ MODEL_CALLS = [
     ("nms", lambda model: regionops.nms(model.corners, model.scores, 0.6)),
     ("batched_nms", lambda model: regionops.batched_nms(model.corners, model.scores, model.scores.long(), 0.6)),
     ("padded_nms", lambda model: regionops.padded_nms(model.corners[None], model.scores[None], 0.6, 10).indices),
+    ("nms_rotated", lambda model: regionops.nms_rotated(model.rotated, model.scores, 0.6, degrees=True)),
+    (
+        "batched_nms_rotated",
+        lambda model: regionops.batched_nms_rotated(model.rotated, model.scores, model.scores.long(), 0.6),
+    ),
+    (
+        "padded_nms_rotated",
+        lambda model: regionops.padded_nms_rotated(model.rotated[None], model.scores[None], 0.6, 10).indices,
+    ),
     ("soft_nms", lambda model: regionops.soft_nms(model.corners, model.scores, 0.6).indices),
 ]

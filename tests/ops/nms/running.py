@@ -7,7 +7,13 @@ import regionops
 from tests.support.engines import ENGINES, NUMBA, TRITON, Jax, name_of
 from tests.support.versions import enable_x64
 
-VARYING_LENGTH = regionops.nms, regionops.batched_nms, regionops.soft_nms
+VARYING_LENGTH = (
+    regionops.nms,
+    regionops.batched_nms,
+    regionops.soft_nms,
+    regionops.nms_rotated,
+    regionops.batched_nms_rotated,
+)
 IMPLEMENTATIONS = [NUMBA, TRITON, next(engine for engine in ENGINES if engine.name == "numpy-portable")]
 
 each_implementation = pytest.mark.parametrize("engine", IMPLEMENTATIONS, ids=name_of)

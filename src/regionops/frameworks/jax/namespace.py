@@ -8,6 +8,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad
 
 from regionops.core.namespace import Array, State
 from regionops.frameworks.jax.arrays import are_on_host, put_beside
@@ -45,6 +46,12 @@ class JaxNamespace(NumPyNamespace):
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return array.at[indices].add(values)
+
+    def detach(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
+        return isinstance(array, ad.JVPTracer)  # `derivatives.py` takes only forward-mode derivatives of portable code
 
     def divide(self, dividend: Array, divisor: Array) -> Array:
         # On a GPU, XLA's float32 quotient may be two units off. Products of half-length parts are exact, and give

@@ -16,7 +16,7 @@ class TensorFlowNamespace(Namespace):
         self.minimum, self.maximum, self.any, self.argmax = tf.minimum, tf.maximum, tf.reduce_any, tf.argmax
         self.isfinite, self.isnan, self.where = tf.math.is_finite, tf.math.is_nan, _where
         self.reshape, self.transpose = _reshape, tf.transpose
-        self.concatenate, self.sum = tf.concat, tf.reduce_sum
+        self.concatenate, self.sum, self.atan2 = tf.concat, tf.reduce_sum, tf.atan2
 
     def dtype(self, array: Array) -> str:
         return str(array.dtype.name)
@@ -51,6 +51,12 @@ class TensorFlowNamespace(Namespace):
 
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         return tf.tensor_scatter_nd_add(array, indices[..., None], values)
+
+    def detach(self, array: Array) -> Array:
+        return tf.stop_gradient(array)
+
+    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
+        return in_backward  # a forward pass has a custom gradient, and a graph cannot know what will be asked of it
 
     def expand_dims(self, array: Array, axis: int) -> Array:
         return tf.expand_dims(array, axis)

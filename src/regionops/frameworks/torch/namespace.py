@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from regionops.core.namespace import Array, Namespace
 from regionops.frameworks.torch.versions import STACKED_TYPES, as_indices, unwrap
@@ -19,7 +20,7 @@ class TorchNamespace(Namespace):
         self.abs, self.floor, self.ceil, self.exp = torch.abs, torch.floor, torch.ceil, torch.exp
         self.minimum, self.maximum, self.any, self.argmax = torch.minimum, torch.maximum, torch.any, torch.argmax
         self.isfinite, self.isnan, self.where = torch.isfinite, torch.isnan, torch.where
-        self.reshape, self.sum = torch.reshape, torch.sum
+        self.reshape, self.sum, self.atan2 = torch.reshape, torch.sum, torch.atan2
         self.transpose = lambda array, axes: array.permute(axes)
         self.concatenate = lambda arrays, axis: torch.cat(list(arrays), axis)
 
@@ -63,6 +64,13 @@ class TorchNamespace(Namespace):
     def scatter_add(self, array: Array, indices: Array, values: Array) -> Array:
         add = array.index_add_ if _may_reuse() else array.index_add
         return add(0, as_indices(indices).flatten(), values.flatten(0, indices.ndim - 1))
+
+    def detach(self, array: Array) -> Array:
+        return array.detach()
+
+    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
+        is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        return is_transformed or (array.requires_grad and torch.is_grad_enabled())
 
     def add_product(self, total: Array, left: Array, right: Array) -> Array:
         return total.addcmul_(left, right) if _may_reuse() else total.addcmul(left, right)

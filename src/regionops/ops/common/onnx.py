@@ -3,7 +3,7 @@
 import math
 
 from regionops.core.namespace import Array, Graph
-from regionops.ops.common.portable import ScaledBoxes, per_row
+from regionops.ops.common.portable.pooling import ScaledBoxes, per_row
 
 
 def channels_first(graph: Graph, maps: Array, layout: str) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.ops.common.arguments import adopt, check_device, height_and_width, layout_name, number, real
 from regionops.ops.common.maps import MAX_COUNT, check_map_limits, check_maps, in_layout, map_sizes
+from regionops.ops.common.rotated import COLUMNS_HINT
 from regionops.runtime.spec import Spec, arithmetic_type
 
 Boxes = Array | Sequence[Array]
@@ -27,6 +28,7 @@ FARTHEST = 2.0**120
 """Scaled coordinates are clipped to this, so that the distance between two of them is finite."""
 
 MAX_OUTPUT_SIDE = 4096
+MAX_SAMPLING_RATIO = 1024
 MAX_IMAGES = 2**24  # float32 holds no larger image index
 
 OPTIONS_SCHEMA = "int pooled_height, int pooled_width, float spatial_scale, str layout"
@@ -34,6 +36,16 @@ OPTIONS_SCHEMA = "int pooled_height, int pooled_width, float spatial_scale, str 
 
 _FEW_BOXES = 128  # are checked sooner by Python than by NumPy
 _FEW_IMAGES = 128
+
+
+class BoxForm(NamedTuple):
+    """A kind of box, without its image index."""
+
+    columns: int
+    hint: str  # for errors
+
+
+UPRIGHT, ROTATED = BoxForm(4, ""), BoxForm(5, COLUMNS_HINT)
 
 
 class Pooling(Protocol):
@@ -67,15 +79,16 @@ def check_grid(operator: str, argument: str, sides: tuple[int, int]) -> tuple[in
     return sides
 
 
-def map_and_boxes(operator: str, input: Array, boxes: Boxes) -> tuple[Framework, Array]:
-    """The map's framework, and the boxes as one `(K, 5)` array in the type of the geometry."""
+def map_and_boxes(operator: str, input: Array, boxes: Boxes, form: BoxForm = UPRIGHT) -> tuple[Framework, Array]:
+    """The map's framework, and the boxes as one array with image indices, in the type of the geometry."""
     framework = framework_of(operator, "input", input)
     dtype = arithmetic_type(framework.namespace.dtype(input))
     if isinstance(boxes, (list, tuple)):
-        return framework, _join(operator, framework, input, boxes, dtype)
+        return framework, _join(operator, framework, input, boxes, dtype, form)
     boxes = convert_boxes(operator, framework, boxes, dtype)
-    values = framework.peek(boxes)
-    if values is not None and values.shape[1:] == (5,) and len(shape := input.shape) == 4 and type(shape[0]) is int:
+    values: Any = framework.peek(boxes)
+    is_readable = values is not None and values.shape[1:] == (1 + form.columns,)
+    if is_readable and len(shape := input.shape) == 4 and type(shape[0]) is int:
         _check_image_indices(operator, values[:, 0], shape[0])
     return framework, boxes
 
@@ -90,12 +103,14 @@ def convert_boxes(operator: str, framework: Framework, value: object, dtype: str
     return real(operator, "boxes", boxes, framework, dtype)
 
 
-def _join(operator: str, framework: Framework, input: Array, per_image: Sequence[Array], dtype: str) -> Array:
+def _join(
+    operator: str, framework: Framework, input: Array, per_image: Sequence[Array], dtype: str, form: BoxForm
+) -> Array:
     xp = framework.namespace
     check, rows = framework.check(operator), []
     for image, given in enumerate(per_image):
         corners = convert_boxes(operator, framework, given, dtype)
-        check.shape(f"boxes[{image}]", corners, "K", 4)
+        check.shape(f"boxes[{image}]", corners, "K", form.columns, hint=form.hint)
         check_device(operator, f"boxes[{image}]", corners, framework, "input", input)
         rows.append(xp.concatenate([xp.full((xp.shape(corners)[0], 1), image, dtype, corners), corners], 1))
     if len(input.shape) == 4:
@@ -104,7 +119,7 @@ def _join(operator: str, framework: Framework, input: Array, per_image: Sequence
             check.fail(f"a list of boxes must have one array for each of the {images} images", len(rows))
         rule = f"input must have an image for each of the {len(rows)} arrays in the list of boxes"
         check.require(images == len(rows), rule, images)
-    return check.guard(xp.concatenate(rows, 0) if rows else xp.full((0, 5), 0, dtype, input))
+    return check.guard(xp.concatenate(rows, 0) if rows else xp.full((0, 1 + form.columns), 0, dtype, input))
 
 
 def _check_image_indices(operator: str, indices: Any, images: int) -> None:
@@ -124,15 +139,19 @@ def _usual_indices(images: int) -> frozenset[int]:
     return frozenset(range(PADDING, images))
 
 
-def pooled_spec(options: Pooling, check: Check, input: Spec, boxes: Spec, argument: str = "input") -> Spec:
+def pooled_spec(
+    options: Pooling, check: Check, input: Spec, boxes: Spec, argument: str = "input", form: BoxForm = UPRIGHT
+) -> Spec:
     """Check a pooling call, and describe its output. `argument` is what errors call the map."""
     bins = check_grid(check.operator, "output_size", (options.pooled_height, options.pooled_width))
     scale = options.spatial_scale
     check.require(0 < scale <= FARTHEST, "spatial_scale must be positive and finite", scale)
     check_maps(check, argument, input, options.layout)
-    if has_shape(boxes.shape, ("K", 4)) is True:
-        check.fail("boxes must have shape (K, 5)", f"{boxes.shape}; put the image index in column 0, or pass a list")
-    check.shape("boxes", boxes, "K", 5)
+    hint = form.hint.replace("(", "(image index, ")
+    if has_shape(boxes.shape, ("K", form.columns)) is True:
+        advice = "put the image index in column 0, or pass a list"
+        check.fail(f"boxes must have shape (K, {1 + form.columns}){hint}", f"{boxes.shape}; {advice}")
+    check.shape("boxes", boxes, "K", 1 + form.columns, hint=hint)
     check.dtype("boxes", boxes, arithmetic_type(input.dtype), hint=f" for {input.dtype} input")
 
     count = boxes.shape[0]

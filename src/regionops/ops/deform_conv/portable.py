@@ -9,7 +9,7 @@ from regionops.core.namespace import Array, Namespace
 from regionops.core.sizes import known
 from regionops.ops.common.arguments import ABSENT, is_absent
 from regionops.ops.common.maps import MAX_COUNT, map_sizes
-from regionops.ops.common.portable import channels_last, in_layout
+from regionops.ops.common.portable.pooling import channels_last, in_layout
 from regionops.ops.deform_conv.shapes import (
     AnyOptions,
     BackwardInputs,

@@ -12,7 +12,7 @@ from regionops.core.namespace import Array, Namespace
 from regionops.core.sizes import known
 from regionops.ops.common.arguments import ABSENT
 from regionops.ops.common.maps import MAX_COUNT, MAX_MAP_SIDE
-from regionops.ops.common.portable import unfused
+from regionops.ops.common.portable.pooling import unfused
 from regionops.ops.ms_deform_attn.shapes import (
     MAX_PIXELS,
     AnyOptions,

@@ -9,4 +9,7 @@ in that way, and a box's *rank* is its position in the order. With `e` the pixel
 
 Every implementation rounds these steps as written, in the boxes' type, so that all select the same boxes. An area
 that is not finite counts as NaN, and a NaN IoU has no effect.
+
+Rotated boxes share the sort and the sweep, which see their upright bounds. Only the exact test of a pair differs: it is
+the IoU of `common/rotated.py`.
 """

@@ -1,27 +1,24 @@
-"""`nms`, `batched_nms`, `padded_nms` and `soft_nms`."""
+"""`nms`, `batched_nms` and `padded_nms`, their forms for rotated boxes, and `soft_nms`."""
 
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from typing_extensions import NamedTuple
 
-from regionops.core.check import Check
 from regionops.core.namespace import Array
-from regionops.frameworks import framework_of
-from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.common import arguments
-from regionops.ops.nms.op import BATCHED_NMS, NMS, PADDED_NMS, SOFT_NMS
-from regionops.ops.nms.shapes import (
-    CLASS_TYPES,
-    MAX_BOXES,
-    BatchedInputs,
-    Inputs,
-    NmsOptions,
-    PaddedInputs,
-    SoftOptions,
-    check_count,
+from regionops.ops.nms.calls import (
+    boxes_and_scores,
+    output_width,
+    rotated_options,
+    run_batched,
+    run_padded,
+    run_plain,
+    upright_options,
 )
-from regionops.runtime.spec import FLOAT_TYPES, arithmetic_type
+from regionops.ops.nms.op import ROTATED, SOFT_NMS, UPRIGHT
+from regionops.ops.nms.shapes import Inputs, SoftOptions
+from regionops.runtime.spec import FLOAT_TYPES
 
 Values = TypeVar("Values")
 
@@ -71,11 +68,8 @@ def nms(
         >>> nms(boxes, np.array([0.8, 0.9, 0.7]), 0.5)
         array([1, 2])
     """
-    name = "nms"
-    options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
-    framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    (indices,) = framework.call_trimmed(NMS, options, resolve_backend(name, backend), Inputs(boxes, scores))
-    return cast(Values, indices)
+    options = upright_options("nms", iou_threshold, max_output, score_threshold, pixel_offset)
+    return cast(Values, run_plain(UPRIGHT, options, backend, boxes, scores))
 
 
 def batched_nms(
@@ -105,13 +99,8 @@ def batched_nms(
         >>> batched_nms(boxes, np.array([0.8, 0.9, 0.7]), np.array([0, 0, 1]), 0.5)
         array([1, 2])
     """
-    name = "batched_nms"
-    options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
-    framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    idxs = _classes(name, arguments.array(name, "idxs", idxs, framework, "boxes"), framework)
-    inputs = BatchedInputs(boxes, scores, idxs)
-    (indices,) = framework.call_trimmed(BATCHED_NMS, options, resolve_backend(name, backend), inputs)
-    return cast(Values, indices)
+    options = upright_options("batched_nms", iou_threshold, max_output, score_threshold, pixel_offset)
+    return cast(Values, run_batched(UPRIGHT, options, backend, boxes, scores, idxs))
 
 
 def padded_nms(
@@ -148,14 +137,89 @@ def padded_nms(
         >>> padded_nms(boxes, np.array([[0.8, 0.9, 0.7]]), 0.5, 4)
         Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
     """
-    name = "padded_nms"
-    check_count(Check(name), "max_output", arguments.integer(name, "max_output", max_output))
-    options = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
-    framework, boxes, scores = _boxes_and_scores(name, boxes, scores)
-    idxs = _classes(name, _optional(name, "idxs", idxs, framework, boxes), framework)
-    counts = arguments.whole(name, "counts", _optional(name, "counts", counts, framework, boxes), framework)
-    inputs = PaddedInputs(boxes, scores, idxs, counts)
-    return Kept(*framework.call(PADDED_NMS, options, resolve_backend(name, backend), inputs))
+    width = output_width("padded_nms", max_output)
+    options = upright_options("padded_nms", iou_threshold, width, score_threshold, pixel_offset)
+    return Kept(*run_padded(UPRIGHT, options, backend, boxes, scores, idxs, counts))
+
+
+def nms_rotated(
+    boxes: Values,
+    scores: Array,
+    iou_threshold: float,
+    *,
+    max_output: int | None = None,
+    score_threshold: float | None = None,
+    degrees: bool = False,
+    clockwise: bool = True,
+    backend: str | None = None,
+) -> Values:
+    """`nms` of rotated boxes, by the overlaps of `box_iou_rotated`.
+
+    Args:
+        boxes: `(n, 5)` rows of `(cx, cy, w, h, angle)`.
+        degrees: Whether angles are in degrees, and not in radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+
+    The other arguments, and the result, are those of `nms`.
+
+    Example:
+        >>> import numpy as np
+        >>> boxes = np.array([[50, 50, 40, 10, 45], [51, 51, 40, 10, 47], [50, 50, 40, 10, -45]])
+        >>> nms_rotated(boxes, np.array([0.8, 0.9, 0.7]), 0.5, degrees=True)
+        array([1, 2])
+    """
+    options = rotated_options("nms_rotated", iou_threshold, max_output, score_threshold, degrees, clockwise)
+    return cast(Values, run_plain(ROTATED, options, backend, boxes, scores))
+
+
+def batched_nms_rotated(
+    boxes: Values,
+    scores: Array,
+    idxs: Array,
+    iou_threshold: float,
+    *,
+    max_output: int | None = None,
+    score_threshold: float | None = None,
+    degrees: bool = False,
+    clockwise: bool = True,
+    backend: str | None = None,
+) -> Values:
+    """`batched_nms` of rotated boxes. The boxes, `degrees` and `clockwise` are as in `nms_rotated`.
+
+    Example:
+        >>> import numpy as np
+        >>> boxes = np.array([[50, 50, 40, 10, 0.8], [51, 51, 40, 10, 0.8], [50, 50, 40, 10, 0.8]])
+        >>> batched_nms_rotated(boxes, np.array([0.8, 0.9, 0.7]), np.array([0, 0, 1]), 0.5)
+        array([1, 2])
+    """
+    options = rotated_options("batched_nms_rotated", iou_threshold, max_output, score_threshold, degrees, clockwise)
+    return cast(Values, run_batched(ROTATED, options, backend, boxes, scores, idxs))
+
+
+def padded_nms_rotated(
+    boxes: Values,
+    scores: Array,
+    iou_threshold: float,
+    max_output: int,
+    *,
+    idxs: Array | None = None,
+    counts: Array | None = None,
+    score_threshold: float | None = None,
+    degrees: bool = False,
+    clockwise: bool = True,
+    backend: str | None = None,
+) -> Kept[Values]:
+    """`padded_nms` of `(B, n, 5)` rotated boxes. Their rows, `degrees` and `clockwise` are as in `nms_rotated`.
+
+    Example:
+        >>> import numpy as np
+        >>> boxes = np.array([[[50, 50, 40, 10, 0.8], [51, 51, 40, 10, 0.8], [50, 50, 40, 10, -0.8]]])
+        >>> padded_nms_rotated(boxes, np.array([[0.8, 0.9, 0.7]]), 0.5, 4)
+        Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
+    """
+    width = output_width("padded_nms_rotated", max_output)
+    options = rotated_options("padded_nms_rotated", iou_threshold, width, score_threshold, degrees, clockwise)
+    return Kept(*run_padded(ROTATED, options, backend, boxes, scores, idxs, counts))
 
 
 def soft_nms(
@@ -197,45 +261,9 @@ def soft_nms(
     name = "soft_nms"
     if not isinstance(method, str):
         raise TypeError(f"{name}: method must be 'linear' or 'gaussian', got {method!r}")
-    shared = _options(name, iou_threshold, max_output, score_threshold, pixel_offset)
+    shared = upright_options(name, iou_threshold, max_output, score_threshold, pixel_offset)
     options = SoftOptions(*shared, method, arguments.number(name, "sigma", sigma))
-    framework, boxes, wide = _boxes_and_scores(name, boxes, scores)
+    framework, boxes, wide = boxes_and_scores(name, boxes, scores)
     indices, decayed = framework.call_trimmed(SOFT_NMS, options, resolve_backend(name, backend), Inputs(boxes, wide))
     given = framework.namespace.dtype(framework.adopt(scores))
     return Rescored(indices, framework.namespace.astype(decayed, given) if given in FLOAT_TYPES else decayed)
-
-
-def _options(operator: str, iou_threshold: Any, max_output: Any, score_threshold: Any, pixel_offset: Any) -> NmsOptions:
-    return NmsOptions(
-        arguments.number(operator, "iou_threshold", iou_threshold),
-        None if max_output is None else min(arguments.integer(operator, "max_output", max_output), MAX_BOXES),
-        None if score_threshold is None else arguments.number(operator, "score_threshold", score_threshold),
-        arguments.integer(operator, "pixel_offset", pixel_offset),
-    )
-
-
-def _boxes_and_scores(operator: str, boxes: Array, scores: Array) -> tuple[Framework, Array, Array]:
-    """Each in the type of its own arithmetic. Integer scores become float64, where more of them stay distinct."""
-    framework = framework_of(operator, "boxes", boxes)
-    scores = arguments.array(operator, "scores", scores, framework, "boxes")
-    box_type, score_type = framework.namespace.dtype(boxes), framework.namespace.dtype(scores)
-    score_type = arithmetic_type(score_type) if score_type in FLOAT_TYPES else "float64"
-    boxes = arguments.real(operator, "boxes", boxes, framework, arithmetic_type(box_type))
-    return framework, boxes, arguments.real(operator, "scores", scores, framework, score_type)
-
-
-def _optional(operator: str, argument: str, value: object, framework: Framework, boxes: Array) -> Array:
-    if value is None:
-        return framework.namespace.full(arguments.ABSENT, 0, "int32", boxes)
-    array = arguments.array(operator, argument, value, framework, "boxes")
-    if arguments.is_absent(array.shape) and not arguments.is_absent(boxes.shape[:1]):
-        raise ValueError(f"{operator}: {argument} must be None if there are none, got an array of shape (0,)")
-    return array
-
-
-def _classes(operator: str, idxs: Array, framework: Framework) -> Array:
-    """They often come as a column of a detector's float output."""
-    dtype = framework.namespace.dtype(idxs)
-    if dtype in CLASS_TYPES:
-        return idxs
-    return arguments.real(operator, "idxs", idxs, framework, "float32" if dtype in FLOAT_TYPES else "int64")

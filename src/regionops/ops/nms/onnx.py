@@ -9,10 +9,10 @@ from typing import Any
 from regionops.core.namespace import Array, Graph
 from regionops.ops.common.arguments import is_absent, is_integer
 from regionops.ops.nms.portable import candidate_order, kept_indices, pad_by_one
-from regionops.ops.nms.shapes import MAX_BOXES, BatchedInputs, Inputs, NmsOptions, Outputs, PaddedInputs
+from regionops.ops.nms.shapes import MAX_BOXES, BatchedInputs, GreedyOptions, Inputs, Outputs, PaddedInputs
 
 
-def nms(options: NmsOptions, graph: Graph, x: Inputs[Array] | BatchedInputs[Array]) -> Outputs[Array]:
+def nms(options: GreedyOptions, graph: Graph, x: Inputs[Array] | BatchedInputs[Array]) -> Outputs[Array]:
     classes = x.idxs[None] if isinstance(x, BatchedInputs) else None
     order = candidate_order(options, graph, x.scores[None], None)
     indices, counts = suppress(options, graph, x.boxes[None], classes, order, graph.shape(x.scores)[0])
@@ -22,14 +22,14 @@ def nms(options: NmsOptions, graph: Graph, x: Inputs[Array] | BatchedInputs[Arra
 batched_nms = nms
 
 
-def padded_nms(options: NmsOptions, graph: Graph, x: PaddedInputs[Array]) -> Outputs[Array]:
+def padded_nms(options: GreedyOptions, graph: Graph, x: PaddedInputs[Array]) -> Outputs[Array]:
     classes, box_counts = (None if is_absent(array.shape) else array for array in (x.idxs, x.counts))
     order = candidate_order(options, graph, x.scores, box_counts)
     return suppress(options, graph, x.boxes, classes, order, options.max_output)
 
 
 def suppress(
-    options: NmsOptions, graph: Graph, boxes: Array, classes: Array, order: Array, width: Any
+    options: GreedyOptions, graph: Graph, boxes: Array, classes: Array, order: Array, width: Any
 ) -> Outputs[Array]:
     """As `portable.suppress`."""
     if options.iou_threshold < 0:

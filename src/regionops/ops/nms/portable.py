@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 from regionops.core.namespace import Array, Namespace
 from regionops.core.sizes import known
 from regionops.ops.common.arguments import is_absent
+from regionops.ops.common.portable import rotated
+from regionops.ops.common.rotated import angle_unit
 from regionops.ops.nms import shapes
-from regionops.ops.nms.shapes import BatchedInputs, Inputs, NmsOptions, Outputs, PaddedInputs, SoftOptions, SoftOutputs
+from regionops.ops.nms.shapes import (
+    BatchedInputs,
+    GreedyOptions,
+    Inputs,
+    Outputs,
+    PaddedInputs,
+    RotatedOptions,
+    SoftOptions,
+    SoftOutputs,
+)
 
 _PAIRS_PER_STEP = 2**23
+_ROTATED_PAIRS_PER_STEP = 2**20  # each has some fifty intermediate values
 _MAX_BOXES_PER_STEP = 128
 
 
@@ -21,7 +33,7 @@ class _BoxColumns(NamedTuple):
     area: Array
 
 
-def nms(options: NmsOptions, xp: Namespace, x: Inputs[Array] | BatchedInputs[Array]) -> Outputs[Array]:
+def nms(options: GreedyOptions, xp: Namespace, x: Inputs[Array] | BatchedInputs[Array]) -> Outputs[Array]:
     classes = x.idxs[None] if isinstance(x, BatchedInputs) else None
     order = candidate_order(options, xp, x.scores[None], None)
     indices, counts = suppress(options, xp, x.boxes[None], classes, order, xp.shape(x.scores)[0])
@@ -31,13 +43,13 @@ def nms(options: NmsOptions, xp: Namespace, x: Inputs[Array] | BatchedInputs[Arr
 batched_nms = nms
 
 
-def padded_nms(options: NmsOptions, xp: Namespace, x: PaddedInputs[Array]) -> Outputs[Array]:
+def padded_nms(options: GreedyOptions, xp: Namespace, x: PaddedInputs[Array]) -> Outputs[Array]:
     classes, box_counts = (None if is_absent(array.shape) else array for array in (x.idxs, x.counts))
     order = candidate_order(options, xp, x.scores, box_counts)
     return suppress(options, xp, x.boxes, classes, order, options.max_output)
 
 
-def candidate_order(options: NmsOptions, xp: Namespace, scores: Array, box_counts: Array) -> Array:
+def candidate_order(options: GreedyOptions, xp: Namespace, scores: Array, box_counts: Array) -> Array:
     """Each image's order, with -1 for the boxes that are beyond its count or fail the `score_threshold`."""
     order = argsort_scores(xp, scores)
     if box_counts is not None:
@@ -57,7 +69,7 @@ def argsort_scores(xp: Namespace, scores: Array) -> Array:
 
 
 def suppress(
-    options: NmsOptions, xp: Namespace, boxes: Array, classes: Array, order: Array, width: Any
+    options: GreedyOptions, xp: Namespace, boxes: Array, classes: Array, order: Array, width: Any
 ) -> Outputs[Array]:
     """Greedy NMS of the boxes that `order` lists, in which -1 stands for none. The indices are `(B, width)`.
 
@@ -66,13 +78,18 @@ def suppress(
     images, count = xp.shape(order)
     step = _MAX_BOXES_PER_STEP
     if known(images, count):
-        step = max(1, min(step, _PAIRS_PER_STEP // max(images * count, 1)))
+        budget = _ROTATED_PAIRS_PER_STEP if isinstance(options, RotatedOptions) else _PAIRS_PER_STEP
+        step = max(1, min(step, budget // max(images * count, 1)))
     limit = shapes.MAX_BOXES if options.max_output is None else options.max_output
 
     def by_rank(array: Array) -> Array:
         return pad_by_one(xp, xp.take_along(array, xp.clip(order, 0)), 0)
 
-    box = _split_columns(xp, by_rank(boxes), options.pixel_offset)
+    box: tuple[Array, ...]
+    if isinstance(options, RotatedOptions):
+        box = rotated.read_boxes(xp, by_rank(boxes), angle_unit(options.degrees, options.clockwise))
+    else:
+        box = _split_columns(xp, by_rank(boxes), options.pixel_offset)
     classes = None if classes is None else by_rank(classes)
     order = pad_by_one(xp, order, -1)
     ranks = xp.arange(count + 1, order)[None]
@@ -85,7 +102,11 @@ def suppress(
             return xp.expand_dims(xp.take_along(array, rows), 2), xp.expand_dims(others, 1)
 
         first, second = zip(*map(pairs, box), strict=True)
-        mask = _iou(xp, _BoxColumns(*first), _BoxColumns(*second), options.pixel_offset) > options.iou_threshold
+        if isinstance(options, RotatedOptions):
+            ious = rotated.iou(xp, rotated.RotatedBox(*first), rotated.RotatedBox(*second))
+        else:
+            ious = _iou(xp, _BoxColumns(*first), _BoxColumns(*second), options.pixel_offset)
+        mask = ious > options.iou_threshold
         if classes is not None:
             mask = mask & xp.equal(*pairs(classes))
         return mask & (xp.expand_dims(rows, 2) < xp.expand_dims(ranks if columns is None else columns, 1))

@@ -10,6 +10,7 @@ from typing_extensions import NamedTuple
 from regionops.core.check import Check
 from regionops.core.sizes import known
 from regionops.ops.common.arguments import is_absent
+from regionops.ops.common.rotated import COLUMNS_HINT
 from regionops.runtime.spec import Spec
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ MAX_BOXES = 2**26  # in one image; five columns of them are still indexed by an 
 MAX_SOFT_PAIRS = 2**36  # of a pick and a box that it decays; about a minute's work
 # A detector has a new number of boxes at every call, and planning a GPU call takes longer than running it.
 BOX_STEP = 512
+ROTATED_MARGIN = 2.0**-14  # of the threshold in pre-tests, and far above the error of a rotated IoU
 
 GEOMETRY_TYPES = ("float32", "float64")
 COUNT_TYPES = ("int32", "int64")
@@ -30,6 +32,21 @@ class NmsOptions(NamedTuple):
     max_output: int | None
     score_threshold: float | None
     pixel_offset: int
+
+
+class RotatedOptions(NamedTuple):
+    iou_threshold: float
+    max_output: int | None
+    score_threshold: float | None
+    degrees: bool
+    clockwise: bool
+
+    @property
+    def pixel_offset(self) -> int:
+        return 0
+
+
+GreedyOptions = NmsOptions | RotatedOptions
 
 
 class SoftOptions(NamedTuple):
@@ -72,14 +89,14 @@ class SoftOutputs(NamedTuple, Generic[T]):
     counts: T
 
 
-def nms(options: NmsOptions, check: Check, x: Inputs[Spec] | BatchedInputs[Spec]) -> Outputs[Spec]:
+def nms(options: GreedyOptions, check: Check, x: Inputs[Spec] | BatchedInputs[Spec]) -> Outputs[Spec]:
     _check_boxes(options, check, x.boxes, x.scores, "n")
     if isinstance(x, BatchedInputs):
         _check_classes(check, x.idxs, x.boxes)
     return Outputs(Spec(x.boxes.shape[:1], "int64"), Spec((), "int64"))
 
 
-def padded_nms(options: NmsOptions, check: Check, x: PaddedInputs[Spec]) -> Outputs[Spec]:
+def padded_nms(options: GreedyOptions, check: Check, x: PaddedInputs[Spec]) -> Outputs[Spec]:
     _check_boxes(options, check, x.boxes, x.scores, "B", "n")
     images = x.boxes.shape[0]
     if options.max_output is None:
@@ -103,7 +120,7 @@ def soft_nms(options: SoftOptions, check: Check, x: Inputs[Spec]) -> SoftOutputs
     return SoftOutputs(Spec((count,), "int64"), Spec((count,), x.scores.dtype), Spec((), "int64"))
 
 
-def max_kept(options: NmsOptions | SoftOptions, boxes: int) -> int:
+def max_kept(options: GreedyOptions | SoftOptions, boxes: int) -> int:
     return boxes if options.max_output is None else min(boxes, options.max_output)
 
 
@@ -127,10 +144,13 @@ def check_thresholds(check: Check, iou_threshold: float, score_threshold: float 
     check.require(pixel_offset in (0, 1), "pixel_offset must be 0 or 1", pixel_offset)
 
 
-def _check_boxes(options: NmsOptions | SoftOptions, check: Check, boxes: Spec, scores: Spec, *axes: str) -> None:
+def _check_boxes(options: GreedyOptions | SoftOptions, check: Check, boxes: Spec, scores: Spec, *axes: str) -> None:
     check_thresholds(check, options.iou_threshold, options.score_threshold, options.pixel_offset)
     check_count(check, "max_output", options.max_output)
-    check.shape("boxes", boxes, *axes, 4)
+    if isinstance(options, RotatedOptions):
+        check.shape("boxes", boxes, *axes, 5, hint=COLUMNS_HINT)
+    else:
+        check.shape("boxes", boxes, *axes, 4)
     check.shape("scores", scores, *boxes.shape[:-1])
     check.dtype("boxes", boxes, *GEOMETRY_TYPES)
     check.dtype("scores", scores, *GEOMETRY_TYPES)

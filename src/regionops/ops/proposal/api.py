@@ -14,7 +14,7 @@ from regionops.core.sizes import differs, known
 from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import resolve_backend
-from regionops.ops.common import arguments
+from regionops.ops.common import arguments, pooling
 from regionops.ops.common.maps import MAX_MAP_SIDE
 from regionops.ops.common.pooling import PADDING
 from regionops.ops.nms.shapes import MAX_BOXES, check_box_count
@@ -213,13 +213,14 @@ def anchor_grid(
     return xp.expand_dims(shifts, 2) + table[2:]
 
 
-def to_rois(boxes: Values, counts: Array | None = None) -> Values:
+def to_rois(boxes: Values, counts: Array | None = None, *, rotated: bool = False) -> Values:
     """A padded batch of boxes in the form that the pooling operators take.
 
     Args:
         boxes: `(N, n, 4)`, as from `proposal`.
         counts: `(N,)` integers: how many of each image's boxes are real. The others get the image index -1, for
             which pooling gives zeros and no gradient.
+        rotated: Whether the boxes are `(N, n, 5)` rotated ones, for `roi_align_rotated`. The result then has 6 columns.
 
     Returns:
         `(N * n, 5)` rows of `(image index, x1, y1, x2, y2)`: float64 if `boxes` is, and otherwise float32.
@@ -235,7 +236,8 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
     if getattr(boxes, "ndim", 0) is None:
         raise ValueError(f"{name}: boxes must have a known rank; use tf.ensure_shape")
     check = framework.check(name)
-    check.shape("boxes", boxes, "N", "n", 4)
+    form = pooling.ROTATED if arguments.flag(name, "rotated", rotated) else pooling.UPRIGHT
+    check.shape("boxes", boxes, "N", "n", form.columns, hint=form.hint)
     dtype = arithmetic_type(xp.dtype(boxes))
     corners = check.guard(arguments.real(name, "boxes", framework.adopt(boxes), framework, dtype))
     images, count, _ = xp.shape(corners)
@@ -248,4 +250,5 @@ def to_rois(boxes: Values, counts: Array | None = None) -> Values:
         arguments.check_device(name, "counts", counts, framework, "boxes", corners)
         counts = check.guard(counts)
         index = xp.where(xp.arange(count, counts) < counts[:, None], index, PADDING)
-    return cast(Values, xp.reshape(xp.concatenate([xp.expand_dims(index, 2), corners], 2), (images * count, 5)))
+    rows = xp.concatenate([xp.expand_dims(index, 2), corners], 2)
+    return cast(Values, xp.reshape(rows, (images * count, 1 + form.columns)))

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regionops.core.namespace import Array, Namespace
-from regionops.ops.common import portable as common
 from regionops.ops.common.pooling import FARTHEST
-from regionops.ops.common.portable import ScaledBoxes, for_each_pixel, round_half_away, unfused
+from regionops.ops.common.portable import pooling as common
+from regionops.ops.common.portable.pooling import ScaledBoxes, for_each_pixel, round_half_away, unfused
 from regionops.ops.ps_roi_pool import shapes
 from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions, DeformOptions, GradInput, GradOffset, Outputs
 from regionops.ops.roi_align import shapes as align_shapes

@@ -8,8 +8,7 @@ from typing_extensions import NamedTuple
 from regionops.core.check import Check
 from regionops.core.sizes import known
 from regionops.ops.common.maps import MAX_COUNT, in_layout, like_maps, map_sizes
-from regionops.ops.common.pooling import FARTHEST, check_grid, pooled_spec
-from regionops.ops.roi_align.shapes import MAX_SAMPLING_RATIO
+from regionops.ops.common.pooling import FARTHEST, MAX_SAMPLING_RATIO, check_grid, pooled_spec
 from regionops.runtime.spec import Spec, arithmetic_type
 
 T = TypeVar("T")

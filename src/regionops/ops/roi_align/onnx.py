@@ -6,7 +6,7 @@ from typing import Any
 
 from regionops.core.namespace import Array, Graph
 from regionops.ops.common import onnx as common
-from regionops.ops.common.portable import ScaledBoxes, channels_last, in_layout, per_row, read_boxes
+from regionops.ops.common.portable.pooling import ScaledBoxes, channels_last, in_layout, per_row, read_boxes
 from regionops.ops.roi_align import shapes
 from regionops.ops.roi_align.portable import tent_mean
 from regionops.ops.roi_align.shapes import AlignOptions, AnyOptions, Outputs, PreciseOptions, PyramidOptions

@@ -8,9 +8,16 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from regionops.core.namespace import Array, Namespace
-from regionops.ops.common import portable as common
 from regionops.ops.common.maps import map_sizes
-from regionops.ops.common.portable import ScaledBoxes, for_each_pixel, per_column, per_row, pixel_indices, unfused
+from regionops.ops.common.portable import pooling as common
+from regionops.ops.common.portable.pooling import (
+    ScaledBoxes,
+    for_each_pixel,
+    per_column,
+    per_row,
+    pixel_indices,
+    unfused,
+)
 from regionops.ops.roi_align import shapes
 from regionops.ops.roi_align.shapes import NEARBY_SAMPLES, AnyOptions, GradBoxes, GradInput, GradInputs, Outputs
 

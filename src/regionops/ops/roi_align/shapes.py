@@ -8,12 +8,11 @@ from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
 from regionops.ops.common.maps import in_layout, like_maps, map_sizes
-from regionops.ops.common.pooling import FARTHEST, pooled_spec
+from regionops.ops.common.pooling import FARTHEST, MAX_SAMPLING_RATIO, pooled_spec
 from regionops.runtime.spec import Spec, Specs
 
 T = TypeVar("T")
 
-MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16
 _FARTHEST_LEVEL = 64
 

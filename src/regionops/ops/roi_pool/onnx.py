@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from regionops.core.namespace import Array, Graph
 from regionops.ops.common import onnx as common
-from regionops.ops.common.portable import read_boxes, round_half_away
+from regionops.ops.common.portable.pooling import read_boxes, round_half_away
 from regionops.ops.roi_pool.shapes import Inputs, Outputs, PoolOptions
 
 _MAX_COORDINATE = 2.0**29  # runtimes hold a box's extent in an int32

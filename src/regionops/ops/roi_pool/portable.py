@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from regionops.core.namespace import Array, Namespace
-from regionops.ops.common import portable as common
-from regionops.ops.common.portable import ScaledBoxes, per_row
+from regionops.ops.common.portable import pooling as common
+from regionops.ops.common.portable.pooling import ScaledBoxes, per_row
 from regionops.ops.roi_pool.shapes import BackwardInputs, Grads, Inputs, Outputs, OutputsWithArgmax, PoolOptions
 
 

@@ -75,6 +75,21 @@ def at_most(_: Any, value: Any, highest: Any) -> Lowering:
     return _limit(">", value, highest)
 
 
+@intrinsic
+def clip(_: Any, value: Any, lowest: Any, highest: Any) -> Lowering:
+    """`at_most(at_least(value, lowest), highest)` for a scalar, in its type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _emit_limit(builder, ">", _emit_limit(builder, "<", values[0], values[1]), values[2])
+
+    return value(value, value, value), emit
+
+
+@intrinsic
+def as_type_of(_: Any, value: Any, like: Any) -> Lowering:
+    return like(like, like), lambda context, builder, _, values: values[0]  # Numba casts to the signature's types
+
+
 def _llvm_function(name: str, vector: VectorType, arguments: int) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.FunctionType(values[0].type, [value.type for value in values])
@@ -123,9 +138,20 @@ def lanes_above(_: Any, floats: VectorType, bound: Any) -> Lowering:
 
 
 @intrinsic
+def lanes_below(_: Any, floats: VectorType, bound: Any) -> Lowering:
+    return _lanes_where(lambda builder, *sides: builder.fcmp_ordered("<", *sides), floats, bound)
+
+
+@intrinsic
 def lanes_equal(_: Any, integers: VectorType, value: Any) -> Lowering:
     """A bitmask of the lanes that hold `value`."""
     return _lanes_where(lambda builder, *sides: builder.icmp_signed("==", *sides), integers, value)
+
+
+@intrinsic
+def lowest_bit(_: Any, mask: Any) -> Lowering:
+    """The position of the lowest bit that is set."""
+    return types.int64(types.int64), lambda context, builder, _, values: builder.cttz(values[0], cgutils.false_bit)
 
 
 @intrinsic

@@ -53,9 +53,27 @@ def specialised(function: Function) -> Function:
     return _as_intrinsic(function, _HELPER_OPTIONS, lambda kind: kind)
 
 
-def _as_intrinsic(function: Function, options: dict[str, Any], parameter_type: Callable[[Any], Any]) -> Function:
+def method(declaration: Function) -> Function:
+    """An inlined helper that is the method of this name of its first argument, a named tuple.
+
+    The choice is made by type, so a kernel compiles only the methods of the class that it gets.
+    """
+    options = _HELPER_OPTIONS | {"forceinline": True}
+    return _as_intrinsic(
+        declaration, options, _without_constants, lambda kinds: getattr(kinds[0].instance_class, declaration.__name__)
+    )
+
+
+def _as_intrinsic(
+    function: Function,
+    options: dict[str, Any],
+    parameter_type: Callable[[Any], Any],
+    choose: Callable[[Any], Any] | None = None,
+) -> Function:
     """An intrinsic that emits a call to `function`. Under `numba.njit`, it would become machine code of its own."""
-    compile_for = functools.cache(lambda kinds: pipeline.compile_function(function, kinds, options))
+    compile_for = functools.cache(
+        lambda kinds: pipeline.compile_function(choose(kinds) if choose else function, kinds, options)
+    )
 
     def define(_: Any, *kinds: Any) -> Lowering:
         compiled = compile_for(tuple(map(parameter_type, kinds)))

@@ -44,12 +44,27 @@ def clip(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
 
 
 @jit
+def polynomial(COEFFICIENTS: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """By Horner's rule, with the highest power first."""
+    total = tl.full(x.shape, COEFFICIENTS.value[0], x.dtype)
+    for term in tl.static_range(1, len(COEFFICIENTS.value)):
+        total = total * x + COEFFICIENTS.value[term]
+    return total
+
+
+@jit
 def count_bits(words: tl.tensor) -> tl.tensor:
     """The population count of each 32-bit word."""
     pairs = words - ((words >> 1) & 0x55555555)
     nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
     octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F
     return ((octets * 0x01010101) >> 24).to(tl.int32)
+
+
+@jit
+def bit_index(bit: tl.tensor) -> tl.tensor:
+    """The position of the one bit that is set in each int32. It is read from the exponent of that power of two."""
+    return ((bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
 
 
 @jit

@@ -12,6 +12,7 @@ import triton.language as tl
 from regionops.runtime.cuda.language import capability, jit
 
 _MAX_HIGH_PART = tl.constexpr((2 - 2**-10) * 2.0**127)
+_HALF_SCALE = tl.constexpr(2.0**15)
 
 
 @jit
@@ -29,6 +30,19 @@ def multiply_add_weights(weights: tl.tensor, right: tl.tensor, total: tl.tensor)
         low = (weights - high).to(right.dtype)
         total = tl.dot(high, right, tl.dot(low, right, total))
     return total
+
+
+@jit
+def multiply_add_fractions(weights: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The same for weights of at most 1, which are lifted out of float16's subnormal range. `unscaled` undoes that."""
+    if right.dtype == tl.float16:
+        weights *= _HALF_SCALE
+    return multiply_add_weights(weights, right, total)
+
+
+@jit
+def unscaled(total: tl.tensor, RIGHT_TYPE: tl.constexpr) -> tl.tensor:
+    return total * (1 / _HALF_SCALE) if tl.float16 == RIGHT_TYPE else total
 
 
 @jit

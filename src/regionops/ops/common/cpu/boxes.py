@@ -1,4 +1,4 @@
-"""Loading `(K, 5)` boxes on the CPU. Axis 0 is the rows, as in shapes, although boxes give x first."""
+"""Loading the boxes of a pooling operator on the CPU. Axis 0 is the rows, as in shapes, although boxes give x first."""
 
 import math
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ def image_of(boxes: HostArray, box: int, image_count: int) -> int:
         return PADDING
     if not (0 <= index < image_count and index == np.floor(index)):
         return BROKEN
-    for column in range(1, 5):
+    for column in range(1, boxes.shape[1]):
         if not math.isfinite(boxes[box, column]):
             return BROKEN
     return int(index)

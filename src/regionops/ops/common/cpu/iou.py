@@ -32,8 +32,13 @@ def make_box(x1: Any, y1: Any, x2: Any, y2: Any, offset: Any) -> BoxWithArea:
 
 
 @inlined
-def iou(box: BoxWithArea, other: BoxWithArea, offset: Any) -> Any:
+def intersection_area(box: BoxWithArea, other: BoxWithArea, offset: Any) -> Any:
     width = at_least(at_most(other.x2, box.x2) - at_least(other.x1, box.x1) + offset, 0)
     height = at_least(at_most(other.y2, box.y2) - at_least(other.y1, box.y1) + offset, 0)
-    intersection = width * height
+    return width * height
+
+
+@inlined
+def iou(box: BoxWithArea, other: BoxWithArea, offset: Any) -> Any:
+    intersection = intersection_area(box, other, offset)
     return intersection / (box.area + other.area - intersection)

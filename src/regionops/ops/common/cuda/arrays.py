@@ -69,15 +69,18 @@ def as_pooled(buffer: Buffer) -> Maps:
     return maps._replace(channel_stride=Constant(rows * columns), row_stride=Constant(columns))
 
 
-def maybe_channels_last(recipe: Recipe, levels: Sequence[Buffer], pooled: Buffer, launch_cost: int = 0) -> list[Buffer]:
+def maybe_channels_last(
+    recipe: Recipe, levels: Sequence[Buffer], pooled: Buffer, launch_cost: int = 0, gain: int = 1
+) -> list[Buffer]:
     """The feature maps to pool from: the given ones, or channels-last copies if faster loads pay for the copying.
 
     Copy when there are more bins than pixels: on an H100 a copy costs about as much per pixel as it saves per bin,
     and in a 16-bit type half as much. `launch_cost` comes on top, in elements that could be copied in that time.
+    A kernel whose loads are less orderly than those of upright bins saves `gain` times as much.
     """
     num_boxes, channels, bin_rows, bin_columns = pooled.shape
     pixels = sum(maps.shape[0] * maps.shape[2] * maps.shape[3] for maps in levels if _gains_from_copy(maps))
-    gain_per_bin = 2 if ITEM_SIZES[pooled.dtype] == 2 else 1
+    gain_per_bin = 2 * gain if ITEM_SIZES[pooled.dtype] == 2 else gain
     pays = channels * (num_boxes * bin_rows * bin_columns * gain_per_bin - pixels) > launch_cost
     if any(map(_gains_from_copy, levels)) and recipe.either("channels_last_copy", pays, channels):
         return [_channels_last_copy(recipe, maps) if _gains_from_copy(maps) else maps for maps in levels]

@@ -23,14 +23,14 @@ def load_box(x1_ptr: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> Box:
 
 @jit
 def box_area(box: Box, OFFSET: tl.constexpr) -> tl.tensor:
-    area = _extent(box.x1, box.x2, OFFSET) * _extent(box.y1, box.y2, OFFSET)
+    area = extent(box.x1, box.x2, OFFSET) * extent(box.y1, box.y2, OFFSET)
     return area + (area - area)  # an infinite area becomes NaN
 
 
 @jit
 def intersection_area(box: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
-    width = _extent(tl.maximum(box.x1, other.x1), tl.minimum(box.x2, other.x2), OFFSET)
-    height = _extent(tl.maximum(box.y1, other.y1), tl.minimum(box.y2, other.y2), OFFSET)
+    width = extent(tl.maximum(box.x1, other.x1), tl.minimum(box.x2, other.x2), OFFSET)
+    height = extent(tl.maximum(box.y1, other.y1), tl.minimum(box.y2, other.y2), OFFSET)
     return tl.maximum(width, 0.0) * tl.maximum(height, 0.0)
 
 
@@ -41,5 +41,5 @@ def iou(box: Box, other: Box, OFFSET: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _extent(start: tl.tensor, end: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+def extent(start: tl.tensor, end: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
     return end - start + OFFSET if OFFSET else end - start

@@ -15,7 +15,7 @@ from regionops.ops.nms.cpu.grid import HashGrid, SizeRange
 from regionops.runtime.cpu.arithmetic import from_bits, to_bits
 from regionops.runtime.cpu.jit import inlined
 from regionops.runtime.cpu.memory import CACHE_LINE, HostArray
-from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, full, gather, load, prefetch, store, zeros
+from regionops.runtime.cpu.simd import Pointer, Vector, address, advance, full, load, prefetch, store, zeros
 
 LANES = 16
 
@@ -68,6 +68,11 @@ def block_boxes(table: BucketTable, block: int) -> BoxWithArea:
 
 
 @inlined
+def set_area(table: BucketTable, slot: int, area: Any) -> None:
+    table.blocks[(slot // LANES * _FIELDS + 4) * LANES + slot % LANES] = area
+
+
+@inlined
 def block_labels(table: BucketTable, block: int) -> Vector:
     return load(table.labels, block * LANES, zeros(table.labels, LANES))
 
@@ -87,13 +92,10 @@ def prefetch_block(table: BucketTable, block: int) -> None:
 
 
 @inlined
-def gather_sorted(table: BucketTable, boxes: HostArray, labels: HostArray, image: int, order: HostArray) -> None:
-    """Copy the boxes by rank, so that later passes read them in sequence. `slot_of_rank` holds the order for now."""
-    row_stride, column_stride = boxes.strides[0] // boxes.itemsize, boxes.strides[1] // boxes.itemsize
-    like = zeros(table.sorted_boxes, 4)
+def gather_order(table: BucketTable, labels: HostArray, image: int, order: HostArray) -> None:
+    """Copy the labels by rank, so that later passes read them in sequence. `slot_of_rank` holds the order for now."""
     for rank in range(table.length):
-        index = table.slot_of_rank[rank] = order[np.uint64(rank)]
-        store(table.sorted_boxes, 4 * rank, gather(address(boxes), max(index, 0) * row_stride, column_stride, 4, like))
+        table.slot_of_rank[rank] = order[np.uint64(rank)]
     for rank in range(table.length):
         table.sorted_labels[rank] = labels[image, np.uint64(max(table.slot_of_rank[rank], 0))] if len(labels) else 0
 
@@ -113,7 +115,7 @@ def typical_size(table: BucketTable, offset: Any) -> tuple[float, float]:
 
 
 @inlined
-def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, offset: Any) -> SizeRange:
+def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, sure_threshold: Any, offset: Any) -> SizeRange:
     """Put each box's bucket in `slot_of_rank`, in a loop that vectorises. Returns the range of sizes in the grid.
 
     The best box is sure to be kept, and suppresses others here already. Its many duplicates then get no slot at all.
@@ -129,7 +131,7 @@ def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, offset: A
     for rank in range(first, table.length):
         box, label = sorted_box(table, rank, offset), table.sorted_labels[rank]
         x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
-        is_suppressed = (iou(best, box, offset) > threshold) & (label == best_label) & (rank > first)
+        is_suppressed = (iou(best, box, offset) > sure_threshold) & (label == best_label) & (rank > first)
         # No IoU is above 1, and that of an empty box is 0 or NaN.
         is_empty = (x.extent <= 0) | (y.extent <= 0)
         is_inert = (box.area != box.area) | (threshold >= 1) | ((threshold >= 0) & is_empty)
@@ -144,8 +146,8 @@ def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, offset: A
 
 
 @inlined
-def sort_by_bucket(table: BucketTable, overflow: int, has_labels: bool, offset: Any) -> None:
-    """A counting sort, which turns the buckets in `slot_of_rank` into slots and fills the blocks."""
+def sort_by_bucket(table: BucketTable, overflow: int, has_labels: bool, offset: Any) -> int:
+    """A counting sort, which turns the buckets in `slot_of_rank` into slots. Returns how many it put in blocks."""
     for bucket in range(overflow + 4):
         table.starts[bucket] = 0
     for rank in range(table.length):
@@ -174,3 +176,4 @@ def sort_by_bucket(table: BucketTable, overflow: int, has_labels: bool, offset: 
         lane[0], lane[LANES], lane[2 * LANES], lane[3 * LANES], lane[4 * LANES] = box
     for slot in range(table.starts[overflow + 1] if has_labels else 0):
         table.labels[slot] = table.sorted_labels[table.rank_of_slot[slot]]
+    return int(table.starts[overflow + 1])

@@ -6,7 +6,7 @@ from regionops.ops.common.arguments import is_absent
 from regionops.ops.nms.cpu.greedy import suppress
 from regionops.ops.nms.cpu.partitions import parallel_for_images, suppress_by_class
 from regionops.ops.nms.cpu.sort import topk_indices
-from regionops.ops.nms.shapes import BatchedInputs, Inputs, NmsOptions, Outputs, PaddedInputs, max_kept
+from regionops.ops.nms.shapes import BatchedInputs, GreedyOptions, Inputs, Outputs, PaddedInputs, max_kept
 from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.memory import HostArray
 
@@ -16,11 +16,11 @@ _MIN_BOXES_TO_PARTITION = 20_000
 _SORTED_PER_KEPT = 8  # boxes, at the first attempt to reach a small `max_output`
 
 
-def nms(options: NmsOptions, threads: int, x: Inputs[HostArray], out: Outputs[HostArray]) -> None:
+def nms(options: GreedyOptions, threads: int, x: Inputs[HostArray], out: Outputs[HostArray]) -> None:
     _sort_and_suppress(options, x.boxes[None], x.scores[None], None, None, out.indices[None], out.counts[None])
 
 
-def batched_nms(options: NmsOptions, threads: int, x: BatchedInputs[HostArray], out: Outputs[HostArray]) -> None:
+def batched_nms(options: GreedyOptions, threads: int, x: BatchedInputs[HostArray], out: Outputs[HostArray]) -> None:
     num_boxes, scores = len(x.boxes), x.scores[None]
     if num_boxes < _MIN_BOXES_TO_PARTITION or max_kept(options, num_boxes) < num_boxes:
         _sort_and_suppress(options, x.boxes[None], scores, x.idxs[None], None, out.indices[None], out.counts[None])
@@ -29,7 +29,7 @@ def batched_nms(options: NmsOptions, threads: int, x: BatchedInputs[HostArray], 
     suppress_by_class(options, threads, x.boxes, x.idxs, topk_indices(scores, num_candidates)[0], out)
 
 
-def padded_nms(options: NmsOptions, threads: int, x: PaddedInputs[HostArray], out: Outputs[HostArray]) -> None:
+def padded_nms(options: GreedyOptions, threads: int, x: PaddedInputs[HostArray], out: Outputs[HostArray]) -> None:
     def run(images: slice) -> None:
         boxes, scores = x.boxes[images], x.scores[images]
         classes = None if is_absent(x.idxs.shape) else x.idxs[images]
@@ -40,7 +40,7 @@ def padded_nms(options: NmsOptions, threads: int, x: PaddedInputs[HostArray], ou
 
 
 def _sort_and_suppress(
-    options: NmsOptions,
+    options: GreedyOptions,
     boxes: HostArray,  # (B, n, 4)
     scores: HostArray,  # (B, n)
     classes: HostArray | None,  # (B, n)
@@ -60,7 +60,7 @@ def _sort_and_suppress(
     suppress(options, boxes, classes, order, indices, counts)
 
 
-def _filter_scores(options: NmsOptions, scores: HostArray) -> tuple[HostArray | None, int]:
+def _filter_scores(options: GreedyOptions, scores: HostArray) -> tuple[HostArray | None, int]:
     """Which boxes pass the `score_threshold` if there is one, and the most that do in any image."""
     if options.score_threshold is None:
         return None, scores.shape[1]

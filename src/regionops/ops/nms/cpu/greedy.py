@@ -5,18 +5,15 @@ kept box tests only the buckets near it, a SIMD vector of boxes at a time, with 
 are suppressed before their turn, and then cost a single test of a bit.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from regionops.ops.common.cpu.iou import BoxWithArea, iou
-from regionops.ops.nms.cpu import buckets
+from regionops.ops.nms.cpu import buckets, iou_tests
 from regionops.ops.nms.cpu import grid as grids
 from regionops.ops.nms.cpu.buckets import LANES, BucketTable
 from regionops.ops.nms.cpu.grid import HashGrid, SizeRange
-from regionops.ops.nms.shapes import NmsOptions, max_kept
-from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal
+from regionops.ops.nms.cpu.iou_tests import IouTest, KeptBox, make_test
+from regionops.ops.nms.shapes import GreedyOptions, max_kept
+from regionops.runtime.cpu.arithmetic import lowest_bit
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -29,20 +26,8 @@ _MASK_BITS = 64
 _NO_LABELS = np.empty((0, 0), np.int64)
 
 
-class _IouTest(NamedTuple):
-    threshold: Any
-    offset: Any
-    has_labels: bool
-
-
-class _KeptBox(NamedTuple):
-    box: BoxWithArea
-    label: int
-    test: _IouTest
-
-
 def suppress(
-    options: NmsOptions,
+    options: GreedyOptions,
     boxes: HostArray,
     classes: HostArray | None,
     order: HostArray,
@@ -53,16 +38,14 @@ def suppress(
     total = order.shape[1]
     limit = max_kept(options, total)
     labels = _NO_LABELS if classes is None else as_labels(classes)
-    threshold, offset = options.iou_threshold, options.pixel_offset
     # Work on boxes beyond the last one kept is wasted. So try a prefix of the order, and lengthen it if need be.
     length = 3 * limit
     while True:
         length = total if 3 * length > 2 * total else length
         bucket_bits = (length // _MAX_BOXES_PER_BUCKET).bit_length() if length >= _MIN_BOXES_FOR_GRID else 0
-        scratch = buckets.allocate_scratch(length, bucket_bits, boxes.dtype)
-        fewest = _suppress(
-            boxes, labels, order, length, limit, threshold, offset, bucket_bits, *scratch, indices, counts
-        )
+        test = make_test(options, boxes.dtype, classes is not None, length)
+        scratch = buckets.allocate_scratch(length, bucket_bits, test.offset.dtype)
+        fewest = _suppress(boxes, labels, order, length, limit, test, bucket_bits, *scratch, indices, counts)
         if length == total or fewest == limit:
             return
         # The prefix grows more than in proportion, since later boxes are kept at a falling rate.
@@ -83,13 +66,12 @@ def as_labels(classes: HostArray) -> HostArray:
 
 @kernel
 def _suppress(
-    boxes: HostArray,  # (B, n, 4)
+    boxes: HostArray,  # (B, n, 4), or (B, n, 5) if they are rotated
     labels: HostArray,  # (B, n), or empty if all boxes are of one class
     order: HostArray,  # (B, at least length): box indices by falling score, in which -1 stands for no box
     length: int,
     limit: int,
-    iou_threshold: float,
-    pixel_offset: int,
+    test: IouTest,
     bucket_bits: int,
     float_scratch: HostArray,  # these three vectors come from `allocate_scratch`
     label_scratch: HostArray,
@@ -99,16 +81,16 @@ def _suppress(
 ) -> int:
     """One job takes whole images, and keeps up to `limit` of each one's `length` best. Returns the least count."""
     table = buckets.make_table(length, float_scratch, label_scratch, int_scratch)
-    threshold, offset = boxes.dtype.type(iou_threshold), boxes.dtype.type(pixel_offset)
-    has_labels, fewest = len(labels) > 0, limit
+    offset, fewest = test.offset, limit
     for image in range(len(order)):
         num_kept = 0
         if length:
-            buckets.gather_sorted(table, boxes[image], labels, image, order[image])
-            grid = grids.make_grid(threshold, offset, *buckets.typical_size(table, offset), bucket_bits)
-            sizes = buckets.assign_buckets(table, grid, threshold, offset)
-            buckets.sort_by_bucket(table, 1 << bucket_bits, has_labels, offset)
-            test = _IouTest(threshold, offset, has_labels)
+            buckets.gather_order(table, labels, image, order[image])
+            iou_tests.gather_boxes(test, table, boxes[image])
+            grid = grids.make_grid(test.limits, offset, *buckets.typical_size(table, offset), bucket_bits)
+            sizes = buckets.assign_buckets(table, grid, test.threshold, test.sure_threshold, offset)
+            num_slots = buckets.sort_by_bucket(table, 1 << bucket_bits, test.has_labels, offset)
+            iou_tests.prepare_slots(test, table, num_slots)
             num_kept = _keep_boxes(table, grid, sizes, test, order[image], indices[image, :limit])
         counts[image], fewest = num_kept, min(fewest, num_kept)
         for column in range(num_kept, indices.shape[1]):
@@ -118,7 +100,7 @@ def _suppress(
 
 @inlined
 def _keep_boxes(
-    table: BucketTable, grid: HashGrid, sizes: SizeRange, test: _IouTest, order: HostArray, indices: HostArray
+    table: BucketTable, grid: HashGrid, sizes: SizeRange, test: IouTest, order: HostArray, indices: HostArray
 ) -> int:
     """Visit one image's boxes by rank until `indices` is full or none is left, and return how many were kept."""
     overflow_start, inert_start = table.starts[1 << grid.bucket_bits], table.starts[(1 << grid.bucket_bits) + 1]
@@ -126,7 +108,7 @@ def _keep_boxes(
     for start in range(0, table.length, _MASK_BITS):
         alive = _alive_mask(table, start, min(start + _MASK_BITS, table.length))
         while alive:
-            rank = start + _lowest_bit(alive)
+            rank = start + lowest_bit(alive)
             alive &= alive - 1
             slot = table.slot_of_rank[rank]
             if not buckets.is_alive(table, slot):  # suppressed since the mask was made
@@ -138,13 +120,14 @@ def _keep_boxes(
             if slot >= inert_start:
                 continue
             poll_interrupt()
-            kept = _KeptBox(buckets.sorted_box(table, rank, test.offset), table.sorted_labels[rank], test)
+            kept = KeptBox(buckets.sorted_box(table, rank, test.offset), table.sorted_labels[rank], rank)
             # Scan every slot that the grid does not cover. With no box in the grid, earlier slots have had their turn.
             first = slot + 1 if overflow_start == 0 else 0
-            if slot < overflow_start and _suppress_nearby(table, grid, sizes, kept):
+            if slot < overflow_start and _suppress_nearby(test, table, grid, sizes, kept):
                 first = overflow_start
             if first < inert_start:
-                _suppress_slots(table, first, inert_start, kept)
+                iou_tests.suppress_slots(test, table, first, inert_start, kept)
+            iou_tests.finish(test, table)
     return num_kept
 
 
@@ -156,22 +139,16 @@ def _alive_mask(table: BucketTable, start: int, stop: int) -> int:
         alive |= int(buckets.is_alive(table, table.slot_of_rank[rank])) << (rank - start)
     to_prefetch = alive if table.length >= _MIN_BOXES_FOR_PREFETCH else 0
     while to_prefetch:
-        buckets.prefetch_block(table, table.slot_of_rank[start + _lowest_bit(to_prefetch)] // LANES)
+        buckets.prefetch_block(table, table.slot_of_rank[start + lowest_bit(to_prefetch)] // LANES)
         to_prefetch &= to_prefetch - 1
     return alive
 
 
 @inlined
-def _lowest_bit(bits: int) -> int:
-    position: int = trailing_zeros(bits)
-    return position
-
-
-@inlined
-def _suppress_nearby(table: BucketTable, grid: HashGrid, sizes: SizeRange, kept: _KeptBox) -> bool:
+def _suppress_nearby(test: IouTest, table: BucketTable, grid: HashGrid, sizes: SizeRange, kept: KeptBox) -> bool:
     """Test the grid's buckets near the kept box. Gives up, and returns False, once reading them all would be faster."""
     budget = num_buckets = 1 << grid.bucket_bits
-    box, offset = kept.box, kept.test.offset
+    box, offset = kept.box, test.offset
     x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
     widths, heights = grids.extents_near(grid, x, sizes[0]), grids.extents_near(grid, y, sizes[1])
     for x_level in range(*grids.level_range(grid.x, widths)):
@@ -183,18 +160,8 @@ def _suppress_nearby(table: BucketTable, grid: HashGrid, sizes: SizeRange, kept:
                 return False
             for row in range(top, top + rows):
                 first = (grids.hash_row(grid, kept.label, x_level, y_level, row) + left) & (num_buckets - 1)
-                _suppress_slots(table, table.starts[first], table.starts[min(first + columns, num_buckets)], kept)
+                stop = table.starts[min(first + columns, num_buckets)]
+                iou_tests.suppress_slots(test, table, table.starts[first], stop, kept)
                 if first + columns > num_buckets:  # the row wraps around
-                    _suppress_slots(table, 0, table.starts[first + columns - num_buckets], kept)
+                    iou_tests.suppress_slots(test, table, 0, table.starts[first + columns - num_buckets], kept)
     return True
-
-
-@inlined
-def _suppress_slots(table: BucketTable, first: int, stop: int, kept: _KeptBox) -> None:
-    """Test the slots from `first` to `stop`, and the rest of their blocks."""
-    box, label, test = kept
-    for block in range(first // LANES, (stop + LANES - 1) // LANES):
-        lanes = lanes_above(iou(box, buckets.block_boxes(table, block), test.offset), test.threshold)
-        if test.has_labels:
-            lanes &= lanes_equal(buckets.block_labels(table, block), label)
-        table.suppressed[block] |= lanes

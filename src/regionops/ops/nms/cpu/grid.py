@@ -1,14 +1,15 @@
 """A hashed spatial grid, which narrows down the boxes that a kept box could suppress.
 
-An IoU above `t` means, on each axis, that the boxes' extents are within a factor `t` of each other, and that their
-centres are less than `(1 - t) / (2 + 2t)` times the sum of those extents apart. So each axis has *levels*, each for
-extents 16 times the last one's, and a level is divided into *cells* in proportion to its extents. One level is centred
-on the typical extent, and usually holds most boxes. A label, two levels and a vertical cell make a *row*. It is hashed
-to a bucket, and its cells take consecutive buckets from there on.
+If one box is to suppress another, then on each axis their extents are within some factor of each other, and their
+centres within some part of those extents: see `SearchLimits`. So each axis has *levels*, each for extents 16 times the
+last one's, and a level is divided into *cells* in proportion to its extents. One level is centred on the typical
+extent, and usually holds most boxes. A label, two levels and a vertical cell make a *row*. It is hashed to a bucket,
+and its cells take consecutive buckets from there on.
 
-The bounds are widened beyond all rounding, and a hash collision only costs time.
+The limits are widened beyond all rounding, and a hash collision only costs time.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,14 @@ class BoxSide(NamedTuple):
     extent: float
 
 
+class SearchLimits(NamedTuple):
+    """On either axis, for the boxes that a kept one could suppress."""
+
+    min_ratio: float  # of the shorter extent to the longer one; negative if there are no limits
+    own_radius: float  # their centres are at most this times its extent apart,
+    other_radius: float  # plus this times the other's
+
+
 class HashAxis(NamedTuple):
     level_bias: int  # added to an extent's bits, it makes the leading ones the extent's level
     cells_per_extent: float  # for a level's middle box
@@ -53,25 +62,45 @@ class HashAxis(NamedTuple):
 
 
 class HashGrid(NamedTuple):
-    min_extent: float  # the least that the bounds hold for; infinite if there is no grid
-    min_ratio: float  # between the extents of two boxes, if one is to suppress the other
+    min_extent: float  # the least that the limits hold for; infinite if there is no grid
+    min_ratio: float
     max_ratio: float
-    radius: float  # the greatest distance between their centres, over the sum of their extents
+    own_radius: float
+    other_radius: float
     x: HashAxis
     y: HashAxis
     bucket_bits: int
 
 
+def upright_limits(threshold: float) -> SearchLimits:
+    """Upright boxes have no more IoU than their projections on an axis."""
+    radius = (1 - threshold) / (2 + 2 * threshold) if 0 <= threshold <= 1 else 0.0
+    return SearchLimits(threshold, radius, radius)
+
+
+def rotated_limits(threshold: float) -> SearchLimits:
+    """For the upright bounds of rotated boxes, however long, thin and tilted those are.
+
+    With an IoU above `t`, more than `t` of each box's area lies within the other's bounds. A strip that is `f` times as
+    wide as a rectangle's bounds holds at most `1 - (1 - f)²` of its area. At one end, and up to the middle, it holds at
+    most `f`, so a centre is at most `1/2 - t` of its extent outside the other's bounds.
+    """
+    return SearchLimits(1 - math.sqrt(1 - threshold), 0.5, max(0.5 - threshold, 0.0))
+
+
 @inlined
-def make_grid(threshold: Any, offset: Any, typical_width: float, typical_height: float, bucket_bits: int) -> HashGrid:
-    """With no `bucket_bits` or a negative threshold, no box fits."""
-    ratio = at_least(at_most(np.float64(threshold), 1), 0) * (1 - _MARGIN)
-    radius = (1 - ratio) / (2 + 2 * ratio) + _MARGIN
+def make_grid(
+    limits: SearchLimits, offset: Any, typical_width: float, typical_height: float, bucket_bits: int
+) -> HashGrid:
+    """With no `bucket_bits` or no limits, no box fits."""
+    ratio = at_least(at_most(limits.min_ratio, 1), 0) * (1 - _MARGIN)
+    own_radius, other_radius = limits.own_radius + 2 * _MARGIN, limits.other_radius + 2 * _MARGIN
+    radius = 0.5 * (own_radius + other_radius)
     # Adding the offset to a difference near -1 leaves few digits.
-    min_extent = np.inf if threshold < 0 or bucket_bits == 0 else _MARGIN if offset else _MIN_EXTENT
+    min_extent = np.inf if limits.min_ratio < 0 or bucket_bits == 0 else _MARGIN if offset else _MIN_EXTENT
     x = _make_axis(typical_width, ratio, radius, _CELL_WIDTH)
     y = _make_axis(typical_height, ratio, radius, _CELL_HEIGHT)
-    return HashGrid(min_extent, ratio, 1 / at_least(ratio, 2.0**-200), radius, x, y, bucket_bits)
+    return HashGrid(min_extent, ratio, 1 / at_least(ratio, 2.0**-200), own_radius, other_radius, x, y, bucket_bits)
 
 
 @inlined
@@ -117,7 +146,7 @@ def cells_near(grid: HashGrid, axis: HashAxis, side: BoxSide, level: int, max_ex
     """The first cell to search, and how many. If those are too many, it says far more than there are buckets."""
     cells_per_unit = _cells_per_unit(axis, level)
     level_end = from_bits(((level + 1) << _LEVEL_SHIFT) - axis.level_bias)
-    radius = grid.radius * (side.extent + at_most(max_extent, level_end))
+    radius = grid.own_radius * side.extent + grid.other_radius * at_most(max_extent, level_end)
     if radius * cells_per_unit > _MAX_CELLS:
         return 0, 2**30
     first = _cell_of(side.centre - radius, cells_per_unit)

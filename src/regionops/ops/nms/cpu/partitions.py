@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from regionops.ops.nms.cpu.greedy import as_labels, suppress
-from regionops.ops.nms.shapes import NmsOptions, Outputs
+from regionops.ops.nms.shapes import GreedyOptions, Outputs
 from regionops.runtime.cpu.memory import HostArray
 from regionops.runtime.cpu.threads import JobRanges, parallel_for, useful_count
 from regionops.runtime.spec import ceil_divide, next_power_of_two
@@ -34,7 +34,12 @@ def parallel_for_images(run: Callable[[slice], None], num_images: int, boxes_per
 
 
 def suppress_by_class(
-    options: NmsOptions, threads: int, boxes: HostArray, classes: HostArray, order: HostArray, out: Outputs[HostArray]
+    options: GreedyOptions,
+    threads: int,
+    boxes: HostArray,
+    classes: HostArray,
+    order: HostArray,
+    out: Outputs[HostArray],
 ) -> None:
     """`suppress` for one image, with no limit on what is kept and no -1 in the `order`.
 

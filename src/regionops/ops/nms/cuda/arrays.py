@@ -1,4 +1,4 @@
-"""Arrays of any strides as kernel arguments.
+"""Scores and deltas of any strides as kernel arguments.
 
 Each value is read about once, so kernels are compiled for neither a stride nor an alignment.
 """
@@ -10,15 +10,6 @@ import triton.language as tl
 
 from regionops.runtime.cuda.language import jit
 from regionops.runtime.cuda.recipe import Buffer, Scalar
-
-
-class StridedRows(NamedTuple):
-    """A `(B,)`, `(B, n)` or `(B, n, 4)` array."""
-
-    ptr: Any
-    image_stride: Any
-    row_stride: Any
-    column_stride: Any
 
 
 class AnchorMap(NamedTuple):
@@ -33,22 +24,12 @@ class AnchorMap(NamedTuple):
     channel_stride: Any
 
 
-def as_rows(buffer: Buffer) -> StridedRows:
-    strides = (*buffer.strides, 0, 0)[:3]
-    return StridedRows(replace(buffer, aligned=False), *(Scalar(stride, "int64") for stride in strides))
-
-
 def as_anchor_map(buffer: Buffer) -> AnchorMap:
     """`(B, n)` counts as `(B, 1, 1, n)`."""
     missing = 4 - len(buffer.shape)
     _, width, channels = (1,) * missing + buffer.shape[1:]
     strides = buffer.strides[0], *(0,) * missing, *buffer.strides[1:]
     return AnchorMap(replace(buffer, aligned=False), width, channels, *(Scalar(stride, "int64") for stride in strides))
-
-
-@jit
-def row_ptrs(rows: StridedRows, image: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    return rows.ptr + image * rows.image_stride + indices * rows.row_stride
 
 
 @jit

@@ -4,28 +4,28 @@ from regionops.ops.common.arguments import is_absent
 from regionops.ops.nms.cuda.greedy import suppress
 from regionops.ops.nms.cuda.sort import topk_indices
 from regionops.ops.nms.cuda.sorted_boxes import CandidateFilter
-from regionops.ops.nms.shapes import BatchedInputs, Inputs, NmsOptions, Outputs, PaddedInputs
+from regionops.ops.nms.shapes import BatchedInputs, GreedyOptions, Inputs, Outputs, PaddedInputs
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
 
-def nms(options: NmsOptions, recipe: Recipe, x: Inputs[Buffer], out: Outputs[Buffer]) -> None:
+def nms(options: GreedyOptions, recipe: Recipe, x: Inputs[Buffer], out: Outputs[Buffer]) -> None:
     out = Outputs(out.indices.as_batch(), out.counts)
     _sort_and_suppress(options, recipe, x.boxes.as_batch(), x.scores.as_batch(), None, None, out)
 
 
-def batched_nms(options: NmsOptions, recipe: Recipe, x: BatchedInputs[Buffer], out: Outputs[Buffer]) -> None:
+def batched_nms(options: GreedyOptions, recipe: Recipe, x: BatchedInputs[Buffer], out: Outputs[Buffer]) -> None:
     out = Outputs(out.indices.as_batch(), out.counts)
     _sort_and_suppress(options, recipe, x.boxes.as_batch(), x.scores.as_batch(), x.idxs.as_batch(), None, out)
 
 
-def padded_nms(options: NmsOptions, recipe: Recipe, x: PaddedInputs[Buffer], out: Outputs[Buffer]) -> None:
+def padded_nms(options: GreedyOptions, recipe: Recipe, x: PaddedInputs[Buffer], out: Outputs[Buffer]) -> None:
     classes = None if is_absent(x.idxs.shape) else x.idxs
     box_counts = None if is_absent(x.counts.shape) else x.counts
     _sort_and_suppress(options, recipe, x.boxes, x.scores, classes, box_counts, out)
 
 
 def _sort_and_suppress(
-    options: NmsOptions,
+    options: GreedyOptions,
     recipe: Recipe,
     boxes: Buffer,
     scores: Buffer,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import Box, intersection_area, iou, load_box
+from regionops.ops.common.cuda.rotated import box_at, overlap
 from regionops.ops.nms.cuda.sorted_boxes import (
     FIELDS,
     WORD,
@@ -28,8 +29,8 @@ from regionops.ops.nms.cuda.sorted_boxes import (
     pack_bits,
     unpack_bits,
 )
-from regionops.ops.nms.shapes import NmsOptions, max_kept
-from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
+from regionops.ops.nms.shapes import GreedyOptions, max_kept
+from regionops.runtime.cuda.language import bit_index, count_bits, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
 
@@ -55,8 +56,8 @@ class WordChunk(NamedTuple):
 
 def suppress(
     recipe: Recipe,
-    options: NmsOptions,
-    boxes: Buffer,  # (B, n, 4)
+    options: GreedyOptions,
+    boxes: Buffer,  # (B, n, 4), or (B, n, 5) if they are rotated
     classes: Buffer | None,  # (B, n)
     order: Buffer,  # (B, length): box indices by falling score
     candidates: CandidateFilter,
@@ -116,7 +117,7 @@ def nms_overlap_mask_kernel(
     decided = decided_mask(tl.load(state_ptr, volatile=True))
     if (count < kept_list.limit) & (decided != -1):
         bits, stride = tl.arange(0, WORD), boxes.num_words * WORD
-        table_ptr, labels_ptr = boxes.table_ptr + image * FIELDS * stride, boxes.labels_ptr + image * stride
+        table_ptr = boxes.table_ptr + image * FIELDS * stride
         ranks = (chunk.first_word + word) * WORD + bits
         own = load_box(table_ptr + ranks, stride, ranks < stride)
         min_overlap = tl.load(table_ptr + 4 * stride + ranks)
@@ -129,8 +130,8 @@ def nms_overlap_mask_kernel(
             pending = tl.where(alive, _pretest(own, min_overlap, table_ptr + others, stride, OFFSET), 0)
             for _ in range(tl.max(count_bits(pending), 0)):
                 bit = pending & -pending
-                other = tl.load(kept_ptr + tl.minimum(start + _bit_index(bit), count - 1), bit != 0, 0)
-                alive &= ~_overlaps(boxes, table_ptr, labels_ptr, own, ranks, other, bit != 0, threshold, OFFSET)
+                other = tl.load(kept_ptr + tl.minimum(start + bit_index(bit), count - 1), bit != 0, 0)
+                alive &= ~_overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
                 pending = tl.where(alive, pending ^ bit, 0)
         suppressed = ~pack_bits(alive)
         if suppressed != decided:
@@ -145,8 +146,8 @@ def nms_overlap_mask_kernel(
             overlap_mask = tl.zeros_like(pending)
             for _ in range(tl.max(count_bits(pending), 0)):
                 bit = pending & -pending
-                other = start + _bit_index(bit)
-                overlaps = _overlaps(boxes, table_ptr, labels_ptr, own, ranks, other, bit != 0, threshold, OFFSET)
+                other = start + bit_index(bit)
+                overlaps = _overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
                 overlap_mask |= tl.where(overlaps, bit, 0)
                 pending ^= bit
             tl.store(mask_ptrs + other_word * WORD, overlap_mask)
@@ -167,8 +168,7 @@ def _pretest(own: Box, min_overlap: tl.tensor, x1_ptr: tl.tensor, stride: tl.ten
 @jit
 def _overlaps(
     boxes: SortedBoxes,
-    table_ptr: tl.tensor,
-    labels_ptr: tl.tensor,
+    image: tl.tensor,
     own: Box,
     ranks: tl.tensor,
     others: tl.tensor,
@@ -177,16 +177,17 @@ def _overlaps(
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
     """The exact test of IoU and class, with one other box for each own one."""
-    overlaps = mask & (iou(own, load_box(table_ptr + others, boxes.num_words * WORD, mask), OFFSET) > threshold)
+    stride = boxes.num_words * WORD
+    if boxes.are_rotated:
+        first = box_at(boxes.rotated_ptr, image * stride + ranks, mask)
+        ious = overlap(first, box_at(boxes.rotated_ptr, image * stride + others, mask), False, own.x1.dtype)
+    else:
+        ious = iou(own, load_box(boxes.table_ptr + image * FIELDS * stride + others, stride, mask), OFFSET)
+    overlaps = mask & (ious > threshold)
     if boxes.has_labels:
+        labels_ptr = boxes.labels_ptr + image * stride
         overlaps &= tl.load(labels_ptr + others, mask, 0) == tl.load(labels_ptr + ranks)
     return overlaps
-
-
-@jit
-def _bit_index(bit: tl.tensor) -> tl.tensor:
-    """It is read from the exponent of that power of two."""
-    return ((bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
 
 
 @jit

@@ -9,7 +9,7 @@ import math
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import iou, load_box
-from regionops.ops.nms.cuda.arrays import StridedRows, as_rows, row_ptrs
+from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
 from regionops.ops.nms.cuda.sort import key_of, key_type, max_key, score_of
 from regionops.ops.nms.shapes import Inputs, SoftOptions, SoftOutputs, max_kept
 from regionops.runtime.cuda.exponential import exp

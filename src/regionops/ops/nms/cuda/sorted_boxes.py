@@ -5,6 +5,7 @@ fate is *decided*, and those of them that are kept. It is one int64, so that a s
 
 Each box also gets a `min_overlap`, for a pre-test without a division. With `t` the threshold, `IoU > t` is the same as
 `intersection > t / (1 + t) * (area_a + area_b)`, and `min_overlap` is a little less than the box's term of that sum.
+For rotated boxes the pre-test takes the intersection of their upright bounds, which is never less than their own.
 """
 
 import math
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import box_area, load_box
-from regionops.ops.nms.cuda.arrays import StridedRows, as_rows, row_ptrs
-from regionops.ops.nms.shapes import NmsOptions
+from regionops.ops.common.cuda.rotated import ROW_LENGTH, as_angle_unit, read_box, store_box, upright_bounds
+from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
+from regionops.ops.common.rotated import AngleUnit
+from regionops.ops.nms.shapes import ROTATED_MARGIN, GreedyOptions, RotatedOptions
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide
@@ -32,8 +35,10 @@ class SortedBoxes(NamedTuple):
     table_ptr: Any  # (B, FIELDS, num_words * WORD): x1, y1, x2, y2 and min_overlap
     labels_ptr: Any  # (B, num_words * WORD): int64 labels that are equal where the classes are
     states_ptr: Any  # (B, num_words)
+    rotated_ptr: Any  # (B, num_words * WORD, ROW_LENGTH): rotated boxes, of which the table has the bounds
     num_words: Any
     has_labels: Any
+    are_rotated: Any
 
 
 class CandidateFilter(NamedTuple):
@@ -46,7 +51,7 @@ class CandidateFilter(NamedTuple):
 
 def gather_sorted(
     recipe: Recipe,
-    options: NmsOptions,
+    options: GreedyOptions,
     boxes: Buffer,
     classes: Buffer | None,
     order: Buffer,
@@ -60,12 +65,17 @@ def gather_sorted(
     table = recipe.allocate((images, FIELDS.value, num_words * WORD.value), boxes.dtype)
     states = recipe.allocate((images, num_words), "int64")
     labels = states if classes is None else recipe.allocate((images, num_words * WORD.value), "int64")
-    sorted_boxes = SortedBoxes(table, labels, states, num_words, Constant(classes is not None))
+    threshold, rotated, unit = min(max(options.iou_threshold, 0.0), 1.0), states, as_angle_unit(False, True)
+    if isinstance(options, RotatedOptions):
+        rotated = recipe.allocate((images, num_words * WORD.value, ROW_LENGTH.value), "float64")
+        threshold, unit = max(threshold - ROTATED_MARGIN, 0.0), as_angle_unit(options.degrees, options.clockwise)
+    flags = Constant(classes is not None), Constant(isinstance(options, RotatedOptions))
+    sorted_boxes = SortedBoxes(table, labels, states, rotated, num_words, *flags)
 
-    threshold = min(max(options.iou_threshold, 0.0), 1.0)
     blocks = ceil_divide(max(length, width, 1), _WORDS_PER_PROGRAM * WORD.value)
     recipe.launch(nms_gather_sorted_kernel, images * blocks)(
         as_rows(boxes),
+        unit,
         as_rows(classes or order),  # `order` stands in for an absent array, and is not read in its place
         as_rows(candidates.box_counts or order),
         as_rows(candidates.scores or order),
@@ -89,7 +99,8 @@ def gather_sorted(
 
 @jit
 def nms_gather_sorted_kernel(
-    boxes: StridedRows,  # (B, n, 4)
+    boxes: StridedRows,  # (B, n, 4) or (B, n, 5)
+    unit: AngleUnit,
     classes: StridedRows,  # (B, n)
     box_counts: StridedRows,  # (B,)
     scores: StridedRows,  # (B, n)
@@ -120,10 +131,16 @@ def nms_gather_sorted_kernel(
     if HAS_SCORES:
         is_candidate &= tl.load(row_ptrs(scores, image, sources), is_candidate, 0) > score_threshold
 
-    box = load_box(row_ptrs(boxes, image, sources), boxes.column_stride, is_candidate)
-    min_overlap = overlap_per_area * box_area(box, OFFSET)
     stride = target.num_words * WORD
     x1_ptrs, mask = target.table_ptr + image * FIELDS * stride + ranks, ranks < stride
+    if target.are_rotated:
+        rotated = read_box(row_ptrs(boxes, image, sources), boxes.column_stride, is_candidate, unit)
+        store_box(target.rotated_ptr, image * stride + ranks, rotated, mask)
+        box, area = upright_bounds(rotated, boxes.ptr.dtype.element_ty), rotated.area.to(boxes.ptr.dtype.element_ty)
+    else:
+        box = load_box(row_ptrs(boxes, image, sources), boxes.column_stride, is_candidate)
+        area = box_area(box, OFFSET)
+    min_overlap = overlap_per_area * area
     tl.store(x1_ptrs, box.x1, mask)
     tl.store(x1_ptrs + stride, box.y1, mask)
     tl.store(x1_ptrs + 2 * stride, box.x2, mask)

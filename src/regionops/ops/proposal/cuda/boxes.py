@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import Box, load_box
-from regionops.ops.nms.cuda.arrays import AnchorMap, StridedRows, load_values
+from regionops.ops.common.cuda.rows import StridedRows
+from regionops.ops.nms.cuda.arrays import AnchorMap, load_values
 from regionops.runtime.cuda.exponential import exp
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe

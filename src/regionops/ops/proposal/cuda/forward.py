@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import Box
-from regionops.ops.nms.cuda.arrays import AnchorMap, StridedRows, as_anchor_map, as_rows, load_values, unravel
+from regionops.ops.common.cuda.rows import StridedRows, as_rows
+from regionops.ops.nms.cuda.arrays import AnchorMap, as_anchor_map, load_values, unravel
 from regionops.ops.nms.cuda.greedy import suppress
 from regionops.ops.nms.cuda.sort import topk_indices
 from regionops.ops.nms.cuda.sorted_boxes import CandidateFilter

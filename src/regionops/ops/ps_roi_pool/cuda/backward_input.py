@@ -13,9 +13,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, element
+from regionops.ops.common.cuda.tile_masks import WORD, TileMasks, find_set_bits, load_tile_mask
 from regionops.ops.ps_roi_pool.cuda import tile_masks
 from regionops.ops.ps_roi_pool.cuda.items import ItemArgs, ItemAxis, as_items, count_classes, split_positions
-from regionops.ops.ps_roi_pool.cuda.tile_masks import WORD, TileMasks
 from regionops.ops.ps_roi_pool.cuda.weights import axis_weights, max_samples
 from regionops.ops.ps_roi_pool.shapes import AnyOptions, BackwardInputs, DeformBackwardInputs, GradInput, Rule
 from regionops.runtime.cuda.language import count_bits, jit, pdl_wait
@@ -67,7 +67,7 @@ def backward_input(
     planes = count_classes(options, x.offset) * rule.group_rows * rule.group_columns
     channels = grad_input.shape[1] // planes
     config = _FLOAT64_CONFIG if grad_input.dtype == "float64" else smallest_fitting(_CONFIGS, channels)
-    masks = tile_masks.build_tile_masks(recipe, rule, items, planes, (config.height, config.width))
+    masks, axes = tile_masks.build_tile_masks(recipe, rule, items, planes, (config.height, config.width))
 
     programs = items.images * masks.tile_rows * masks.tile_columns * planes * ceil_divide(channels, config.channels)
     max_splits = max(masks.words * WORD.value // _MIN_ITEMS_PER_SPLIT, 1)
@@ -79,7 +79,7 @@ def backward_input(
         tiles_per_program, programs = masks.tile_columns, programs // masks.tile_columns
     arrays = grad_output, *split_positions(rule, target)
     recipe.launch(ps_roi_pool_grad_input_kernel, num_splits * programs, num_warps=config.num_warps)(
-        as_constants(config), masks, as_constants(rule), items, num_splits, tiles_per_program, *arrays
+        as_constants(config), masks, axes, as_constants(rule), items, num_splits, tiles_per_program, *arrays
     )
     if is_split:
         reduce_partials(recipe, target, grad_input)
@@ -89,6 +89,7 @@ def backward_input(
 def ps_roi_pool_grad_input_kernel(
     config: ItemTileConfig,
     masks: TileMasks,
+    axes_ptr: tl.tensor,
     rule: Rule,
     items: ItemArgs,
     num_splits: tl.tensor,
@@ -105,13 +106,14 @@ def ps_roi_pool_grad_input_kernel(
     channel_block, plane = _divmod(rest, items.classes * (rule.group_rows * rule.group_columns))
     for step in range(tiles_per_program):
         tile = target_image, plane, channel_block, tile_row, first_column + step
-        _compute_tile(config, masks, rule, items, num_splits, grad_output, grad_input, position_stride, tile)
+        _compute_tile(config, masks, axes_ptr, rule, items, num_splits, grad_output, grad_input, position_stride, tile)
 
 
 @jit
 def _compute_tile(
     config: ItemTileConfig,
     masks: TileMasks,
+    axes_ptr: tl.tensor,
     rule: Rule,
     items: ItemArgs,
     num_splits: tl.tensor,
@@ -136,18 +138,18 @@ def _compute_tile(
     stop_word = tl.minimum((item_split + 1) * split_words, masks.words)
     for first_word in range(item_split * split_words, stop_word, config.words):
         word = first_word + tl.arange(0, config.words)
-        words = tile_masks.load_tile_mask(masks, plane, (image, tile_row, tile_column), word, word < stop_word)
+        words = load_tile_mask(masks, plane, (image, tile_row, tile_column), word, word < stop_word)
         cumulative, count = tl.cumsum(count_bits(words)), tl.sum(count_bits(words))
         for done in range(0, count, config.items):
             rank = done + tl.arange(0, config.items)
             # Items lie along the last axis, where Triton lays out threads, so that each thread works on one item.
-            item = tile_masks.find_set_bits(words, cumulative, rank)[None, :] + first_word * WORD
+            item = find_set_bits(words, cumulative, rank)[None, :] + first_word * WORD
             exists, channel = (rank < count)[None, :], tl.arange(0, config.channels)[:, None]
             box, bin_row, bin_column = tile_masks.item_bin(rule, plane, item)
             grad_ptrs = _transposed_element(grad_output, box, first_channel + channel, bin_row, bin_column)
             grad = tl.load(grad_ptrs, exists & (channel < num_channels), 0).to(dtype)
-            y = tile_masks.load_axis(masks, plane, item, exists, 0, items.height)
-            x = tile_masks.load_axis(masks, plane, item, exists, 1, items.width)
+            y = tile_masks.load_axis(masks, axes_ptr, plane, item, exists, 0, items.height)
+            x = tile_masks.load_axis(masks, axes_ptr, plane, item, exists, 1, items.width)
             row_weights = _tile_weights(rule, y, top, config.height)
             column_weights = _tile_weights(rule, x, left, config.width)
             if config.rows_with_channels:

@@ -19,14 +19,12 @@ from regionops.ops.roi_align.cuda.levels import as_coarser, as_finest, level_siz
 from regionops.ops.roi_align.cuda.weights import WeightTable, build_weight_table
 from regionops.ops.roi_align.shapes import AnyOptions, BackwardInputs, GradInput, GradInputs, PyramidBackwardInputs
 from regionops.runtime.cuda.language import clip, jit, pdl_wait
-from regionops.runtime.cuda.products import multiply_add_weights
+from regionops.runtime.cuda.products import multiply_add_fractions, unscaled
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ITEM_SIZES, next_power_of_two
 
 # Few channels take one warp. H200, both passes, 30 boxes on a photograph: 41 µs, or 64 with four warps and 16 channels.
 _NARROW_CONFIG = TileConfig(4, 8, channels=8, bins=16, num_warps=1, target_programs=4096, boxes=128, queue=32)
-# Weights are at most 1. This lifts the small ones of large bins out of float16's subnormal range.
-_HALF_SCALE = tl.constexpr(2.0**15)
 
 
 def backward_input(
@@ -134,10 +132,8 @@ def _sum_bins(
                 row_weights = _load_weights(table, box, row_supports, start, top, config.height)
                 column_weights = _load_weights(table, box, column_supports, start, left, config.width)
                 weights = tl.reshape(row_weights[:, :, None] * column_weights[:, None, :], (config.bins, pixels))
-                acc = _accumulate(tl.trans(weights), grad, acc)
-    if grad_output.data.dtype.element_ty == tl.float16:
-        acc *= 1 / _HALF_SCALE
-    return acc
+                acc = multiply_add_fractions(tl.trans(weights), grad, acc)
+    return unscaled(acc, grad_output.data.dtype.element_ty)
 
 
 @jit
@@ -160,14 +156,6 @@ def _load_weights(
     ptrs = origin_ptr[:, None] + (tile_start + pixel)
     in_support = (packed.to(tl.int32)[:, None] >> pixel & 1) != 0
     return tl.load(ptrs, in_support, 0)
-
-
-@jit
-def _accumulate(weights: tl.tensor, grad: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`acc + weights @ grad`, with the weights scaled up in float16."""
-    if grad.dtype == tl.float16:
-        weights *= _HALF_SCALE
-    return multiply_add_weights(weights, grad, acc)
 
 
 @jit

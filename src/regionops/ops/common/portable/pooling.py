@@ -31,14 +31,14 @@ class ScaledBoxes(NamedTuple):
 
 
 def read_boxes(xp: Namespace, boxes: Array, scale: float, map_shape: Sequence[Any], layout: str) -> ScaledBoxes:
-    return _read_level(xp, boxes, scale, map_sizes(map_shape, layout), _index_type([map_shape]))
+    return _read_level(xp, boxes, scale, map_sizes(map_shape, layout), index_type_for([map_shape]))
 
 
 def read_pyramid_boxes(
     xp: Namespace, boxes: Array, levels: Sequence[tuple[float, float]], shapes: Sequence[Sequence[Any]], layout: str
 ) -> ScaledBoxes:
     """Each level is `(scale, min_area)`. A box gets the last level whose least area it has, or else the first."""
-    index_type, pyramid = _index_type(shapes), [map_sizes(shape, layout) for shape in shapes]
+    index_type, pyramid = index_type_for(shapes), [map_sizes(shape, layout) for shape in shapes]
     rois = _read_level(xp, boxes, levels[0][0], pyramid[0], index_type)
     level_start: Any = 0
     for (scale, min_area), (finer, sizes) in zip(levels[1:], pairwise(pyramid), strict=True):
@@ -68,7 +68,7 @@ def _where(xp: Namespace, condition: Array, chosen: ScaledBoxes, otherwise: Scal
     )
 
 
-def _index_type(shapes: Sequence[Sequence[Any]]) -> str:
+def index_type_for(shapes: Sequence[Sequence[Any]]) -> str:
     """The factor 2 is for `roi_align`, whose table may hold the maps twice."""
     is_small = all(known(*shape) for shape in shapes) and 2 * sum(map(math.prod, shapes)) < MAX_COUNT
     return "int32" if is_small else "int64"
@@ -78,17 +78,21 @@ def _read_level(
     xp: Namespace, boxes: Array, scale: float, sizes: tuple[Any, Any, Any, Any], index_type: str
 ) -> ScaledBoxes:
     images, _, height, width = sizes
-    index = boxes[:, :1]
-    valid = (index >= 0) & (index < xp.number(images, boxes)) & xp.equal(index, xp.floor(index))
-    for column in range(1, 5):
-        valid = valid & xp.isfinite(boxes[:, column : column + 1])
+    valid, broken, image = read_images(xp, boxes, 5, images, index_type)
     corners = xp.clip(xp.where(valid, boxes[:, 1:], 0) * scale, -FARTHEST, FARTHEST)
     ends = (corners[:, 1:2], corners[:, 3:4]), (corners[:, 0:1], corners[:, 2:3])
-    image = xp.astype(xp.where(valid, index, 0), index_type)
-    broken = ~valid & ~xp.equal(index, PADDING)
     lengths = xp.number(height, boxes), xp.number(width, boxes)
     first_pixel = image * xp.number(height * width, image)
     return ScaledBoxes(valid, broken, image, ends, sizes, index_type, lengths, first_pixel, xp.number(width, image))
+
+
+def read_images(xp: Namespace, boxes: Array, columns: int, images: Any, index_type: str) -> tuple[Array, Array, Array]:
+    """The `valid`, `broken` and `image` of `ScaledBoxes`."""
+    index = boxes[:, :1]
+    valid = (index >= 0) & (index < xp.number(images, boxes)) & xp.equal(index, xp.floor(index))
+    for column in range(1, columns):
+        valid = valid & xp.isfinite(boxes[:, column : column + 1])
+    return valid, ~valid & ~xp.equal(index, PADDING), xp.astype(xp.where(valid, index, 0), index_type)
 
 
 def bin_size(xp: Namespace, extent: Array, bins: int) -> Array:

@@ -1,0 +1,137 @@
+"""`box_iou` and `box_iou_rotated`."""
+
+from typing import Any, TypeVar, cast
+
+from regionops.core.namespace import Array
+from regionops.core.op import AnyOp
+from regionops.core.sizes import differs
+from regionops.frameworks import framework_of
+from regionops.frameworks.base import Framework
+from regionops.frameworks.settings import resolve_backend
+from regionops.ops.box_iou.op import BOX_IOU, BOX_IOU_ROTATED
+from regionops.ops.box_iou.shapes import Inputs, RotatedOptions, UprightOptions
+from regionops.ops.common import arguments
+from regionops.ops.common.rotated import angle_options
+
+Values = TypeVar("Values")
+
+
+def box_iou(
+    boxes1: Values,
+    boxes2: Array,
+    *,
+    mode: str = "iou",
+    aligned: bool = False,
+    pixel_offset: int = 0,
+    backend: str | None = None,
+) -> Values:
+    """The overlap of upright boxes: of all pairs, or row by row. `1 - box_iou(..., aligned=True)` is a loss.
+
+    The numbers and gradients are those of torchvision's `box_iou`, `generalized_box_iou`, `distance_box_iou` and
+    `complete_box_iou`. So two boxes without area give 0 / 0, which is NaN, and the weight of CIoU's aspect term is a
+    constant to the gradient. A box with a NaN or infinite coordinate gives NaN too. No such pair passes a gradient.
+
+    Args:
+        boxes1: `(..., N, 4)` rows of `(x1, y1, x2, y2)`. Any leading axes are a batch, and broadcast.
+        boxes2: `(..., M, 4)`.
+        mode: `"iou"`; `"iof"`, the intersection over the area of `boxes1`; `"giou"` (Rezatofighi et al., 2019); or
+            `"diou"` or `"ciou"` (Zheng et al., 2020).
+        aligned: Whether to pair each row only with the same row of the other. `M` must then be `N`.
+        pixel_offset: 1 to count both ends of a box as inside it, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(..., N, M)`, or `(..., N)` if `aligned`. It is float64 if either argument is, and otherwise float32.
+
+    Example:
+        >>> import numpy as np
+        >>> box_iou(np.array([[0, 0, 4, 4]]), np.array([[0, 0, 4, 2], [2, 2, 4, 4], [5, 5, 6, 6]]))
+        array([[0.5 , 0.25, 0.  ]], dtype=float32)
+    """
+    name = "box_iou"
+    options = UprightOptions(*_pairing(name, mode, aligned), arguments.integer(name, "pixel_offset", pixel_offset))
+    return cast(Values, _overlaps(name, BOX_IOU, options, backend, boxes1, boxes2))
+
+
+def box_iou_rotated(
+    boxes1: Values,
+    boxes2: Array,
+    *,
+    mode: str = "iou",
+    aligned: bool = False,
+    degrees: bool = False,
+    clockwise: bool = True,
+    backend: str | None = None,
+) -> Values:
+    """The exact overlap of rotated boxes: of all pairs, or row by row. Both arguments get a gradient.
+
+    The result lies in `[0, 1]`, and in float32 it is within 1e-5 of the true value. A box with a negative side, or
+    with an area below 1e-14, overlaps nothing. One with a NaN or an infinity gives NaN, and passes no gradient.
+
+    Args:
+        boxes1: `(..., N, 5)` rows of `(cx, cy, w, h, angle)`. Any leading axes are a batch, and broadcast.
+        boxes2: `(..., M, 5)`.
+        mode: `"iou"`, or `"iof"` for the intersection over the area of `boxes1`.
+        aligned: Whether to pair each row only with the same row of the other. `M` must then be `N`.
+        degrees: Whether angles are in degrees, and not in radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+
+    Returns:
+        `(..., N, M)`, or `(..., N)` if `aligned`. It is float64 if either argument is, and otherwise float32.
+
+    Example:
+        >>> import numpy as np
+        >>> boxes = np.array([[0, 0, 6, 2, 30], [0, 0, 6, 2, 120]])
+        >>> box_iou_rotated(boxes, boxes, degrees=True)
+        array([[1. , 0.2],
+               [0.2, 1. ]], dtype=float32)
+    """
+    name = "box_iou_rotated"
+    options = RotatedOptions(*_pairing(name, mode, aligned), *angle_options(name, degrees, clockwise))
+    return cast(Values, _overlaps(name, BOX_IOU_ROTATED, options, backend, boxes1, boxes2))
+
+
+def _pairing(operator: str, mode: Any, aligned: Any) -> tuple[str, bool]:
+    if not isinstance(mode, str):
+        raise TypeError(f"{operator}: mode must be a string such as 'iou', got {mode!r}")
+    return mode, arguments.flag(operator, "aligned", aligned)
+
+
+def _overlaps(operator: str, op: AnyOp, options: Any, backend: str | None, boxes1: Array, boxes2: Array) -> Array:
+    framework = framework_of(operator, "boxes1", boxes1)
+    boxes2 = arguments.array(operator, "boxes2", boxes2, framework, "boxes1")
+    xp = framework.namespace
+    dtype = "float64" if "float64" in (xp.dtype(boxes1), xp.dtype(boxes2)) else "float32"
+    boxes1 = arguments.real(operator, "boxes1", boxes1, framework, dtype)
+    boxes2 = arguments.real(operator, "boxes2", boxes2, framework, dtype)
+    ranks = len(boxes1.shape), len(boxes2.shape)
+    if min(ranks) >= 2 and max(ranks) > 2:
+        boxes1, boxes2 = _broadcast(operator, framework, boxes1, boxes2)
+    return framework.apply(op, options, resolve_backend(operator, backend), Inputs(boxes1, boxes2)).output
+
+
+def _broadcast(operator: str, framework: Framework, boxes1: Array, boxes2: Array) -> tuple[Array, Array]:
+    """Both with the same leading axes. A size that is unknown while a graph is traced does not count as 1."""
+    xp = framework.namespace
+    batches = [tuple(xp.shape(boxes)[:-2]) for boxes in (boxes1, boxes2)]
+    rank = max(len(batches[0]), len(batches[1]))
+    first, second = [(1,) * (rank - len(batch)) + batch for batch in batches]
+    for one, other in zip(first, second, strict=True):
+        if differs(one, other) and not _is_one(one) and not _is_one(other):
+            raise ValueError(
+                f"{operator}: the leading axes of boxes1 and boxes2 must be equal or broadcast, "
+                f"got {batches[0]} and {batches[1]}"
+            )
+
+    def expanded(boxes: Array, own: tuple[Any, ...], others: tuple[Any, ...]) -> Array:
+        missing = [other if _is_one(size) else 1 for size, other in zip(own, others, strict=True)]
+        if len(boxes.shape) == rank + 2 and all(_is_one(size) for size in missing):
+            return boxes
+        return boxes + xp.full((*missing, 1, 1), 0, xp.dtype(boxes), boxes)
+
+    return expanded(boxes1, first, second), expanded(boxes2, second, first)
+
+
+def _is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1

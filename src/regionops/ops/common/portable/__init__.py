@@ -1,0 +1,1 @@
+"""The code in stock operations that families share."""

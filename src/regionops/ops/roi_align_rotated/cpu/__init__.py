@@ -1,0 +1,5 @@
+"""Rotated RoI align on the CPU."""
+
+from regionops.ops.roi_align_rotated.cpu import backward, forward
+
+__all__ = ["backward", "forward"]
