@@ -73,9 +73,9 @@ def test_losses_and_gradients(name, device):
         found = training_step(*step)
     assert all(0.001 < loss < 100 for loss in losses.values()) and all(each.any() for each in gradients.values())
     assert_same_training(found, expected)
-    # RetinaNet trains without any region operator.
+    # RetinaNet trains without pooling or NMS.
     assert before.theirs == (set() if name == "retina" else {"nms", "roi_align", "_roi_align_backward"})
-    assert after.ours == {"faster": TWO_STAGES, "mask": TWO_STAGES | {"roi_align"}, "retina": set()}[name]
+    assert after.ours == {"box_iou"} | {"faster": TWO_STAGES, "mask": TWO_STAGES | {"roi_align"}, "retina": set()}[name]
     assert not after.theirs
 
 
@@ -107,7 +107,7 @@ def test_autocast(device):
         with patched(), kernels() as ran:
             losses, gradients = training_step(*step)
             detections = step[0].eval()(step[1])
-    assert not ran.theirs and ran.ours == TWO_STAGES | {"roi_align", "batched_nms"}
+    assert not ran.theirs and ran.ours == TWO_STAGES | {"roi_align", "batched_nms", "box_iou"}
     for name in "loss_objectness", "loss_rpn_box_reg":
         assert_close(losses[name], expected[name])
     assert all(each.isfinite().all() for each in (*losses.values(), *gradients.values()))

@@ -22,7 +22,7 @@ from regionops.compat.torchvision import _replacements, _warmup
 from regionops.frameworks import settings
 from regionops.runtime.cuda import compiler
 from tests.compat.detectors import kernels, patched
-from tests.compat.torchvision_calls import FUNCTIONS, MODULES, arguments_of, assert_same, outcome
+from tests.compat.torchvision_calls import FUNCTIONS, IOU_FUNCTIONS, MODULES, arguments_of, assert_same, outcome
 from tests.support.marks import on_linux
 from tests.support.recording import recording, variants, variants_of
 
@@ -58,7 +58,7 @@ def test_names_bound_before_the_patch():
 
 
 def state_of_torchvision():
-    functions = [*(getattr(ops, name) for name in FUNCTIONS), ops.poolers._multiscale_roi_align]
+    functions = [*(getattr(ops, name) for name in FUNCTIONS + IOU_FUNCTIONS), ops.poolers._multiscale_roi_align]
     functions.append(ops.poolers._infer_scale)
     functions.append(rpn.RegionProposalNetwork.forward)
     return [(each.__code__, dict(vars(each)), set(each.__globals__)) for each in functions]

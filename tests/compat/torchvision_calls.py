@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 POOLING = ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"]
 FUNCTIONS = [*POOLING, "nms", "batched_nms", "deform_conv2d"]
+IOU_FUNCTIONS = ["box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"]
 MODULES = {
     "RoIAlign": ((2, 3), 0.5, 2, True),
     "RoIPool": (2, 1),

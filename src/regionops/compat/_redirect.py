@@ -37,7 +37,8 @@ class Redirect:
         self.alias = f"_regionops_{function.__name__}"
         self.attributes: dict[str, Call] = {"__wrapped__": original}
         if accepts_script:
-            self.attributes["__prepare_scriptable__"] = lambda: replacement if accepts_script() else original
+            scriptable = inspect.unwrap(replacement)  # TorchScript would look names up in a wrapper's globals
+            self.attributes["__prepare_scriptable__"] = lambda: scriptable if accepts_script() else original
 
         # With the same parameters: the defaults still apply, and `torch.compile` remembers a function's parameters.
         parameters = ", ".join(inspect.signature(original).parameters)

@@ -9,6 +9,7 @@ from regionops.compat.torchvision._functions import (
     roi_align,
     roi_pool,
 )
+from regionops.compat.torchvision._iou import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
 from regionops.compat.torchvision._modules import DeformConv2d, PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
 from regionops.compat.torchvision._patch import patch, unpatch
 from regionops.compat.torchvision._pyramid import MultiScaleRoIAlign
@@ -21,7 +22,11 @@ __all__ = [
     "RoIAlign",
     "RoIPool",
     "batched_nms",
+    "box_iou",
+    "complete_box_iou",
     "deform_conv2d",
+    "distance_box_iou",
+    "generalized_box_iou",
     "nms",
     "patch",
     "ps_roi_align",

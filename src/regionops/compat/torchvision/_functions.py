@@ -1,16 +1,15 @@
 """The functions. Python calls our public ones, which skip the dispatcher, and TorchScript the registered operators."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 import regionops
 import regionops.torch  # registers the operators, which TorchScript looks up as it compiles
 from regionops.compat.torchvision._arguments import as_geometry, as_rois, for_every_image, overlap_limit, widened
+from regionops.compat.torchvision._fx import fx_leaf
 from regionops.ops.common.arguments import number
 
 if TYPE_CHECKING:
@@ -19,26 +18,8 @@ if TYPE_CHECKING:
 else:
     from torch.jit.annotations import BroadcastingList2
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
 
-
-def _fx_leaf(function: Function) -> Function:
-    """`torch.fx` records the function as one call, under whatever name it is reached."""
-
-    @functools.wraps(function)
-    def leaf(*arguments: Any, **keywords: Any) -> Any:
-        for value in (*arguments, *keywords.values()):
-            if isinstance(value, Proxy):
-                return value.tracer.create_proxy("call_function", leaf, arguments, keywords)
-        return function(*arguments, **keywords)
-
-    # `torch.compile` counts recompilations by code object, so each function needs its own.
-    leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
-    vars(leaf)["__prepare_scriptable__"] = lambda: function
-    return cast(Function, leaf)
-
-
-@_fx_leaf
+@fx_leaf
 def roi_align(
     input: Tensor,
     boxes: Tensor | list[Tensor],
@@ -57,7 +38,7 @@ def roi_align(
     )
 
 
-@_fx_leaf
+@fx_leaf
 def roi_pool(
     input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0
 ) -> Tensor:
@@ -68,7 +49,7 @@ def roi_pool(
     return torch.ops.regionops.roi_pool(input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", "auto")
 
 
-@_fx_leaf
+@fx_leaf
 def ps_roi_align(
     input: Tensor,
     boxes: Tensor | list[Tensor],
@@ -85,7 +66,7 @@ def ps_roi_align(
     )
 
 
-@_fx_leaf
+@fx_leaf
 def ps_roi_pool(
     input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0
 ) -> Tensor:
@@ -96,7 +77,7 @@ def ps_roi_pool(
     return torch.ops.regionops.ps_roi_pool(input, as_rois(boxes, input), height, width, spatial_scale, "NCHW", "auto")
 
 
-@_fx_leaf
+@fx_leaf
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """`torchvision.ops.nms`, whose threshold is not rounded to float32 on the CPU. See `regionops.nms`."""
     if not torch.jit.is_scripting():
@@ -106,7 +87,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return kept[: int(count)]
 
 
-@_fx_leaf
+@fx_leaf
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`torchvision.ops.batched_nms`, with the threshold of `nms`. See `regionops.batched_nms`."""
     if isinstance(boxes, Tensor) and boxes.dim() == 1 and boxes.numel() == 0:  # `torch.tensor` of an empty list
@@ -128,7 +109,7 @@ def _checked_limit(operator: str, iou_threshold: object, boxes: object) -> float
     return overlap_limit(number(operator, "iou_threshold", iou_threshold), boxes)
 
 
-@_fx_leaf
+@fx_leaf
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,

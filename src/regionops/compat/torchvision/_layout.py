@@ -24,6 +24,17 @@ _PARAMETERS = OPERATORS | {
     (_RPN, "RegionProposalNetwork.forward"): "self images features targets",
 }
 
+# Of `ops.boxes`: the IoU functions and their helpers. Older releases have no `fmt`.
+_IOU_PARAMETERS = {
+    "box_iou": ("boxes1 boxes2 fmt", "boxes1 boxes2"),
+    "generalized_box_iou": ("boxes1 boxes2",),
+    "distance_box_iou": ("boxes1 boxes2 eps",),
+    "complete_box_iou": ("boxes1 boxes2 eps",),
+    "box_area": ("boxes fmt", "boxes"),
+    "_box_inter_union": ("boxes1 boxes2 fmt", "boxes1 boxes2"),
+    "_box_diou_iou": ("boxes1 boxes2 eps",),
+}
+
 # Our fused paths do the work of these methods. One that uses other names has gained or lost a step.
 _STEPS = {
     ("ops.poolers", "LevelMapper.__call__"): """
@@ -52,6 +63,14 @@ def check_layout() -> None:
             f"patched: {'; '.join(dict.fromkeys(filter(None, flaws)))}. "
             "The functions and modules of regionops.compat.torchvision work without the patch"
         )
+
+
+def has_own_iou() -> bool:
+    """Whether the IoU functions are the known ones. They call each other, so one that is replaced may change all."""
+    return all(
+        any(_check_parameters("ops.boxes", name, wanted.split()) is None for wanted in forms)
+        for name, forms in _IOU_PARAMETERS.items()
+    )
 
 
 def has_own_methods(instance: object, kind: str, *names: str) -> bool:

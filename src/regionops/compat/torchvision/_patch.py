@@ -12,7 +12,7 @@ _lock = threading.Lock()
 
 
 def patch() -> None:
-    """Make torchvision's region operators, and so its detectors, run on regionops.
+    """Make torchvision's region operators and IoU, and so its detectors, run on regionops.
 
     It reaches models that exist already, and names that were imported before. A second call changes nothing.
     It first compiles the NMS kernels, or loads them from the cache, so that no call of NMS has to.

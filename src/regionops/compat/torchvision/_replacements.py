@@ -12,6 +12,7 @@ from torchvision.ops import poolers
 from regionops.compat._devices import has_kernels
 from regionops.compat._redirect import Redirect, exports_onnx
 from regionops.compat.torchvision import _functions, _proposals, _pyramid
+from regionops.compat.torchvision._iou_redirects import iou_redirects
 from regionops.compat.torchvision._layout import OPERATORS, has_own_methods
 from regionops.compat.torchvision._warmup import visible_capabilities
 from regionops.frameworks.settings import host_unavailable_reason
@@ -26,6 +27,7 @@ def redirects() -> list[Redirect]:
         Redirect(poolers._infer_scale, _infer_scale, _always, _always),
         # TorchScript compiles a class once, and cannot ask a network what it overrides.
         Redirect(RegionProposalNetwork.forward, _proposals.forward, _suits_network, None),
+        *iou_redirects(),
     ]
 
 
