@@ -55,26 +55,26 @@ def ms_deform_attn_grad_samples_kernel(
     NEEDS_LOCATIONS: tl.constexpr,
     NEEDS_WEIGHTS: tl.constexpr,
 ) -> None:
-    """One program owns all samples of a block of adjacent queries, in one plane."""
+    """One program owns all samples of a block of adjacent queries, in one head."""
     pdl_wait()
     query_blocks = tl.cdiv(samples.queries, block.queries)
-    plane = tl.program_id(0) // query_blocks
+    batch_head = tl.program_id(0) // query_blocks
     query = tl.program_id(0) % query_blocks * block.queries + tl.arange(0, block.queries)
-    is_broken = has_nan_location(samples, plane, query) | (count_levels(samples) == 0)
+    is_broken = has_nan_location(samples, batch_head, query) | (count_levels(samples) == 0)
     query, has_query, is_broken = query[:, None], query[:, None] < samples.queries, is_broken[:, None]
     channel = tl.arange(0, block.channels)
-    grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, query[:, :, None], channel)
+    grad_ptrs = channel_ptrs(samples, grad_output_ptr, batch_head, samples.queries, query[:, :, None], channel)
 
     first_pixel, first_point = 0, 0
     for level in range(len(samples.points)):  # even if their shapes are wrong, since zeros must be written
         height, width, points = level_sizes(samples, level)
-        level_ptrs = channel_ptrs(samples, value_ptr, plane, samples.pixels, first_pixel, channel)
+        level_ptrs = channel_ptrs(samples, value_ptr, batch_head, samples.pixels, first_pixel, channel)
         for first in range(0, points, block.points):
             within = first + tl.arange(0, block.points)[None, :]
             point, exists = first_point + within, has_query & (within < points)
-            y, x, is_inside = locate(samples, plane, query, point, exists, height, width)
+            y, x, is_inside = locate(samples, batch_head, query, point, exists, height, width)
             is_inside &= ~is_broken
-            weight = tl.where(is_inside, load_weights(samples, plane, query, point, exists), 0)
+            weight = tl.where(is_inside, load_weights(samples, batch_head, query, point, exists), 0)
 
             grad_weight, grad_y, grad_x = tl.zeros_like(y), tl.zeros_like(y), tl.zeros_like(y)
             for corner in tl.static_range(1 if samples.is_discrete else 4):
@@ -86,9 +86,9 @@ def ms_deform_attn_grad_samples_kernel(
                 grad_x += (1 if corner % 2 else -1) * row_weight * dot
 
             if NEEDS_WEIGHTS:
-                tl.store(sample_ptrs(samples, grad_weights_ptr, plane, query, point, 1), grad_weight, exists)
+                tl.store(sample_ptrs(samples, grad_weights_ptr, batch_head, query, point, 1), grad_weight, exists)
             if NEEDS_LOCATIONS:
-                pair_ptrs = sample_ptrs(samples, grad_locations_ptr, plane, query, point, 2)[:, :, None]
+                pair_ptrs = sample_ptrs(samples, grad_locations_ptr, batch_head, query, point, 2)[:, :, None]
                 pair = tl.join(grad_x * weight * width, grad_y * weight * height)
                 tl.store(pair_ptrs + tl.arange(0, 2), pair, exists[:, :, None])
         first_pixel += height * width

@@ -43,22 +43,22 @@ class Targets(NamedTuple):
     """Where the sums go."""
 
     grad_value_ptr: Any  # (N, S, M, D)
-    partials_ptr: Any  # (planes, max_partials, TILE_PIXELS, D)
+    partials_ptr: Any  # (N * M, max_partials, TILE_PIXELS, D)
     max_partials: Any
-    blocks: Any  # planes times blocks of channels
+    blocks: Any  # heads of all images, times blocks of channels
     block_channels: Any
 
 
 def launch_grad_value(recipe: Recipe, grad_output: Buffer, samples: Samples, grad_value: Buffer) -> None:
     images, _, heads, channels = grad_value.shape
-    planes, item_size = images * heads, ITEM_SIZES[grad_value.dtype]
+    batch_heads, item_size = images * heads, ITEM_SIZES[grad_value.dtype]
     block_channels = 32 if channels > 16 and item_size <= 4 and recipe.has_tensor_cores else 16
-    blocks = planes * ceil_divide(channels, block_channels)
-    shape = planes, max_partials(samples), TILE_PIXELS.value, channels
+    blocks = batch_heads * ceil_divide(channels, block_channels)
+    shape = batch_heads, max_partials(samples), TILE_PIXELS.value, channels
     partials = recipe.allocate(shape, arithmetic_type(grad_value.dtype))
     targets = Targets(grad_value, partials, max_partials(samples), blocks, Constant(block_channels))
 
-    masks = build_tile_masks(recipe, samples, planes)
+    masks = build_tile_masks(recipe, samples, batch_heads)
     max_registers = _MAX_REGISTERS[item_size] if recipe.has_tensor_cores else 0
     programs = blocks * estimate_splits(samples)
     launch = recipe.launch(
@@ -77,11 +77,11 @@ def ms_deform_attn_grad_value_kernel(
 ) -> None:
     """One program owns one split of one tile, for a block of channels. If programs are too few, it takes several."""
     pdl_wait()
-    first, plane, channel = _program_position(samples, targets)
+    first, batch_head, channel = _program_position(samples, targets)
     step = tl.num_programs(0) // targets.blocks
     if count_levels(samples) == 0:
         for pixel in range(first, samples.pixels, step):
-            grad_ptrs = channel_ptrs(samples, targets.grad_value_ptr, plane, samples.pixels, pixel, channel)
+            grad_ptrs = channel_ptrs(samples, targets.grad_value_ptr, batch_head, samples.pixels, pixel, channel)
             tl.store(grad_ptrs, 0, channel < samples.channels)
         return
 
@@ -89,36 +89,43 @@ def ms_deform_attn_grad_value_kernel(
     for index in range(first, total, step):
         if index != first:
             tile, _total = find_tile(samples, index, ONLY_PARTIALS=False)
-        acc = _sum_samples(grad_output_ptr, samples, masks, plane, channel, tile)
+        acc = _sum_samples(grad_output_ptr, samples, masks, batch_head, channel, tile)
         if tile.num_splits > 1:
-            tl.store(_partial_ptrs(samples, targets, plane, channel, tile.partial), acc, channel < samples.channels)
+            tl.store(
+                _partial_ptrs(samples, targets, batch_head, channel, tile.partial), acc, channel < samples.channels
+            )
         else:
-            _store_tile(samples, targets, plane, channel, tile, acc)
+            _store_tile(samples, targets, batch_head, channel, tile, acc)
 
 
 @jit
 def ms_deform_attn_reduce_partials_kernel(samples: Samples, targets: Targets) -> None:
     """There is a program for each partial sum and block of channels. That of a tile's first split adds up the tile."""
     pdl_wait()
-    index, plane, channel = _program_position(samples, targets)
+    index, batch_head, channel = _program_position(samples, targets)
     if count_levels(samples) == 0:
         return
     tile, total = find_tile(samples, index, ONLY_PARTIALS=True)
     if index < total and tile.split == 0:
         acc = in_arithmetic_type(samples, tl.zeros((TILE_PIXELS, targets.block_channels), tl.float32))
         for split in tl.range(tile.num_splits, loop_unroll_factor=4):
-            partial_ptrs = _partial_ptrs(samples, targets, plane, channel, tile.partial + split)
+            partial_ptrs = _partial_ptrs(samples, targets, batch_head, channel, tile.partial + split)
             acc += tl.load(partial_ptrs, channel < samples.channels, 0)
-        _store_tile(samples, targets, plane, channel, tile, acc)
+        _store_tile(samples, targets, batch_head, channel, tile, acc)
 
 
 @jit
 def _sum_samples(
-    grad_output_ptr: tl.tensor, samples: Samples, masks: TileMasks, plane: tl.tensor, channel: tl.tensor, tile: Tile
+    grad_output_ptr: tl.tensor,
+    samples: Samples,
+    masks: TileMasks,
+    batch_head: tl.tensor,
+    channel: tl.tensor,
+    tile: Tile,
 ) -> tl.tensor:
     """`(TILE_PIXELS, channels)`. All splits search the whole masks, and take turns at the blocks of samples found."""
     level = tile.level
-    row_mask_ptr, column_mask_ptr = tile_mask_ptrs(samples, masks, plane, tile.top, tile.left, level.first_point)
+    row_mask_ptr, column_mask_ptr = tile_mask_ptrs(samples, masks, batch_head, tile.top, tile.left, level.first_point)
     level_words = level.points * masks.query_blocks
     thread = tl.arange(0, _BLOCK_SAMPLES)
     word = thread[:, None] * WORDS_PER_LOAD + tl.arange(0, WORDS_PER_LOAD)[None, :]
@@ -141,7 +148,7 @@ def _sum_samples(
                 rank = first_rank + thread
                 query, point = find_samples(words, running_count, rank, first_word, level.points)
                 found = query, level.first_point + point, rank < count
-                acc = _add_samples(grad_output_ptr, samples, plane, channel, tile, found, acc)
+                acc = _add_samples(grad_output_ptr, samples, batch_head, channel, tile, found, acc)
                 first_rank += tile.num_splits * _BLOCK_SAMPLES
         first_rank -= tl.cdiv(count, _BLOCK_SAMPLES) * _BLOCK_SAMPLES
     return acc
@@ -151,7 +158,7 @@ def _sum_samples(
 def _add_samples(
     grad_output_ptr: tl.tensor,
     samples: Samples,
-    plane: tl.tensor,
+    batch_head: tl.tensor,
     channel: tl.tensor,
     tile: Tile,
     found: tl.tuple,
@@ -160,14 +167,14 @@ def _add_samples(
     """`acc + B @ grad_output[query]`."""
     query, point, exists = found
     if reuses_masks(tile.level.height, tile.level.width):  # a weight of 0 would not keep out another tile's NaN
-        exists &= _touches_tile(samples, plane, tile, found)
+        exists &= _touches_tile(samples, batch_head, tile, found)
     # This gather moves nothing. Without it, Triton would repeat the whole search in the layout of the load below.
     row = tl.gather(tl.where(exists, query, -1), tl.arange(0, _BLOCK_SAMPLES), 0)[:, None]
-    grad_ptrs = channel_ptrs(samples, grad_output_ptr, plane, samples.queries, row, channel)
+    grad_ptrs = channel_ptrs(samples, grad_output_ptr, batch_head, samples.queries, row, channel)
     grad = tl.load(grad_ptrs, (row >= 0) & (channel < samples.channels), 0)
 
-    y, x, _ = locate(samples, plane, query, point, exists, tile.level.height, tile.level.width)
-    weight, scale = load_weights(samples, plane, query, point, exists), 1.0
+    y, x, _ = locate(samples, batch_head, query, point, exists, tile.level.height, tile.level.width)
+    weight, scale = load_weights(samples, batch_head, query, point, exists), 1.0
     if grad.dtype == tl.float16:
         weight, scale = _scale_for_float16(weight)
     pixel = tl.arange(0, TILE_PIXELS)[:, None]
@@ -182,9 +189,9 @@ def _add_samples(
 
 
 @jit
-def _touches_tile(samples: Samples, plane: tl.tensor, tile: Tile, found: tl.tuple) -> tl.tensor:
+def _touches_tile(samples: Samples, batch_head: tl.tensor, tile: Tile, found: tl.tuple) -> tl.tensor:
     query, point, exists = found
-    y, x, _ = locate(samples, plane, query, point, exists, tile.level.height, tile.level.width)
+    y, x, _ = locate(samples, batch_head, query, point, exists, tile.level.height, tile.level.width)
     return (y > tile.top - 1) & (y < tile.top + TILE_HEIGHT) & (x > tile.left - 1) & (x < tile.left + TILE_WIDTH)
 
 
@@ -200,7 +207,7 @@ def _scale_for_float16(weight: tl.tensor) -> tl.tuple:
 
 @jit
 def _program_position(samples: Samples, targets: Targets) -> tl.tuple:
-    """A program's index within its plane, the plane, and its channels. Planes vary fastest, so long splits go first."""
+    """A program's index in its head, its `batch_head` and its channels. Heads vary fastest, so long splits lead."""
     channel_blocks: tl.constexpr = (samples.channels + targets.block_channels - 1) // targets.block_channels
     index, block = tl.program_id(0) // targets.blocks, tl.program_id(0) % targets.blocks
     channel = block % channel_blocks * targets.block_channels + tl.arange(0, targets.block_channels)
@@ -209,18 +216,18 @@ def _program_position(samples: Samples, targets: Targets) -> tl.tuple:
 
 @jit
 def _partial_ptrs(
-    samples: Samples, targets: Targets, plane: tl.tensor, channel: tl.tensor, partial: tl.tensor
+    samples: Samples, targets: Targets, batch_head: tl.tensor, channel: tl.tensor, partial: tl.tensor
 ) -> tl.tensor:
-    first_row = (plane.to(tl.int64) * targets.max_partials + partial) * TILE_PIXELS
+    first_row = (batch_head.to(tl.int64) * targets.max_partials + partial) * TILE_PIXELS
     return targets.partials_ptr + (first_row + tl.arange(0, TILE_PIXELS)[:, None]) * samples.channels + channel
 
 
 @jit
 def _store_tile(
-    samples: Samples, targets: Targets, plane: tl.tensor, channel: tl.tensor, tile: Tile, acc: tl.tensor
+    samples: Samples, targets: Targets, batch_head: tl.tensor, channel: tl.tensor, tile: Tile, acc: tl.tensor
 ) -> None:
     level, within = tile.level, tl.arange(0, TILE_PIXELS)[:, None]
     row, column = tile.top + within // TILE_WIDTH, tile.left + within % TILE_WIDTH
     pixel = level.first_pixel + row * level.width + column
-    grad_ptrs = channel_ptrs(samples, targets.grad_value_ptr, plane, samples.pixels, pixel, channel)
+    grad_ptrs = channel_ptrs(samples, targets.grad_value_ptr, batch_head, samples.pixels, pixel, channel)
     tl.store(grad_ptrs, acc, (row < level.height) & (column < level.width) & (channel < samples.channels))

@@ -44,30 +44,32 @@ def ms_deform_attn_forward_kernel(
     samples: Samples,
     output_ptr: tl.tensor,  # (N, Q, M, D)
 ) -> None:
-    """One program owns a block of adjacent queries and a block of channels, in one plane.
+    """One program owns a block of adjacent queries and a block of channels, in one head.
 
-    Queries vary fastest, so that programs which run together read the same plane, and share it in their L1 cache.
+    Queries vary fastest, so that programs which run together read the same head, and share it in their L1 cache.
     """
     pdl_wait()
     channel_blocks: tl.constexpr = (samples.channels + block.channels - 1) // block.channels
     query_blocks = tl.cdiv(samples.queries, block.queries)
     query = tl.program_id(0) % query_blocks * block.queries + tl.arange(0, block.queries)
     channel = tl.program_id(0) // query_blocks % channel_blocks * block.channels + tl.arange(0, block.channels)
-    plane = tl.program_id(0) // query_blocks // channel_blocks
+    batch_head = tl.program_id(0) // query_blocks // channel_blocks
     levels = count_levels(samples)
-    is_broken = has_nan_location(samples, plane, query) | (levels == 0)  # which also brings the locations into cache
+    is_broken = has_nan_location(samples, batch_head, query) | (
+        levels == 0
+    )  # which also brings the locations into cache
     query, has_query, has_channel = query[:, None], query[:, None] < samples.queries, channel < samples.channels
 
     acc = in_arithmetic_type(samples, tl.zeros((block.queries, block.points, block.channels), tl.float32))
     first_pixel, first_point = 0, 0
     for level in range(levels):
         height, width, points = level_sizes(samples, level)
-        level_ptrs = channel_ptrs(samples, value_ptr, plane, samples.pixels, first_pixel, channel)
+        level_ptrs = channel_ptrs(samples, value_ptr, batch_head, samples.pixels, first_pixel, channel)
         for first in range(0, points, block.points):
             point = first + tl.arange(0, block.points)[None, :]
             exists = has_query & (point < points)
-            y, x, is_inside = locate(samples, plane, query, first_point + point, exists, height, width)
-            weight = tl.where(is_inside, load_weights(samples, plane, query, first_point + point, exists), 0)
+            y, x, is_inside = locate(samples, batch_head, query, first_point + point, exists, height, width)
+            weight = tl.where(is_inside, load_weights(samples, batch_head, query, first_point + point, exists), 0)
             for corner in tl.static_range(1 if samples.is_discrete else 4):
                 on_map, row_weight, column_weight = corner_weights(y, x, height, width, corner)
                 is_read = (is_inside & on_map)[:, :, None] & has_channel
@@ -76,6 +78,6 @@ def ms_deform_attn_forward_kernel(
         first_pixel += height * width
         first_point += points
 
-    output_ptrs = channel_ptrs(samples, output_ptr, plane, samples.queries, query, channel[None, :])
+    output_ptrs = channel_ptrs(samples, output_ptr, batch_head, samples.queries, query, channel[None, :])
     output = tl.where(is_broken[:, None], float("nan"), tl.sum(acc, 1))
     tl.store(output_ptrs, output, has_query & has_channel[None, :])

@@ -16,7 +16,7 @@ _BLOCK_COORDINATES = tl.constexpr(32)
 
 
 class Samples(NamedTuple):
-    """A call's samples, as a kernel argument. A *plane* is one head of one image."""
+    """A call's samples, as a kernel argument. A `batch_head` numbers the heads of all images."""
 
     shapes_ptr: Any  # (L, 2)
     locations_ptr: Any  # (N, Q, M, total_points, 2)
@@ -84,29 +84,34 @@ def offset_of(samples: Samples, index: tl.tensor, STRIDE: tl.constexpr) -> tl.te
 
 
 @jit
-def plane_start(samples: Samples, plane: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Where a plane starts in a contiguous `(N, rows, M, SIZE)` array."""
-    image, head = plane // samples.heads, plane % samples.heads
+def head_start(samples: Samples, batch_head: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where a head starts in a contiguous `(N, rows, M, SIZE)` array."""
+    image, head = batch_head // samples.heads, batch_head % samples.heads
     return (image.to(tl.int64) * rows * samples.heads + head) * SIZE
 
 
 @jit
 def sample_ptrs(
-    samples: Samples, array_ptr: tl.tensor, plane: tl.tensor, query: tl.tensor, point: tl.tensor, EACH: tl.constexpr
+    samples: Samples,
+    array_ptr: tl.tensor,
+    batch_head: tl.tensor,
+    query: tl.tensor,
+    point: tl.tensor,
+    EACH: tl.constexpr,
 ) -> tl.tensor:
     """Pointers into an array that has `EACH` numbers for every sample: 2 as the locations, or 1 as the weights."""
     row_size: tl.constexpr = samples.total_points * EACH
-    plane_ptr = array_ptr + plane_start(samples, plane, samples.queries, row_size)
-    return plane_ptr + (offset_of(samples, query, samples.heads * row_size) + point * EACH)
+    head_ptr = array_ptr + head_start(samples, batch_head, samples.queries, row_size)
+    return head_ptr + (offset_of(samples, query, samples.heads * row_size) + point * EACH)
 
 
 @jit
 def channel_ptrs(
-    samples: Samples, array_ptr: tl.tensor, plane: tl.tensor, rows: tl.tensor, row: tl.tensor, channel: tl.tensor
+    samples: Samples, array_ptr: tl.tensor, batch_head: tl.tensor, rows: tl.tensor, row: tl.tensor, channel: tl.tensor
 ) -> tl.tensor:
     """Pointers into an `(N, rows, M, D)` array: the value, whose rows are pixels, or the output, whose are queries."""
-    plane_ptr = array_ptr + plane_start(samples, plane, rows, samples.channels)
-    return plane_ptr + (offset_of(samples, row, samples.heads * samples.channels) + channel)
+    head_ptr = array_ptr + head_start(samples, batch_head, rows, samples.channels)
+    return head_ptr + (offset_of(samples, row, samples.heads * samples.channels) + channel)
 
 
 @jit
@@ -115,9 +120,9 @@ def in_arithmetic_type(samples: Samples, values: tl.tensor) -> tl.tensor:
 
 
 @jit
-def has_nan_location(samples: Samples, plane: tl.tensor, query: tl.tensor) -> tl.tensor:
-    """For each of a vector of queries, whether any of its locations in this plane is NaN."""
-    first_ptrs = sample_ptrs(samples, samples.locations_ptr, plane, query[:, None], 0, 2)
+def has_nan_location(samples: Samples, batch_head: tl.tensor, query: tl.tensor) -> tl.tensor:
+    """For each of a vector of queries, whether any of its locations in this head is NaN."""
+    first_ptrs = sample_ptrs(samples, samples.locations_ptr, batch_head, query[:, None], 0, 2)
     found = tl.zeros((query.shape[0], _BLOCK_COORDINATES), tl.int32)
     for first in range(0, 2 * samples.total_points, _BLOCK_COORDINATES):
         index = first + tl.arange(0, _BLOCK_COORDINATES)[None, :]
@@ -129,16 +134,16 @@ def has_nan_location(samples: Samples, plane: tl.tensor, query: tl.tensor) -> tl
 
 @jit
 def load_weights(
-    samples: Samples, plane: tl.tensor, query: tl.tensor, point: tl.tensor, exists: tl.tensor
+    samples: Samples, batch_head: tl.tensor, query: tl.tensor, point: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
-    weight_ptrs = sample_ptrs(samples, samples.weights_ptr, plane, query, point, 1)
+    weight_ptrs = sample_ptrs(samples, samples.weights_ptr, batch_head, query, point, 1)
     return in_arithmetic_type(samples, tl.load(weight_ptrs, exists, 0))
 
 
 @jit
 def locate(
     samples: Samples,
-    plane: tl.tensor,
+    batch_head: tl.tensor,
     query: tl.tensor,
     point: tl.tensor,
     exists: tl.tensor,
@@ -146,7 +151,7 @@ def locate(
     width: tl.tensor,
 ) -> tl.tuple:
     """The samples' `y` and `x` in pixels, and whether they exist and reach the map. The others are put at (0, 0)."""
-    location_ptrs = sample_ptrs(samples, samples.locations_ptr, plane, query, point, 2)
+    location_ptrs = sample_ptrs(samples, samples.locations_ptr, batch_head, query, point, 2)
     pair = tl.load(tl.expand_dims(location_ptrs, -1) + tl.arange(0, 2), tl.expand_dims(exists, -1), 0)
     x, y = tl.split(in_arithmetic_type(samples, pair))
     y, is_y_inside = _coordinate(samples, y, height)

@@ -27,27 +27,27 @@ _ROW_MASKS, _COLUMN_MASKS = tl.constexpr(64), tl.constexpr(32)
 
 
 class TileMasks(NamedTuple):
-    words_ptr: Any  # (planes, _ROW_MASKS + _COLUMN_MASKS, words), with level after level in each mask
+    words_ptr: Any  # (N * M, _ROW_MASKS + _COLUMN_MASKS, words), with level after level in each mask
     query_blocks: Any  # of `WORD` queries, rounded up so that each level's words can be loaded as vectors
 
 
-def build_tile_masks(recipe: Recipe, samples: Samples, planes: int) -> TileMasks:
+def build_tile_masks(recipe: Recipe, samples: Samples, batch_heads: int) -> TileMasks:
     query_blocks = ceil_divide(samples.queries, WORD.value * WORDS_PER_LOAD.value) * WORDS_PER_LOAD.value
-    shape = planes, _ROW_MASKS.value + _COLUMN_MASKS.value, query_blocks * samples.total_points.value
+    shape = batch_heads, _ROW_MASKS.value + _COLUMN_MASKS.value, query_blocks * samples.total_points.value
     words = recipe.allocate(shape, "int32")
     masks = TileMasks(words, Scalar(query_blocks, "int32", WORDS_PER_LOAD.value))
-    launch = recipe.launch(ms_deform_attn_tile_masks_kernel, planes * query_blocks, num_warps=1)
+    launch = recipe.launch(ms_deform_attn_tile_masks_kernel, batch_heads * query_blocks, num_warps=1)
     launch(samples, masks, BLOCK_POINTS=block_points(samples, 4))
     return masks
 
 
 @jit
 def ms_deform_attn_tile_masks_kernel(samples: Samples, masks: TileMasks, BLOCK_POINTS: tl.constexpr) -> None:
-    """One program locates all samples of 32 queries in one plane, and writes their words of every mask."""
+    """One program locates all samples of 32 queries in one head, and writes their words of every mask."""
     pdl_wait()
-    plane, block = tl.program_id(0) // masks.query_blocks, tl.program_id(0) % masks.query_blocks
+    batch_head, block = tl.program_id(0) // masks.query_blocks, tl.program_id(0) % masks.query_blocks
     query = block * WORD + tl.arange(0, WORD)
-    has_gradient = (query < samples.queries) & ~has_nan_location(samples, plane, query)
+    has_gradient = (query < samples.queries) & ~has_nan_location(samples, batch_head, query)
 
     first_point = 0
     for level in range(count_levels(samples)):
@@ -55,24 +55,24 @@ def ms_deform_attn_tile_masks_kernel(samples: Samples, masks: TileMasks, BLOCK_P
         for first in range(0, points, BLOCK_POINTS):
             point = first + tl.arange(0, BLOCK_POINTS)[None, :]
             exists = has_gradient[:, None] & (point < points)
-            y, x, is_inside = locate(samples, plane, query[:, None], first_point + point, exists, height, width)
+            y, x, is_inside = locate(samples, batch_head, query[:, None], first_point + point, exists, height, width)
             word = first_point * masks.query_blocks + block * points + point
             words = word, point < points, is_inside
-            _write_words(samples, masks, plane, words, y, height, TILE_HEIGHT, 0, _ROW_MASKS)
-            _write_words(samples, masks, plane, words, x, width, TILE_WIDTH, _ROW_MASKS, _COLUMN_MASKS)
+            _write_words(samples, masks, batch_head, words, y, height, TILE_HEIGHT, 0, _ROW_MASKS)
+            _write_words(samples, masks, batch_head, words, x, width, TILE_WIDTH, _ROW_MASKS, _COLUMN_MASKS)
         first_point += points
 
 
 @jit
 def tile_mask_ptrs(
-    samples: Samples, masks: TileMasks, plane: tl.tensor, top: tl.tensor, left: tl.tensor, first_point: tl.tensor
+    samples: Samples, masks: TileMasks, batch_head: tl.tensor, top: tl.tensor, left: tl.tensor, first_point: tl.tensor
 ) -> tl.tuple:
     """Where a level's words start, in the masks of the row and of the column of the tile at `(top, left)`."""
     row_mask, column_mask = top // TILE_HEIGHT % _ROW_MASKS, _ROW_MASKS + left // TILE_WIDTH % _COLUMN_MASKS
     first_word = first_point * masks.query_blocks
     return (
-        _mask_ptr(samples, masks, plane, row_mask) + first_word,
-        _mask_ptr(samples, masks, plane, column_mask) + first_word,
+        _mask_ptr(samples, masks, batch_head, row_mask) + first_word,
+        _mask_ptr(samples, masks, batch_head, column_mask) + first_word,
     )
 
 
@@ -107,7 +107,7 @@ def find_samples(
 def _write_words(
     samples: Samples,
     masks: TileMasks,
-    plane: tl.tensor,
+    batch_head: tl.tensor,
     words: tl.tuple,
     coordinate: tl.tensor,  # (32 queries, points)
     length: tl.tensor,
@@ -124,7 +124,7 @@ def _write_words(
         bits = (before // WORD == group).to(tl.uint32) << before % WORD
         bits |= (after // WORD == group).to(tl.uint32) << after % WORD
         mask = group * WORD + tl.arange(0, WORD)[:, None]
-        word_ptrs = _mask_ptr(samples, masks, plane, FIRST_MASK + mask) + word
+        word_ptrs = _mask_ptr(samples, masks, batch_head, FIRST_MASK + mask) + word
         tl.store(word_ptrs, _transpose_bits(tl.where(is_inside, bits, 0)), (mask < masks_in_use) & has_word)
 
 
@@ -148,6 +148,6 @@ def _swap_blocks(words: tl.tensor, row: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 
 
 @jit
-def _mask_ptr(samples: Samples, masks: TileMasks, plane: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    row = plane.to(tl.int64) * (_ROW_MASKS + _COLUMN_MASKS) + mask
+def _mask_ptr(samples: Samples, masks: TileMasks, batch_head: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    row = batch_head.to(tl.int64) * (_ROW_MASKS + _COLUMN_MASKS) + mask
     return masks.words_ptr + row * (masks.query_blocks * samples.total_points)

@@ -34,23 +34,23 @@ class Tile(NamedTuple):
     left: Any
     split: Any
     num_splits: Any
-    partial: Any  # its place among its plane's partial sums, if there are several splits
+    partial: Any  # its place among its head's partial sums, if there are several splits
 
 
 def max_partials(samples: Samples) -> int:
-    """The most partial sums that a plane can have. It is never 0, so that a small call compiles every kernel too."""
+    """The most partial sums that a head can have. It is never 0, so that a small call compiles every kernel too."""
     return max(int(samples.queries * samples.total_points.value // _SAMPLES_PER_SPLIT.value), 1)
 
 
 def estimate_splits(samples: Samples) -> int:
-    """About how many splits a plane has. The edges of the usual pyramids add less than a quarter to its tiles."""
+    """About how many splits a head has. The edges of the usual pyramids add less than a quarter to its tiles."""
     tiles = ceil_divide(5 * samples.pixels, 4 * TILE_PIXELS.value) + len(samples.points)
     return tiles + max_partials(samples) * 3 // 4
 
 
 @jit
 def find_tile(samples: Samples, index: tl.tensor, ONLY_PARTIALS: tl.constexpr) -> tl.tuple:
-    """The split with this index among all those of a plane, and how many there are. The levels must be valid.
+    """The split with this index among all those of a head, and how many there are. The levels must be valid.
 
     The coarse levels come first, since their splits take longest. `ONLY_PARTIALS` leaves out tiles that are not split.
     """
