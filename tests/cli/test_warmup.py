@@ -96,7 +96,7 @@ def test_the_command_compiles_for_a_cpu_and_a_gpu_with_no_framework(fresh_proces
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("roi_warp", "an operator must be one of deform_conv2d, "),
+        ("roi_warp", "an operator must be one of box_iou, "),
         ("--dtype int8", "--dtype must be one of float32, "),
         ("--layout CHW", "--layout must be one of NCHW, NHWC, channels-last, got 'CHW'"),
         ("--channels 0", "--channels must be between 1 and 4096, got 0"),

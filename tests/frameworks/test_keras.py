@@ -340,6 +340,8 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
         layers.Proposal(16, 32): "strides sizes aspect_ratios pre_nms_top_n post_nms_top_n iou_threshold min_size "
         "score_threshold max_log_scale pixel_offset",
         layers.NonMaxSuppression(0.5, 9): "iou_threshold max_output score_threshold pixel_offset",
+        layers.RoIAlignRotated(2): "output_size spatial_scale sampling_ratio aligned degrees clockwise",
+        layers.NonMaxSuppressionRotated(0.5, 9): "iou_threshold max_output score_threshold degrees clockwise",
         layers.MSDeformAttn(): "num_levels num_heads num_points",
         precise(2, 2, 1): "pooled_height pooled_width spatial_scale",
     }
@@ -348,7 +350,7 @@ def test_what_saved_files_hold_stays_the_same(keras, layers, precise, tmp_path):
         saved = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
         assert saved["registered_name"] == f"regionops>{type(layer).__name__}"
         assert saved["module"] == ("regionops.compat.prroi_pool" if type(layer) is precise else "regionops.keras")
-        for_maps = [] if type(layer) in (layers.NonMaxSuppression, layers.MSDeformAttn) else ["data_format"]
+        for_maps = [] if type(layer).__name__.startswith(("NonMaxSuppression", "MSDeformAttn")) else ["data_format"]
         assert set(saved["config"]) == {"name", "trainable", "dtype", *for_maps, *names.split()}
         assert keras.saving.deserialize_keras_object(saved).get_config() == layer.get_config()
 

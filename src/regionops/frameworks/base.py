@@ -99,5 +99,5 @@ def check_unmasked(operator: str, argument: str, value: object) -> None:
 def varying_length(operator: str, tools: str) -> TypeError:
     return TypeError(
         f"{operator}: the length of its result depends on the data, which {tools} cannot express; "
-        "padded_nms has a result of fixed shape"
+        f"padded_nms{'_rotated' if operator.endswith('_rotated') else ''} has a result of fixed shape"
     )

@@ -102,7 +102,7 @@ def box_iou_rotated(boxes1, boxes2, grad_output=None, aligned=False, **options):
     for pair in np.ndindex(output.shape):
         one, other = (pair, pair) if aligned else (pair[:-1], (*pair[:-2], pair[-1]))
         output[pair] = rotated(boxes1[one], boxes2[other], **options)
-        if grad_output is not None and output[pair] > 1e-30:
+        if grad_output is not None and output[pair] >= 0 and min(*boxes1[one][2:4], *boxes2[other][2:4]) > 0:
             terms = float(grad_output[pair]) * rotated_gradient(boxes1[one], boxes2[other], **options)
             gradients[0][one] += terms[:5]
             gradients[1][other] += terms[5:]

@@ -29,7 +29,7 @@ def box_iou(
 
     The numbers and gradients are those of torchvision's `box_iou`, `generalized_box_iou`, `distance_box_iou` and
     `complete_box_iou`. So two boxes without area give 0 / 0, which is NaN, and the weight of CIoU's aspect term is a
-    constant to the gradient. A box with a NaN or infinite coordinate gives NaN too. No such pair passes a gradient.
+    constant to the gradient. A box whose area is not finite gives NaN too. No pair that gives NaN passes a gradient.
 
     Args:
         boxes1: `(..., N, 4)` rows of `(x1, y1, x2, y2)`. Any leading axes are a batch, and broadcast.

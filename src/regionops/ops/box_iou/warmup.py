@@ -1,13 +1,14 @@
 """The usual calls, for `regionops warmup` to compile."""
 
+import itertools
+
 from regionops.ops.box_iou import op, shapes
 from regionops.ops.common.warmup import BOXES, Calls, Setting
 
 
 def _box_iou(setting: Setting) -> Calls:
-    """Matchers take all pairs by IoU or GIoU, and losses go row by row."""
     boxes = setting.geometry(BOXES, 4)
-    for mode, aligned in [("iou", False), ("giou", False), *((mode, True) for mode in ("iou", "giou", "diou", "ciou"))]:
+    for mode, aligned in itertools.product(shapes.MODES, (False, True)):
         yield op.BOX_IOU, shapes.UprightOptions(mode, aligned, 0), shapes.Inputs(boxes, boxes)
 
 

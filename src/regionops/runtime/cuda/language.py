@@ -39,6 +39,13 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @jit
+def divide_sparse(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`divide`, for dividends that are often zero. A GPU divides those in a slow subroutine."""
+    quotient = divide(tl.where(dividend == 0, 2.0**-30, dividend), divisor)
+    return tl.where(dividend == 0, dividend * quotient, quotient)
+
+
+@jit
 def clip(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, lowest), highest)
 

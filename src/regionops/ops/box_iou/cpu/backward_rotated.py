@@ -61,7 +61,7 @@ def box_iou_rotated_backward(
 def _gradient(own: RotatedBox, other: RotatedBox, grad: Real, is_iof: bool, of_boxes2: bool) -> tuple[float, ...]:
     """One pair's terms, for the own box's centre along its axes, its sides and its angle."""
     area = intersection(own, other, grad)
-    if not (area > 0 and own.area + other.area > 0):
+    if not (own.area > 0 and other.area > 0):
         return 0.0, 0.0, 0.0, 0.0, 0.0
     whole = (other.area if of_boxes2 else own.area) if is_iof else own.area + other.area - area
     by_area = 0.0 if is_iof and of_boxes2 else -grad * (area / whole) / whole

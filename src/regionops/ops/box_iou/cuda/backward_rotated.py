@@ -86,9 +86,9 @@ def _gradient(own: RotatedBox, other: RotatedBox, grad: tl.tensor, divisor: Divi
     """One pair's terms, for the own box's centre along its axes, its sides and its angle."""
     area, is_union = intersection(own, other, grad.dtype), divisor.own * divisor.other
     whole = divisor.own * own.area.to(grad.dtype) + divisor.other * other.area.to(grad.dtype) - is_union * area
-    overlaps = (area > 0) & (whole > 0)
-    by_area = tl.where(overlaps, -grad * (area / whole) / whole, 0) * divisor.own
-    by_intersection = tl.where(overlaps, grad / whole, 0) - is_union * by_area
+    have_area = (own.area > 0) & (other.area > 0)
+    by_area = tl.where(have_area, -grad * (area / whole) / whole, 0) * divisor.own
+    by_intersection = tl.where(have_area, grad / whole, 0) - is_union * by_area
 
     pose = pose_of(own, other, tl.float64)  # since nearly parallel edges cross at a point that rounding moves far
     cos, sin, x, y = pose.cos, pose.sin, own.half_width, own.half_height

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from regionops.ops.box_iou.cuda.pairs import WARP
 from regionops.ops.common.cuda.iou import Box, load_box
-from regionops.ops.common.cuda.rotated import ROW_LENGTH, RotatedBox, box_at, read_box, store_box, upright_bounds
+from regionops.ops.common.cuda.rotated import BOX_FIELDS, RotatedBox, box_at, read_box, store_box, upright_bounds
 from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
 from regionops.ops.common.rotated import AngleUnit
 from regionops.runtime.cuda.language import jit, pdl_wait
@@ -17,7 +17,7 @@ _BLOCK = 128
 
 
 class BoxTable(NamedTuple):
-    boxes_ptr: Any  # (B, rows, ROW_LENGTH)
+    boxes_ptr: Any  # (B, BOX_FIELDS, rows)
     bounds_ptr: Any  # (B, 4, rows)
     images: Any
     rows: Any
@@ -26,7 +26,7 @@ class BoxTable(NamedTuple):
 def tabulate(recipe: Recipe, first: Buffer, second: Buffer, unit: AngleUnit) -> tuple[BoxTable, BoxTable]:
     def allocate(boxes: Buffer) -> BoxTable:
         images, rows, _ = boxes.shape
-        table = recipe.allocate((images, rows, ROW_LENGTH.value), "float64")
+        table = recipe.allocate((images, BOX_FIELDS.value, rows), "float64")
         return BoxTable(table, recipe.allocate((images, 4, rows), boxes.dtype), images, rows)
 
     tables = allocate(first), allocate(second)
@@ -58,7 +58,7 @@ def box_iou_rotated_table_kernel(
 def _fill(boxes: StridedRows, table: BoxTable, index: tl.tensor, unit: AngleUnit) -> None:
     image, row, exists = (index // table.rows).to(tl.int64), index % table.rows, index < table.images * table.rows
     box = read_box(row_ptrs(boxes, image, row), boxes.column_stride, exists, unit)
-    store_box(table.boxes_ptr, index.to(tl.int64), box, exists)
+    store_box(table.boxes_ptr + image * BOX_FIELDS * table.rows + row, table.rows.to(tl.int64), box, exists)
     bounds = upright_bounds(box, boxes.ptr.dtype.element_ty)
     for side in tl.static_range(4):
         tl.store(table.bounds_ptr + (image * 4 + side) * table.rows + row, bounds[side], exists)
@@ -66,7 +66,7 @@ def _fill(boxes: StridedRows, table: BoxTable, index: tl.tensor, unit: AngleUnit
 
 @jit
 def table_box(table: BoxTable, image: tl.tensor, row: tl.tensor, exists: tl.tensor) -> RotatedBox:
-    return box_at(table.boxes_ptr, image * table.rows + row, exists)
+    return box_at(table.boxes_ptr + image * BOX_FIELDS * table.rows + row, table.rows.to(tl.int64), exists)
 
 
 @jit

@@ -10,7 +10,7 @@ from regionops.ops.box_iou.cuda.pairs import as_batch
 from regionops.ops.box_iou.shapes import MODES, Inputs, Outputs, UprightOptions
 from regionops.ops.common.cuda.iou import Box, box_area, extent, intersection_area, load_box
 from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
-from regionops.runtime.cuda.language import divide, jit, pdl_wait, polynomial
+from regionops.runtime.cuda.language import divide, divide_sparse, jit, pdl_wait, polynomial
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide
 
@@ -18,7 +18,8 @@ IOF, GIOU, DIOU, CIOU = map(tl.constexpr, (shapes.IOF, shapes.GIOU, shapes.DIOU,
 ASPECT_WEIGHT = tl.constexpr(shapes.ASPECT_WEIGHT)
 
 _EPSILON = tl.constexpr(shapes.EPSILON)
-_BLOCK_ROWS, _BLOCK_COLUMNS, _WARPS = 16, 128, 4
+# One warp, with 4 × 4 pairs for each thread. H200, 200,000 × 100 boxes: 55 µs, against 81 with 8 rows.
+_BLOCK_ROWS, _BLOCK_COLUMNS = 4, 128
 _BLOCK_PAIRS = 128
 
 # `atan(t) / t` in `t²`, up to the tangent of π/8. Triton's only arctangent is libdevice's, which its interpreter lacks.
@@ -56,7 +57,7 @@ def forward(options: UprightOptions, recipe: Recipe, x: Inputs[Buffer], out: Out
         launch(*arrays, images, rows, MODE=mode, OFFSET=offset, BLOCK=_BLOCK_PAIRS)
         return
     programs = images * ceil_divide(rows, _BLOCK_ROWS) * ceil_divide(columns, _BLOCK_COLUMNS)
-    recipe.launch(box_iou_pairwise_kernel, programs, _WARPS)(
+    recipe.launch(box_iou_pairwise_kernel, programs, num_warps=1)(
         *arrays, rows, columns, MODE=mode, OFFSET=offset, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS
     )
 
@@ -116,7 +117,7 @@ def compare(box: Box, other: Box, MODE: tl.constexpr, OFFSET: tl.constexpr) -> P
         box_area(other, OFFSET),
     )
     union = area + other_area - intersection
-    iou = divide(intersection, union)
+    iou = divide_sparse(intersection, union)
     width = tl.maximum(extent(tl.minimum(box.x1, other.x1), tl.maximum(box.x2, other.x2), OFFSET), 0.0)
     height = tl.maximum(extent(tl.minimum(box.y1, other.y1), tl.maximum(box.y2, other.y2), OFFSET), 0.0)
     dx = 0.5 * (box.x1 + box.x2) - 0.5 * (other.x1 + other.x2)
@@ -127,7 +128,7 @@ def compare(box: Box, other: Box, MODE: tl.constexpr, OFFSET: tl.constexpr) -> P
     alpha = divide(v, 1 - iou + v + _EPSILON)
 
     if MODE == IOF:
-        result = divide(intersection, area + (other_area - other_area))
+        result = divide_sparse(intersection, area + (other_area - other_area))
     elif MODE == GIOU:
         result = iou - divide(width * height - union, width * height)
     elif MODE == DIOU:

@@ -17,7 +17,6 @@ from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.spec import ceil_divide
 
 _BLOCK_PAIRS = 128
-_MAX_REGISTERS = 0
 
 
 def forward(options: RotatedOptions, recipe: Recipe, x: Inputs[Buffer], out: Outputs[Buffer]) -> None:
@@ -30,9 +29,7 @@ def forward(options: RotatedOptions, recipe: Recipe, x: Inputs[Buffer], out: Out
         return
     tables = tabulate(recipe, boxes1, boxes2, unit)
     programs = images * ceil_divide(rows, WARP.value) * ceil_divide(columns, WARP.value)
-    recipe.launch(box_iou_rotated_pairwise_kernel, programs, num_warps=1, max_registers=_MAX_REGISTERS)(
-        *tables, out.output, is_iof
-    )
+    recipe.launch(box_iou_rotated_pairwise_kernel, programs, num_warps=1)(*tables, out.output, is_iof)
 
 
 @jit

@@ -26,10 +26,10 @@ def backward(options: RotatedBackwardOptions, xp: Namespace, x: BackwardInputs[A
     first, second = (read_boxes(xp, boxes, unit) for boxes in pair)
     area = _intersection(xp, unit, pair, (first, second), in_backward=True)
     whole = first.area if options.mode == "iof" else union(xp, first, second, area)
-    overlaps = (area > 0) & xp.isfinite(first.area + second.area)
-    area, whole = xp.where(overlaps, area, 0), xp.where(overlaps, whole, 1)
+    have_area = (first.area > 0) & (second.area > 0)
+    area, whole = xp.where(have_area, area, 0), xp.where(have_area, whole, 1)
 
-    scale, overlap = xp.where(overlaps, x.grad_output, 0) / whole, area / whole
+    scale, overlap = xp.where(have_area, x.grad_output, 0) / whole, area / whole
     by_intersection = scale if options.mode == "iof" else scale * (1 + overlap)
     own, other = (second, first) if options.of_boxes2 else (first, second)
     columns = [by_intersection * each for each in _intersection_gradient(xp, unit, own, other)]
@@ -51,13 +51,13 @@ def _intersection(
     area = intersection(xp, *boxes)
     if not any(xp.is_differentiated(each, in_backward) for each in pair):
         return area
-    area = total = xp.detach(area)
+    total, have_area = xp.detach(area), (boxes[0].area > 0) & (boxes[1].area > 0)
     moves = [xp.where(xp.isfinite(each), each - xp.detach(each), 0) for each in pair]
     for node in _GAUSS_NODES:
         moved = [read_boxes(xp, xp.detach(each) + node * move, unit) for each, move in zip(pair, moves, strict=True)]
         for move, (own, other) in zip(moves, (moved, moved[::-1]), strict=True):
             for column, slope in enumerate(_intersection_gradient(xp, unit, own, other)):
-                total = total + xp.where(area > 0, slope, 0) * move[..., column] / len(_GAUSS_NODES)
+                total = total + xp.where(have_area, slope, 0) * move[..., column] / len(_GAUSS_NODES)
     return total
 
 

@@ -10,13 +10,11 @@ import triton.language as tl
 from regionops.ops.common import rotated
 from regionops.ops.common.cuda.iou import Box
 from regionops.ops.common.rotated import AngleUnit, angle_unit
-from regionops.runtime.cuda.language import clip, divide, jit, polynomial
+from regionops.runtime.cuda.language import clip, divide, divide_sparse, jit, polynomial
 from regionops.runtime.cuda.recipe import Scalar, rebuilt
 
 MIN_AREA = tl.constexpr(rotated.MIN_AREA)
 MIN_SINE = tl.constexpr(rotated.MIN_SINE)
-ROW_LENGTH = tl.constexpr(8)
-"""Of a table of float64 with a `RotatedBox` in each row."""
 
 _MAX_SIDE = tl.constexpr(rotated.MAX_SIDE)
 _BOUNDS_MARGIN = tl.constexpr(rotated.BOUNDS_MARGIN)
@@ -33,6 +31,9 @@ class RotatedBox(NamedTuple):
     cos: Any
     sin: Any
     area: Any  # 0 if it is empty, and NaN if it is not finite
+
+
+BOX_FIELDS = tl.constexpr(len(RotatedBox._fields))
 
 
 class Pose(NamedTuple):
@@ -52,7 +53,7 @@ def as_angle_unit(degrees: bool, clockwise: bool) -> AngleUnit:
 
 
 @jit
-def cos_sin(angle: tl.tensor, unit: AngleUnit) -> tl.tuple:
+def cos_sin(angle: tl.tensor, unit: AngleUnit) -> tuple[tl.tensor, tl.tensor]:
     """Of finite float64 angles. Whole quarter turns in degrees are exact."""
     quarters = tl.floor(angle * (1 / (unit.quarter_high + unit.quarter_low)) + 0.5)
     rest = clip((angle - quarters * unit.quarter_high - quarters * unit.quarter_low) * unit.radians, -1.0, 1.0)
@@ -79,17 +80,18 @@ def read_box(row_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, unit: Angl
 
 
 @jit
-def store_box(table_ptr: tl.tensor, index: tl.tensor, box: RotatedBox, mask: tl.tensor) -> None:
-    for field in tl.static_range(len(box)):
-        tl.store(table_ptr + index * ROW_LENGTH + field, box[field], mask)
+def store_box(x_ptrs: tl.tensor, stride: tl.tensor, box: RotatedBox, mask: tl.tensor) -> None:
+    """In a float64 table with a row for each field."""
+    for field in tl.static_range(BOX_FIELDS):
+        tl.store(x_ptrs + field * stride, box[field], mask)
 
 
 @jit
-def box_at(table_ptr: tl.tensor, index: tl.tensor, mask: tl.tensor) -> RotatedBox:
-    at = table_ptr + index * ROW_LENGTH
-    x, y, area = tl.load(at, mask, 0), tl.load(at + 1, mask, 0), tl.load(at + 6, mask, 0)
-    half_width, half_height = tl.load(at + 2, mask, 0), tl.load(at + 3, mask, 0)
-    return RotatedBox(x, y, half_width, half_height, tl.load(at + 4, mask, 0), tl.load(at + 5, mask, 0), area)
+def box_at(x_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> RotatedBox:
+    x, y, area = tl.load(x_ptrs, mask, 0), tl.load(x_ptrs + stride, mask, 0), tl.load(x_ptrs + 6 * stride, mask, 0)
+    half_width, half_height = tl.load(x_ptrs + 2 * stride, mask, 0), tl.load(x_ptrs + 3 * stride, mask, 0)
+    cos, sin = tl.load(x_ptrs + 4 * stride, mask, 0), tl.load(x_ptrs + 5 * stride, mask, 0)
+    return RotatedBox(x, y, half_width, half_height, cos, sin, area)
 
 
 @jit
@@ -109,7 +111,7 @@ def overlap(first: RotatedBox, second: RotatedBox, is_iof: tl.tensor, DTYPE: tl.
     area, first_area, second_area = intersection(first, second, DTYPE), first.area.to(DTYPE), second.area.to(DTYPE)
     union = tl.maximum(first_area, second_area) + (tl.minimum(first_area, second_area) - area)
     nan_if_not_finite = (first_area - first_area) + (second_area - second_area)
-    return divide(area, tl.maximum(tl.where(is_iof, first_area, union), MIN_AREA)) + nan_if_not_finite
+    return divide_sparse(area, tl.maximum(tl.where(is_iof, first_area, union), MIN_AREA)) + nan_if_not_finite
 
 
 @jit
@@ -181,7 +183,7 @@ def _select(condition: tl.tensor, chosen: RotatedBox, otherwise: RotatedBox) -> 
 
 @jit
 def _edge_integral(
-    offset: tl.tensor, direction: tl.tuple, start: tl.tensor, stop: tl.tensor, half_width: tl.tensor
+    offset: tl.tensor, direction: tuple[tl.tensor, ...], start: tl.tensor, stop: tl.tensor, half_width: tl.tensor
 ) -> tl.tensor:
     """`∫ clip(x, -half_width, half_width) dy` from `start` to `stop`, along the line `y cos - x sin = offset`."""
     cos, sin, inv_cos, inv_sin = direction

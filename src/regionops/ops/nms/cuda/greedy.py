@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import Box, intersection_area, iou, load_box
-from regionops.ops.common.cuda.rotated import box_at, overlap
+from regionops.ops.common.cuda.rotated import BOX_FIELDS, box_at, overlap
 from regionops.ops.nms.cuda.sorted_boxes import (
     FIELDS,
     WORD,
@@ -179,8 +179,8 @@ def _overlaps(
     """The exact test of IoU and class, with one other box for each own one."""
     stride = boxes.num_words * WORD
     if boxes.are_rotated:
-        first = box_at(boxes.rotated_ptr, image * stride + ranks, mask)
-        ious = overlap(first, box_at(boxes.rotated_ptr, image * stride + others, mask), False, own.x1.dtype)
+        x_ptr = boxes.rotated_ptr + image * BOX_FIELDS * stride
+        ious = overlap(box_at(x_ptr + ranks, stride, mask), box_at(x_ptr + others, stride, mask), False, own.x1.dtype)
     else:
         ious = iou(own, load_box(boxes.table_ptr + image * FIELDS * stride + others, stride, mask), OFFSET)
     overlaps = mask & (ious > threshold)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from regionops.ops.common.cuda.iou import box_area, load_box
-from regionops.ops.common.cuda.rotated import ROW_LENGTH, as_angle_unit, read_box, store_box, upright_bounds
+from regionops.ops.common.cuda.rotated import BOX_FIELDS, as_angle_unit, read_box, store_box, upright_bounds
 from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
 from regionops.ops.common.rotated import AngleUnit
 from regionops.ops.nms.shapes import ROTATED_MARGIN, GreedyOptions, RotatedOptions
@@ -35,7 +35,7 @@ class SortedBoxes(NamedTuple):
     table_ptr: Any  # (B, FIELDS, num_words * WORD): x1, y1, x2, y2 and min_overlap
     labels_ptr: Any  # (B, num_words * WORD): int64 labels that are equal where the classes are
     states_ptr: Any  # (B, num_words)
-    rotated_ptr: Any  # (B, num_words * WORD, ROW_LENGTH): rotated boxes, of which the table has the bounds
+    rotated_ptr: Any  # (B, BOX_FIELDS, num_words * WORD): rotated boxes, of which the table has the bounds
     num_words: Any
     has_labels: Any
     are_rotated: Any
@@ -67,7 +67,7 @@ def gather_sorted(
     labels = states if classes is None else recipe.allocate((images, num_words * WORD.value), "int64")
     threshold, rotated, unit = min(max(options.iou_threshold, 0.0), 1.0), states, as_angle_unit(False, True)
     if isinstance(options, RotatedOptions):
-        rotated = recipe.allocate((images, num_words * WORD.value, ROW_LENGTH.value), "float64")
+        rotated = recipe.allocate((images, BOX_FIELDS.value, num_words * WORD.value), "float64")
         threshold, unit = max(threshold - ROTATED_MARGIN, 0.0), as_angle_unit(options.degrees, options.clockwise)
     flags = Constant(classes is not None), Constant(isinstance(options, RotatedOptions))
     sorted_boxes = SortedBoxes(table, labels, states, rotated, num_words, *flags)
@@ -135,7 +135,7 @@ def nms_gather_sorted_kernel(
     x1_ptrs, mask = target.table_ptr + image * FIELDS * stride + ranks, ranks < stride
     if target.are_rotated:
         rotated = read_box(row_ptrs(boxes, image, sources), boxes.column_stride, is_candidate, unit)
-        store_box(target.rotated_ptr, image * stride + ranks, rotated, mask)
+        store_box(target.rotated_ptr + image * BOX_FIELDS * stride + ranks, stride, rotated, mask)
         box, area = upright_bounds(rotated, boxes.ptr.dtype.element_ty), rotated.area.to(boxes.ptr.dtype.element_ty)
     else:
         box = load_box(row_ptrs(boxes, image, sources), boxes.column_stride, is_candidate)

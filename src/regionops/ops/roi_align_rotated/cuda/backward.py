@@ -42,7 +42,6 @@ class BinTileConfig(NamedTuple):
     bins: int  # added up in one step
     words: int  # of the tile's mask, scanned at a time
     num_warps: int
-    max_registers: int = 0
 
 
 def backward(options: Options, recipe: Recipe, x: BackwardInputs[Buffer], out: Grads[Buffer]) -> None:
@@ -62,15 +61,14 @@ def backward(options: Options, recipe: Recipe, x: BackwardInputs[Buffer], out: G
     num_splits, target = (
         (num_splits, allocate_partials(recipe, grad_input, num_splits)) if is_split else (1, grad_input)
     )
-    launch = recipe.launch(
-        roi_align_rotated_backward_kernel, num_splits * programs, config.num_warps, max_registers=config.max_registers
-    )
+    launch = recipe.launch(roi_align_rotated_backward_kernel, num_splits * programs, config.num_warps)
     launch(as_constants(config), table, masks, num_splits, as_pooled(grad_output), as_maps(target))
     if is_split:
         reduce_partials(recipe, target, grad_input)
 
 
 def _pick_config(recipe: Recipe, grad_input: Buffer) -> BinTileConfig:
+    """H200, 1,024 boxes on 2 × 256 × 256 × 256: 237 µs, against 294 with half the channels and 362 with 128 words."""
     is_small = grad_input.dtype == "float64" or not recipe.has_tensor_cores
     max_channels, bins = (32, 16) if is_small else (512 // ITEM_SIZES[grad_input.dtype], 32)
     channels = min(max(next_power_of_two(grad_input.shape[1]), 16), max_channels)

@@ -11,11 +11,13 @@ from regionops.ops.roi_align_rotated.shapes import Inputs, Options, Outputs
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
-_COPY_COST, _COPY_GAIN = 2**20, 3
+# A channels-last copy pays from a quarter as many bins as pixels. H200, 1,024 boxes on 2 × 256 × 256 × 256: 64 µs for
+# the copy and 81 for pooling, against 177 for pooling without it.
+_COPY_COST, _COPY_GAIN = 2**20, 4
 _CONFIGS = ConfigsByLayout(
-    BlockConfig(bins=64, groups=1, lanes=8, num_warps=2, unroll=2),
-    BlockConfig(bins=32, groups=4, lanes=16, num_warps=4, unroll=2),
-    BlockConfig(bins=32, groups=4, lanes=32, num_warps=4, unroll=2),
+    BlockConfig(bins=64, groups=1, lanes=4, num_warps=2, unroll=2),
+    BlockConfig(bins=16, groups=2, lanes=32, num_warps=4, unroll=2),
+    BlockConfig(bins=16, groups=2, lanes=64, num_warps=4, unroll=2),
 )
 
 
