@@ -173,7 +173,7 @@ def test_meta_tensors(case):
 
 @each_case(lambda case: case.varies)
 def test_lengths_that_depend_on_the_data_are_refused_on_meta_tensors_and_under_vmap(case):
-    message = r"nms(_rotated|): the length of its result depends on the data.*padded_nms\\1 has"
+    message = r"nms(_rotated|): the length of its result depends on the data.*padded_nms\1 has"
     with pytest.raises(TypeError, match=message):
         case(tensors(case, "meta"))
     with pytest.raises(TypeError, match=message):

@@ -53,7 +53,7 @@ def as_angle_unit(degrees: bool, clockwise: bool) -> AngleUnit:
 
 
 @jit
-def cos_sin(angle: tl.tensor, unit: AngleUnit) -> tuple[tl.tensor, tl.tensor]:
+def cos_sin(angle: tl.tensor, unit: AngleUnit) -> tl.tuple:
     """Of finite float64 angles. Whole quarter turns in degrees are exact."""
     quarters = tl.floor(angle * (1 / (unit.quarter_high + unit.quarter_low)) + 0.5)
     rest = clip((angle - quarters * unit.quarter_high - quarters * unit.quarter_low) * unit.radians, -1.0, 1.0)
@@ -183,7 +183,7 @@ def _select(condition: tl.tensor, chosen: RotatedBox, otherwise: RotatedBox) -> 
 
 @jit
 def _edge_integral(
-    offset: tl.tensor, direction: tuple[tl.tensor, ...], start: tl.tensor, stop: tl.tensor, half_width: tl.tensor
+    offset: tl.tensor, direction: tl.tuple, start: tl.tensor, stop: tl.tensor, half_width: tl.tensor
 ) -> tl.tensor:
     """`∫ clip(x, -half_width, half_width) dy` from `start` to `stop`, along the line `y cos - x sin = offset`."""
     cos, sin, inv_cos, inv_sin = direction
