@@ -5,7 +5,8 @@ It computes what `regionops.compat.dcn_v2` does on the CPU, whose functions desc
 
 from torch import Tensor, nn
 
-from regionops.compat.dcn_v2._convolution import Convolution, DCNv2, deform, offset_and_mask, predictor, zeroed
+from regionops.compat._convolution import deform
+from regionops.compat.dcn_v2._convolution import Convolution, DCNv2, offset_and_mask, predictor, zeroed
 from regionops.compat.dcn_v2._pooling import Pooling, channels_as_read
 from regionops.ops.common.arguments import flag
 from regionops.ops.deform_conv.api import Pair

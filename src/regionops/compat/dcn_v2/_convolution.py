@@ -1,17 +1,17 @@
 """DCNv2's convolutions, and the parts that openseg's share with them."""
 
 import math
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from regionops.compat._tensors import check_tensor, read_as
+from regionops.compat._convolution import deform
+from regionops.compat._tensors import check_tensor
 from regionops.core.check import Check
-from regionops.core.sizes import known
 from regionops.ops.common.arguments import height_and_width, integer
-from regionops.ops.deform_conv.api import Pair, conv_options, convolve
-from regionops.ops.deform_conv.shapes import ConvOptions, check_options, output_sides
+from regionops.ops.deform_conv.api import Pair, conv_options
+from regionops.ops.deform_conv.shapes import check_options
 
 Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 
@@ -55,63 +55,6 @@ def reads_by_image(input: Tensor) -> bool:
     Its CPU code does. Its CUDA code takes the batch at once, and goes on from where the last image's ended.
     """
     return not getattr(input, "is_cuda", False)
-
-
-def deform(
-    operator: str,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-    *,
-    by_image: bool = True,
-) -> Tensor:
-    """`dcn_v2_conv` under any name."""
-    options = conv_options(operator, stride, padding, dilation, "NCHW", slope_at_border=False)
-    offset, mask = samples_as_read(operator, options, input, offset, mask, weight, groups, by_image)
-    return cast(Tensor, convolve(options, input, offset, weight, bias, mask, None))
-
-
-def samples_as_read(
-    operator: str,
-    options: ConvOptions,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    groups: int,
-    by_image: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """Check a call, and give its offsets and mask in the shapes that the operator takes.
-
-    The operator would infer both kinds of groups, and so hide a wrong shape. The originals never look at the shapes
-    of a modulated convolution's offsets and mask, and weights trained with a dilated `DCN` rely on that.
-    """
-    check_tensor(operator, "weight", weight, "O", "C", "kh", "kw")
-    _, channels, kernel_height, kernel_width = weight.shape
-    check_tensor(operator, "input", input, "N", channels, "H", "W")
-    if integer(operator, "the number of deformable groups", groups) < 1:
-        raise ValueError(f"{operator}: the number of deformable groups must be positive, got {groups}")
-    samples = groups * kernel_height * kernel_width
-    if mask is None:
-        check_tensor(operator, "offset", offset, "N", 2 * samples, "H'", "W'")
-        return offset, None
-    for argument, tensor in ("offset", offset), ("mask", mask):
-        check_tensor(operator, argument, tensor, "N", "C'", "H'", "W'")
-    check_options(Check(operator), options)
-    images, _, height, width = input.shape
-    sides = output_sides(options, height, width, kernel_height, kernel_width)
-    if any(known(side) and side < 1 for side in sides):
-        return offset, mask  # the operator says what is wrong
-    return (
-        read_as(operator, "offset", offset, (images, 2 * samples, *sides), by_row=by_image),
-        read_as(operator, "mask", mask, (images, samples, *sides), by_row=by_image),
-    )
 
 
 class Convolution(nn.Module):

@@ -4,19 +4,14 @@ import torch
 from torch import Tensor
 
 from regionops.compat._backward import as_geometry, backward
+from regionops.compat._convolution import Geometry, convolution_backward, deform
 from regionops.compat._tensors import check_tensor, with_whole_indices, write_back
-from regionops.compat.dcn_v2._convolution import deform, reads_by_image, samples_as_read
+from regionops.compat.dcn_v2._convolution import reads_by_image
 from regionops.compat.dcn_v2._pooling import dcn_v2_pooling, offset_as_read
-from regionops.ops.common.arguments import ABSENT
-from regionops.ops.deform_conv.api import conv_options
-from regionops.ops.deform_conv.op import DEFORM_CONV
 from regionops.ops.ps_roi_pool.op import DEFORM_PS_ROI_POOL
 from regionops.ops.ps_roi_pool.shapes import DeformOptions
 
 __all__ = ["dcn_v2_backward", "dcn_v2_forward", "dcn_v2_psroi_pooling_backward", "dcn_v2_psroi_pooling_forward"]
-
-Geometry = tuple[tuple[int, int], tuple[int, int], tuple[int, int], int]
-"""Stride, padding, dilation and the number of offset groups."""
 
 
 def dcn_v2_forward(input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *sizes: int) -> Tensor:
@@ -52,34 +47,6 @@ def geometry(operator: str, weight: Tensor, sizes: tuple[int, ...]) -> Geometry:
         )
     check_tensor(operator, "weight", weight, "O", "C", sizes[0], sizes[1])
     return (sizes[2], sizes[3]), (sizes[4], sizes[5]), (sizes[6], sizes[7]), sizes[8]
-
-
-def convolution_backward(
-    operator: str,
-    grad_output: Tensor,
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    settings: Geometry,
-    *,
-    by_image: bool = True,
-    needs_grad: tuple[bool, ...] = (True,) * 5,
-) -> list[Tensor]:
-    """The needed gradients of these five tensors, each in its tensor's shape and type."""
-    options = conv_options(operator, *settings[:3], "NCHW", slope_at_border=False)
-    samples = samples_as_read(operator, options, input, offset, mask, weight, settings[3], by_image)
-    # Under autocast the forward pass had the type of its result.
-    dtype, absent = grad_output.dtype, grad_output.new_zeros(ABSENT)
-    read_offset, read_mask = (
-        absent if each is None else each if each.dtype == dtype else as_geometry(each, grad_output) for each in samples
-    )
-    tensors = input.to(dtype), read_offset, weight.to(dtype), absent if bias is None else bias.to(dtype), read_mask
-    originals = zip((input, offset, weight, bias, mask), needs_grad, strict=True)
-    given = [tensor for tensor, asked in originals if asked and tensor is not None]
-    gradients = backward(DEFORM_CONV, options, grad_output, tensors, needs_grad)
-    return [write_back(gradient, tensor, by_row=by_image) for gradient, tensor in zip(gradients, given, strict=True)]
 
 
 def dcn_v2_psroi_pooling_forward(

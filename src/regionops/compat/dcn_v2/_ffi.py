@@ -7,15 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from regionops.compat._convolution import Geometry, convolution_backward, deform
 from regionops.compat._tensors import fill
-from regionops.compat.dcn_v2._convolution import deform
-from regionops.compat.dcn_v2._ext import (
-    Geometry,
-    convolution_backward,
-    dcn_v2_psroi_pooling_backward,
-    dcn_v2_psroi_pooling_forward,
-    geometry,
-)
+from regionops.compat.dcn_v2._ext import dcn_v2_psroi_pooling_backward, dcn_v2_psroi_pooling_forward, geometry
 from regionops.compat.dcn_v2._pooling import channels_as_read
 
 __all__ = [
