@@ -46,5 +46,5 @@ def test_the_example_in_each_docstring(name):
 @pytest.mark.parametrize("name", regionops.__all__)
 def test_the_reference_has_each_functions_arguments(name):
     (row,) = re.findall(rf"\| \[`{name}`\].*`\(.*", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
-    listed = re.findall(r"(?:`\(|, )([a-z_\d]+)(?=[,=)])", row)
+    listed = re.findall(r"(?:`\(|, )([a-z_]\w*)(?=[,=)])", row)
     assert listed == list(inspect.signature(getattr(regionops, name)).parameters)

@@ -1,7 +1,7 @@
 """The five functions of deformable convolution that mmcv, detectron2, BasicSR and maskrcnn-benchmark all compile.
 
-They write into the caller's tensors. `columns` and `ones` are the originals' scratch space. The sizes follow the tensors,
-by position or, as mmcv passes them, by name. Like the originals, these compute in the type of `input` under autocast too.
+They write into the caller's tensors. `columns` and `ones` are the originals' scratch space. The sizes follow the
+tensors, by position or, as mmcv passes them, by name. Like the originals, these take no notice of autocast.
 """
 
 from typing import Any, NamedTuple
@@ -126,7 +126,7 @@ def modulated_deform_conv_forward(
     *sizes: Any,
     **named: Any,
 ) -> None:
-    """An `offset` or `mask` that is too large has each image's first numbers read. mmdetection's DyHead relies on that."""
+    """Of an `offset` or `mask` that is too large, each image's first numbers are read. DyHead relies on that."""
     name, given = "modulated_deform_conv_forward", _ModulatedSizes(*sizes, **named)
     check_tensor(name, "weight", weight, "O", "C", given.kernel_h, given.kernel_w)
     _convolve(name, output, input, offset, mask, weight, bias if given.with_bias else None, given)
