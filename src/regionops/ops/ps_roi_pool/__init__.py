@@ -10,5 +10,6 @@ work is an *item*: one bin of one box for one class, whose channels all have the
     grad_offset += trans_std * Σ g * (wyᵀ · X · dwx) for x, and the same with dwy for y, over the item's channels
 
 `dw` is the derivative by the item's shift, as a fraction of its box. Items in the same *part* of a box share an offset.
-The operators differ only in the rule that makes the weights (`shapes.Rule`).
+The operators differ only in the rule that makes the weights (`shapes.Rule`). mmcv's `deform_roi_pool` is one
+more such rule, with a single position and class.
 """

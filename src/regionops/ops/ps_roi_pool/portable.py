@@ -15,7 +15,16 @@ from regionops.ops.common.pooling import FARTHEST
 from regionops.ops.common.portable import pooling as common
 from regionops.ops.common.portable.pooling import ScaledBoxes, for_each_pixel, round_half_away, unfused
 from regionops.ops.ps_roi_pool import shapes
-from regionops.ops.ps_roi_pool.shapes import AlignOptions, AnyOptions, DeformOptions, GradInput, GradOffset, Outputs
+from regionops.ops.ps_roi_pool.shapes import (
+    AlignOptions,
+    AnyOptions,
+    DeformAlignOptions,
+    DeformOptions,
+    GradInput,
+    GradOffset,
+    OffsetOptions,
+    Outputs,
+)
 from regionops.ops.roi_align import shapes as align_shapes
 from regionops.ops.roi_align.portable import AxisInterpolator
 
@@ -51,13 +60,13 @@ def backward_input(
     return GradInput(items.table_to_maps(table, x.input.dtype))
 
 
-def backward_offset(options: DeformOptions, xp: Namespace, x: shapes.OffsetBackwardInputs[Array]) -> GradOffset[Array]:
+def backward_offset(options: OffsetOptions, xp: Namespace, x: shapes.OffsetBackwardInputs[Array]) -> GradOffset[Array]:
     """Find the gradient of each item's shift, and then add up the items of each part."""
     items = _ItemGeometry(options, xp, x.boxes, x.offset, xp.shape(x.input))
     table, grad_output = items.maps_to_table(x.input), items.output_to_items(x.grad_output)
 
     def add_pixel(row_step: Any, column_step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        row, column, indices, has_weight = items.at(row_step, column_step)
+        row, column, indices, has_weight = items.at(row_step, column_step, with_derivatives=True)
         dot = xp.sum(xp.where(has_weight, xp.take(table, indices), 0) * xp.where(has_weight, grad_output, 0), 4)
         return state[0] + dot * row.weight * column.dweight_dshift, state[1] + dot * row.dweight_dshift * column.weight
 
@@ -72,7 +81,7 @@ def backward_offset(options: DeformOptions, xp: Namespace, x: shapes.OffsetBackw
 
 
 class _ItemPixel(NamedTuple):
-    """One pixel for each item along one axis. The three classes below give these: `at(step)` for `steps` steps."""
+    """One pixel for each item along one axis. The classes below give these: `at(step)` for `steps` steps."""
 
     pixel: Array
     weight: Array
@@ -120,6 +129,26 @@ class _AlignedAxis:
     def at(self, step: Any) -> _ItemPixel:
         pixel, weight, _, _ = self.interpolator.at(step)
         return _ItemPixel(_per_item(pixel, self.axis), _per_item(weight, self.axis))
+
+
+class _ShiftedAlignedAxis:
+    """The weights of an aligned `roi_align` in which each bin has a shift of its own."""
+
+    def __init__(
+        self, xp: Namespace, options: DeformAlignOptions, rois: ScaledBoxes, axis: int, shift: Array, valid: Array
+    ) -> None:
+        self.xp, self.valid, self.shape = xp, valid, xp.shape(shift)
+        flat = xp.arange(options.pooled_height * options.pooled_width, rois.image)
+        bins = xp.astype(flat % options.pooled_width if axis else flat // options.pooled_width, xp.dtype(shift))
+        shifts = xp.reshape(xp.where(valid, shift, 0), (self.shape[0], options.pooled_height * options.pooled_width))
+        align_options = align_shapes.AlignOptions(*options[:5], aligned=True, box_grad=False)
+        self.interpolator = AxisInterpolator(xp, align_options, rois, axis, (bins, shifts))
+        self.steps = self.interpolator.steps
+
+    def at(self, step: Any) -> _ItemPixel:
+        pixel, weight, dweight_dstart, _ = self.interpolator.at(step)
+        fields = pixel, weight, dweight_dstart * self.interpolator.extent
+        return _ItemPixel(*(self.xp.where(self.valid, self.xp.reshape(each, self.shape), 0) for each in fields))
 
 
 class _DeformedAxis:
@@ -174,12 +203,13 @@ class _ItemGeometry:
         rois = self.rois = common.read_boxes(xp, boxes, scale, map_shape, options.layout)
         valid, self.broken = rois.valid[:, :, None, None], rois.broken[:, :, None, None]
         self.classes: Any = 1
-        self.axes: Sequence[_WholePixelAxis | _AlignedAxis | _DeformedAxis]
-        if isinstance(options, DeformOptions):
+        self.axes: Sequence[_WholePixelAxis | _AlignedAxis | _ShiftedAlignedAxis | _DeformedAxis]
+        if isinstance(options, OffsetOptions):
             shifts = self._read_offset(options, offset)
             is_nan = xp.isnan(shifts[0]) | xp.isnan(shifts[1])
             valid, self.broken = valid & ~is_nan, self.broken | (valid & is_nan)
-            self.axes = [_DeformedAxis(xp, options, rois, axis, shifts[axis], valid) for axis in (0, 1)]
+            kind: Any = _DeformedAxis if isinstance(options, DeformOptions) else _ShiftedAlignedAxis
+            self.axes = [kind(xp, options, rois, axis, shifts[axis], valid) for axis in (0, 1)]
         elif isinstance(options, AlignOptions):
             self.axes = [_AlignedAxis(xp, options, rois, axis) for axis in (0, 1)]
         else:
@@ -195,11 +225,16 @@ class _ItemGeometry:
         image_and_class = image * xp.number(self.classes, image) + xp.arange(self.classes, image)[:, None, None]
         self.plane = image_and_class * self.positions + group_row * rule.group_columns + group_column
 
-    def at(self, row_step: Any, column_step: Any) -> tuple[_ItemPixel, _ItemPixel, Array, Array]:
-        """Each item's row and column, that pixel's index in the table, and whether it has weight."""
+    def at(
+        self, row_step: Any, column_step: Any, with_derivatives: bool = False
+    ) -> tuple[_ItemPixel, _ItemPixel, Array, Array]:
+        """Each item's row and column, that pixel's index in the table, and whether it has weight, or a derivative."""
         xp, (_, _, height, width) = self.xp, self.rois.sizes
         row, column = self.axes[0].at(row_step), self.axes[1].at(column_step)
-        has_weight = ~xp.equal(row.weight, 0) & ~xp.equal(column.weight, 0)
+        sizes = [
+            each.weight + xp.abs(each.dweight_dshift) if with_derivatives else each.weight for each in (row, column)
+        ]
+        has_weight = ~xp.equal(sizes[0], 0) & ~xp.equal(sizes[1], 0)
         y, x = (xp.astype(each.pixel, self.rois.index_type) for each in (row, column))
         indices = (self.plane * xp.number(height, y) + y) * xp.number(width, y) + x
         return row, column, xp.where(has_weight, indices, 0), has_weight[..., None]
@@ -235,15 +270,15 @@ class _ItemGeometry:
     def in_layout(self, nchw: Array, dtype: str) -> Array:
         return self.xp.astype(nchw if self.layout == "NCHW" else self.xp.transpose(nchw, (0, 2, 3, 1)), dtype)
 
-    def _read_offset(self, options: DeformOptions, offset: Array) -> tuple[Array, Array]:
+    def _read_offset(self, options: OffsetOptions, offset: Array) -> tuple[Array, Array]:
         """Each item's shift along y and along x, as a fraction of its box. Sets `classes`, and each bin's part."""
         xp = self.xp
         offset = xp.transpose(offset, (2, 3, 0, 1) if self.layout == "NCHW" else (1, 2, 0, 3))
         self.offset_shape = part_rows, part_columns, count, shifts = xp.shape(offset)
         self.classes = shifts // 2
-        rows = _parts(xp, options.pooled_height, part_rows, offset)
+        rows = _parts(xp, options, options.pooled_height, part_rows, offset)
         row_starts = rows[:, None] * xp.number(part_columns, rows)
-        self.parts = row_starts + _parts(xp, options.pooled_width, part_columns, offset)
+        self.parts = row_starts + _parts(xp, options, options.pooled_width, part_columns, offset)
         by_bin = xp.take(xp.reshape(offset, (part_rows * part_columns, count, shifts)), self.parts)
         by_bin = xp.multiply(xp.transpose(by_bin, (2, 3, 0, 1)), options.trans_std)
         return by_bin[:, 1::2], by_bin[:, 0::2]
@@ -261,8 +296,10 @@ def _mxnet_span(xp: Namespace, low: Array, high: Array, scale: float, margin: fl
     return start, xp.clip(end - start, shapes.SMALLEST_MXNET_EXTENT)
 
 
-def _parts(xp: Namespace, bins: int, parts: Any, like: Array) -> Array:
+def _parts(xp: Namespace, options: OffsetOptions, bins: int, parts: Any, like: Array) -> Array:
     """Each bin's part. NumPy does the division, since a floor follows and XLA's quotients may be one bit off."""
+    if isinstance(options, DeformAlignOptions):
+        return xp.astype(xp.arange(bins, like), "int32")
     dtype = xp.dtype(like)
     fractions = np.arange(bins, dtype=dtype) / np.array(bins, dtype)
     constant = xp.concatenate([xp.full((1,), fraction, dtype, like) for fraction in fractions.tolist()], 0)

@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     group_rows: int
     """With `group_columns`, the grid of positions."""
     group_columns: int
+    has_offset: bool = False
+    """Always with `DEFORMED`. With `ALIGNED`, each bin has an offset of its own."""
 
 
 class PoolOptions(NamedTuple):
@@ -86,10 +88,25 @@ class DeformOptions(NamedTuple):
 
     def rule(self) -> Rule:
         bins = self.pooled_height, self.pooled_width
-        return Rule(DEFORMED, self.sample_per_part, *bins, self.group_height, self.group_width)
+        return Rule(DEFORMED, self.sample_per_part, *bins, self.group_height, self.group_width, has_offset=True)
 
 
-AnyOptions = PoolOptions | MXNetOptions | AlignOptions | DeformOptions
+class DeformAlignOptions(NamedTuple):
+    """mmcv's `deform_roi_pool`: an aligned `roi_align` whose bins are shifted. It has a single position."""
+
+    pooled_height: int
+    pooled_width: int
+    spatial_scale: float
+    layout: str
+    sampling_ratio: int
+    trans_std: float
+
+    def rule(self) -> Rule:
+        return Rule(ALIGNED, max(self.sampling_ratio, 0), self.pooled_height, self.pooled_width, 1, 1, has_offset=True)
+
+
+OffsetOptions = DeformOptions | DeformAlignOptions
+AnyOptions = PoolOptions | MXNetOptions | AlignOptions | OffsetOptions
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -150,9 +167,10 @@ def forward(options: AnyOptions, check: Check, x: Inputs[Spec] | DeformInputs[Sp
     if isinstance(options, DeformOptions):
         is_in_range = 1 <= rule.samples <= MAX_SAMPLING_RATIO
         check.require(is_in_range, f"sample_per_part must be between 1 and {MAX_SAMPLING_RATIO}", rule.samples)
-        check.require(abs(options.trans_std) <= FARTHEST, "trans_std must be finite", options.trans_std)
     elif rule.samples > MAX_SAMPLING_RATIO:
         check.fail(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}", rule.samples)
+    if isinstance(options, OffsetOptions):
+        check.require(abs(options.trans_std) <= FARTHEST, "trans_std must be finite", options.trans_std)
 
     positions = math.prod(groups)
     grid = "output_size" if isinstance(options, (PoolOptions, AlignOptions)) else "group_size"
@@ -160,6 +178,8 @@ def forward(options: AnyOptions, check: Check, x: Inputs[Spec] | DeformInputs[Sp
     check.require(channels % positions == 0, f"input must have shape {wanted}", x.input.shape)
     output = Spec(in_layout(options.layout, count, channels // positions, *bins), x.input.dtype)
     if x.offset is not None:
+        if isinstance(options, DeformAlignOptions):
+            check.shape("offset", x.offset, *in_layout(options.layout, count, 2, *bins))
         _check_offset(check, x.offset, output, options.layout)
     return Outputs(output)
 
@@ -172,7 +192,7 @@ def backward_input(
     return GradInput(like_maps(x.input, options.layout))
 
 
-def backward_offset(options: DeformOptions, check: Check, x: OffsetBackwardInputs[Spec]) -> GradOffset[Spec]:
+def backward_offset(options: OffsetOptions, check: Check, x: OffsetBackwardInputs[Spec]) -> GradOffset[Spec]:
     check.matches(
         "grad_output", x.grad_output, forward(options, check, DeformInputs(x.input, x.boxes, x.offset)).output
     )

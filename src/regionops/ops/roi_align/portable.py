@@ -120,9 +120,18 @@ class AxisInterpolator:
 
     With a fixed number of samples, each sample takes two steps, for the pixels before and after it. Otherwise the steps
     run through the bin's support, from pixel `first` to pixel `last`.
+
+    `shifted` lists bins one by one instead: their `(n,)` indices, and their `(K, n)` shifts as fractions of the box.
     """
 
-    def __init__(self, xp: Namespace, options: AnyOptions, rois: ScaledBoxes, axis: int) -> None:
+    def __init__(
+        self,
+        xp: Namespace,
+        options: AnyOptions,
+        rois: ScaledBoxes,
+        axis: int,
+        shifted: tuple[Array, Array] | None = None,
+    ) -> None:
         self.xp, self.rule, self.scale = xp, options.rule(), options.levels()[0].scale
         self._cache: dict[int, WeightedPixel] = {}
         self.bins, self.length = (options.pooled_height, options.pooled_width)[axis], rois.lengths[axis]
@@ -130,8 +139,11 @@ class AxisInterpolator:
         self.is_unclamped = end - start >= self.rule.smallest_extent
         size = common.bin_size(xp, xp.clip(end - start, self.rule.smallest_extent), self.bins)
         size = xp.with_length_of(size, rois.valid)
-        self.bin_index = xp.arange(self.bins, start)
+        self.bin_index = xp.arange(self.bins, start) if shifted is None else shifted[0]
         self.starts = xp.with_length_of(start + unfused(xp, xp.multiply(size, self.bin_index)), rois.valid)
+        self.extent = end - start
+        if shifted is not None:
+            self.starts = self.starts + unfused(xp, shifted[1] * self.extent)
         if self.rule.samples:
             self.valid, self.size, self.samples = rois.valid, size, self.rule.samples
             self.steps: Any = 2 * self.samples

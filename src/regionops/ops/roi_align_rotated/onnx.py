@@ -10,4 +10,4 @@ _MAX_SAMPLES = 8  # the graph has about a hundred nodes for each of a bin's samp
 def forward(options: Options, graph: Graph, x: Inputs[Array]) -> Outputs[Array]:
     if not 1 <= options.samples <= _MAX_SAMPLES:
         raise graph.refusal(f"sampling_ratio must be between 1 and {_MAX_SAMPLES}, got {options.sampling_ratio}")
-    return portable.forward(options, graph, x)
+    return portable.mean.forward(options, graph, x)

@@ -57,6 +57,20 @@ class BackwardInputs(NamedTuple, Generic[T]):
     input: Spec
 
 
+class MaxOutputs(NamedTuple, Generic[T]):
+    output: T
+    argmax_y: T  # like `output`, in the type of the boxes
+    argmax_x: T
+
+
+class MaxBackwardInputs(NamedTuple, Generic[T]):
+    grad_output: T
+    boxes: T
+    argmax_y: T
+    argmax_x: T
+    input: Spec
+
+
 class Grads(NamedTuple, Generic[T]):
     grad_input: T
 
@@ -70,3 +84,15 @@ def forward(options: Options, check: Check, x: Inputs[Spec]) -> Outputs[Spec]:
 def backward(options: Options, check: Check, x: BackwardInputs[Spec]) -> Grads[Spec]:
     check.matches("grad_output", x.grad_output, forward(options, check, Inputs(x.input, x.boxes)).output)
     return Grads(like_maps(x.input, options.layout))
+
+
+def max_forward(options: Options, check: Check, x: Inputs[Spec]) -> MaxOutputs[Spec]:
+    output = forward(options, check, x).output
+    return MaxOutputs(output, Spec(output.shape, x.boxes.dtype), Spec(output.shape, x.boxes.dtype))
+
+
+def max_backward(options: Options, check: Check, x: MaxBackwardInputs[Spec]) -> Grads[Spec]:
+    y = max_forward(options, check, Inputs(x.input, x.boxes))
+    check.matches("argmax_y", x.argmax_y, y.argmax_y)
+    check.matches("argmax_x", x.argmax_x, y.argmax_x)
+    return backward(options, check, BackwardInputs(x.grad_output, x.boxes, x.input))

@@ -70,6 +70,15 @@ def load_rows(maps: HostArray, packed: PackedBuffer, loaded: int, top: int, bott
     return stop
 
 
+@inlined
+def make_room(packed: PackedBuffer, maps: HostArray, flushed: int, top: int, bottom: int) -> int:
+    """Flush the rows above `top` if those up to `bottom` would overwrite them. Returns the next call's `flushed`."""
+    if bottom <= flushed + packed.capacity:
+        return flushed
+    flush_rows(packed, maps, flushed, top)
+    return top
+
+
 @helper
 def flush_rows(packed: PackedBuffer, maps: HostArray, row: int, stop: int) -> None:
     """Write finished rows to the maps, and zero their slots for the rows that use them next."""

@@ -15,15 +15,14 @@ from regionops.ops.common.cpu.jobs import channels_first
 from regionops.ops.common.pooling import BROKEN, FARTHEST
 from regionops.ops.ps_roi_pool.shapes import (
     ALIGNED,
-    DEFORMED,
     MXNET_WHOLE_PIXELS,
     SMALLEST_MXNET_EXTENT,
     WHOLE_PIXELS,
     AnyOptions,
-    DeformOptions,
+    OffsetOptions,
     Rule,
 )
-from regionops.ops.roi_align.cpu.axis_weights import sample_bin
+from regionops.ops.roi_align.cpu.axis_weights import rising_samples, sample_bin
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import helper, inlined, kernel
 from regionops.runtime.cpu.memory import HostArray
@@ -50,7 +49,7 @@ def load_boxes(options: AnyOptions, boxes: HostArray, map_shape: tuple[int, ...]
     """Returns the plan and `Items.spans`."""
     rule, real, count = options.rule(), boxes.dtype.type, len(boxes)
     images, spans = np.empty(count, np.int32), np.empty((count, 2, 3), real)
-    slots = 0 if rule.kind == DEFORMED else count * (rule.bin_rows + rule.bin_columns)
+    slots = 0 if rule.has_offset else count * (rule.bin_rows + rule.bin_columns)
     scale, capacity = real(options.spatial_scale), USUAL_ENTRIES * slots
     while True:
         weights = AxisWeights.empty(slots, capacity, map_shape, real)
@@ -66,15 +65,17 @@ def items_of(
 ) -> Items:
     rule, real = options.rule(), spans.dtype.type
     offset = np.empty((0, 2, 1, 1), real) if offset is None else channels_first(offset, options.layout)
-    parts = _parts((rule.bin_rows, rule.bin_columns), offset.shape[2:], spans.dtype)
-    trans_std = real(options.trans_std if isinstance(options, DeformOptions) else 0)
+    parts = _parts(rule, offset.shape[2:], spans.dtype)
+    trans_std = real(options.trans_std if isinstance(options, OffsetOptions) else 0)
     return Items(rule, images, spans, offset, parts, trans_std, weights)
 
 
 @functools.lru_cache(maxsize=64)
-def _parts(bins: tuple[int, int], parts: tuple[int, int], dtype: np.dtype[Any]) -> HostArray:
-    """`floor(bin / bins * parts)`, in floating point as in the originals, where bin 13 of 22 reads part 12 of 22."""
-    axes, real = zip(bins, parts, strict=True), dtype.type
+def _parts(rule: Rule, parts: tuple[int, int], dtype: np.dtype[Any]) -> HostArray:
+    """`floor(bin / bins * parts)`, in floating point as in MXNet, where bin 13 of 22 reads part 12 of 22."""
+    if rule.kind == ALIGNED:
+        return np.concatenate([np.arange(rule.bin_rows), np.arange(rule.bin_columns)])
+    axes, real = zip((rule.bin_rows, rule.bin_columns), parts, strict=True), dtype.type
     scaled = [np.arange(bin_count, dtype=real) / real(bin_count) * real(part_count) for bin_count, part_count in axes]
     return np.concatenate(scaled).astype(np.int64)
 
@@ -103,7 +104,7 @@ def _load_boxes(
             bins, first_entry = rule.bin_columns if axis else rule.bin_rows, entry
             size = extent / real(bins)
             spans[box, axis, START], spans[box, axis, EXTENT], spans[box, axis, BIN_SIZE] = start, extent, size
-            for bin in range(0 if rule.kind == DEFORMED else bins):
+            for bin in range(0 if rule.has_offset else bins):
                 weights.indptr[slot] = entry
                 slot += 1
                 if images[box] >= 0:
@@ -141,7 +142,7 @@ def item_weights(
     Shifted weights are written to `room`, with their derivatives by the shift. A NaN offset gives `BROKEN` entries.
     """
     rule, spans, (wy, wx) = items.rule, items.spans, room
-    if rule.kind != DEFORMED:
+    if not rule.has_offset:
         row_indptr, column_indptr = indptr_of(items.weights, box, rule.bin_rows, rule.bin_columns)
         i_range, j_range = advance(row_indptr, row), advance(column_indptr, column)
         wy, wx = _entries_at(items.weights, i_range[0]), _entries_at(items.weights, j_range[0])
@@ -154,6 +155,9 @@ def item_weights(
     height, width = spans[box, 0, BIN_SIZE], spans[box, 1, BIN_SIZE]
     top = np.float32(row) * height + spans[box, 0, START] + shift_y * spans[box, 0, EXTENT]
     left = np.float32(column) * width + spans[box, 1, START] + shift_x * spans[box, 1, EXTENT]
+    if rule.kind == ALIGNED:
+        row_count = _shifted_aligned_bin(top, height, rule.samples, size[0], wy)
+        return wy, row_count, wx, _shifted_aligned_bin(left, width, rule.samples, size[1], wx)
     row_count = _shifted_bin(top, height, rule.samples, size[0], wy)
     return wy, row_count, wx, _shifted_bin(left, width, rule.samples, size[1], wx)
 
@@ -206,16 +210,31 @@ def _shifted_bin(start: Real, size: Real, samples: int, length: int, out: BinWei
     for sample in range(samples):
         coordinate = start + np.float32(sample) * step
         if -half <= coordinate <= np.float32(length) - half:
-            count = _add_sample(coordinate, inv_count, length, out, count)
+            count = _add_sample(coordinate, inv_count, length, out, count, False)
+    return count
+
+
+@helper
+def _shifted_aligned_bin(start: Real, size: Real, ratio: int, length: int, out: BinWeights) -> int:
+    """The samples of `roi_align`. One that is not clamped to the map's edge moves with the bin."""
+    samples, sample, step, steps = rising_samples(start, size, ratio, length)
+    count = 0
+    for _ in range(steps):
+        no_unroll()
+        coordinate = start + (sample + np.float32(0.5)) * size / samples
+        if -1 <= coordinate <= length and sample < samples:
+            count = _add_sample(coordinate, np.float32(1) / samples, length, out, count, 0 <= coordinate < length - 1)
+        sample += step
     return count
 
 
 @inlined
-def _add_sample(coordinate: Real, inv_count: Real, length: int, out: BinWeights, count: int) -> int:
-    """As in the originals, a sample on a whole coordinate has a derivative of zero."""
+def _add_sample(coordinate: Real, inv_count: Real, length: int, out: BinWeights, count: int, moves: bool) -> int:
+    """On a whole coordinate a sample has the forward difference if it `moves`, and else a derivative of zero."""
     entry, fraction = merge_sample(coordinate, inv_count, length, out, count)
-    dweight_dshift = inv_count if fraction > 0 else np.float32(0)
+    moves |= fraction > 0
+    dweight_dshift = inv_count if moves else np.float32(0)
     out.derivatives[count] = out.derivatives[count + 1] = 0
     out.derivatives[entry] -= dweight_dshift
     out.derivatives[entry + 1] += dweight_dshift
-    return max(count, entry + 1 + (fraction > 0))
+    return max(count, entry + 1 + moves)

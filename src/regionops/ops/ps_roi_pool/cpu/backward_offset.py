@@ -11,7 +11,7 @@ from regionops.ops.common.cpu.jobs import channels_first
 from regionops.ops.ps_roi_pool.cpu.axis_weights import EXTENT, Items, item_weights, items_of, load_boxes, support_of
 from regionops.ops.ps_roi_pool.cpu.jobs import Jobs, Scratch, job_of, reads_little, room_in, row_in, run_jobs, split_of
 from regionops.ops.ps_roi_pool.cpu.staging import item_in, to_staging
-from regionops.ops.ps_roi_pool.shapes import DeformOptions, GradOffset, OffsetBackwardInputs
+from regionops.ops.ps_roi_pool.shapes import GradOffset, OffsetBackwardInputs, OffsetOptions
 from regionops.runtime.cpu import packing, simd
 from regionops.runtime.cpu.interrupts import poll_interrupt
 from regionops.runtime.cpu.jit import Constant, kernel
@@ -21,7 +21,7 @@ from regionops.runtime.cpu.simd import address, load, multiply_add
 
 
 def backward_offset(
-    options: DeformOptions, threads: int, x: OffsetBackwardInputs[HostArray], out: GradOffset[HostArray]
+    options: OffsetOptions, threads: int, x: OffsetBackwardInputs[HostArray], out: GradOffset[HostArray]
 ) -> None:
     input, grad_output = channels_first(x.input, options.layout), channels_first(x.grad_output, options.layout)
     plan, spans = load_boxes(options, x.boxes, input.shape)

@@ -18,9 +18,9 @@ from regionops.ops.ps_roi_pool.cuda.items import (
     part_of,
     position_of,
 )
-from regionops.ops.ps_roi_pool.shapes import DeformOptions, GradOffset, OffsetBackwardInputs, Rule
+from regionops.ops.ps_roi_pool.shapes import GradOffset, OffsetBackwardInputs, OffsetOptions, Rule
 from regionops.runtime.cuda.language import jit, pdl_wait
-from regionops.runtime.cuda.recipe import Buffer, Recipe
+from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
 from regionops.runtime.spec import ceil_divide
 
 _CHANNELS_LAST_CONFIG = ItemBlockConfig(items=8, groups=2, lanes=32, patch=2, num_warps=2, max_registers=128)
@@ -28,7 +28,7 @@ _BLOCK_PARTS = tl.constexpr(32)
 
 
 def backward_offset(
-    options: DeformOptions, recipe: Recipe, x: OffsetBackwardInputs[Buffer], out: GradOffset[Buffer]
+    options: OffsetOptions, recipe: Recipe, x: OffsetBackwardInputs[Buffer], out: GradOffset[Buffer]
 ) -> None:
     grid = ItemGrid(options, recipe, _CHANNELS_LAST_CONFIG, x, x.grad_output)
     partials = recipe.allocate((grid.num_items, grid.channel_blocks, 2), out.grad_offset.dtype)
@@ -36,9 +36,8 @@ def backward_offset(
     num_boxes, channels, part_rows, part_columns = channels_first(out.grad_offset, options.layout).shape
     classes, grad_offset = channels // 2, as_offsets(options, out.grad_offset)
     num_parts = num_boxes * classes * part_rows * part_columns
-    rows, columns = options.pooled_height, options.pooled_width
     recipe.launch(ps_roi_pool_reduce_grad_offset_kernel, ceil_divide(num_parts, _BLOCK_PARTS.value))(
-        partials, grid.channel_blocks, grad_offset, classes, num_parts, BIN_ROWS=rows, BIN_COLUMNS=columns
+        partials, grid.channel_blocks, grad_offset, classes, num_parts, as_constants(options.rule())
     )
 
 
@@ -75,13 +74,12 @@ def _sum_channels(values: tl.tensor) -> tl.tensor:
 
 @jit
 def ps_roi_pool_reduce_grad_offset_kernel(
-    partials_ptr: tl.tensor,  # (K, classes, BIN_ROWS, BIN_COLUMNS, channel_blocks, 2)
+    partials_ptr: tl.tensor,  # (K, classes, bin rows, bin columns, channel_blocks, 2)
     channel_blocks: tl.tensor,
     grad_offset: Offsets,  # (K, 2 * classes, part rows, part columns)
     classes: tl.tensor,
     num_parts: tl.tensor,  # in all boxes and classes
-    BIN_ROWS: tl.constexpr,
-    BIN_COLUMNS: tl.constexpr,
+    rule: Rule,
 ) -> None:
     """One program computes the gradient for a block of parts, adding their partial sums in a fixed order."""
     pdl_wait()
@@ -93,13 +91,13 @@ def ps_roi_pool_reduce_grad_offset_kernel(
     box_class, part_row, part_column = line // part_rows, line % part_rows, part % part_columns
     acc = tl.zeros((_BLOCK_PARTS, 8, 2), dtype)
     # Look one bin further each way, since `part_of` rounds, and can give a part a bin that exact arithmetic would not.
-    for row_step in range(-1, (part_rows + BIN_ROWS - 1) // part_rows + 1):
-        row = tl.cdiv(part_row * BIN_ROWS, part_rows) + row_step
-        in_rows = (part < num_parts) & (row >= 0) & (part_of(row, BIN_ROWS, part_rows, dtype) == part_row)
-        for column_step in range(-1, (part_columns + BIN_COLUMNS - 1) // part_columns + 1):
-            column = tl.cdiv(part_column * BIN_COLUMNS, part_columns) + column_step
-            in_columns = (column >= 0) & (part_of(column, BIN_COLUMNS, part_columns, dtype) == part_column)
-            item = (box_class.to(tl.int64) * BIN_ROWS + row) * BIN_COLUMNS + column
+    for row_step in range(-1, (part_rows + rule.bin_rows - 1) // part_rows + 1):
+        row = tl.cdiv(part_row * rule.bin_rows, part_rows) + row_step
+        in_rows = (part < num_parts) & (row >= 0) & (part_of(rule, row, rule.bin_rows, part_rows, dtype) == part_row)
+        for column_step in range(-1, (part_columns + rule.bin_columns - 1) // part_columns + 1):
+            column = tl.cdiv(part_column * rule.bin_columns, part_columns) + column_step
+            in_columns = (column >= 0) & (part_of(rule, column, rule.bin_columns, part_columns, dtype) == part_column)
+            item = (box_class.to(tl.int64) * rule.bin_rows + row) * rule.bin_columns + column
             for first_block in range(0, channel_blocks, 8):
                 block = first_block + tl.arange(0, 8)[None, :, None]
                 ptrs = partials_ptr + (item * channel_blocks + block) * 2 + axis

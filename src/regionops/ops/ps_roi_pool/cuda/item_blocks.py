@@ -10,7 +10,7 @@ from typing import Concatenate, NamedTuple, ParamSpec
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first, is_channels_last, maybe_channels_last
-from regionops.ops.ps_roi_pool.cuda.items import ItemArgs, ItemAxis, as_items, count_classes, split_positions
+from regionops.ops.ps_roi_pool.cuda.items import ALIGNED, ItemArgs, ItemAxis, as_items, count_classes, split_positions
 from regionops.ops.ps_roi_pool.cuda.weights import axis_weights, count_patches, max_samples, next_patch
 from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformInputs, Inputs, OffsetBackwardInputs, Rule
 from regionops.runtime.cuda.language import jit
@@ -129,7 +129,8 @@ def pool_items(
                 row_ptr = corner_ptr + ((top + row) * input.row_stride + left * input.column_stride)
                 row_sum, drow_dx = zeros, zeros
                 for column in tl.static_range(config.patch):
-                    mask = exists & (row_weights[row] != 0) & (column_weights[column] != 0)
+                    mask = exists & _is_read(rule, row_weights[row], dweight_dy[row])
+                    mask &= _is_read(rule, column_weights[column], dweight_dx[column])
                     pixels = tl.load(row_ptr + column * input.column_stride, mask, 0).to(zeros.dtype)
                     row_sum = tl.fma(column_weights[column], pixels, row_sum)
                     drow_dx = tl.fma(dweight_dx[column], pixels, drow_dx)
@@ -138,3 +139,9 @@ def pool_items(
                 dstrip_dx = tl.fma(row_weights[row], drow_dx, dstrip_dx)
         value, dvalue_dy, dvalue_dx = value + strip, dvalue_dy + dstrip_dy, dvalue_dx + dstrip_dx
     return value, dvalue_dy, dvalue_dx
+
+
+@jit
+def _is_read(rule: Rule, weight: tl.tensor, derivative: tl.tensor) -> tl.tensor:
+    """Only shifted aligned samples can give a pixel a derivative and no weight."""
+    return (weight != 0) | (derivative != 0) if rule.kind == ALIGNED and rule.has_offset else weight != 0

@@ -8,7 +8,7 @@ import triton.language as tl
 from regionops.ops.common.cuda.arrays import Maps, as_maps, channels_first
 from regionops.ops.common.cuda.boxes import BROKEN, FARTHEST, Boxes, as_boxes, load_box, round_half_away
 from regionops.ops.ps_roi_pool import shapes
-from regionops.ops.ps_roi_pool.shapes import AnyOptions, DeformOptions, Rule
+from regionops.ops.ps_roi_pool.shapes import AnyOptions, OffsetOptions, Rule
 from regionops.runtime.cuda.language import clip, divide, jit
 from regionops.runtime.cuda.recipe import Buffer, Constant, Scalar
 
@@ -66,7 +66,7 @@ def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Bu
     class_channels = channels // (rule.group_rows * rule.group_columns * classes)
     return ItemArgs(
         as_boxes(boxes, 1.0),  # MXNet rounds before it scales
-        as_offsets(options, offset) if isinstance(options, DeformOptions) and offset else Constant(0),
+        as_offsets(options, offset) if isinstance(options, OffsetOptions) and offset else Constant(0),
         Scalar(options.spatial_scale, boxes.dtype),
         images,
         height,
@@ -76,7 +76,7 @@ def as_items(options: AnyOptions, boxes: Buffer, offset: Buffer | None, maps: Bu
     )
 
 
-def as_offsets(options: DeformOptions, offset: Buffer) -> Offsets:
+def as_offsets(options: OffsetOptions, offset: Buffer) -> Offsets:
     offset = channels_first(offset, options.layout)
     box_stride, channel_stride, row_stride, column_stride = (Scalar(stride, "int64") for stride in offset.strides)
     _, _, rows, columns = offset.shape
@@ -102,9 +102,9 @@ def position_of(rule: Rule, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @jit
-def part_of(bin: tl.tensor, BINS: tl.constexpr, parts: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Which offset a bin reads along one axis. It is in floating point, as in MXNet: bin 13 of 22 reads 12 of 22."""
-    return (divide(bin.to(dtype), BINS) * parts).to(tl.int32)
+def part_of(rule: Rule, bin: tl.tensor, BINS: tl.constexpr, parts: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Which offset a bin reads along one axis. MXNet's rule is in floating point: bin 13 of 22 reads 12 of 22."""
+    return bin if rule.kind == ALIGNED else (divide(bin.to(dtype), BINS) * parts).to(tl.int32)
 
 
 @jit
@@ -123,10 +123,10 @@ def locate_items(
     """The items' images (or `PADDING` or `BROKEN`), and their y and x axes. All indices must be in range."""
     image, top, left, bottom, right = load_box(items.boxes, box, items.images)
     shift_x, shift_y = 0.0, 0.0
-    if rule.kind == DEFORMED:
+    if rule.has_offset:
         offsets = items.offsets
-        part_row = part_of(row, rule.bin_rows, offsets.part_rows, top.dtype)
-        part_column = part_of(column, rule.bin_columns, offsets.part_columns, top.dtype)
+        part_row = part_of(rule, row, rule.bin_rows, offsets.part_rows, top.dtype)
+        part_column = part_of(rule, column, rule.bin_columns, offsets.part_columns, top.dtype)
         ptrs = offset_element(offsets, box, class_, part_row, part_column)
         shift_x = tl.load(ptrs) * offsets.trans_std
         shift_y = tl.load(ptrs + offsets.channel_stride) * offsets.trans_std
@@ -160,8 +160,10 @@ def _locate_axis(
         start, samples = first, stop - first
     else:
         samples = tl.ceil(size) if rule.samples == 0 else tl.full(size.shape, rule.samples, size.dtype)
+        if rule.has_offset:
+            start += shift * extent
         if rule.kind == DEFORMED:
-            start, size = start + shift * extent, divide(size, rule.samples)
+            size = divide(size, rule.samples)
         first_sample = sample_position(rule, start, size, samples, 0)
         last_sample = sample_position(rule, start, size, samples, samples - 1)
         lowest, highest = tl.minimum(first_sample, last_sample), tl.maximum(first_sample, last_sample)
@@ -170,6 +172,8 @@ def _locate_axis(
             highest = tl.minimum(highest, start + tl.abs(size))
         valid &= (highest >= -1) & (lowest <= length)
         first, stop = tl.floor(clip(lowest, 0, length - 1)), tl.ceil(clip(highest, 0, length - 1)) + 1
+        if rule.kind == ALIGNED and rule.has_offset:  # the pixel after a whole coordinate has a derivative
+            stop = tl.floor(clip(highest + 1, 0, length - 1)) + 1
     count = samples
     if rule.kind == DEFORMED:  # Samples off the map are left out of the mean.
         count = tl.zeros_like(start)

@@ -53,7 +53,7 @@ def max_samples(rule: Rule, axis: ItemAxis, PIXELS: tl.constexpr) -> tl.tensor:
 def axis_weights(rule: Rule, axis: ItemAxis, origin: tl.tensor, distances: tl.tuple, steps: tl.tensor) -> tl.tensor:
     """For the pixels at each of some distances after `origin`: their weights, and the derivatives of those by a shift.
 
-    `steps` comes from `max_samples`. A sample that lies on a whole coordinate adds nothing to the derivatives.
+    `steps` comes from `max_samples`. On a whole coordinate, only an aligned sample adds to the derivatives.
     """
     zeros: tl.tuple = ()
     for i in tl.static_range(len(distances)):
@@ -72,12 +72,13 @@ def axis_weights(rule: Rule, axis: ItemAxis, origin: tl.tensor, distances: tl.tu
         for _ in range(steps):
             position = sample_position(rule, axis.start, axis.size, axis.samples, sample)
             valid = is_on_map(rule, position, axis.length) & (sample < axis.samples)
+            is_unclamped = (position >= 0) & (position < axis.length - 1)
             position = tl.where(valid, clip(position, 0, axis.length - 1), 0)
             weight = tl.where(valid, axis.inv_count, 0)
             below = tl.floor(position)
             fraction, lower = position - below, below.to(tl.int32) - origin
             weights = _add_pair(weights, distances, lower, (1 - fraction) * weight, fraction * weight)
-            derivative = tl.where(fraction > 0, weight, 0)
+            derivative = tl.where(is_unclamped if rule.kind == ALIGNED else fraction > 0, weight, 0)
             derivatives = _add_pair(derivatives, distances, lower, -derivative, derivative)
             sample += 1
     return weights, derivatives

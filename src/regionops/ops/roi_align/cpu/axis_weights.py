@@ -132,7 +132,7 @@ def _chain_to_box_ends(derivatives: Pointer, count: int, bin: int, bins: int, fo
 @inlined
 def sample_bin(start: Real, size: Real, ratio: int, length: int, out: BinWeights, with_derivatives: bool) -> int:
     """Write the entries of a bin's bilinear samples, and return their number. A sampling `ratio` of 0 is adaptive."""
-    samples, sample, step, steps = _rising_samples(start, size, ratio, length)
+    samples, sample, step, steps = rising_samples(start, size, ratio, length)
     count, inv_count = 0, np.float32(1) / samples
     for _ in range(steps):
         no_unroll()
@@ -151,7 +151,7 @@ def sample_bin(start: Real, size: Real, ratio: int, length: int, out: BinWeights
 
 
 @inlined
-def _rising_samples(start: Real, size: Real, ratio: int, length: int) -> tuple[Real, Real, Real, int]:
+def rising_samples(start: Real, size: Real, ratio: int, length: int) -> tuple[Real, Real, Real, int]:
     """A bin's number of samples, and how to visit those on the map in rising order: first index, step and steps."""
     zero, half, one = np.float32(0), np.float32(0.5), np.float32(1)
     samples = np.float32(ratio) if ratio else np.ceil(size)

@@ -66,9 +66,7 @@ def roi_align_grad_input_packed(
             top, bottom = rows_of(groups, box, packed)
             if top == bottom:
                 continue
-            if bottom > flushed + packed.capacity:
-                packing.flush_rows(packed, grad_input, flushed, top)
-                flushed = top
+            flushed = packing.make_room(packed, grad_input, flushed, top, bottom)
             packing.pack(grad_output, box, packed.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             row_indptr, column_indptr = indptr_of(weights, box, bin_rows, bin_columns)
             for bin_row in range(bin_rows):

@@ -54,9 +54,7 @@ def roi_align_rotated_backward(
             top, bottom = rows_of(groups, box, packed)
             if top == bottom:
                 continue
-            if bottom > flushed + packed.capacity:
-                packing.flush_rows(packed, grad_input, flushed, top)
-                flushed = top
+            flushed = packing.make_room(packed, grad_input, flushed, top, bottom)
             packing.pack(grad_output, box, packed.channel, Window(0, 0, bin_rows, bin_columns), address(tile), lanes)
             roi = samples.roi_at(table, box)
             for bin in range(bin_rows * bin_columns):

@@ -1,13 +1,14 @@
 """The backward pass, without atomic additions: one program computes one tile of `grad_input`.
 
 `common/cuda/tile_masks.py` finds the bins that touch the tile. The program adds up the bilinear weights that each bin's
-samples give the tile's pixels, and multiplies that `(pixels, bins)` matrix by `grad_output` on tensor cores.
+samples give the tile's pixels, and multiplies that `(pixels, bins)` matrix by `grad_output` on tensor cores. After a
+maximum each channel has weights of its own, and there is no such product.
 
 A small map has too few tiles to fill the GPU. The bins are then cut into ranges, each with its own copy of the result,
 and a last kernel adds up the copies (split-K).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -22,10 +23,10 @@ from regionops.ops.common.cuda.tile_masks import (
 )
 from regionops.ops.roi_align_rotated.cuda import samples
 from regionops.ops.roi_align_rotated.cuda.samples import Bin, RoiTable, place_boxes
-from regionops.ops.roi_align_rotated.shapes import BackwardInputs, Grads, Options
+from regionops.ops.roi_align_rotated.shapes import BackwardInputs, Grads, MaxBackwardInputs, Options
 from regionops.runtime.cuda.language import clip, count_bits, jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add_fractions, unscaled
-from regionops.runtime.cuda.recipe import Buffer, Recipe, as_constants
+from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
@@ -44,12 +45,17 @@ class BinTileConfig(NamedTuple):
     num_warps: int
 
 
-def backward(options: Options, recipe: Recipe, x: BackwardInputs[Buffer], out: Grads[Buffer]) -> None:
-    grad_input, grad_output = (
-        channels_first(out.grad_input, options.layout),
-        channels_first(x.grad_output, options.layout),
-    )
-    (images, channels, height, width), config = grad_input.shape, _pick_config(recipe, grad_input)
+# One warp, which adds one bin after another to each of its threads' channels.
+_MAX_CONFIG = BinTileConfig(height=4, width=8, channels=32, bins=4, words=128, num_warps=1)
+
+
+def backward(
+    options: Options, recipe: Recipe, x: BackwardInputs[Buffer] | MaxBackwardInputs[Buffer], out: Grads[Buffer]
+) -> None:
+    positions = (x.argmax_y, x.argmax_x) if isinstance(x, MaxBackwardInputs) else ()
+    grad_input, *pooled = (channels_first(array, options.layout) for array in (*out, x.grad_output, *positions))
+    images, channels, height, width = grad_input.shape
+    config = _MAX_CONFIG if positions else _pick_config(recipe, grad_input)
     bins = x.boxes.shape[0] * options.pooled_height * options.pooled_width
     table = place_boxes(recipe, options, x.boxes, images)
     masks = allocate_masks(recipe, 1, bins, (images, height, width), (config.height, config.width))
@@ -58,11 +64,21 @@ def backward(options: Options, recipe: Recipe, x: BackwardInputs[Buffer], out: G
     programs = images * masks.tile_rows * masks.tile_columns * ceil_divide(channels, config.channels)
     num_splits = max(min(_TARGET_PROGRAMS // programs, bins // _MIN_BINS_PER_SPLIT), 1)
     is_split = recipe.either("split_k", num_splits > 1)
-    num_splits, target = (
-        (num_splits, allocate_partials(recipe, grad_input, num_splits)) if is_split else (1, grad_input)
-    )
+    num_splits = num_splits if is_split else 1
+    target = allocate_partials(recipe, grad_input, num_splits) if is_split else grad_input
+    argmax: list[Any] = [as_maps(array) for array in pooled[1:]] or [Constant(0)] * 2
     launch = recipe.launch(roi_align_rotated_backward_kernel, num_splits * programs, config.num_warps)
-    launch(as_constants(config), table, masks, num_splits, as_pooled(grad_output), as_maps(target))
+    launch(
+        as_constants(config),
+        table,
+        masks,
+        num_splits,
+        as_pooled(pooled[0]),
+        argmax[0],
+        argmax[1],
+        as_maps(target),
+        IS_MAX=bool(positions),
+    )
     if is_split:
         reduce_partials(recipe, target, grad_input)
 
@@ -110,7 +126,10 @@ def roi_align_rotated_backward_kernel(
     masks: TileMasks,
     num_splits: tl.tensor,
     grad_output: Maps,  # (K, C, bin_rows, bin_columns)
+    argmax_y: Maps,  # like `grad_output`, after a maximum
+    argmax_x: Maps,
     grad_input: Maps,  # (num_splits * N, C, H, W)
+    IS_MAX: tl.constexpr,
 ) -> None:
     """One program sums one range of the bins for one tile and a block of channels."""
     pdl_wait()
@@ -135,18 +154,48 @@ def roi_align_rotated_backward_kernel(
         for done in range(0, count, config.bins):
             rank = done + tl.arange(0, config.bins)
             item = tl.where(rank < count, first_word * WORD + find_set_bits(words, cumulative, rank), 0)
-            box, index = (item // bins)[:, None], (item % bins)[:, None]
-            ptrs = element(grad_output, box, channel, index // table.bin_columns, index % table.bin_columns)
-            grad = tl.load(ptrs, (rank < count)[:, None] & (channel < grad_output.channels), 0)
-            bin = samples.load_bin(table, item // bins, item % bins)
-            weights = _tile_weights(config, table, bin, rank < count, region, grad_input)
-            acc = multiply_add_fractions(weights, grad, acc)
+            if IS_MAX:
+                acc += _at_argmax(config, table, item, rank < count, channel, region, grad_output, argmax_y, argmax_x)
+            else:
+                grad = _load_bins(table, grad_output, item[:, None], (rank < count)[:, None], channel)
+                bin = samples.load_bin(table, item // bins, item % bins)
+                acc = multiply_add_fractions(
+                    _tile_weights(config, table, bin, rank < count, region, grad_input), grad, acc
+                )
 
     pixel = tl.arange(0, config.height * config.width)[:, None]
     row, column = region[0] + pixel // config.width, region[1] + pixel % config.width
     mask = (row < grad_input.height) & (column < grad_input.width) & (channel < grad_input.channels)
-    total = unscaled(acc, grad_output.data.dtype.element_ty)
+    total = acc if IS_MAX else unscaled(acc, grad_output.data.dtype.element_ty)
     tl.store(element(grad_input, target_image, channel, row, column), total, mask)
+
+
+@jit
+def _load_bins(table: RoiTable, pooled: Maps, item: tl.tensor, exists: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    line = item // table.bin_columns
+    ptrs = element(pooled, line // table.bin_rows, channel, line % table.bin_rows, item % table.bin_columns)
+    return tl.load(ptrs, exists & (channel < pooled.channels), 0)
+
+
+@jit
+def _at_argmax(
+    config: BinTileConfig,
+    table: RoiTable,
+    item: tl.tensor,
+    exists: tl.tensor,
+    channel: tl.tensor,
+    region: tl.tuple,
+    grad_output: Maps,
+    argmax_y: Maps,
+    argmax_x: Maps,
+) -> tl.tensor:
+    """`(pixels, channels)`: what some bins add to the tile around their largest samples."""
+    item, exists, channel = item[:, None, None], exists[:, None, None], channel[None, :, :]
+    y, x = _load_bins(table, argmax_y, item, exists, channel), _load_bins(table, argmax_x, item, exists, channel)
+    pixel = tl.arange(0, config.height * config.width)[None, :, None]
+    row_weight = tl.maximum(1 - tl.abs((y - region[0]) - pixel // config.width), 0)
+    weight = row_weight * tl.maximum(1 - tl.abs((x - region[1]) - pixel % config.width), 0)
+    return tl.sum(tl.where(weight > 0, weight * _load_bins(table, grad_output, item, exists, channel), 0), 0)
 
 
 @jit

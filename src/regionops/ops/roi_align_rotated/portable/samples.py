@@ -1,6 +1,6 @@
-"""Rotated RoI align in stock tensor operations. Each step of the loop takes one sample of every bin."""
+"""Where the samples of all bins lie on the maps, one sample of each at a time."""
 
-import math
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,47 +9,9 @@ from regionops.ops.common.maps import map_sizes
 from regionops.ops.common.pooling import FARTHEST
 from regionops.ops.common.portable import pooling as common
 from regionops.ops.common.portable.extended import cos_sin
-from regionops.ops.common.portable.pooling import for_each_pixel, per_row, unfused
+from regionops.ops.common.portable.pooling import unfused
 from regionops.ops.common.rotated import angle_unit
-from regionops.ops.roi_align_rotated.shapes import REGION_MARGIN, BackwardInputs, Grads, Inputs, Options, Outputs
-
-
-def forward(options: Options, xp: Namespace, x: Inputs[Array]) -> Outputs[Array]:
-    dtype, grid = xp.dtype(x.boxes), _SampleGrid(options, xp, x.boxes, xp.shape(x.input))
-    table = common.pixel_table(xp, [x.input], options.layout, dtype)
-    shape = xp.shape(x.boxes)[0], options.pooled_height, options.pooled_width, grid.sizes[1]
-    zeros = xp.full(shape, 0, dtype, x.boxes)
-
-    def add_row(row_step: Any, output: tuple[Array]) -> tuple[Array]:
-        def add_sample(column_step: Any, state: tuple[Array]) -> tuple[Array]:
-            (total,) = state
-            for indices, weight in grid.corners(row_step, column_step):
-                indices = xp.where(weight > 0, indices, common.zero_pixel_index(xp, table, indices))
-                total = total + weight[..., None] * xp.take(table, indices)
-            return (total,)
-
-        # Row by row, since one running sum of a million samples would lose two digits.
-        return (output[0] + xp.repeat(grid.columns.steps, add_sample, (zeros,))[0],)
-
-    output = xp.where(per_row(grid.broken), math.nan, xp.repeat(grid.rows.steps, add_row, (zeros,))[0])
-    return Outputs(common.in_layout(xp, output, options.layout, xp.dtype(x.input)))
-
-
-def backward(options: Options, xp: Namespace, x: BackwardInputs[Array]) -> Grads[Array]:
-    dtype, grid = xp.dtype(x.boxes), _SampleGrid(options, xp, x.boxes, x.input.shape)
-    grad_output = common.channels_last(xp, x.grad_output, options.layout, dtype)
-    images, channels, height, width = grid.sizes
-
-    def add_sample(row_step: Any, column_step: Any, state: tuple[Array]) -> tuple[Array]:
-        (table,) = state
-        for indices, weight in grid.corners(row_step, column_step):
-            table = xp.scatter_add(table, indices, weight[..., None] * xp.where(weight[..., None] > 0, grad_output, 0))
-        return (table,)
-
-    zeros = xp.full((images * height * width + 1, channels), 0, dtype, x.boxes)
-    (table,) = for_each_pixel(xp, (grid.rows.steps, grid.columns.steps), add_sample, (zeros,))
-    maps = xp.reshape(table[:-1], (images, height, width, channels))
-    return Grads(common.in_layout(xp, maps, options.layout, x.input.dtype))
+from regionops.ops.roi_align_rotated.shapes import REGION_MARGIN, Options
 
 
 class _BoxAxis(NamedTuple):
@@ -63,7 +25,7 @@ class _BoxAxis(NamedTuple):
     steps: Any  # the largest count
 
 
-class _SampleGrid:
+class SampleGrid:
     def __init__(self, options: Options, xp: Namespace, boxes: Array, map_shape: Sequence[Any]) -> None:
         self.options, self.xp, self.sizes = options, xp, map_sizes(map_shape, options.layout)
         self.index_type = common.index_type_for([map_shape])
@@ -106,32 +68,47 @@ class _SampleGrid:
         count = xp.where(is_sampled, xp.minimum(samples, xp.floor(2 * reach * (samples / size)) + 2), 0)
         return _BoxAxis(start, size, samples, count, reach, xp.largest(count))
 
-    def _position(self, axis: _BoxAxis, middle: Array, step: Any) -> tuple[Array, Array]:
+    def _position(self, axis: _BoxAxis, middle: Array, step: Any, repeats: bool) -> tuple[Array, Array]:
         """One sample of each bin's window, and whether there is such a one."""
         xp = self.xp
         sample, exists = xp.number(step, self.x), self.valid
         if not self.options.samples:
             first = xp.floor((middle - axis.reach - axis.bin_start) * (axis.samples / axis.bin_size) - 0.5)
+            sample = xp.clip(axis.count - 1, 0, sample) if repeats else sample
             exists = sample < axis.count
             sample = sample + xp.minimum(xp.where(first > 0, first, 0), axis.samples - axis.count)
         return axis.bin_start + unfused(xp, (sample + 0.5) * axis.bin_size / axis.samples), exists
 
-    def corners(self, row_step: Any, column_step: Any) -> Iterator[tuple[Array, Array]]:
-        """The four pixels of one sample of each bin, as indices into the table of pixels, with their weights."""
+    @property
+    def inv_count(self) -> Array:
+        return 1 / self.rows.samples / self.columns.samples
+
+    def sample(self, row_step: Any, column_step: Any, repeats: bool = False) -> tuple[Array, Array]:
+        """The `y` and `x` of one sample of each bin, moved onto the map. Both are -1 for one that does not count.
+
+        Nor do the steps beyond a bin's last sample, unless it `repeats` that one.
+        """
         xp = self.xp
-        v, has_row = self._position(self.rows, self.v_middle, row_step)
-        u, has_column = self._position(self.columns, self.u_middle + self.u_slope * v, column_step)
+        v, has_row = self._position(self.rows, self.v_middle, row_step, repeats)
+        u, has_column = self._position(self.columns, self.u_middle + self.u_slope * v, column_step, repeats)
         y = (unfused(xp, u * self.sin) + unfused(xp, v * self.cos)) + self.y
         x = (unfused(xp, u * self.cos) - unfused(xp, v * self.sin)) + self.x
         counts = has_row & has_column & (y >= -1) & (y <= self.lengths[0]) & (x >= -1) & (x <= self.lengths[1])
+        y, x = xp.clip(y, 0, self.lengths[0] - 1), xp.clip(x, 0, self.lengths[1] - 1)
+        return xp.with_length_of(xp.where(counts, y, -1), self.valid), xp.with_length_of(
+            xp.where(counts, x, -1), self.valid
+        )
 
-        def pixels(position: Array, length: Array, samples: Array) -> list[tuple[Array, Array]]:
-            position = xp.with_length_of(xp.where(counts, xp.clip(position, 0, length - 1), 0), self.valid)
+    def corners(self, y: Array, x: Array, scale: Array = 1) -> Iterator[tuple[Array, Array]]:
+        """The four pixels around such positions, as indices into the table of pixels, and their scaled weights."""
+        xp, counts = self.xp, (y >= 0) & (y <= self.lengths[0] - 1) & (x >= 0) & (x <= self.lengths[1] - 1)
+
+        def pixels(position: Array) -> list[tuple[Array, Array]]:
+            position = xp.where(counts, position, 0)
             fraction = position - xp.floor(position)
             before, after = (xp.astype(each, self.index_type) for each in (xp.floor(position), xp.ceil(position)))
-            return [(before, xp.where(counts, (1 - fraction) / samples, 0)), (after, fraction / samples)]
+            return [(before, xp.where(counts, 1 - fraction, 0)), (after, fraction)]
 
-        columns = pixels(x, self.lengths[1], self.columns.samples)
-        for row, row_weight in pixels(y, self.lengths[0], self.rows.samples):
-            for column, column_weight in columns:
-                yield self.first_pixel + row * xp.number(self.sizes[3], row) + column, row_weight * column_weight
+        first_pixel = self.first_pixel if len(y.shape) == 3 else self.first_pixel[..., None]
+        for (row, row_weight), (column, column_weight) in itertools.product(pixels(y), pixels(x)):
+            yield first_pixel + row * xp.number(self.sizes[3], row) + column, row_weight * column_weight * scale
