@@ -10,7 +10,7 @@ import pytest
 
 import regionops
 from regionops.frameworks import settings
-from regionops.ops.nms.op import NMS
+from regionops.ops.nms.op import UPRIGHT
 from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda.lowering import KernelError
 from regionops.runtime.spec import Spec
@@ -113,7 +113,7 @@ def test_debug_nans_finds_a_broken_box():
 def test_gpu_scratch_keeps_its_size_without_the_64_bit_mode(monkeypatch):
     monkeypatch.setattr(gpu, "_gpus", dict)
     given, results = (Spec((64, 4), "float32"), Spec((64,), "float32")), (Spec((64,), "int32"), Spec((), "int32"))
-    allocations, _ = gpu.plan(NMS, NmsOptions(0.5, None, None, 0), given, (), results)
+    allocations, _ = gpu.plan(UPRIGHT.plain, NmsOptions(0.5, None, None, 0), given, (), results)
     assert [spec.dtype for spec in allocations] == ["int32"] * 3
 
 

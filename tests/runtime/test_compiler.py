@@ -150,14 +150,14 @@ def test_ctrl_c_neither_cuts_a_forks_wait_short_nor_gets_lost(fresh_process):
 def test_a_process_may_fork_and_end_while_triton_works_in_the_background(fresh_process, tmp_path):
     script = """
         import os
-        from regionops.ops.nms.op import NMS
+        from regionops.ops.nms.op import UPRIGHT
         from regionops.ops.nms.shapes import NmsOptions
         from regionops.runtime.cuda import compiler
         from regionops.runtime.cuda.recipe import dense
         from regionops.runtime.spec import Spec
 
         options, arrays = NmsOptions(0.5, None, None, 0), [Spec((9, 4), "float32"), Spec((9,), "float32")]
-        launches = NMS.record(options, [*map(dense, arrays)], (), NMS.output_specs(options, arrays)).launches
+        launches = UPRIGHT.plain.record(options, [*map(dense, arrays)], (), UPRIGHT.plain.output_specs(options, arrays)).launches
         compiler.build(launches[:1], 90, other_sizes=launches[1:])
         if child := os.fork():
             print(os.waitpid(child, 0)[1])

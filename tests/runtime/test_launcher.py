@@ -14,7 +14,7 @@ import regionops
 from regionops.cli.precompile import OPERATORS
 from regionops.frameworks.torch import execution
 from regionops.ops.common.warmup import LAYOUTS, Setting
-from regionops.ops.nms.op import NMS
+from regionops.ops.nms.op import UPRIGHT
 from regionops.ops.nms.shapes import NmsOptions
 from regionops.runtime.cuda import compiler, launcher
 from regionops.runtime.cuda.lowering import Binary, _has_pdl_wait
@@ -250,7 +250,7 @@ def test_one_plan_of_nms_serves_many_box_counts_but_no_wrong_shape(gpu):
     options = NmsOptions(0.5, None, None, 0)
 
     def launch(boxes, scores):
-        return execution._launch(NMS, options, (torch.ones(boxes), torch.ones(scores)), ())
+        return execution._launch(UPRIGHT.plain, options, (torch.ones(boxes), torch.ones(scores)), ())
 
     assert [len(launch((count, 4), (count,))[0]) for count in (3, 500)] == [3, 500]
     assert gpu.device.call_count == 1

@@ -9,12 +9,12 @@ from tests.support.marks import on_linux
 def test_first_calls_from_several_threads_import_one_after_the_other(fresh_process):
     script = """
         import itertools, sys, threading
-        from regionops.ops.nms.op import NMS
+        from regionops.ops.nms.op import UPRIGHT
         from regionops.ops.roi_pool.op import ROI_POOL
 
         importers = []
         sys.addaudithook(lambda event, _: event == "import" and importers.append(threading.current_thread().name))
-        loads = (NMS, "_cpu"), (ROI_POOL.forward, "_cuda"), (ROI_POOL.forward, "_portable")
+        loads = (UPRIGHT.plain, "_cpu"), (ROI_POOL.forward, "_cuda"), (ROI_POOL.forward, "_portable")
         threads = [threading.Thread(target=getattr, args=load) for load in loads]
         for act in threading.Thread.start, threading.Thread.join:
             list(map(act, threads))

@@ -82,9 +82,12 @@ class Namespace(ABC):
         """The same values, as a constant to the framework's own derivatives."""
         return array
 
-    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
-        """Whether the framework may take its own derivative of a forward or a backward pass that uses this array."""
-        return False
+    def derivative_order(self, array: Array, in_backward: bool) -> float:
+        """How often, at most, the framework itself differentiates a forward or a backward pass by this array.
+
+        It is infinite where a graph is recorded, which cannot know what will be asked of it.
+        """
+        return 0
 
     def expand_dims(self, array: Array, axis: int) -> Array:
         """Use this for an index of `None` where two sizes may be unknown, which TFLite's converter cannot take."""

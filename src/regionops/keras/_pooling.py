@@ -66,7 +66,7 @@ class _Pooling(RegionLayer):
 
 @serializable
 class RoIAlign(_Pooling):
-    """`regionops.roi_align` as a layer, called as `(inputs, boxes, counts=None)`."""
+    """`regionops.roi_align` as a layer, called as `(inputs, boxes, *, counts=None)`."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class RoIAlign(_Pooling):
 
 @serializable
 class RoIAlignRotated(_Pooling):
-    """`regionops.roi_align_rotated` as a layer, called as `(inputs, boxes, counts=None)`.
+    """`regionops.roi_align_rotated` as a layer, called as `(inputs, boxes, *, counts=None)`.
 
     The boxes are a padded batch of `(N, n, 5)`, or `(K, 6)` rows that start with the image index.
     """
@@ -136,7 +136,7 @@ class RoIAlignRotated(_Pooling):
 
 @serializable
 class RoIPool(_Pooling):
-    """`regionops.roi_pool` as a layer, called as `(inputs, boxes, counts=None)`."""
+    """`regionops.roi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -147,7 +147,7 @@ class RoIPool(_Pooling):
 
 @serializable
 class PrRoIPool(_Pooling):
-    """`regionops.prroi_pool` as a layer, called as `(inputs, boxes, counts=None)`."""
+    """`regionops.prroi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return prroi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -158,7 +158,7 @@ class PrRoIPool(_Pooling):
 
 @serializable
 class PSRoIPool(_Pooling):
-    """`regionops.ps_roi_pool` as a layer, called as `(inputs, boxes, counts=None)`."""
+    """`regionops.ps_roi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return ps_roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -169,7 +169,7 @@ class PSRoIPool(_Pooling):
 
 @serializable
 class PSRoIAlign(_Pooling):
-    """`regionops.ps_roi_align` as a layer, called as `(inputs, boxes, counts=None)`."""
+    """`regionops.ps_roi_align` as a layer, called as `(inputs, boxes, *, counts=None)`."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class PSRoIAlign(_Pooling):
 
 @serializable
 class DeformPSRoIPool(_Pooling):
-    """`regionops.deform_ps_roi_pool` as a layer, called as `(inputs, boxes, offset=None, counts=None)`.
+    """`regionops.deform_ps_roi_pool` as a layer, called as `(inputs, boxes, offset=None, *, counts=None)`.
 
     The caller brings the offsets. Like the result, they have a small map in `data_format` for each box.
     """

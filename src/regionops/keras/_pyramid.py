@@ -16,7 +16,7 @@ _SETTINGS = "spatial_scales", "sampling_ratio", "aligned", "canonical_scale", "c
 
 @serializable
 class MultiScaleRoIAlign(RegionLayer):
-    """`regionops.multiscale_roi_align` as a layer, called as `(list of maps, boxes, counts=None)`."""
+    """`regionops.multiscale_roi_align` as a layer, called as `(list of maps, boxes, *, counts=None)`."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ class RegionLayer(MapLayer):
 
     def _check_boxes(self, inputs_shape: Shape, boxes_shape: Shape, counts_shape: Shape | None) -> None:
         images, shape = self._map_sizes("inputs", inputs_shape)[0], self._tensor_shape("boxes", boxes_shape)
-        columns, hint = self._form
+        columns, hint = self._form.columns, self._form.hint
         is_rows = len(shape) == 2 and not differs(shape[1], 1 + columns)
         is_padded = len(shape) == 3 and not differs(shape[0], images) and not differs(shape[2], columns)
         if not is_rows and not is_padded:

@@ -13,6 +13,7 @@ from regionops import box_iou, box_iou_rotated
     ("operator", "shapes", "options", "message"),
     [
         (box_iou, [(3, 5), (2, 4)], {}, "boxes1 must have shape (N, 4), with rows of (x1, y1, x2, y2), got (3, 5)"),
+        (box_iou, [(3, 3), (2, 3, 4)], {}, "boxes1 must have shape (N, 4), with rows of (x1, y1, x2, y2), got (3, 3)"),
         (box_iou, [(4,), (2, 4)], {}, "boxes1 must have shape (N, 4), with rows of (x1, y1, x2, y2), got (4,)"),
         (
             box_iou,

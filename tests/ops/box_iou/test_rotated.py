@@ -129,6 +129,29 @@ def test_any_number_of_boxes_on_any_number_of_threads(engine, rows, columns):
             assert_same(box_iou(engine, *arrays), results)
 
 
+@each_implementation
+def test_boxes_that_do_not_overlap_pass_on_no_infinite_gradient(engine):
+    """As from `-log(iou)`. The second pair's upright bounds overlap."""
+    first, second = np.float32([[0, 0, 4, 2, 0]] * 2), np.float32([[100, 0, 4, 2, 1], [3, 2, 4, 1, -0.8]])
+    assert not any(each.any() for each in box_iou(engine, first, second, np.full(2, -math.inf, "f"), aligned=True))
+
+
+@each_implementation
+def test_a_float64_angle_of_many_turns(engine):
+    arrays = np.float64([[0, 0, 10, 2, 1e6]]), np.float64([[0, 0, 10, 2, 0]])
+    np.testing.assert_allclose(box_iou(engine, *arrays)[0], reference.box_iou_rotated(*arrays)[0], atol=1e-9)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_nested_reverse_mode_by_one_argument(order):
+    boxes, other = torch.tensor([[[1, 1, 5, 3, 0.3]], [[2, 1, 4, 4, 1]]], dtype=torch.float64)
+    derivatives = [lambda boxes: regionops.box_iou_rotated(boxes, other).sum()]
+    for _ in range(order):
+        derivatives.append(lambda boxes, lower=derivatives[-1]: torch.func.grad(lower)(boxes).sum())
+    change = derivatives[-2](boxes + 1e-6) - derivatives[-2](boxes - 1e-6)
+    torch.testing.assert_close(derivatives[-1](boxes), change / 2e-6, rtol=1e-6, atol=1e-8)
+
+
 def test_derivatives_of_the_frameworks_own_are_right_for_parallel_boxes_too():
     boxes = torch.tensor(
         [[[0, 0, 4, 2, 0], [1, 1, 5, 3, 0.3]], [[1, 0.5, 4, 2, 0], [2, 1, 4, 4, 1]]], dtype=torch.float64

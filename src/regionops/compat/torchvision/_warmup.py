@@ -12,7 +12,7 @@ import torch
 import regionops
 from regionops.frameworks.precompile import compile_for_gpu
 from regionops.frameworks.settings import host_unavailable_reason, resolve_backend
-from regionops.ops.nms.op import BATCHED_NMS, NMS
+from regionops.ops.nms.op import UPRIGHT
 from regionops.ops.nms.shapes import CLASS_TYPES, GEOMETRY_TYPES, NmsOptions
 from regionops.runtime.cuda import targets
 from regionops.runtime.cuda.lowering import KernelError
@@ -40,6 +40,6 @@ def visible_capabilities() -> list[int]:
 
 def _compile_for_gpu(dtype: str, capability: int) -> None:
     options, boxes, scores = NmsOptions(0.5, None, None, 0), Spec((2, 4), dtype), Spec((2,), dtype)
-    compile_for_gpu(capability, NMS, options, [boxes, scores])
+    compile_for_gpu(capability, UPRIGHT.plain, options, [boxes, scores])
     for class_type in CLASS_TYPES:
-        compile_for_gpu(capability, BATCHED_NMS, options, [boxes, scores, Spec((2,), class_type)])
+        compile_for_gpu(capability, UPRIGHT.batched, options, [boxes, scores, Spec((2,), class_type)])

@@ -50,8 +50,9 @@ class JaxNamespace(NumPyNamespace):
     def detach(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 
-    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
-        return isinstance(array, ad.JVPTracer)  # `derivatives.py` takes only forward-mode derivatives of portable code
+    def derivative_order(self, array: Array, in_backward: bool) -> float:
+        # `derivatives.py` takes only forward-mode derivatives of portable code.
+        return 1 + self.derivative_order(array.primal, in_backward) if isinstance(array, ad.JVPTracer) else 0
 
     def divide(self, dividend: Array, divisor: Array) -> Array:
         # On a GPU, XLA's float32 quotient may be two units off. Products of half-length parts are exact, and give

@@ -1,5 +1,6 @@
 """TensorFlow's stock operations, for portable code."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,8 +56,8 @@ class TensorFlowNamespace(Namespace):
     def detach(self, array: Array) -> Array:
         return tf.stop_gradient(array)
 
-    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
-        return in_backward  # a forward pass has a custom gradient, and a graph cannot know what will be asked of it
+    def derivative_order(self, array: Array, in_backward: bool) -> float:
+        return math.inf if in_backward else 0  # a forward pass has a custom gradient
 
     def expand_dims(self, array: Array, axis: int) -> Array:
         return tf.expand_dims(array, axis)

@@ -1,9 +1,11 @@
 """PyTorch's stock operations, for the portable path."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from regionops.core.namespace import Array, Namespace
@@ -68,9 +70,16 @@ class TorchNamespace(Namespace):
     def detach(self, array: Array) -> Array:
         return array.detach()
 
-    def is_differentiated(self, array: Array, in_backward: bool) -> bool:
-        is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-        return is_transformed or (array.requires_grad and torch.is_grad_enabled())
+    def derivative_order(self, array: Array, in_backward: bool) -> float:
+        is_forward_mode = forward_ad._current_level >= 0
+        order = int(is_forward_mode)
+        if torch._C._are_functorch_transforms_active():
+            if torch.compiler.is_compiling():
+                return math.inf
+            while _functorch.is_functorch_wrapped_tensor(array):  # once for each transform
+                order += _functorch.is_gradtrackingtensor(array) and (is_forward_mode or array.requires_grad)
+                array = _functorch.get_unwrapped(array)
+        return math.inf if array.requires_grad and torch.is_grad_enabled() else order
 
     def add_product(self, total: Array, left: Array, right: Array) -> Array:
         return total.addcmul_(left, right) if _may_reuse() else total.addcmul(left, right)

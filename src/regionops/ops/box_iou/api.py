@@ -9,7 +9,7 @@ from regionops.frameworks import framework_of
 from regionops.frameworks.base import Framework
 from regionops.frameworks.settings import resolve_backend
 from regionops.ops.box_iou.op import BOX_IOU, BOX_IOU_ROTATED
-from regionops.ops.box_iou.shapes import Inputs, RotatedOptions, UprightOptions
+from regionops.ops.box_iou.shapes import Inputs, RotatedOptions, UprightOptions, columns_and_hint
 from regionops.ops.common import arguments
 from regionops.ops.common.rotated import angle_options
 
@@ -28,8 +28,9 @@ def box_iou(
     """The overlap of upright boxes: of all pairs, or row by row. `1 - box_iou(..., aligned=True)` is a loss.
 
     The numbers and gradients are those of torchvision's `box_iou`, `generalized_box_iou`, `distance_box_iou` and
-    `complete_box_iou`. So two boxes without area give 0 / 0, which is NaN, and the weight of CIoU's aspect term is a
-    constant to the gradient. A box whose area is not finite gives NaN too. No pair that gives NaN passes a gradient.
+    `complete_box_iou`. So 0 / 0 is NaN: for two boxes without area, and for one that is the divisor of `"iof"` or
+    has no aspect ratio for `"ciou"`. A box whose area is not finite gives NaN too. No pair that gives NaN passes a
+    gradient, and the weight of CIoU's aspect term is a constant to it.
 
     Args:
         boxes1: `(..., N, 4)` rows of `(x1, y1, x2, y2)`. Any leading axes are a batch, and broadcast.
@@ -66,7 +67,8 @@ def box_iou_rotated(
     """The exact overlap of rotated boxes: of all pairs, or row by row. Both arguments get a gradient.
 
     The result lies in `[0, 1]`, and in float32 it is within 1e-5 of the true value. A box with a negative side, or
-    with an area below 1e-14, overlaps nothing. One with a NaN or an infinity gives NaN, and passes no gradient.
+    with an area below 1e-14, overlaps nothing. One with a NaN, an infinity or a side beyond 2⁶⁰ gives NaN. Such pairs
+    pass no gradient, and nor do boxes that are apart.
 
     Args:
         boxes1: `(..., N, 5)` rows of `(cx, cy, w, h, angle)`. Any leading axes are a batch, and broadcast.
@@ -105,14 +107,17 @@ def _overlaps(operator: str, op: AnyOp, options: Any, backend: str | None, boxes
     dtype = "float64" if "float64" in (xp.dtype(boxes1), xp.dtype(boxes2)) else "float32"
     boxes1 = arguments.real(operator, "boxes1", boxes1, framework, dtype)
     boxes2 = arguments.real(operator, "boxes2", boxes2, framework, dtype)
-    ranks = len(boxes1.shape), len(boxes2.shape)
-    if min(ranks) >= 2 and max(ranks) > 2:
+    arguments.check_rank_is_known(operator, "boxes1", boxes1)
+    arguments.check_rank_is_known(operator, "boxes2", boxes2)
+    ranks, columns = (len(boxes1.shape), len(boxes2.shape)), columns_and_hint(options)[0]
+    # Wrong shapes are left as they are, for the primitive to name.
+    if min(ranks) >= 2 and max(ranks) > 2 and not any(differs(each.shape[-1], columns) for each in (boxes1, boxes2)):
         boxes1, boxes2 = _broadcast(operator, framework, boxes1, boxes2)
     return framework.apply(op, options, resolve_backend(operator, backend), Inputs(boxes1, boxes2)).output
 
 
 def _broadcast(operator: str, framework: Framework, boxes1: Array, boxes2: Array) -> tuple[Array, Array]:
-    """Both with the same leading axes. A size that is unknown while a graph is traced does not count as 1."""
+    """Both with the same leading axes. A size that is unknown while a graph is traced may turn out to be 1."""
     xp = framework.namespace
     batches = [tuple(xp.shape(boxes)[:-2]) for boxes in (boxes1, boxes2)]
     rank = max(len(batches[0]), len(batches[1]))
@@ -125,7 +130,7 @@ def _broadcast(operator: str, framework: Framework, boxes1: Array, boxes2: Array
             )
 
     def expanded(boxes: Array, own: tuple[Any, ...], others: tuple[Any, ...]) -> Array:
-        missing = [other if _is_one(size) else 1 for size, other in zip(own, others, strict=True)]
+        missing = [1 if isinstance(size, int) and size != 1 else other for size, other in zip(own, others, strict=True)]
         if len(boxes.shape) == rank + 2 and all(_is_one(size) for size in missing):
             return boxes
         return boxes + xp.full((*missing, 1, 1), 0, xp.dtype(boxes), boxes)

@@ -71,15 +71,19 @@ class Grads(NamedTuple, Generic[T]):
     grad_boxes: T
 
 
+def columns_and_hint(options: AnyOptions) -> tuple[int, str]:
+    if isinstance(options, (UprightOptions, UprightBackwardOptions)):
+        return 4, ", with rows of (x1, y1, x2, y2)"
+    return 5, COLUMNS_HINT
+
+
 def forward(options: AnyOptions, check: Check, x: Inputs[Spec]) -> Outputs[Spec]:
     if isinstance(options, (UprightOptions, UprightBackwardOptions)):
         check.require(options.mode in MODES, "mode must be 'iou', 'iof', 'giou', 'diou' or 'ciou'", repr(options.mode))
         check.require(options.pixel_offset in (0, 1), "pixel_offset must be 0 or 1", options.pixel_offset)
-        columns, hint = 4, ", with rows of (x1, y1, x2, y2)"
     else:
         check.require(options.mode in ROTATED_MODES, "mode must be 'iou' or 'iof'", repr(options.mode))
-        columns, hint = 5, COLUMNS_HINT
-    batch = x.boxes1.shape[:-2]
+    (columns, hint), batch = columns_and_hint(options), x.boxes1.shape[:-2]
     check.shape("boxes1", x.boxes1, *batch, "N", columns, hint=hint)
     rows = x.boxes1.shape[-2]
     if options.aligned:

@@ -102,6 +102,12 @@ def array(operator: str, argument: str, value: object, framework: Framework, lik
     return adopted
 
 
+def check_rank_is_known(operator: str, argument: str, values: Array) -> None:
+    """Only a TensorFlow graph has arrays of unknown rank."""
+    if getattr(values.shape, "rank", 0) is None:
+        raise ValueError(f"{operator}: {argument} must have a known rank; use tf.ensure_shape")
+
+
 def real(operator: str, argument: str, values: Array, framework: Framework, dtype: str) -> Array:
     """An array of floats or integers, in that type."""
     given = framework.namespace.dtype(values)

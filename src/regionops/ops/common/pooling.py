@@ -43,9 +43,11 @@ class BoxForm(NamedTuple):
 
     columns: int
     hint: str  # for errors
+    hint_with_index: str
 
 
-UPRIGHT, ROTATED = BoxForm(4, ""), BoxForm(5, COLUMNS_HINT)
+UPRIGHT = BoxForm(4, "", "")
+ROTATED = BoxForm(5, COLUMNS_HINT, ", with rows of (image index, cx, cy, w, h, angle)")
 
 
 class Pooling(Protocol):
@@ -147,7 +149,7 @@ def pooled_spec(
     scale = options.spatial_scale
     check.require(0 < scale <= FARTHEST, "spatial_scale must be positive and finite", scale)
     check_maps(check, argument, input, options.layout)
-    hint = form.hint.replace("(", "(image index, ")
+    hint = form.hint_with_index
     if has_shape(boxes.shape, ("K", form.columns)) is True:
         advice = "put the image index in column 0, or pass a list"
         check.fail(f"boxes must have shape (K, {1 + form.columns}){hint}", f"{boxes.shape}; {advice}")

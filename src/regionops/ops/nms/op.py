@@ -75,7 +75,7 @@ def _greedy(name: str, options_type: type[GreedyOptions], options_schema: str) -
     return Greedy(plain, batched, padded)
 
 
-UPRIGHT = NMS, BATCHED_NMS, PADDED_NMS = _greedy("nms", NmsOptions, _OPTIONS)
+UPRIGHT = _greedy("nms", NmsOptions, _OPTIONS)
 ROTATED = _greedy("nms_rotated", RotatedOptions, f"{_THRESHOLDS}, {ANGLE_SCHEMA}")
 SOFT_NMS = Primitive(
     schema=f"soft_nms(Tensor boxes, Tensor scores, {_OPTIONS}, str method, float sigma, str backend) -> (Tensor, "

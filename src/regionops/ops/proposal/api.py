@@ -233,11 +233,10 @@ def to_rois(boxes: Values, counts: Array | None = None, *, rotated: bool = False
     name = "to_rois"
     framework = framework_of(name, "boxes", boxes)
     xp = framework.namespace
-    if getattr(boxes, "ndim", 0) is None:
-        raise ValueError(f"{name}: boxes must have a known rank; use tf.ensure_shape")
+    arguments.check_rank_is_known(name, "boxes", boxes)
     check = framework.check(name)
     form = pooling.ROTATED if arguments.flag(name, "rotated", rotated) else pooling.UPRIGHT
-    check.shape("boxes", boxes, "N", "n", form.columns, hint=form.hint)
+    check.shape("boxes", boxes, "N", "n", form.columns, hint=form.hint or ", or (N, n, 5) with rotated=True")
     dtype = arithmetic_type(xp.dtype(boxes))
     corners = check.guard(arguments.real(name, "boxes", framework.adopt(boxes), framework, dtype))
     images, count, _ = xp.shape(corners)

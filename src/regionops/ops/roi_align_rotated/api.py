@@ -27,8 +27,9 @@ def roi_align_rotated(
 ) -> Map:
     """`roi_align` of rotated boxes. The bins turn with the box, so the result's columns run along its width.
 
-    With the numbers of mmcv's and detectron2's operators. At angle 0 it equals `roi_align` with the same `aligned`,
-    except that a box which is made one pixel wide grows about its centre. Only `input` gets a gradient.
+    With `clockwise=False` the numbers are mmcv's, and with `degrees=True` as well, detectron2's. At angle 0 it equals
+    `roi_align` with the same `aligned`, except that a box which is made one pixel wide grows about its centre. Only
+    `input` gets a gradient.
 
     Args:
         input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.

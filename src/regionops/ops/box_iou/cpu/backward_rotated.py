@@ -73,6 +73,8 @@ def _gradient(own: RotatedBox, other: RotatedBox, grad: Real, is_iof: bool, of_b
     right, right_moment = _inside(pose, y, (x * cos, -x * sin), (sin, cos))
     bottom, bottom_moment = _inside(pose, x, (y * sin, y * cos), (-cos, sin))
     left, left_moment = _inside(pose, y, (-x * cos, x * sin), (-sin, -cos))
+    if area == 0 and top + right + bottom + left == 0:  # they are apart, and `grad` may be infinite
+        return 0.0, 0.0, 0.0, 0.0, 0.0
     return (
         by_intersection * (right - left),
         by_intersection * (bottom - top),

@@ -45,13 +45,13 @@ def box_iou_rotated_forward(
                 near, count = near & (near - 1), count + 1
             if count > QUEUE_LENGTH - LANES:
                 poll_interrupt()
-                _empty_queue(tables, queue, count, is_iof, address(output))
+                _flush_queue(tables, queue, count, is_iof, address(output))
                 count = 0
-    _empty_queue(tables, queue, count, is_iof, address(output))
+    _flush_queue(tables, queue, count, is_iof, address(output))
 
 
 @helper
-def _empty_queue(tables: tuple[BoxTable, BoxTable], queue: Pointer, count: int, is_iof: bool, output: Pointer) -> None:
+def _flush_queue(tables: tuple[BoxTable, BoxTable], queue: Pointer, count: int, is_iof: bool, output: Pointer) -> None:
     """The queue is `(3, QUEUE_LENGTH)`: each pair's two boxes, and its place in the output."""
     results = on_stack(output, QUEUE_LENGTH)
     queued_overlaps(tables, (queue, advance(queue, QUEUE_LENGTH)), count, is_iof, results)

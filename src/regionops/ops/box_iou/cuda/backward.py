@@ -5,7 +5,7 @@ import math
 import triton.language as tl
 
 from regionops.ops.box_iou.cuda.forward import ASPECT_WEIGHT, CIOU, DIOU, GIOU, IOF, compare, read_box
-from regionops.ops.box_iou.cuda.pairs import BackwardPlan, Sums, program_boxes, store_sums
+from regionops.ops.box_iou.cuda.pairs import BackwardPlan, Reduction, program_boxes, store_sums
 from regionops.ops.box_iou.shapes import MODES, BackwardInputs, Grads, UprightBackwardOptions
 from regionops.ops.common.cuda.iou import Box, box_area, extent
 from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
@@ -20,7 +20,7 @@ def backward(options: UprightBackwardOptions, recipe: Recipe, x: BackwardInputs[
     recipe.launch(box_iou_backward_kernel, plan.programs, num_warps=1)(
         as_rows(plan.own),
         as_rows(plan.others),
-        plan.sums,
+        plan.reduction,
         MODE=MODES.index(options.mode),
         OFFSET=options.pixel_offset,
         ALIGNED=options.aligned,
@@ -33,7 +33,7 @@ def backward(options: UprightBackwardOptions, recipe: Recipe, x: BackwardInputs[
 def box_iou_backward_kernel(
     own_boxes: StridedRows,  # (B, own, 4)
     other_boxes: StridedRows,  # (B, others, 4)
-    sums: Sums,
+    reduction: Reduction,
     MODE: tl.constexpr,
     OFFSET: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -41,8 +41,8 @@ def box_iou_backward_kernel(
 ) -> None:
     """One program sums the gradients of 32 own boxes over one range of the others."""
     pdl_wait()
-    image, own, first, stop = program_boxes(sums)
-    exists, grad_ptrs = own < sums.own, row_ptrs(sums.grad_output, image, own)
+    image, own, first, stop = program_boxes(reduction)
+    exists, grad_ptrs = own < reduction.num_own, row_ptrs(reduction.grad_output, image, own)
     box = read_box(own_boxes, image, own, exists)
     if ALIGNED:
         other = read_box(other_boxes, image, own, exists)
@@ -52,10 +52,10 @@ def box_iou_backward_kernel(
         x1, y1, x2, y2 = zero, zero, zero, zero
         for index in tl.range(first, stop, loop_unroll_factor=2):
             other = read_box(other_boxes, image, index, index < stop)
-            grad = tl.load(grad_ptrs + index * sums.grad_output.column_stride, exists, 0)
+            grad = tl.load(grad_ptrs + index * reduction.grad_output.column_stride, exists, 0)
             terms = _gradient(box, other, grad, MODE, OFFSET, OVER_OTHER_AREA)
             x1, y1, x2, y2 = x1 + terms[0], y1 + terms[1], x2 + terms[2], y2 + terms[3]
-    store_sums(sums, own, (x1, y1, x2, y2))
+    store_sums(reduction, own, (x1, y1, x2, y2))
 
 
 @jit

@@ -20,14 +20,14 @@ _TARGET_PROGRAMS = 4096  # of one warp, which about fill an H100
 _MAX_SPLITS = 256
 
 
-class Sums(NamedTuple):
+class Reduction(NamedTuple):
     """How the backward pass adds up pairs. A program is one warp, and each thread has one own box."""
 
     grad_output: StridedRows  # (B, own, others)
     target_ptr: Any  # (num_splits, B, own, columns)
-    images: Any
-    own: Any
-    others: Any
+    num_images: Any
+    num_own: Any
+    num_others: Any
     split_size: Any  # of the others: a multiple of `WARP`
 
 
@@ -57,26 +57,27 @@ class BackwardPlan:
         num_splits = num_splits if self._is_split else 1
         target = allocate_partials(recipe, self._grad_boxes, num_splits) if self._is_split else self._grad_boxes
         split_size = ceil_divide(words, num_splits) * WARP.value
-        self.sums = Sums(as_rows(grad_output), replace(target, aligned=False), images, own, others, split_size)
+        sizes = images, own, others, split_size
+        self.reduction = Reduction(as_rows(grad_output), replace(target, aligned=False), *sizes)
         self.programs = num_splits * blocks
 
     def finish(self) -> None:
         if self._is_split:
-            reduce_partials(self._recipe, self.sums.target_ptr, self._grad_boxes)
+            reduce_partials(self._recipe, self.reduction.target_ptr, self._grad_boxes)
 
 
 @jit
-def program_boxes(sums: Sums) -> tl.tuple:
+def program_boxes(reduction: Reduction) -> tl.tuple:
     """This program's image, its own boxes, and the first of the others and the one after the last."""
-    blocks = tl.cdiv(sums.own, WARP)
-    image, split = tl.program_id(0) // blocks % sums.images, tl.program_id(0) // blocks // sums.images
-    first = split * sums.split_size
+    blocks = tl.cdiv(reduction.num_own, WARP)
+    image, split = tl.program_id(0) // blocks % reduction.num_images, tl.program_id(0) // blocks // reduction.num_images
+    first = split * reduction.split_size
     own = tl.program_id(0) % blocks * WARP + tl.arange(0, WARP)
-    return image.to(tl.int64), own, first, tl.minimum(first + sums.split_size, sums.others)
+    return image.to(tl.int64), own, first, tl.minimum(first + reduction.split_size, reduction.num_others)
 
 
 @jit
-def store_sums(sums: Sums, own: tl.tensor, columns: tl.tuple) -> None:
-    row = (tl.program_id(0) // tl.cdiv(sums.own, WARP)).to(tl.int64) * sums.own + own
+def store_sums(reduction: Reduction, own: tl.tensor, columns: tl.tuple) -> None:
+    row = (tl.program_id(0) // tl.cdiv(reduction.num_own, WARP)).to(tl.int64) * reduction.num_own + own
     for column in tl.static_range(len(columns)):
-        tl.store(sums.target_ptr + row * len(columns) + column, columns[column], own < sums.own)
+        tl.store(reduction.target_ptr + row * len(columns) + column, columns[column], own < reduction.num_own)

@@ -26,13 +26,15 @@ def backward(options: RotatedBackwardOptions, xp: Namespace, x: BackwardInputs[A
     first, second = (read_boxes(xp, boxes, unit) for boxes in pair)
     area = _intersection(xp, unit, pair, (first, second), in_backward=True)
     whole = first.area if options.mode == "iof" else union(xp, first, second, area)
-    have_area = (first.area > 0) & (second.area > 0)
-    area, whole = xp.where(have_area, area, 0), xp.where(have_area, whole, 1)
-
-    scale, overlap = xp.where(have_area, x.grad_output, 0) / whole, area / whole
-    by_intersection = scale if options.mode == "iof" else scale * (1 + overlap)
     own, other = (second, first) if options.of_boxes2 else (first, second)
-    columns = [by_intersection * each for each in _intersection_gradient(xp, unit, own, other)]
+    slopes = _intersection_gradient(xp, unit, own, other)
+    # Boxes that are apart pass nothing on, even of an infinite gradient. A tiny area may round to 0, unlike its edges.
+    overlaps = (first.area > 0) & (second.area > 0) & ((area > 0) | (slopes[2] + slopes[3] > 0))
+    area, whole = xp.where(overlaps, area, 0), xp.where(overlaps, whole, 1)
+
+    scale, overlap = xp.where(overlaps, x.grad_output, 0) / whole, area / whole
+    by_intersection = scale if options.mode == "iof" else scale * (1 + overlap)
+    columns = [by_intersection * slope for slope in slopes]
     if options.mode == "iou" or not options.of_boxes2:
         columns[2] = columns[2] - scale * overlap * (2 * own.half_height)
         columns[3] = columns[3] - scale * overlap * (2 * own.half_width)
@@ -44,20 +46,25 @@ def _intersection(
 ) -> Array:
     """The common area, in a form that the framework can differentiate.
 
-    Its derivative of the area's own formula would be noise for boxes that are nearly parallel. So the area is a
+    Differentiating the area's own formula would give noise for boxes that are nearly parallel. So the area is a
     constant, plus the integral of the closed-form gradient from where the boxes are to where they move. That adds zero,
-    and with Gauss's rule of two nodes it has the right derivatives up to the fourth.
+    and Gauss's rule with n nodes gives it the right derivatives up to order 2n. The first order needs no integral.
     """
-    area = intersection(xp, *boxes)
-    if not any(xp.is_differentiated(each, in_backward) for each in pair):
-        return area
-    total, have_area = xp.detach(area), (boxes[0].area > 0) & (boxes[1].area > 0)
+    orders = [xp.derivative_order(each, in_backward) for each in pair]
+    if not any(orders):
+        return intersection(xp, *boxes)
+    fixed = [RotatedBox(*map(xp.detach, box)) for box in boxes]
+    total, have_area = intersection(xp, *fixed), (fixed[0].area > 0) & (fixed[1].area > 0)
     moves = [xp.where(xp.isfinite(each), each - xp.detach(each), 0) for each in pair]
-    for node in _GAUSS_NODES:
-        moved = [read_boxes(xp, xp.detach(each) + node * move, unit) for each, move in zip(pair, moves, strict=True)]
-        for move, (own, other) in zip(moves, (moved, moved[::-1]), strict=True):
-            for column, slope in enumerate(_intersection_gradient(xp, unit, own, other)):
-                total = total + xp.where(have_area, slope, 0) * move[..., column] / len(_GAUSS_NODES)
+    nodes = (0,) if sum(orders) == 1 else (0.5,) if sum(orders) == 2 else _GAUSS_NODES
+    for node in nodes:
+        moved = [
+            read_boxes(xp, xp.detach(each) + node * move, unit) if node and order else box
+            for each, move, order, box in zip(pair, moves, orders, fixed, strict=True)
+        ]
+        for own in [index for index in (0, 1) if orders[index]]:
+            for column, slope in enumerate(_intersection_gradient(xp, unit, moved[own], moved[1 - own])):
+                total = total + xp.where(have_area, slope, 0) * moves[own][..., column] / len(nodes)
     return total
 
 

@@ -32,7 +32,7 @@ class _Axis(NamedTuple):
 def forward(options: UprightOptions, xp: Namespace, x: Inputs[Array]) -> Outputs[Array]:
     first, second = as_pairs(options, xp, x.boxes1, x.boxes2)
     output = _overlap(options, xp, first, second)
-    if xp.is_differentiated(x.boxes1, False) or xp.is_differentiated(x.boxes2, False):
+    if xp.derivative_order(x.boxes1, False) or xp.derivative_order(x.boxes2, False):
         is_finite = xp.isfinite(output)
         finite = _overlap(options, xp, *(_unit_box_unless(xp, is_finite, boxes) for boxes in (first, second)))
         output = xp.where(is_finite, finite, xp.detach(output))

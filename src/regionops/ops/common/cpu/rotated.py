@@ -35,7 +35,7 @@ class RotatedBox(NamedTuple):
 
 
 class Pose(NamedTuple):
-    """Where another box's sides lie along its own axes, from the centre of this one, and the angle that it is ahead."""
+    """Where another box's sides lie along its own axes, from the centre of this one, and its relative angle."""
 
     left: Real
     top: Real

@@ -37,7 +37,7 @@ BOX_FIELDS = tl.constexpr(len(RotatedBox._fields))
 
 
 class Pose(NamedTuple):
-    """Where another box's sides lie along its own axes, from the centre of this one, and the angle that it is ahead."""
+    """Where another box's sides lie along its own axes, from the centre of this one, and its relative angle."""
 
     left: Any
     top: Any

@@ -11,7 +11,7 @@ from regionops.ops.common.portable.pooling import unfused
 from regionops.ops.common.rotated import AngleUnit
 
 _STEPS = 32  # in a quarter turn, for which sines are looked up
-_MAX_STEPS = 2**24  # beyond them, a float32 angle has no direction to speak of, and counts as 0
+_MAX_STEPS = {"float32": 2**24, "float64": 2**53}  # beyond them, an angle has no direction to speak of, and counts as 0
 _BITS = 12
 
 
@@ -65,7 +65,7 @@ def cos_sin(xp: Namespace, angle: Array, unit: AngleUnit) -> tuple[Split, Split]
     """Of finite angles: those of the nearest step, turned on by the rest."""
     step_high, step_rest = _split_constant(unit.quarter_high / _STEPS)
     step_middle, step_low = _split_constant(step_rest + unit.quarter_low / _STEPS)
-    angle = xp.where(xp.abs(angle) < _MAX_STEPS * step_high, angle, 0)
+    angle = xp.where(xp.abs(angle) < _MAX_STEPS[xp.dtype(angle)] * step_high, angle, 0)
     steps = xp.floor(angle * (_STEPS / (unit.quarter_high + unit.quarter_low)) + 0.5)
     rest, error = angle - steps * step_high, 0
     if step_middle:

@@ -68,7 +68,7 @@ def block_boxes(table: BucketTable, block: int) -> BoxWithArea:
 
 
 @inlined
-def set_area(table: BucketTable, slot: int, area: Any) -> None:
+def replace_area(table: BucketTable, slot: int, area: Any) -> None:
     table.blocks[(slot // LANES * _FIELDS + 4) * LANES + slot % LANES] = area
 
 
@@ -81,6 +81,11 @@ def block_labels(table: BucketTable, block: int) -> Vector:
 def is_alive(table: BucketTable, slot: int) -> Any:
     """It has no branch. For slot -1 it reads the word before `suppressed`, which is the last of `rank_of_slot`."""
     return (slot >= 0) & (((table.suppressed[slot // LANES] >> (slot % LANES)) & 1) == 0)
+
+
+@inlined
+def mark_suppressed(table: BucketTable, slot: int, condition: bool) -> None:
+    table.suppressed[slot // LANES] |= condition << (slot % LANES)
 
 
 @inlined
@@ -115,7 +120,7 @@ def typical_size(table: BucketTable, offset: Any) -> tuple[float, float]:
 
 
 @inlined
-def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, sure_threshold: Any, offset: Any) -> SizeRange:
+def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, bounds_threshold: Any, offset: Any) -> SizeRange:
     """Put each box's bucket in `slot_of_rank`, in a loop that vectorises. Returns the range of sizes in the grid.
 
     The best box is sure to be kept, and suppresses others here already. Its many duplicates then get no slot at all.
@@ -131,7 +136,7 @@ def assign_buckets(table: BucketTable, grid: HashGrid, threshold: Any, sure_thre
     for rank in range(first, table.length):
         box, label = sorted_box(table, rank, offset), table.sorted_labels[rank]
         x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
-        is_suppressed = (iou(best, box, offset) > sure_threshold) & (label == best_label) & (rank > first)
+        is_suppressed = (iou(best, box, offset) > bounds_threshold) & (label == best_label) & (rank > first)
         # No IoU is above 1, and that of an empty box is 0 or NaN.
         is_empty = (x.extent <= 0) | (y.extent <= 0)
         is_inert = (box.area != box.area) | (threshold >= 1) | ((threshold >= 0) & is_empty)

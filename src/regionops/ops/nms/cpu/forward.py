@@ -41,7 +41,7 @@ def padded_nms(options: GreedyOptions, threads: int, x: PaddedInputs[HostArray],
 
 def _sort_and_suppress(
     options: GreedyOptions,
-    boxes: HostArray,  # (B, n, 4)
+    boxes: HostArray,  # (B, n, 4), or (B, n, 5) if they are rotated
     scores: HostArray,  # (B, n)
     classes: HostArray | None,  # (B, n)
     box_counts: HostArray | None,  # (B,): only the first so many boxes of each image are candidates

@@ -7,11 +7,11 @@ are suppressed before their turn, and then cost a single test of a bit.
 
 import numpy as np
 
-from regionops.ops.nms.cpu import buckets, iou_tests
+from regionops.ops.nms.cpu import buckets, criteria
 from regionops.ops.nms.cpu import grid as grids
 from regionops.ops.nms.cpu.buckets import LANES, BucketTable
+from regionops.ops.nms.cpu.criteria import Criterion, KeptBox, make_criterion
 from regionops.ops.nms.cpu.grid import HashGrid, SizeRange
-from regionops.ops.nms.cpu.iou_tests import IouTest, KeptBox, make_test
 from regionops.ops.nms.shapes import GreedyOptions, max_kept
 from regionops.runtime.cpu.arithmetic import lowest_bit
 from regionops.runtime.cpu.interrupts import poll_interrupt
@@ -43,9 +43,9 @@ def suppress(
     while True:
         length = total if 3 * length > 2 * total else length
         bucket_bits = (length // _MAX_BOXES_PER_BUCKET).bit_length() if length >= _MIN_BOXES_FOR_GRID else 0
-        test = make_test(options, boxes.dtype, classes is not None, length)
-        scratch = buckets.allocate_scratch(length, bucket_bits, test.offset.dtype)
-        fewest = _suppress(boxes, labels, order, length, limit, test, bucket_bits, *scratch, indices, counts)
+        criterion = make_criterion(options, boxes.dtype, classes is not None, length)
+        scratch = buckets.allocate_scratch(length, bucket_bits, criterion.offset.dtype)
+        fewest = _suppress(boxes, labels, order, length, limit, criterion, bucket_bits, *scratch, indices, counts)
         if length == total or fewest == limit:
             return
         # The prefix grows more than in proportion, since later boxes are kept at a falling rate.
@@ -71,7 +71,7 @@ def _suppress(
     order: HostArray,  # (B, at least length): box indices by falling score, in which -1 stands for no box
     length: int,
     limit: int,
-    test: IouTest,
+    criterion: Criterion,
     bucket_bits: int,
     float_scratch: HostArray,  # these three vectors come from `allocate_scratch`
     label_scratch: HostArray,
@@ -81,17 +81,17 @@ def _suppress(
 ) -> int:
     """One job takes whole images, and keeps up to `limit` of each one's `length` best. Returns the least count."""
     table = buckets.make_table(length, float_scratch, label_scratch, int_scratch)
-    offset, fewest = test.offset, limit
+    offset, fewest = criterion.offset, limit
     for image in range(len(order)):
         num_kept = 0
         if length:
             buckets.gather_order(table, labels, image, order[image])
-            iou_tests.gather_boxes(test, table, boxes[image])
-            grid = grids.make_grid(test.limits, offset, *buckets.typical_size(table, offset), bucket_bits)
-            sizes = buckets.assign_buckets(table, grid, test.threshold, test.sure_threshold, offset)
-            num_slots = buckets.sort_by_bucket(table, 1 << bucket_bits, test.has_labels, offset)
-            iou_tests.prepare_slots(test, table, num_slots)
-            num_kept = _keep_boxes(table, grid, sizes, test, order[image], indices[image, :limit])
+            criteria.gather_boxes(criterion, table, boxes[image])
+            grid = grids.make_grid(criterion.limits, offset, *buckets.typical_size(table, offset), bucket_bits)
+            sizes = buckets.assign_buckets(table, grid, criterion.threshold, criterion.bounds_threshold, offset)
+            num_slots = buckets.sort_by_bucket(table, 1 << bucket_bits, criterion.has_labels, offset)
+            criteria.prepare_slots(criterion, table, num_slots)
+            num_kept = _keep_boxes(table, grid, sizes, criterion, order[image], indices[image, :limit])
         counts[image], fewest = num_kept, min(fewest, num_kept)
         for column in range(num_kept, indices.shape[1]):
             indices[image, column] = -1
@@ -100,7 +100,7 @@ def _suppress(
 
 @inlined
 def _keep_boxes(
-    table: BucketTable, grid: HashGrid, sizes: SizeRange, test: IouTest, order: HostArray, indices: HostArray
+    table: BucketTable, grid: HashGrid, sizes: SizeRange, criterion: Criterion, order: HostArray, indices: HostArray
 ) -> int:
     """Visit one image's boxes by rank until `indices` is full or none is left, and return how many were kept."""
     overflow_start, inert_start = table.starts[1 << grid.bucket_bits], table.starts[(1 << grid.bucket_bits) + 1]
@@ -120,14 +120,15 @@ def _keep_boxes(
             if slot >= inert_start:
                 continue
             poll_interrupt()
-            kept = KeptBox(buckets.sorted_box(table, rank, test.offset), table.sorted_labels[rank], rank)
+            buckets.mark_suppressed(table, slot, True)  # so that no later box is tested against it
+            kept = KeptBox(buckets.sorted_box(table, rank, criterion.offset), table.sorted_labels[rank], rank)
             # Scan every slot that the grid does not cover. With no box in the grid, earlier slots have had their turn.
             first = slot + 1 if overflow_start == 0 else 0
-            if slot < overflow_start and _suppress_nearby(test, table, grid, sizes, kept):
+            if slot < overflow_start and _suppress_nearby(criterion, table, grid, sizes, kept):
                 first = overflow_start
             if first < inert_start:
-                iou_tests.suppress_slots(test, table, first, inert_start, kept)
-            iou_tests.finish(test, table)
+                criteria.suppress_slots(criterion, table, first, inert_start, kept)
+            criteria.finish(criterion, table)
     return num_kept
 
 
@@ -145,10 +146,10 @@ def _alive_mask(table: BucketTable, start: int, stop: int) -> int:
 
 
 @inlined
-def _suppress_nearby(test: IouTest, table: BucketTable, grid: HashGrid, sizes: SizeRange, kept: KeptBox) -> bool:
+def _suppress_nearby(criterion: Criterion, table: BucketTable, grid: HashGrid, sizes: SizeRange, kept: KeptBox) -> bool:
     """Test the grid's buckets near the kept box. Gives up, and returns False, once reading them all would be faster."""
     budget = num_buckets = 1 << grid.bucket_bits
-    box, offset = kept.box, test.offset
+    box, offset = kept.box, criterion.offset
     x, y = grids.side_of(box.x1, box.x2, offset), grids.side_of(box.y1, box.y2, offset)
     widths, heights = grids.extents_near(grid, x, sizes[0]), grids.extents_near(grid, y, sizes[1])
     for x_level in range(*grids.level_range(grid.x, widths)):
@@ -161,7 +162,7 @@ def _suppress_nearby(test: IouTest, table: BucketTable, grid: HashGrid, sizes: S
             for row in range(top, top + rows):
                 first = (grids.hash_row(grid, kept.label, x_level, y_level, row) + left) & (num_buckets - 1)
                 stop = table.starts[min(first + columns, num_buckets)]
-                iou_tests.suppress_slots(test, table, table.starts[first], stop, kept)
+                criteria.suppress_slots(criterion, table, table.starts[first], stop, kept)
                 if first + columns > num_buckets:  # the row wraps around
-                    iou_tests.suppress_slots(test, table, 0, table.starts[first + columns - num_buckets], kept)
+                    criteria.suppress_slots(criterion, table, 0, table.starts[first + columns - num_buckets], kept)
     return True

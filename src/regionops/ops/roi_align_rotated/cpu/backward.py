@@ -76,7 +76,7 @@ def _add_row(
         no_unroll()
         at = samples.locate(roi, samples.position(roi.columns, bin_column, column), v)
         left, right = at.left * packed.lanes, at.right * packed.lanes
-        for y in range(max(at.top, own_rows[0]), min(at.bottom + 1, own_rows[1]) if at.counts else 0):
+        for y in range(max(at.top, own_rows[0]), min(at.bottom + 1, own_rows[1]) if at.is_inside else 0):
             no_unroll()
             row, weight = packing.row_of(packed, y), one - at.down if y == at.top else at.down
             store(row, left, multiply_add(weight * (one - at.across), grad, load(row, left, grad)))

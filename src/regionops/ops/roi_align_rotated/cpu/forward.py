@@ -65,7 +65,7 @@ def _sum_row(packed: PackedBuffer, roi: Roi, bin_column: int, v: float, total: V
     for column in range(*samples.window_columns(roi, bin_column, v)):
         no_unroll()
         at = samples.locate(roi, samples.position(roi.columns, bin_column, column), v)
-        if at.counts:
+        if at.is_inside:
             upper, lower = packing.row_of(packed, at.top), packing.row_of(packed, at.bottom)
             left, right = at.left * packed.lanes, at.right * packed.lanes
             total = multiply_add((one - at.down) * (one - at.across), load(upper, left, total), total)

@@ -77,9 +77,9 @@ def _largest_sample(packed: PackedBuffer, roi: Roi, bin_row: int, bin_column: in
         v = samples.position(roi.rows, bin_row, row)
         for column in range(*samples.window_columns(roi, bin_column, v)):
             at = samples.locate(roi, samples.position(roi.columns, bin_column, column), v)
-            value = _interpolate(packed, at, empty) if at.counts else full(empty, 0)
-            own_y = full(empty, at.top + at.down if at.counts else -1)
-            own_x = full(empty, at.left + at.across if at.counts else -1)
+            value = _interpolate(packed, at, empty) if at.is_inside else full(empty, 0)
+            own_y = full(empty, at.top + at.down if at.is_inside else -1)
+            own_x = full(empty, at.left + at.across if at.is_inside else -1)
             if is_first:
                 best, y, x, is_first = value, own_y, own_x, False
             y, x = _if_it_wins(value, best, own_y, y), _if_it_wins(value, best, own_x, x)

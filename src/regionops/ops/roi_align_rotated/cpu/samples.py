@@ -46,7 +46,7 @@ class RoiTable(NamedTuple):
 
 
 class Sample(NamedTuple):
-    counts: bool
+    is_inside: bool
     top: int
     left: int
     bottom: int  # the row of its lower two pixels
@@ -187,9 +187,9 @@ def locate(roi: Roi, u: Real, v: Real) -> Sample:
     """Its pixels are in the box's support, whatever the rounding."""
     x, y = (u * roi.cos - v * roi.sin) + roi.x, (u * roi.sin + v * roi.cos) + roi.y
     height, width = as_type_of(roi.map_size[0], u), as_type_of(roi.map_size[1], u)
-    counts = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
+    is_inside = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
     top, left, bottom, right = roi.support
-    y, x = clip(y if counts else height, top, bottom - 1), clip(x if counts else width, left, right - 1)
+    y, x = clip(y if is_inside else height, top, bottom - 1), clip(x if is_inside else width, left, right - 1)
     row, column = int(y), int(x)
     down, across = y - as_type_of(row, u), x - as_type_of(column, u)
-    return Sample(counts, row, column, row + (down > 0), column + (across > 0), down, across)
+    return Sample(is_inside, row, column, row + (down > 0), column + (across > 0), down, across)

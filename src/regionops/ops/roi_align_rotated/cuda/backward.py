@@ -214,9 +214,9 @@ def _tile_weights(
         v = samples.position(table, bin.rows, rows, 0, row_step)
         for column_step in range(column_steps):
             u = samples.position(table, bin.columns, columns, v, column_step)
-            y, x, counts = samples.locate(bin, u, v, maps.height, maps.width)
-            counts &= exists & (row_step < rows.count) & (column_step < columns.count)
-            y, x = tl.where(counts, y - region[0], -1), x - region[1]
+            y, x, is_inside = samples.locate(bin, u, v, maps.height, maps.width)
+            is_inside &= exists & (row_step < rows.count) & (column_step < columns.count)
+            y, x = tl.where(is_inside, y - region[0], -1), x - region[1]
             row_weight = tl.maximum(1 - tl.abs(y[None, :] - pixel_row), 0)
             weights = tl.fma(row_weight, tl.maximum(1 - tl.abs(x[None, :] - pixel_column), 0), weights)
     return weights * samples.inv_count(bin)[None, :]

@@ -64,9 +64,9 @@ def roi_align_rotated_forward_kernel(
         total = acc if has_few_samples else tl.zeros_like(acc)
         for column_step in tl.range(columns.count, loop_unroll_factor=config.unroll):
             u = samples.position(table, bin.columns, columns, v, column_step)
-            y, x, counts = samples.locate(bin, u, v, input.height, input.width)
+            y, x, is_inside = samples.locate(bin, u, v, input.height, input.width)
             for corner in tl.static_range(4):
-                weight, values = _load_corner(input, bin.image, channel, y, x, valid & counts, corner)
+                weight, values = _load_corner(input, bin.image, channel, y, x, valid & is_inside, corner)
                 total = tl.fma(weight, values, total)
         acc = total if has_few_samples else acc + total
     store_bins(output, box, index, channel, acc * nan_if_broken(samples.inv_count(bin), bin.image), bins)
@@ -91,15 +91,15 @@ def max_roi_align_forward_kernel(
         v = samples.position(table, bin.rows, rows, 0, row_step)
         for column_step in range(columns.count):
             u = samples.position(table, bin.columns, columns, v, column_step)
-            y, x, counts = samples.locate(bin, u, v, input.height, input.width)
+            y, x, is_inside = samples.locate(bin, u, v, input.height, input.width)
             value = tl.zeros_like(best)
             for corner in tl.static_range(4):
-                weight, values = _load_corner(input, bin.image, channel, y, x, valid & counts, corner)
+                weight, values = _load_corner(input, bin.image, channel, y, x, valid & is_inside, corner)
                 value += weight * values
             wins = (row_step + column_step == 0) | (value > best) | ((value != value) & (best == best))
             best_y, best_x = (
-                tl.where(wins, tl.where(counts, y, -1), best_y),
-                tl.where(wins, tl.where(counts, x, -1), best_x),
+                tl.where(wins, tl.where(is_inside, y, -1), best_y),
+                tl.where(wins, tl.where(is_inside, x, -1), best_x),
             )
             best = tl.where(wins, value, best)
     store_bins(output, box, index, channel, nan_if_broken(best, bin.image), bins)

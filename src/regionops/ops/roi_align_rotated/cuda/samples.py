@@ -26,7 +26,7 @@ class RoiTable(NamedTuple):
     samples: Any  # for each bin and axis, or 0 if their number depends on the box
 
 
-class BoxAxis(NamedTuple):
+class BinAxis(NamedTuple):
     """A bin along one of its box's own axes, from the box's centre."""
 
     start: Any
@@ -105,9 +105,9 @@ def load_bin(table: RoiTable, box: tl.tensor, bin: tl.tensor) -> Bin:
 
 
 @jit
-def _axis(table: RoiTable, start: tl.tensor, size: tl.tensor, bin: tl.tensor) -> BoxAxis:
+def _axis(table: RoiTable, start: tl.tensor, size: tl.tensor, bin: tl.tensor) -> BinAxis:
     samples = tl.full(size.shape, table.samples, size.dtype) if table.samples else tl.maximum(tl.ceil(size), 0)
-    return BoxAxis(start + bin * size, size, samples)
+    return BinAxis(start + bin * size, size, samples)
 
 
 @jit
@@ -130,7 +130,7 @@ def find_windows(table: RoiTable, bin: Bin, region: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _count(table: RoiTable, axis: BoxAxis, reach: tl.tensor) -> tl.tensor:
+def _count(table: RoiTable, axis: BinAxis, reach: tl.tensor) -> tl.tensor:
     if table.samples:
         count = tl.full(axis.samples.shape, table.samples, tl.int32)
     else:
@@ -140,7 +140,7 @@ def _count(table: RoiTable, axis: BoxAxis, reach: tl.tensor) -> tl.tensor:
 
 
 @jit
-def position(table: RoiTable, axis: BoxAxis, window: Window, v: tl.tensor, step: tl.tensor) -> tl.tensor:
+def position(table: RoiTable, axis: BinAxis, window: Window, v: tl.tensor, step: tl.tensor) -> tl.tensor:
     """Of a window's sample. For the columns, `v` is the position of the row."""
     sample = tl.cast(step, axis.size.dtype)
     if table.samples == 0:
@@ -159,5 +159,5 @@ def position(table: RoiTable, axis: BoxAxis, window: Window, v: tl.tensor, step:
 def locate(bin: Bin, u: tl.tensor, v: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     """A sample's `y` and `x`, moved onto the map, and whether it counts."""
     x, y = (u * bin.cos - v * bin.sin) + bin.x, (u * bin.sin + v * bin.cos) + bin.y
-    counts = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
-    return tl.where(counts, clip(y, 0, height - 1), 0), tl.where(counts, clip(x, 0, width - 1), 0), counts
+    is_inside = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
+    return tl.where(is_inside, clip(y, 0, height - 1), 0), tl.where(is_inside, clip(x, 0, width - 1), 0), is_inside

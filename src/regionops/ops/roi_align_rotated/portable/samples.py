@@ -93,21 +93,20 @@ class SampleGrid:
         u, has_column = self._position(self.columns, self.u_middle + self.u_slope * v, column_step, repeats)
         y = (unfused(xp, u * self.sin) + unfused(xp, v * self.cos)) + self.y
         x = (unfused(xp, u * self.cos) - unfused(xp, v * self.sin)) + self.x
-        counts = has_row & has_column & (y >= -1) & (y <= self.lengths[0]) & (x >= -1) & (x <= self.lengths[1])
+        is_inside = has_row & has_column & (y >= -1) & (y <= self.lengths[0]) & (x >= -1) & (x <= self.lengths[1])
         y, x = xp.clip(y, 0, self.lengths[0] - 1), xp.clip(x, 0, self.lengths[1] - 1)
-        return xp.with_length_of(xp.where(counts, y, -1), self.valid), xp.with_length_of(
-            xp.where(counts, x, -1), self.valid
-        )
+        y, x = xp.where(is_inside, y, -1), xp.where(is_inside, x, -1)
+        return xp.with_length_of(y, self.valid), xp.with_length_of(x, self.valid)
 
     def corners(self, y: Array, x: Array, scale: Array = 1) -> Iterator[tuple[Array, Array]]:
         """The four pixels around such positions, as indices into the table of pixels, and their scaled weights."""
-        xp, counts = self.xp, (y >= 0) & (y <= self.lengths[0] - 1) & (x >= 0) & (x <= self.lengths[1] - 1)
+        xp, is_inside = self.xp, (y >= 0) & (y <= self.lengths[0] - 1) & (x >= 0) & (x <= self.lengths[1] - 1)
 
         def pixels(position: Array) -> list[tuple[Array, Array]]:
-            position = xp.where(counts, position, 0)
+            position = xp.where(is_inside, position, 0)
             fraction = position - xp.floor(position)
             before, after = (xp.astype(each, self.index_type) for each in (xp.floor(position), xp.ceil(position)))
-            return [(before, xp.where(counts, 1 - fraction, 0)), (after, fraction)]
+            return [(before, xp.where(is_inside, 1 - fraction, 0)), (after, fraction)]
 
         first_pixel = self.first_pixel if len(y.shape) == 3 else self.first_pixel[..., None]
         for (row, row_weight), (column, column_weight) in itertools.product(pixels(y), pixels(x)):

@@ -1,4 +1,4 @@
-"""The steps of `greedy` that differ between upright and rotated boxes. It calls them as methods of an `IouTest`.
+"""The steps of `greedy` that differ between upright and rotated boxes. It calls them as methods of a `Criterion`.
 
 The grid and the buckets hold upright boxes: for rotated ones, their bounds.
 """
@@ -22,7 +22,7 @@ from regionops.ops.nms.cpu import buckets
 from regionops.ops.nms.cpu.buckets import LANES, BucketTable
 from regionops.ops.nms.cpu.grid import SearchLimits, rotated_limits, upright_limits
 from regionops.ops.nms.shapes import ROTATED_MARGIN, GreedyOptions, RotatedOptions
-from regionops.runtime.cpu.arithmetic import lanes_above, lanes_equal, lowest_bit
+from regionops.runtime.cpu.arithmetic import lanes_above, lanes_below, lanes_equal, lowest_bit
 from regionops.runtime.cpu.casts import rounded
 from regionops.runtime.cpu.jit import method
 from regionops.runtime.cpu.memory import HostArray
@@ -35,10 +35,10 @@ class KeptBox(NamedTuple):
     rank: int
 
 
-class UprightTest(NamedTuple):
+class UprightCriterion(NamedTuple):
     threshold: Any
     limits: SearchLimits
-    sure_threshold: Any  # a pair needs no further test if its boxes in the buckets have an IoU above this
+    bounds_threshold: Any  # an IoU of two boxes' bounds above this proves a match
     offset: Any  # in the type of the buckets
     has_labels: bool
 
@@ -62,17 +62,19 @@ class UprightTest(NamedTuple):
         pass
 
 
-class RotatedTest(NamedTuple):
+class RotatedCriterion(NamedTuple):
     """A pair is queued for the exact test if the bounds' intersection is large enough to be that of a match.
 
-    `IoU > t` is the same as `intersection > t / (1 + t) * (area_a + area_b)`. The blocks hold each box's term of that.
+    `IoU > t` is the same as `intersection > t / (1 + t) * (area_a + area_b)`. The blocks hold each box's term of that
+    in the place of its area. A match also needs the smaller area to be above `t` times the larger.
     """
 
     threshold: Any
     limits: SearchLimits
-    sure_threshold: Any
+    bounds_threshold: Any  # infinite, since two thin boxes that cross can have the same bounds
     offset: Any
     has_labels: bool
+    min_area_ratio: float
     overlap_per_area: float
     unit: AngleUnit
     rows: HostArray  # (length, 5): the boxes by rank
@@ -92,7 +94,7 @@ class RotatedTest(NamedTuple):
         self.queue[0] = 0
         for slot in range(num_slots):
             min_overlap = self.overlap_per_area * box_at(self.boxes, table.rank_of_slot[slot]).area
-            buckets.set_area(table, slot, -np.inf if self.threshold < 0 else min_overlap)
+            buckets.replace_area(table, slot, -np.inf if self.threshold < 0 else min_overlap)
 
     def suppress_slots(self, table: BucketTable, first: int, stop: int, kept: KeptBox) -> None:
         queue, min_overlap = address(self.queue), self.overlap_per_area * box_at(self.boxes, kept.rank).area
@@ -100,6 +102,9 @@ class RotatedTest(NamedTuple):
             others = buckets.block_boxes(table, block)
             lanes = lanes_above(intersection_area(kept.box, others, self.offset) - others.area, min_overlap)
             lanes &= ~table.suppressed[block]
+            if self.min_area_ratio > 0:
+                lanes &= lanes_above(others.area, self.min_area_ratio * min_overlap)
+                lanes &= lanes_below(others.area, min_overlap / self.min_area_ratio)
             if self.has_labels:
                 lanes &= lanes_equal(buckets.block_labels(table, block), kept.label)
             count = queue[0]
@@ -119,42 +124,41 @@ class RotatedTest(NamedTuple):
         others = advance(queue, 1 + QUEUE_LENGTH)
         queued_overlaps((self.boxes, self.boxes), (advance(queue, 1), others), queue[0], False, ious)
         for pair in range(queue[0]):
-            slot = table.slot_of_rank[others[pair]]
-            table.suppressed[slot // LANES] |= (ious[pair] > self.threshold) << (slot % LANES)
+            buckets.mark_suppressed(table, table.slot_of_rank[others[pair]], ious[pair] > self.threshold)
         queue[0] = 0
 
 
-IouTest = UprightTest | RotatedTest
+Criterion = UprightCriterion | RotatedCriterion
 
 
-def make_test(options: GreedyOptions, dtype: np.dtype[Any], has_labels: bool, length: int) -> IouTest:
+def make_criterion(options: GreedyOptions, dtype: np.dtype[Any], has_labels: bool, length: int) -> Criterion:
     threshold = rounded(options.iou_threshold, dtype)
     if not isinstance(options, RotatedOptions):
         limits = upright_limits(float(threshold))
-        return UprightTest(threshold, limits, threshold, dtype.type(options.pixel_offset), has_labels)
+        return UprightCriterion(threshold, limits, threshold, dtype.type(options.pixel_offset), has_labels)
     lowered = max(min(options.iou_threshold, 1.0) - ROTATED_MARGIN, 0.0)
     # The buckets are float64. Far from the origin, float32 would round a small box's bounds out of proportion.
     shared = threshold, rotated_limits(-1.0 if threshold < 0 else lowered), math.inf, np.float64(0)
     scratch = np.empty((length, 5), dtype), empty_table(length, np.float64), np.empty(1 + 2 * QUEUE_LENGTH, np.int64)
     unit = angle_unit(options.degrees, options.clockwise)
-    return RotatedTest(*shared, has_labels, lowered / (1 + lowered), unit, *scratch)
+    return RotatedCriterion(*shared, has_labels, lowered, lowered / (1 + lowered), unit, *scratch)
 
 
 @method
-def gather_boxes(test: IouTest, table: BucketTable, boxes: HostArray) -> None:
+def gather_boxes(criterion: Criterion, table: BucketTable, boxes: HostArray) -> None:
     """Fill `table.sorted_boxes` from one image's boxes, in the order that `gather_order` has left."""
 
 
 @method
-def prepare_slots(test: IouTest, table: BucketTable, num_slots: int) -> None:
+def prepare_slots(criterion: Criterion, table: BucketTable, num_slots: int) -> None:
     """Once the boxes are in their blocks."""
 
 
 @method
-def suppress_slots(test: IouTest, table: BucketTable, first: int, stop: int, kept: KeptBox) -> None:
+def suppress_slots(criterion: Criterion, table: BucketTable, first: int, stop: int, kept: KeptBox) -> None:
     """Test the slots from `first` to `stop`, and the rest of their blocks. The outcome may wait for `finish`."""
 
 
 @method
-def finish(test: IouTest, table: BucketTable) -> None:
+def finish(criterion: Criterion, table: BucketTable) -> None:
     """Mark all that the last kept box suppresses."""
