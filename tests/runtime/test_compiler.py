@@ -157,7 +157,8 @@ def test_a_process_may_fork_and_end_while_triton_works_in_the_background(fresh_p
         from regionops.runtime.spec import Spec
 
         options, arrays = NmsOptions(0.5, None, None, 0), [Spec((9, 4), "float32"), Spec((9,), "float32")]
-        launches = UPRIGHT.plain.record(options, [*map(dense, arrays)], (), UPRIGHT.plain.output_specs(options, arrays)).launches
+        outputs = UPRIGHT.plain.output_specs(options, arrays)
+        launches = UPRIGHT.plain.record(options, [*map(dense, arrays)], (), outputs).launches
         compiler.build(launches[:1], 90, other_sizes=launches[1:])
         if child := os.fork():
             print(os.waitpid(child, 0)[1])
