@@ -189,7 +189,15 @@ def _imported(tree: ast.AST, package: str = "") -> Iterator[tuple[str, str]]:
 def _imports(tree: ast.AST, extension: Extension, package: str) -> bool:
     names = [name for name, _ in _imported(tree, package)]
     modules = names + [name.rpartition(".")[0] for name in names if "." in name]
-    return any(map(extension.is_named, modules))
+    return any(map(extension.is_named, [*modules, *_loaded_by_mmcv(tree)]))
+
+
+def _loaded_by_mmcv(tree: ast.AST) -> Iterator[str]:
+    """The modules that mmcv's `load_ext` is asked to import."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(function, [ast.Constant(str(name)), *_]) if _last_name(function) == "load_ext":
+                yield f"mmcv.{name}"
 
 
 def _loaders(tree: ast.AST) -> set[str]:
@@ -220,7 +228,11 @@ def _is_requirement(test: ast.expr) -> bool:
 
 
 def _asks_for_gpu(test: ast.expr) -> bool:
-    return re.fullmatch(r"(torch\.cuda\.is_available\(\) and )?\w+\.is_cuda", ast.unparse(test)) is not None
+    """Other accelerators may follow, as in mmcv."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or):
+        test = test.values[0]
+    pattern = r"((torch\.cuda\.is_available\(\)|IS_CUDA_AVAILABLE) and )?\w+\.is_cuda"
+    return re.fullmatch(pattern, ast.unparse(test)) is not None
 
 
 def _misreads_version(test: ast.expr) -> bool:

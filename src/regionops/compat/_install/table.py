@@ -47,6 +47,7 @@ _PRECISE = r"(?i).*(pr_?roi|precise_?roi).*"
 
 _DCN_V2 = "8d8e1f511e27800e", "0c38e223f380be6e", "72ee3c45326bcfbe"  # CharlesShang's, and lbin's two
 _DCN_V2_FUNC = "870142b6adaf66fb", "83d15bf017022973"  # CharlesShang's for PyTorch 0.4, and CenterNet's
+_MMCV_DIFF_IOU = ("b78ebe6f41a38f08",)
 _OPENSEG_FUNCTIONS = "e270a2504713fb24", "dda1ab30cd77bcd4"
 _PRROI_FUNCTIONAL = "5b655d5ce0c3e15f", "10e3fd6ed70a6045", "0e7c5a896cd7d9c2", "bc37762afc16d662", "c84bfa367d844278"
 
@@ -80,6 +81,13 @@ EXTENSIONS = (
         rf"MultiScaleDeformableAttention|{_ANYWHERE}groundingdino\._C",
         callers=r"(?i).*ms_?deform.*",
     ),
+    # Only these two of mmcv's modules keep CPU tensors from the extension.
+    Extension(
+        "mmcv",
+        r"ms_deform_attn_forward|carafe_forward",
+        r"mmcv\._ext",
+        callers=r"mmcv\.ops\.(multi_scale_deform_attn|carafe)",
+    ),
     Extension("prroi_pool._library", r"precise_ro_i_pooling(_grad)?", callers=_PRECISE, operation="PreciseRoIPooling"),
     Extension(
         "roi_pooling_layer._library",
@@ -95,6 +103,12 @@ MODULES = (
     Module(rf"({_ANYWHERE}DCNv2\.)?dcn_v2_func", "dcn_v2._functions", _DCN_V2_FUNC),
     Module(rf"{_OPENSEG}(\.functions|\.modules(\.deform_conv|\.modulated_dcn)?)?", "openseg"),
     Module(rf"{_OPENSEG}\.functions\.(deform_conv|modulated_dcn_func)", "openseg", _OPENSEG_FUNCTIONS),
+    Module(
+        r"mmcv\.ops\.diff_iou_rotated",
+        "mmcv._diff_iou",
+        _MMCV_DIFF_IOU,
+        star=("diff_iou_rotated_2d", "diff_iou_rotated_3d"),
+    ),
     Module("prroi_pool", "prroi_pool"),
     Module(
         rf"{_ANYWHERE}PreciseRoIPooling\.pytorch\.prroi_pool",
@@ -135,7 +149,7 @@ GRADIENTS = {"8270ba9b9e81e611", "f1e2a5ee365d6bd8"}
 
 GRID_SAMPLE_ATTENTION = {
     "4746c7aa435ca223": "level_axis",  # Deformable DETR
-    "0f3f319468460d6d": "level_axis",  # GroundingDINO and ultralytics
+    "0f3f319468460d6d": "level_axis",  # mmcv, GroundingDINO and ultralytics
     "47cb7cb8435e012f": "merged_axes",  # ultralytics, from a release of 8.4 on
     "328f866099b9c86a": "level_axis",  # transformers, as are the rest
     "af3f2efbefc4d641": "level_axis",
