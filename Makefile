@@ -4,19 +4,23 @@ OLDEST_PYTHON ?= python3.10
 # Python compiles the few modules that get imported in far less time than pip compiles all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest benchmark
+.PHONY: demo test test-all test-mmdet test-oldest benchmark
 
 demo: .venv-demo/.has-demo
 	.venv-demo/bin/regionops demo
 
 # Idle threads of one worker must not spin on the cores that the others need.
-test test-all test-oldest: export OMP_WAIT_POLICY = PASSIVE
+test test-all test-mmdet test-oldest: export OMP_WAIT_POLICY = PASSIVE
 test-all: SWEEPS = --every-combination
 test test-all: .venv/.has-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(SWEEPS)
+
+test-all: test-mmdet
+test-mmdet: .venv-mmdet/.has-mmdet
+	.venv-mmdet/bin/pytest -m slow tests/compat/test_mmcv_models.py
 
 # The oldest PyTorch brings a Triton that is too old for the kernels.
 test-oldest: .venv-oldest/.has-oldest
@@ -34,7 +38,7 @@ benchmark: .venv/.has-benchmark
 	touch $@
 
 .venv-oldest/.has-oldest: override PYTHON = $(OLDEST_PYTHON)
-.venv/.has-test .venv/.has-benchmark .venv-oldest/.has-oldest: pyproject.toml
+.venv/.has-test .venv/.has-benchmark .venv-mmdet/.has-mmdet .venv-oldest/.has-oldest: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "pip>=25.1"
 	$(@D)/bin/pip install --quiet --no-compile --editable ".[demo]" --group $(@F:.has-%=%)
