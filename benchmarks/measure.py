@@ -42,6 +42,8 @@ class Row:
     """Work that ours cannot do without. It takes the place of `moved_bytes`."""
     compare: Callable[[torch.Tensor, torch.Tensor], float] = relative_difference
     tolerance: float = 2e-5
+    peer_tolerance: float = 0
+    """For a peer that is less accurate than `tolerance`."""
     half_tolerance: float = 3e-4
     """Ours must be this close in a half type. The default allows for rounding the result, and no more."""
 
@@ -124,8 +126,10 @@ def _check(row: Row, peer_calls: Sequence[Call]) -> float | None:
     calls = [row.ours] if is_half else [row.ours, *peer_calls]
     errors = [*map(error_of, calls)]
     for call, error in zip(calls, errors, strict=True):
-        if not error <= (row.half_tolerance if is_half else row.tolerance):
-            raise AssertionError(f"{row.operator} on {row.workload}: {call} is off by {error:.1e}")
+        tolerance = row.half_tolerance if is_half else row.tolerance
+        if not error <= (tolerance if call is row.ours else max(tolerance, row.peer_tolerance)):
+            whose = "our" if call is row.ours else "a peer's"
+            raise AssertionError(f"{row.operator} on {row.workload}: {whose} result is off by {error:.1e}")
     return errors[0]
 
 

@@ -79,7 +79,9 @@ def _loss_row(operator: str, device: str) -> Row:
         return torch.autograd.grad(loss(predictions, targets).sum(), predictions)
 
     ours = partial(step, lambda *boxes: 1 - regionops.box_iou(*boxes, mode="ciou", aligned=True))
-    row = Row(operator, "loss", "4,096 pairs, CIoU", "forward and backward", ours, 5 * targets.nbytes)
+    host_time = device == "cuda"  # where launching takes both far longer than computing
+    passes = "host time, forward and backward" if host_time else "forward and backward"
+    row = Row(operator, "loss", "4,096 pairs, CIoU", passes, ours, 5 * targets.nbytes, host_time=host_time)
     row.expected = partial(step, torchvision.ops.complete_box_iou_loss)
     row.peers["torchvision"] = [row.expected]
     return row
@@ -94,6 +96,7 @@ def _rotated_row(operator: str, sizes: tuple[int, int], device: str) -> Row:
     row.expected = partial(ours, backend="portable")
     if "cxcywhr" in inspect.getsource(torchvision.ops.box_iou):
         row.peers["torchvision"] = [partial(torchvision.ops.box_iou, *boxes, "cxcywhr")]
+        row.peer_tolerance = 1e-2  # it clips polygons in float32
     return row
 
 
