@@ -65,6 +65,14 @@ class TorchGraph(TorchNamespace, Graph):
         output = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=DTYPES[dtype], shape=sizes)
         return output.to(inputs[0].device)
 
+    def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
+        # Some releases of the exporter lose a tensor that is made from a list in its second pass.
+        numbers = [float(value) for row in values for value in row]
+        flat = torch.onnx.ops.symbolic(
+            "Constant", [], {"value_floats": numbers}, dtype=torch.float32, shape=[len(numbers)]
+        )
+        return flat.to(like.device, DTYPES[dtype]).reshape(len(values), -1)
+
     def take(self, array: Array, indices: Array) -> Array:
         return self.node("Gather", [array, indices], (*indices.shape, *array.shape[1:]), self.dtype(array))
 
