@@ -148,6 +148,7 @@ def test_soft_nms_drops_only_boxes_that_touch_a_pick_and_leaves_a_copy_behind():
         (lambda: centernet.soft_nms(detections(0), method="linear"), TypeError, "method must be an integer"),
         (lambda: centernet.soft_nms(detections(0), method=-1), ValueError, "must not be negative"),
         (lambda: centernet.soft_nms(detections(0), sigma=0, method=2), ValueError, "sigma"),
+        (lambda: centernet.soft_nms(np.broadcast_to(np.float32(1), (2, 5))), ValueError, "must be writable"),
         (lambda: centernet.soft_nms_39(detections(0)), ValueError, "39 or more"),
         (lambda: centernet.soft_nms_merge(np.zeros((1, 7), np.float32)), ZeroDivisionError, "sum to 0"),
     ],

@@ -2,10 +2,10 @@
 
 The soft forms work in place on float32 rows that start with `(x1, y1, x2, y2, score)`, and return `[0, …, kept - 1]`.
 CenterNet ignores that list and reads the whole array, so the rows left behind the kept ones are part of the result.
-`regionops.soft_nms` has no such rows, and other rules for ties and for low scores. So the rows are moved here, by the
-overlaps of `box_iou`.
+`regionops.soft_nms` has no such rows, and other rules for ties and for low scores, so these have a kernel of their own.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from regionops.compat._arrays import check_rows
 from regionops.compat.cython_nms import nms
-from regionops.ops.box_iou.api import box_iou
 from regionops.ops.common.arguments import integer, number
+from regionops.ops.common.cpu.iou import iou, read_box
+from regionops.runtime.cpu.interrupts import poll_interrupt
+from regionops.runtime.cpu.jit import inlined, kernel
 
 __all__ = ["nms", "soft_nms", "soft_nms_39", "soft_nms_merge"]
 
@@ -36,16 +38,18 @@ def soft_nms(
         threshold: A box that intersects a pick and then scores less is overwritten with the last remaining one.
         method: 1 multiplies a score by `1 - IoU`, 2 by `exp(-IoU² / sigma)`, and any other by 0.
     """
-    check_rows("soft_nms", "boxes", boxes, "float32", 5)
-    return _rescore(boxes, _decay("soft_nms", sigma, Nt, threshold, method))
+    name = "soft_nms"
+    check_rows(name, "boxes", boxes, "float32", 5)
+    return _rescore(name, boxes, _decay(name, sigma, Nt, threshold, method))
 
 
 def soft_nms_39(
     boxes: _Floats, sigma: float = 0.5, Nt: float = 0.3, threshold: float = 0.001, method: int = 0
 ) -> list[int]:
     """`soft_nms` of `(N, 39 or more)` rows, whose 17 keypoints stay with each kept box."""
-    check_rows("soft_nms_39", "boxes", boxes, "float32", 39)
-    return _rescore(boxes, _decay("soft_nms_39", sigma, Nt, threshold, method), columns=39)
+    name = "soft_nms_39"
+    check_rows(name, "boxes", boxes, "float32", 39)
+    return _rescore(name, boxes, _decay(name, sigma, Nt, threshold, method), columns=39)
 
 
 def soft_nms_merge(
@@ -64,7 +68,7 @@ def soft_nms_merge(
     name = "soft_nms_merge"
     check_rows(name, "boxes", boxes, "float32", 7)
     decay = _decay(name, sigma, Nt, threshold, method)
-    return _rescore(boxes, decay, merge_exponent=number(name, "weight_exp", weight_exp))
+    return _rescore(name, boxes, decay, merge_exponent=number(name, "weight_exp", weight_exp))
 
 
 class _Decay(NamedTuple):
@@ -72,12 +76,6 @@ class _Decay(NamedTuple):
     iou_threshold: np.float32
     min_score: np.float32
     method: int
-
-    def weights(self, overlaps: _Floats) -> _Floats:
-        if self.method == _GAUSSIAN:
-            return np.exp(-(overlaps * overlaps) / self.sigma, dtype=np.float64).astype(np.float32)
-        lowered = 1 - overlaps if self.method == _LINEAR else np.zeros_like(overlaps)
-        return np.where(overlaps > self.iou_threshold, lowered, np.float32(1))
 
 
 def _decay(operator: str, sigma: float, Nt: float, threshold: float, method: int) -> _Decay:
@@ -94,50 +92,85 @@ def _decay(operator: str, sigma: float, Nt: float, threshold: float, method: int
     return decay
 
 
-def _rescore(boxes: _Floats, decay: _Decay, columns: int = 5, merge_exponent: float | None = None) -> list[int]:
-    first, end = 0, len(boxes)
+def _rescore(
+    operator: str, boxes: _Floats, decay: _Decay, columns: int = 5, merge_exponent: float | None = None
+) -> list[int]:
+    if not boxes.flags.writeable:
+        raise ValueError(f"{operator}: boxes must be writable, since they are changed in place")
+    if not len(boxes):
+        return []
+    rows = np.require(boxes, requirements=["ALIGNED"])
+    kept = _rescore_kernel(rows, decay, columns, merge_exponent is not None, np.float32(merge_exponent or 0))
+    boxes[...] = rows
+    if kept < 0:
+        raise ZeroDivisionError(f"{operator}: the scores of a merged corner sum to 0")
+    return list(range(kept))
+
+
+@kernel
+def _rescore_kernel(rows: _Floats, decay: _Decay, columns: int, merges: bool, exponent: np.float32) -> int:
+    """The first `columns` move with a box. Returns the number of boxes kept, or -1 if a mean has no weight."""
+    one, first, end = np.float32(1), 0, len(rows)
     while first < end:
-        rows = boxes[first:end]
-        best = int(rows[:, _SCORE].argmax())
-        rows[[0, best], :columns] = rows[[best, 0], :columns]
-        others = rows[1:]
-        overlaps = box_iou(rows[:1, :4], others[:, :4], pixel_offset=1)[0]
-        (touched,) = np.nonzero(overlaps > 0)
-        weights = decay.weights(overlaps[touched])
-        scores = others[:, _SCORE].copy()
-        scores[touched] *= weights
-        corners = others[touched, :4]
-        slots, remaining = _drop(others[:, :columns], scores, touched[scores[touched] < decay.min_score])
-        if merge_exponent is not None:
-            shares = (1 - weights[:, None]) ** np.float32(merge_exponent) * others[slots[touched], 5:7]
-            _merge(rows[0], corners, shares)
-        first, end = first + 1, first + 1 + remaining
-    return list(range(end))
+        poll_interrupt()
+        best = first
+        for slot in range(first + 1, end):
+            best = slot if rows[slot, _SCORE] > rows[best, _SCORE] else best
+        _swap(rows, first, best, 0, columns)
+        pick, slot = read_box(rows, first, one), first + 1
+        top_left = bottom_right = _WeightedSum(0.0, 0.0, 0.0)
+        if merges:
+            top_left, bottom_right = _add(top_left, rows, first, 0, one), _add(bottom_right, rows, first, 1, one)
+        while slot < end:
+            overlap = iou(pick, read_box(rows, slot, one), one)
+            if overlap > 0:
+                weight = _weight(decay, overlap)
+                if merges:
+                    share = (one - weight) ** exponent
+                    top_left, bottom_right = (
+                        _add(top_left, rows, slot, 0, share),
+                        _add(bottom_right, rows, slot, 1, share),
+                    )
+                rows[slot, _SCORE] *= weight
+                if rows[slot, _SCORE] < decay.min_score:
+                    end -= 1
+                    for column in range(5):
+                        rows[slot, column] = rows[end, column]
+                    _swap(rows, slot, end, 5, columns)
+                    continue
+            slot += 1
+        if merges:
+            if top_left.weight == 0 or bottom_right.weight == 0:
+                return -1
+            rows[first, 0], rows[first, 1] = top_left.x / top_left.weight, top_left.y / top_left.weight
+            rows[first, 2], rows[first, 3] = bottom_right.x / bottom_right.weight, bottom_right.y / bottom_right.weight
+        first += 1
+    return end
 
 
-def _drop(rows: _Floats, scores: _Floats, dropped: NDArray[np.intp]) -> tuple[NDArray[np.intp], int]:
-    """Give the rows their new scores, and fill the dropped ones' slots from the end.
-
-    Returns the slot in which each row was rescored, and the number that remain. A row from the end is copied before it
-    is rescored, so the copy that stays behind has the old score. Columns after the score are swapped, not copied.
-    """
-    slots, end, to_drop = np.arange(len(rows)), len(rows), set(dropped.tolist())
-    for slot in dropped.tolist():
-        row = slot
-        while slot < end and row in to_drop:
-            rows[slot, _SCORE] = scores[row]
-            row = end = end - 1
-            rows[slot, :5] = rows[row, :5]
-            rows[[slot, row], 5:] = rows[[row, slot], 5:]
-            slots[row], scores[slot] = slot, scores[row]
-    rows[:end, _SCORE] = scores[:end]
-    return slots, end
+@inlined
+def _weight(decay: _Decay, overlap: np.float32) -> np.float32:
+    if decay.method == _GAUSSIAN:
+        return np.float32(math.exp(np.float64(-(overlap * overlap) / decay.sigma)))
+    if overlap > decay.iou_threshold:
+        return np.float32(1 - overlap if decay.method == _LINEAR else 0)
+    return np.float32(1)
 
 
-def _merge(pick: _Floats, corners: _Floats, shares: _Floats) -> None:
-    """`shares` are the `(n, 2)` weights of the top left and bottom right of the `(n, 4)` `corners`."""
-    weights = np.vstack([pick[5:7], shares]).repeat(2, axis=1)
-    total = weights.sum(0)
-    if not total.all():
-        raise ZeroDivisionError("soft_nms_merge: the scores of a merged corner sum to 0")
-    pick[:4] = (np.vstack([pick[:4], corners]) * weights).sum(0) / total
+@inlined
+def _swap(rows: _Floats, one: int, other: int, start: int, stop: int) -> None:
+    for column in range(start, stop):
+        rows[one, column], rows[other, column] = rows[other, column], rows[one, column]
+
+
+class _WeightedSum(NamedTuple):
+    x: float
+    y: float
+    weight: float
+
+
+@inlined
+def _add(total: _WeightedSum, rows: _Floats, slot: int, corner: int, share: np.float32) -> _WeightedSum:
+    """Corner 0 is the top left, and 1 the bottom right."""
+    x, y, weight = rows[slot, 2 * corner], rows[slot, 2 * corner + 1], np.float64(share) * rows[slot, 5 + corner]
+    return _WeightedSum(total.x + weight * x, total.y + weight * y, total.weight + weight)
