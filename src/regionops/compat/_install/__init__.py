@@ -14,7 +14,9 @@ from regionops.compat._install.table import module_for
 def install() -> None:
     """Make the original implementations and their forks run with nothing built.
 
-    These are mmcv, DCNv2, PreciseRoIPooling, openseg's `dcn`, `roi_pooling_layer`, Deformable DETR and GroundingDINO.
+    These are mmcv, detectron2, maskrcnn-benchmark, faster-rcnn.pytorch, BasicSR, DCNv2, PreciseRoIPooling, openseg's
+    `dcn`, `roi_pooling_layer`, Deformable DETR, GroundingDINO, and the Cython modules for box overlap and NMS.
+
     Call it before they are imported. A checkout's own Python runs, on stand-ins for its compiled modules. A whole
     module is replaced only if it is missing or is the unchanged original. No framework is loaded until a stand-in is
     used, and a second call changes nothing.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from regionops.compat._install.sources import digest, function_digest
-from regionops.compat._install.table import AUTOGRAD_FUNCTIONS, GRADIENTS, GRID_SAMPLE_ATTENTION, Extension
+from regionops.compat._install.table import AUTOGRAD_FUNCTIONS, CPU_DETOURS, GRADIENTS, GRID_SAMPLE_ATTENTION, Extension
 
 _AUTOGRAD = "regionops.compat._autograd"
 
@@ -104,10 +104,13 @@ class _TorchEditor(_Editor):
         return ast.copy_location(ours, node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        """A test for CUDA or float32 is passed if failing it would only raise. A fork's own CPU code is kept."""
+        """A test for CUDA or float32 is passed if failing it would only raise, or take an original's known detour.
+
+        A fork's own CPU code is kept.
+        """
         test = node.test
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            if _is_requirement(test.operand) and _only_raises(node.body):
+            if _is_requirement(test.operand) and (_only_raises(node.body) or _is_known_detour(node)):
                 node.test = ast.copy_location(ast.Constant(False), test)
         elif _is_requirement(test) and _only_raises(node.orelse):
             node.test = ast.copy_location(ast.Constant(True), test)
@@ -237,6 +240,10 @@ def _asks_for_gpu(test: ast.expr) -> bool:
 
 def _misreads_version(test: ast.expr) -> bool:
     return re.fullmatch(r"float\(torchvision\.__version__\[:3\]\) < 0\.\d", ast.unparse(test)) is not None
+
+
+def _is_known_detour(node: ast.If) -> bool:
+    return bool(node.orelse) and digest([*node.body]) in CPU_DETOURS
 
 
 def _only_raises(statements: list[ast.stmt]) -> bool:

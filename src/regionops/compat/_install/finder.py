@@ -7,13 +7,22 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from regionops.compat._install.importer import import_targets, importer_global, importer_uses
 from regionops.compat._install.loaders import CallerLoader, EditedLoader, Loader, hand_on, load_aside, supply
-from regionops.compat._install.table import EXTENSIONS, MISREADS_VERSION, PARENTS, Extension, Module, module_for
+from regionops.compat._install.table import (
+    CYTHON,
+    EXTENSIONS,
+    MISREADS_VERSION,
+    PARENTS,
+    Cython,
+    Extension,
+    Module,
+    module_for,
+)
 
 
 class Finder:
@@ -22,8 +31,10 @@ class Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name.startswith("regionops."):
             return None
-        if extension := _extension_for(name):
+        if extension := _extension_for(name, path or ()):
             return _compiled(name, extension, self._ask_others(name, path))
+        if cython := next((each for each in CYTHON if re.fullmatch(each.name, name)), None):
+            return _from_cython(name, cython, self._ask_others(name, path), sys.path if path is None else path)
         if re.fullmatch(MISREADS_VERSION[0], name) and (mended := _mended(self._ask_others(name, path))):
             return mended
         module, is_parent = module_for(name), re.fullmatch(PARENTS, name)
@@ -52,9 +63,37 @@ class Finder:
 FINDER = Finder()
 
 
-def _extension_for(name: str) -> Extension | None:
-    named = (each for each in EXTENSIONS if each.is_named(name))
+def _extension_for(name: str, folders: Sequence[str] = ()) -> Extension | None:
+    named = (each for each in EXTENSIONS if each.is_named(name) and _holds(folders, each.beside))
     return next((each for each in named if not each.is_common or importer_uses(each.symbols)), None)
+
+
+def _holds(folders: Sequence[str], files: Sequence[str]) -> bool:
+    return all(any(os.path.isfile(os.path.join(folder, file)) for folder in folders) for file in files)
+
+
+def _from_cython(name: str, row: Cython, own: ModuleSpec | None, folders: Sequence[str]) -> ModuleSpec | None:
+    from regionops.compat._install.cython import folder_of, original_functions
+
+    folder = folder_of(row, folders)
+    if folder is None:
+        if own is not None or not row.is_published:
+            return own
+        return _spec(name, partial(supply, row.stand_in, name, partial(load_aside, name, None)), row.stand_in)
+    if own is not None and not isinstance(own.loader, ExtensionFileLoader):
+        return own  # a fork has put Python in its place
+    source, originals = folder / row.sources[0], original_functions(row, folder)
+    if not originals:
+        if own is None:  # projects catch the error, and report that nothing was built
+            warnings.warn(f"{name} is not supplied, since {source} is no original that regionops knows", stacklevel=2)
+        return own
+
+    def load_built() -> ModuleType:
+        if own is None:
+            raise ImportError(f"of {source}, regionops knows only {', '.join(originals)} as the original's")
+        return load_aside(name, own)
+
+    return _spec(name, partial(supply, row.stand_in, name, load_built, only=originals), row.stand_in)
 
 
 def _compiled(name: str, extension: Extension, built: ModuleSpec | None) -> ModuleSpec:

@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -59,9 +59,12 @@ def _defines(spec: Any, name: str) -> bool:
     return spec is not None and name in spec.loader.get_code(spec.name).co_names
 
 
-def supply(stand_in: str, name: str, load_built: Callable[[], object], module: ModuleType) -> None:
+def supply(
+    stand_in: str, name: str, load_built: Callable[[], object], module: ModuleType, only: Collection[str] | None = None
+) -> None:
     """Give a module its stand-in's functions. Any other is the built extension's, which is loaded only for that."""
     ours = importlib.import_module(f"regionops.compat.{stand_in}")
+    names = [each for each in ours.__all__ if only is None or each in only]
 
     @functools.cache
     def built() -> object:
@@ -84,7 +87,7 @@ def supply(stand_in: str, name: str, load_built: Callable[[], object], module: M
 
         return missing
 
-    vars(module).update({each: getattr(ours, each) for each in ours.__all__}, __all__=ours.__all__, __getattr__=find)
+    vars(module).update({each: getattr(ours, each) for each in names}, __all__=names, __getattr__=find)
     announce(name, ours.__name__.partition("._")[0])
 
 

@@ -21,9 +21,22 @@ class Extension(NamedTuple):
     """The modules that are edited as they load, if they are recognised. See `edits.py`."""
     operation: str = ""
     """For a TensorFlow library, the operation whose gradient the Python registers."""
+    beside: tuple[str, ...] = ()
+    """Sources that its package must hold, where neither its name nor its callers' names tell it from others."""
 
     def is_named(self, name: str) -> bool:
         return re.fullmatch(self.name, name) is not None
+
+
+class Cython(NamedTuple):
+    """A Cython module. Each function is supplied only if the checkout's source of it is among `CYTHON_FUNCTIONS`."""
+
+    name: str
+    stand_in: str
+    sources: tuple[str, ...]
+    """The `.pyx` in the folder where the module would be built, and any other file that decides its numbers."""
+    is_published: bool = False
+    """Whether it is a package of its own, which is supplied whole where there is neither it nor its source."""
 
 
 class Module(NamedTuple):
@@ -43,6 +56,8 @@ class Module(NamedTuple):
 _ANYWHERE = r"(.+\.)?"
 _DCN = r"(?i).*(dcn|deform).*"
 _OPENSEG = rf"{_ANYWHERE}lib\.extensions\.dcn"
+_BASICSR = rf"{_ANYWHERE}basicsr(\.models)?\.ops\.dcn"
+_CONVOLUTIONS = r"(modulated_)?deform_conv_(forward|backward(_input|_parameters|_filter)?)"
 _PRECISE = r"(?i).*(pr_?roi|precise_?roi).*"
 
 _DCN_V2 = "8d8e1f511e27800e", "0c38e223f380be6e", "72ee3c45326bcfbe"  # CharlesShang's, and lbin's two
@@ -88,6 +103,20 @@ EXTENSIONS = (
         r"mmcv\._ext",
         callers=r"mmcv\.ops\.(multi_scale_deform_attn|carafe)",
     ),
+    Extension(
+        "maskrcnn_benchmark",
+        r"(modulated_)?deform_(conv|psroi_pooling)_forward",
+        rf"{_ANYWHERE}maskrcnn_benchmark\._C",
+        callers=rf"{_ANYWHERE}maskrcnn_benchmark\.layers\.dcn\..+",
+    ),
+    Extension(
+        "maskrcnn_benchmark._regions",
+        r"roi_(align|pool)_forward",
+        rf"{_ANYWHERE}model\._C",
+        beside=("csrc/nms.h", "csrc/ROIAlign.h", "csrc/ROIPool.h"),
+    ),
+    Extension("detectron2", _CONVOLUTIONS, r"detectron2\._C", callers=r"detectron2\.layers\.deform_conv"),
+    Extension("basicsr", _CONVOLUTIONS, rf"{_BASICSR}\.deform_conv_ext", callers=rf"{_BASICSR}\.deform_conv"),
     Extension("prroi_pool._library", r"precise_ro_i_pooling(_grad)?", callers=_PRECISE, operation="PreciseRoIPooling"),
     Extension(
         "roi_pooling_layer._library",
@@ -96,6 +125,28 @@ EXTENSIONS = (
         operation="RoiPool",
     ),
 )
+
+CYTHON = (
+    Cython("cython_bbox", "cython_bbox", ("cython_bbox.pyx",), is_published=True),
+    Cython(rf"{_ANYWHERE}utils\.cython_bbox", "cython_bbox", ("bbox.pyx",)),
+    Cython(rf"{_ANYWHERE}utils\.cython_nms", "cython_nms", ("nms.pyx",)),
+    Cython(rf"{_ANYWHERE}nms\.cpu_nms", "cython_nms", ("cpu_nms.pyx",)),
+    Cython(rf"{_ANYWHERE}nms\.gpu_nms", "cython_nms", ("gpu_nms.pyx", "nms_kernel.cu")),
+    Cython(rf"{_ANYWHERE}external\.nms", "centernet", ("nms.pyx",)),
+)
+
+CYTHON_FUNCTIONS = {
+    "f929869230729782",  # bbox_overlaps
+    "99b1e253544a303f",  # bbox_overlaps
+    "8a722af6c1ef3571",  # nms
+    "97e16ca737638c04",  # soft_nms
+    "447e036cb0e0eaaf",  # soft_nms_39
+    "3bae003af1760b4b",  # soft_nms_merge
+    "6c4a7254124c7618",  # nms_new
+    "2f87f1177c6f1081",  # cpu_nms
+    "79a2fe4febf234de",  # gpu_nms
+}
+"""The originals' functions, by the digests of `cython.function_digests`."""
 
 MODULES = (
     Module("dcn_v2", "dcn_v2", _DCN_V2, folders=("DCNv2*", "*/DCNv2", "*/DCNv2_latest")),
@@ -158,6 +209,9 @@ GRID_SAMPLE_ATTENTION = {
     "9d73b50b2e1a2412": "unequal_points",
 }
 """The functions in `_attention/replacements.py`, by the `function_digest` of each function that they replace."""
+
+CPU_DETOURS = {"c27ccab7e7756611"}  # detectron2's, which calls torchvision and refuses deformable groups
+"""The digests of statements under `if not input.is_cuda` that do part of what the extension does under its `else`."""
 
 MISREADS_VERSION = rf"{_ANYWHERE}util\.misc", b"def get_total_grad_norm("
 """Deformable DETR's module that takes torchvision 0.20 for 0.2: its name, and what tells it from its namesakes."""
