@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from regionops.core.primitive import Primitive, lazy_backends
 from regionops.ops.common.rotated import ANGLE_SCHEMA
 from regionops.ops.nms import shapes
@@ -87,3 +90,10 @@ SOFT_NMS = Primitive(
     cuda=lambda: cuda.soft.soft_nms,
     portable=lambda: portable.soft_nms,
 )
+
+
+def soft_nms_in_place(
+    rows: NDArray[np.float32], decay: shapes.Decay, columns: int, merge_exponent: float | None
+) -> int:
+    """No primitive, since no framework's arrays come here. See `cpu/soft_in_place.py`."""
+    return cpu.soft_in_place.rescore(rows, decay, columns, merge_exponent is not None, np.float32(merge_exponent or 0))

@@ -5,6 +5,7 @@ Every primitive's outputs have a fixed shape: indices padded with -1, and their 
 
 from typing import Generic, TypeVar
 
+import numpy as np
 from typing_extensions import NamedTuple
 
 from regionops.core.check import Check
@@ -25,6 +26,7 @@ GEOMETRY_TYPES = ("float32", "float64")
 COUNT_TYPES = ("int32", "int64")
 CLASS_TYPES = (*COUNT_TYPES, *GEOMETRY_TYPES)
 METHODS = ("linear", "gaussian")
+LINEAR, GAUSSIAN = 1, 2  # as CenterNet numbers them
 
 
 class NmsOptions(NamedTuple):
@@ -56,6 +58,15 @@ class SoftOptions(NamedTuple):
     pixel_offset: int
     method: str
     sigma: float
+
+
+class Decay(NamedTuple):
+    """The options of soft NMS in place. Any `method` but `LINEAR` and `GAUSSIAN` sets scores to 0."""
+
+    sigma: np.float32
+    iou_threshold: np.float32
+    min_score: np.float32
+    method: int
 
 
 class Inputs(NamedTuple, Generic[T]):
