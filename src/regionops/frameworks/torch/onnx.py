@@ -65,6 +65,10 @@ class TorchGraph(TorchNamespace, Graph):
         output = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=DTYPES[dtype], shape=sizes)
         return output.to(inputs[0].device)
 
+    def astype(self, array: Array, dtype: str) -> Array:
+        # ONNX has no strides. PyTorch 2.11 cannot tell whether a tensor with a data-dependent size is contiguous.
+        return array.to(DTYPES[dtype])
+
     def constant(self, values: Sequence[Sequence[Any]], dtype: str, like: Array) -> Array:
         # Some releases of the exporter lose a tensor that is made from a list in its second pass.
         numbers = [float(value) for row in values for value in row]
