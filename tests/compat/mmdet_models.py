@@ -45,6 +45,8 @@ def operators_of(name, device):
     init_default_scope("mmdet")
     torch.manual_seed(0)
     model = MODELS.build(config).to(device)
+    if hasattr(model, "level_embed"):  # DINO leaves it to `init_weights`, as memory that was never written
+        torch.nn.init.normal_(model.level_embed)
     with kernels_used() as used:
         loss, _ = model.parse_losses(model(**model.data_preprocessor(batch(2), training=True), mode="loss"))
         loss.backward()

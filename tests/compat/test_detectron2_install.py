@@ -11,7 +11,7 @@ from regionops.compat import basicsr, detectron2, install
 from regionops.compat._install import edits, sources
 from tests.compat.checkouts import imported
 
-DETOUR = "return maps.new_zeros(1)"
+FALLBACK = "return maps.new_zeros(1)"
 LAYER = """
     import torch
     {load}
@@ -40,7 +40,7 @@ LAYER = """
 DETECTRON2 = {
     "detectron2/__init__.py": "",
     "detectron2/layers/deform_conv.py": LAYER.format(
-        load="from detectron2 import _C as compiled", on_cpu=DETOUR, last="filter"
+        load="from detectron2 import _C as compiled", on_cpu=FALLBACK, last="filter"
     ),
 }
 
@@ -58,8 +58,8 @@ def assert_convolves(module, device):
     assert_close(ours, expected)
 
 
-def test_detectron2s_known_detour_on_the_cpu_gives_way_to_the_extension(checkout, monkeypatch, device):
-    monkeypatch.setattr(edits, "CPU_DETOURS", {sources.digest([*ast.parse(DETOUR).body])})
+def test_detectron2s_known_fallback_on_the_cpu_gives_way_to_the_extension(checkout, monkeypatch, device):
+    monkeypatch.setattr(edits, "CPU_FALLBACKS", {sources.digest([*ast.parse(FALLBACK).body])})
     checkout(DETECTRON2)
     install()
     assert_convolves("detectron2.layers.deform_conv", device)

@@ -193,7 +193,7 @@ def test_ext_is_supplied_to_dcnv2_alone(checkout):
     with pytest.raises(ModuleNotFoundError, match="_ext"):
         importlib.import_module("dcn_v2")
     missing = imported("first", "_ext").dcn_v3_forward
-    with pytest.raises(NotImplementedError, match=r"dcn_v3_forward: .* No module named '_ext'"):
+    with pytest.raises(NotImplementedError, match=r"dcn_v3_forward: .* _ext is not built$"):
         missing()
 
 

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import io
 import textwrap
 
 import pytest
@@ -56,12 +57,43 @@ DIFF_IOU = """
     def diff_iou_rotated_3d(first, second):
         return "in space"
 """
+POOLING = """
+    import torch
+    from .. import loader
+
+    TORCH_VERSION, compiled = "2", loader.load_ext("_ext", ["prroi_pool_forward"])
+
+    class Pool(torch.autograd.Function):
+        @staticmethod
+        def symbolic(graph, features, rois):
+            return graph.op("mmcv::Pool", features, rois)
+
+        @staticmethod
+        def forward(ctx, features, rois):
+            features, output = features.contiguous(), features.new_zeros(len(rois), features.shape[1], 2, 2)
+            compiled.prroi_pool_forward(features, rois, output, 2, 2, 1.0)
+            ctx.save_for_backward(features, rois)
+            return output
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            features, rois = ctx.saved_tensors
+            grad_input = torch.zeros_like(features)
+            if features.requires_grad or TORCH_VERSION == "parrots":
+                compiled.prroi_pool_backward(grad_output, rois, grad_input, 2, 2, 1.0)
+            return grad_input, None
+
+    class Layer(torch.nn.Module):
+        def forward(self, features, rois):
+            return Pool.apply(features, rois)
+"""
 MMCV = {
     "mmcv/__init__.py": "",
     "mmcv/loader.py": LOADER,
     "mmcv/ops/__init__.py": "",
     "mmcv/ops/multi_scale_deform_attn.py": ATTENTION,
     "mmcv/ops/carafe.py": CARAFE,
+    "mmcv/ops/prroi_pool.py": POOLING,
     "mmcv/ops/diff_iou_rotated.py": DIFF_IOU,
 }
 
@@ -91,7 +123,7 @@ def test_a_function_that_is_not_covered_raises_when_it_is_called(mmcv):
 
 
 def test_a_built_extension_keeps_the_functions_that_are_not_covered(mmcv):
-    extension = mmcv({"mmcv/_ext.py": "def nms(): ...\ndef convex_iou(): return 'built'"})
+    extension = mmcv({"mmcv/_ext.py": "nms, convex_iou = None, lambda: 'built'"})
     assert extension.convex_iou() == "built" and extension.nms is stand_in.nms
     assert importlib.import_module("mmcv._ext") is extension
 
@@ -117,6 +149,34 @@ def test_carafe_is_not_kept_from_the_cpu(mmcv):
     mmcv()
     output = imported("mmcv.ops.carafe", "upsample")(torch.full((1, 1, 1, 1), 3.0), torch.ones(1, 1, 2, 2))
     assert output.tolist() == [[[[3, 3], [3, 3]]]]
+
+
+def test_precise_pooling_keeps_the_gradient_of_channels_last_features(mmcv):
+    mmcv()
+    features = torch.ones(1, 3, 6, 6).to(memory_format=torch.channels_last).requires_grad_()
+    imported("mmcv.ops.prroi_pool", "Layer")()(features, torch.tensor([[0.0, 1, 1, 4, 4]])).sum().backward()
+    assert features.grad.sum().item() == pytest.approx(12)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning")
+def test_a_functions_own_symbolic_is_exported(mmcv):
+    onnx = pytest.importorskip("onnx")
+    mmcv()
+    layer, file = imported("mmcv.ops.prroi_pool", "Layer")(), io.BytesIO()
+    torch.onnx.export(layer, (torch.ones(1, 3, 6, 6), torch.ones(1, 5) * torch.arange(5)), file, dynamo=False)
+    assert [node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node] == ["Pool"]
+
+
+def test_an_extension_that_a_fork_has_written_in_python_is_kept(mmcv):
+    extension = mmcv({"mmcv/_ext.py": "def roi_align_forward(): return 'its own'\nnms = convex_iou = None"})
+    assert extension.roi_align_forward() == "its own" and extension.nms is None
+
+
+def test_a_late_install_names_the_extension_and_its_callers(checkout):
+    checkout(MMCV | {"mmcv/_ext.py": "carafe_forward = None"})
+    imported("mmcv.ops.carafe", "upsample")
+    with pytest.warns(UserWarning, match=r"not replaced: mmcv\._ext, mmcv\.ops\.carafe$"):
+        install()
 
 
 def test_the_known_differentiable_iou_is_exact_far_from_the_origin(mmcv, monkeypatch):

@@ -6,11 +6,10 @@ tensors, by position or, as mmcv passes them, by name. Like the originals, these
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from regionops.compat._convolution import Geometry, convolution_backward, deform
-from regionops.compat._tensors import check_tensor, fill
+from regionops.compat._tensors import check_tensor, fill, without_autocast
 
 __all__ = [
     "deform_conv_backward_input",
@@ -34,7 +33,6 @@ class _Sizes(NamedTuple):
     dilationH: int
     group: int
     deformable_group: int
-    scale: float = 1  # of the weight's gradient. By position, the other two functions pass `im2col_step` here
     im2col_step: int = 1  # ignored, so it need not divide the batch
 
     def geometry(self) -> Geometry:
@@ -102,16 +100,15 @@ def deform_conv_backward_parameters(
     *sizes: Any,
     **named: Any,
 ) -> None:
-    name, given, needs_grad = (
-        "deform_conv_backward_parameters",
-        _Sizes(*sizes, **named),
-        (False, False, True, False, False),
-    )
+    """After `deformable_group` comes one more argument than in the other two: the gradient's `scale`."""
+    name, needs_grad = "deform_conv_backward_parameters", (False, False, True, False, False)
+    scale = named.pop("scale", sizes[10] if len(sizes) > 10 else 1)
+    given = _Sizes(*sizes[:10], *sizes[11:], **named)
     tensors = grad_output, input, offset, grad_weight, None, None  # this gradient needs only the weight's shape
     (gradient,) = convolution_backward(
         name, *tensors, given.geometry(), weight_groups=given.group, needs_grad=needs_grad
     )
-    grad_weight.add_(gradient, alpha=given.scale)
+    grad_weight.add_(gradient, alpha=scale)
 
 
 def modulated_deform_conv_forward(
@@ -173,5 +170,5 @@ def _convolve(
 ) -> None:
     check_tensor(operator, "input", input, "N", "C", "H", "W")
     weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
-    with torch.autocast(input.device.type, enabled=False):
+    with without_autocast(input):
         fill(output, deform(operator, input, offset, mask, weight, bias, *sizes.geometry(), weight_groups=sizes.group))

@@ -1,5 +1,6 @@
 """Tensor arguments as the PyTorch extensions read them."""
 
+import contextlib
 import math
 
 import torch
@@ -16,12 +17,12 @@ def check_tensor(operator: str, argument: str, value: object, *shape: int | str)
     Check(operator).shape(argument, value, *shape)
 
 
-def with_whole_indices(operator: str, rois: Tensor) -> Tensor:
+def with_whole_indices(operator: str, rois: Tensor, columns: int = 5) -> Tensor:
     """The boxes with their image indices truncated."""
-    check_tensor(operator, "rois", rois, "K", 5)
+    check_tensor(operator, "rois", rois, "K", columns)
     if not rois.is_floating_point():
         return rois
-    index, corners = rois.split_with_sizes([1, 4], 1)
+    index, corners = rois.split_with_sizes([1, columns - 1], 1)
     return torch.cat([index.detach().trunc(), corners], 1)
 
 
@@ -49,6 +50,11 @@ def write_back(gradient: Tensor, given: Tensor, *, by_row: bool) -> Tensor:
         else:
             gradient = functional.pad(gradient.flatten(), (0, given.numel() - gradient.numel()))
     return gradient.reshape(given.shape).to(given.dtype)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Compiled extensions take no notice of autocast."""
+    return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def fill(result: Tensor, values: Tensor) -> None:

@@ -7,8 +7,7 @@ modules import names from each other, because `from package import module` would
 import sys
 import warnings
 
-from regionops.compat._install.finder import FINDER
-from regionops.compat._install.table import module_for
+from regionops.compat._install.finder import FINDER, is_too_late
 
 
 def install() -> None:
@@ -23,6 +22,6 @@ def install() -> None:
     """
     if FINDER in sys.meta_path:
         return
-    if too_late := sorted(filter(module_for, list(sys.modules))):
+    if too_late := sorted(filter(is_too_late, list(sys.modules))):
         warnings.warn(f"install: already imported, and so not replaced: {', '.join(too_late)}", stacklevel=2)
     sys.meta_path.insert(0, FINDER)

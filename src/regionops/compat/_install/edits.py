@@ -10,7 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from regionops.compat._install.sources import digest, function_digest
-from regionops.compat._install.table import AUTOGRAD_FUNCTIONS, CPU_DETOURS, GRADIENTS, GRID_SAMPLE_ATTENTION, Extension
+from regionops.compat._install.table import (
+    AUTOGRAD_FUNCTIONS,
+    CPU_FALLBACKS,
+    GRADIENTS,
+    GRID_SAMPLE_ATTENTION,
+    NEEDS_GRAD_TESTS,
+    Extension,
+)
 
 _AUTOGRAD = "regionops.compat._autograd"
 
@@ -104,21 +111,23 @@ class _TorchEditor(_Editor):
         return ast.copy_location(ours, node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        """A test for CUDA or float32 is passed if failing it would only raise, or take an original's known detour.
+        """A test for CUDA or float32 is passed if failing it would only raise, or take an original's known fallback.
 
         A fork's own CPU code is kept.
         """
         test = node.test
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            if _is_requirement(test.operand) and (_only_raises(node.body) or _is_known_detour(node)):
+            if _is_requirement(test.operand) and (_only_raises(node.body) or _is_known_fallback(node)):
                 node.test = ast.copy_location(ast.Constant(False), test)
         elif _is_requirement(test) and _only_raises(node.orelse):
             node.test = ast.copy_location(ast.Constant(True), test)
         elif _asks_for_gpu(test):
-            self.steer(node.orelse)
+            self.replace_grid_sample(node.orelse)
+        elif self.grad_output and (argument := NEEDS_GRAD_TESTS.get(ast.unparse(test))) is not None:
+            node.test = _at(test, ast.parse(f"ctx.needs_input_grad[{argument}]", mode="eval").body)
         return self.generic_visit(node)
 
-    def steer(self, on_cpu: list[ast.stmt]) -> None:
+    def replace_grid_sample(self, on_cpu: list[ast.stmt]) -> None:
         """Where the CPU bypasses the extension for a known function, it gets that function's replacement."""
         match on_cpu:
             case [ast.Assign(_, ast.Call(ast.Name(name), _, []) as call)] if name in self.attention:
@@ -168,6 +177,12 @@ class _TensorFlowEditor(_Editor):
                     decorator.func = self.refer_to("regionops.compat._registered_gradients", "register_gradient")
                     node.decorator_list = [decorator]
         return self.generic_visit(node)
+
+
+def _at(place: ast.AST, expression: ast.expr) -> ast.expr:
+    for node in ast.walk(expression):
+        ast.copy_location(node, place)
+    return expression
 
 
 def _names(tree: ast.AST) -> Iterator[str]:
@@ -242,8 +257,8 @@ def _misreads_version(test: ast.expr) -> bool:
     return re.fullmatch(r"float\(torchvision\.__version__\[:3\]\) < 0\.\d", ast.unparse(test)) is not None
 
 
-def _is_known_detour(node: ast.If) -> bool:
-    return bool(node.orelse) and digest([*node.body]) in CPU_DETOURS
+def _is_known_fallback(node: ast.If) -> bool:
+    return bool(node.orelse) and digest([*node.body]) in CPU_FALLBACKS
 
 
 def _only_raises(statements: list[ast.stmt]) -> bool:

@@ -1,5 +1,6 @@
 """Deciding what an import gets."""
 
+import copy
 import importlib.util
 import os
 import re
@@ -32,7 +33,8 @@ class Finder:
         if name.startswith("regionops."):
             return None
         if extension := _extension_for(name, path or ()):
-            return _compiled(name, extension, self._ask_others(name, path))
+            own = self._ask_others(name, path)
+            return own if own and _is_written_in_python(own, extension) else _compiled(name, extension, own)
         if cython := next((each for each in CYTHON if re.fullmatch(each.name, name)), None):
             return _from_cython(name, cython, self._ask_others(name, path), sys.path if path is None else path)
         if re.fullmatch(MISREADS_VERSION[0], name) and (mended := _mended(self._ask_others(name, path))):
@@ -66,6 +68,36 @@ FINDER = Finder()
 def _extension_for(name: str, folders: Sequence[str] = ()) -> Extension | None:
     named = (each for each in EXTENSIONS if each.is_named(name) and _holds(folders, each.beside))
     return next((each for each in named if not each.is_common or importer_uses(each.symbols)), None)
+
+
+def is_too_late(name: str) -> bool:
+    """Whether this module, which has been imported, would have been replaced or edited."""
+    if module_for(name):
+        return True
+    named = [each for each in EXTENSIONS if each.is_named(name) and not each.is_common]
+    called = [each for each in EXTENSIONS if re.fullmatch(each.callers, name)]
+    cython = [each for each in CYTHON if re.fullmatch(each.name, name)]
+    if name.startswith("regionops.") or not (named or called or cython):
+        return False
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if spec is None or not spec.has_location:
+        return False
+
+    from regionops.compat._install.cython import folder_of, original_functions
+
+    folders = [os.path.dirname(spec.origin)]
+    return (
+        any(_holds(folders, each.beside) and not _is_written_in_python(spec, each) for each in named)
+        or any((folder := folder_of(each, folders)) and original_functions(each, folder) for each in cython)
+        or _edited(copy.copy(spec), called).loader is not spec.loader
+    )
+
+
+def _is_written_in_python(spec: ModuleSpec, extension: Extension) -> bool:
+    """Whether a fork defines the extension's functions itself. Python that only loads or builds them does not count."""
+    from regionops.compat._install.sources import source_of
+
+    return re.search(rf"(?m)^def ({extension.symbols})\(".encode(), source_of(spec)) is not None
 
 
 def _holds(folders: Sequence[str], files: Sequence[str]) -> bool:

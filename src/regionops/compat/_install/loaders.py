@@ -81,9 +81,9 @@ def supply(
             return getattr(found, function)
 
         def missing(*arguments: object, **keywords: object) -> NoReturn:
-            raise NotImplementedError(
-                f"{function}: regionops has no stand-in for it, and {name} is not built or does not load: {found}"
-            ) from found
+            is_absent = isinstance(found, ModuleNotFoundError) and found.name == name
+            reason = "is not built" if is_absent else f"is not built or does not load: {found}"
+            raise NotImplementedError(f"{function}: regionops has no stand-in for it, and {name} {reason}") from found
 
         return missing
 

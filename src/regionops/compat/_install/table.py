@@ -58,6 +58,7 @@ _DCN = r"(?i).*(dcn|deform).*"
 _OPENSEG = rf"{_ANYWHERE}lib\.extensions\.dcn"
 _BASICSR = rf"{_ANYWHERE}basicsr(\.models)?\.ops\.dcn"
 _CONVOLUTIONS = r"(modulated_)?deform_conv_(forward|backward(_input|_parameters|_filter)?)"
+_MMCV_CALLERS = r"carafe|(modulated_)?deform_conv|(deform_|pr)?roi_pool|roi_align(_rotated)?|rotated_feature_align"
 _PRECISE = r"(?i).*(pr_?roi|precise_?roi).*"
 
 _DCN_V2 = "8d8e1f511e27800e", "0c38e223f380be6e", "72ee3c45326bcfbe"  # CharlesShang's, and lbin's two
@@ -96,22 +97,22 @@ EXTENSIONS = (
         rf"MultiScaleDeformableAttention|{_ANYWHERE}groundingdino\._C",
         callers=r"(?i).*ms_?deform.*",
     ),
-    # Only these two of mmcv's modules keep CPU tensors from the extension.
+    # These of mmcv's modules keep CPU tensors from the extension, or have a `symbolic` for ONNX.
     Extension(
         "mmcv",
-        r"ms_deform_attn_forward|carafe_forward",
+        rf"({_MMCV_CALLERS}|ms_deform_attn|masked_im2col)_forward|softnms",
         r"mmcv\._ext",
-        callers=r"mmcv\.ops\.(multi_scale_deform_attn|carafe)",
+        callers=rf"mmcv\.ops\.({_MMCV_CALLERS}|multi_scale_deform_attn|masked_conv|nms)",
     ),
     Extension(
         "maskrcnn_benchmark",
-        r"(modulated_)?deform_(conv|psroi_pooling)_forward",
+        r"nms|(roi_align|(modulated_)?deform_(conv|psroi_pooling))_forward",
         rf"{_ANYWHERE}maskrcnn_benchmark\._C",
         callers=rf"{_ANYWHERE}maskrcnn_benchmark\.layers\.dcn\..+",
     ),
     Extension(
         "maskrcnn_benchmark._regions",
-        r"roi_(align|pool)_forward",
+        r"nms|roi_(align|pool)_forward",
         rf"{_ANYWHERE}model\._C",
         beside=("csrc/nms.h", "csrc/ROIAlign.h", "csrc/ROIPool.h"),
     ),
@@ -210,8 +211,15 @@ GRID_SAMPLE_ATTENTION = {
 }
 """The functions in `_attention/replacements.py`, by the `function_digest` of each function that they replace."""
 
-CPU_DETOURS = {"c27ccab7e7756611"}  # detectron2's, which calls torchvision and refuses deformable groups
+CPU_FALLBACKS = {"c27ccab7e7756611"}  # detectron2's, which calls torchvision and refuses deformable groups
 """The digests of statements under `if not input.is_cuda` that do part of what the extension does under its `else`."""
+
+NEEDS_GRAD_TESTS = {
+    "features.requires_grad or TORCH_VERSION == 'parrots'": 0,
+    "rois.requires_grad or TORCH_VERSION == 'parrots'": 1,
+}
+"""Tests in the `backward` of mmcv's `prroi_pool`, and the argument that each means. It asks them of contiguous copies,
+and so loses the gradients of strided tensors."""
 
 MISREADS_VERSION = rf"{_ANYWHERE}util\.misc", b"def get_total_grad_norm("
 """Deformable DETR's module that takes torchvision 0.20 for 0.2: its name, and what tells it from its namesakes."""

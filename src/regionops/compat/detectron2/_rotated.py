@@ -1,11 +1,10 @@
 """The operators on rotated boxes. Angles are in degrees, and a positive one turns a box anticlockwise on the screen."""
 
-import torch
 from torch import Tensor
 
 import regionops
 from regionops.compat._backward import as_geometry, backward
-from regionops.compat._tensors import check_tensor
+from regionops.compat._tensors import check_tensor, with_whole_indices
 from regionops.ops.common.pooling import pooling_options
 from regionops.ops.roi_align_rotated.op import ROI_ALIGN_ROTATED
 from regionops.ops.roi_align_rotated.shapes import NAME, Options
@@ -30,7 +29,7 @@ def roi_align_rotated_forward(
     """`regionops.roi_align_rotated` with `aligned=True`, the gradient of `input` included."""
     name, bins = "roi_align_rotated_forward", (pooled_height, pooled_width)
     check_tensor(name, "input", input, "N", "C", "H", "W")
-    rois = _with_whole_indices(name, rois)
+    rois = with_whole_indices(name, rois, columns=6).detach()
     return regionops.roi_align_rotated(input, rois, bins, spatial_scale, sampling_ratio, degrees=True, clockwise=False)
 
 
@@ -51,14 +50,8 @@ def roi_align_rotated_backward(
     check_tensor(name, "grad_output", grad_output, "K", channels, pooled_height, pooled_width)
     if min(batch_size, height, width) < 0:
         raise ValueError(f"{name}: the maps' sizes must not be negative, got {batch_size, channels, height, width}")
-    rois = as_geometry(_with_whole_indices(name, rois), grad_output)
+    rois = as_geometry(with_whole_indices(name, rois, columns=6).detach(), grad_output)
     bins = pooling_options(NAME, (pooled_height, pooled_width), spatial_scale, "NCHW")
     options = Options(*bins, sampling_ratio, aligned=True, degrees=True, clockwise=False)
     maps = grad_output.new_empty(()).expand(batch_size, channels, height, width)  # only their shape is read
     return backward(ROI_ALIGN_ROTATED, options, grad_output, [maps, rois], (True, False))[0]
-
-
-def _with_whole_indices(operator: str, rois: Tensor) -> Tensor:
-    check_tensor(operator, "rois", rois, "K", 6)
-    index, boxes = rois.detach().split_with_sizes([1, 5], 1)
-    return torch.cat([index.trunc(), boxes], 1)

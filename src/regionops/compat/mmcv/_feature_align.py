@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regionops.compat._backward import as_geometry, backward
-from regionops.compat._tensors import check_tensor, fill
+from regionops.compat._tensors import check_tensor, fill, without_autocast
 from regionops.frameworks.torch import TORCH
 from regionops.ops.ms_deform_attn.api import apply, as_spatial_shapes, attention_options
 from regionops.ops.ms_deform_attn.op import MS_DEFORM_ATTN
@@ -23,7 +23,7 @@ def rotated_feature_align_forward(
 ) -> None:
     """`best_rbboxes` is `(N, H, W, 5)`. As in mmcv, whose trained weights expect it, a centre is read with y first."""
     inputs = _attention_inputs("rotated_feature_align_forward", features, best_rbboxes, spatial_scale, points)
-    with torch.autocast(features.device.type, enabled=False):
+    with without_autocast(features):
         samples = apply(TORCH, _OPTIONS, *inputs, None)
     fill(output, features + samples.mT.reshape(features.shape))
 

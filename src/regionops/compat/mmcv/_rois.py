@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from regionops.compat._backward import as_geometry, backward
-from regionops.compat._tensors import check_tensor
+from regionops.compat._tensors import check_tensor, with_whole_indices
 from regionops.core.op import Op
 from regionops.core.primitive import Options
 
@@ -14,9 +13,7 @@ from regionops.core.primitive import Options
 def as_boxes(operator: str, rois: Tensor, maps: Tensor, columns: int = 5) -> Tensor:
     """The RoIs with their image indices truncated, in the type that the kernels compute with for these maps."""
     check_tensor(operator, "the maps", maps, "N", "C", "H", "W")
-    check_tensor(operator, "rois", rois, "K", columns)
-    boxes = as_geometry(rois.detach(), maps)
-    return torch.cat([boxes[:, :1].trunc(), boxes[:, 1:]], 1)
+    return as_geometry(with_whole_indices(operator, rois, columns).detach(), maps)
 
 
 def fill_grad_input(
