@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import regionops.torch  # noqa: F401  (it registers the operators)
+from regionops.compat import mmcv
 from regionops.core.primitive import PRIMITIVES
 from tests.support.every_operator import CASES
 from tests.support.marks import only
@@ -40,8 +41,20 @@ class Recording(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
+def call_mmcvs_own_operators(device, dtype):
+    """No public function reaches them."""
+    maps = torch.arange(96, device=device, dtype=dtype).sin().reshape(1, 2, 6, 8)
+    rois, offset = maps.new_tensor([[0, 0.3, 1.2, 6.1, 4.4]]), maps.new_full((1, 2, 2, 2), 0.7)
+    output, argmax_y, argmax_x, grad_offset, grad_input = map(torch.zeros_like, [offset] * 4 + [maps])
+    mmcv.roi_align_forward(maps, rois, output, argmax_y, argmax_x, 2, 2, 1.0, 2, 0, True)
+    mmcv.roi_align_backward(output, rois, argmax_y, argmax_x, grad_input, 2, 2, 1.0, 2, 0, True)
+    mmcv.deform_roi_pool_forward(maps, rois, offset, output, 2, 2, 1.0, 2, 0.1)
+    mmcv.deform_roi_pool_backward(output, maps, rois, offset, grad_input, grad_offset, 2, 2, 1.0, 2, 0.1)
+
+
 def registered_calls(device, dtype=torch.float32):
     with Recording() as recording:
+        call_mmcvs_own_operators(device, dtype)
         for case in CASES.values():
             given = tensors(case, device, dtype=dtype)
             if "maps" in given:
@@ -113,7 +126,7 @@ def test_export_as_the_first_call_in_a_process(fresh_process, device, strict):
         print(*{{node.target.name() for node in program.graph.nodes if "regionops" in str(node.target)}})
     """
     forward = {operator.name() for operator in registered_calls(device) if not is_backward(operator)}
-    assert set(fresh_process(script).split()) == forward
+    assert set(fresh_process(script).split()) == {name for name in forward if "_mmcv_" not in name}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
