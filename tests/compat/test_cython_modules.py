@@ -11,6 +11,9 @@ from regionops.compat.cython_bbox import bbox_overlaps
 HARD = [cython_nms.nms, cython_nms.cpu_nms, cython_nms.gpu_nms, cython_nms.nms_new]
 
 
+ONE = np.float32(1)  # NumPy 1 would widen a float32 scalar beside a plain 1
+
+
 def detections(seed, count=60, columns=5, *, whole=True):
     """With whole corners every area is exact, and many overlaps and scores are equal."""
     random = np.random.default_rng(seed)
@@ -24,11 +27,11 @@ def detections(seed, count=60, columns=5, *, whole=True):
 
 
 def area(box):
-    return (box[2] - box[0] + 1) * (box[3] - box[1] + 1)
+    return (box[2] - box[0] + ONE) * (box[3] - box[1] + ONE)
 
 
 def intersection(box, other):
-    width, height = (min(box[k + 2], other[k + 2]) - max(box[k], other[k]) + 1 for k in (0, 1))
+    width, height = (min(box[k + 2], other[k + 2]) - max(box[k], other[k]) + ONE for k in (0, 1))
     return width * height if width > 0 and height > 0 else 0
 
 
@@ -54,7 +57,7 @@ def soft_reference(rows, method, threshold, *, keypoints=False, exponent=None):
         while slot < end:
             overlap = iou(rows[first], rows[slot])
             if overlap:
-                hard, linear = (0, 1 - overlap) if overlap > np.float32(0.3) else (1, 1)
+                hard, linear = (0, ONE - overlap) if overlap > np.float32(0.3) else (1, 1)
                 weight = np.float32({1: linear, 2: math.exp(-overlap * overlap * 2)}.get(method, hard))
                 merged.append((rows[slot].copy(), (1 - weight) ** (exponent or 1)))
                 rows[slot, 4] *= weight

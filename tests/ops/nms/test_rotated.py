@@ -73,9 +73,10 @@ def test_no_shortcut_loses_a_pair(engine, make, threshold):
 
 @each_kernel
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.usefixtures("short_chunks_and_runs")
 @only("triton-interpreter", dtype=["float32"])
-def test_a_threshold_that_equals_an_overlap_to_the_last_bit(engine, dtype):
+def test_a_threshold_that_equals_an_overlap_to_the_last_bit(engine, dtype, request):
+    if engine is TRITON:
+        request.getfixturevalue("short_chunks_and_runs")
     random = np.random.default_rng(1)
     boxes, scores = clusters(random, 260, dtype), -np.arange(260, dtype=dtype)
     overlaps = regionops.box_iou_rotated(boxes[:1], boxes[1:])[0]

@@ -78,8 +78,10 @@ def _intersection_gradient(xp: Namespace, unit: AngleUnit, own: RotatedBox, othe
         for low, high, step in (left - x, right - x, dx), (top - y, bottom - y, dy):
             is_parallel = xp.abs(step) < MIN_SINE
             one, another = (bound / xp.where(is_parallel, 1, step) for bound in (low, high))
-            start = xp.where(is_parallel, start, xp.maximum(start, xp.minimum(one, another)))
-            stop = xp.where(is_parallel, stop, xp.minimum(stop, xp.maximum(one, another)))
+            # Not `maximum`, whose tangent in PyTorch 2.5 loses digits to that of the loser, which here may be huge.
+            enters, leaves = xp.where(step > 0, one, another), xp.where(step > 0, another, one)
+            start = xp.where(~is_parallel & (enters > start), enters, start)
+            stop = xp.where(~is_parallel & (leaves < stop), leaves, stop)
             within = xp.astype((low < 0) & (high > 0), xp.dtype(x)) + xp.astype((low <= 0) & (high >= 0), xp.dtype(x))
             weight = weight * xp.where(is_parallel, within / 2, 1)
         start, stop = (xp.where(start < stop, end, 0) for end in (start, stop))
