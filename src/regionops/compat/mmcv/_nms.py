@@ -70,7 +70,7 @@ def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
         return []
     order = dets[:, 4].neg().argsort(stable=True)  # NaN comes last
     boxes, scores = dets.detach()[order, :4], dets.detach()[order, 4]
-    kept = api.nms(boxes, scores, _reaching(iou_threshold, boxes))
+    kept = api.nms(boxes, scores, _inclusive_threshold(iou_threshold, boxes))
     # With the overlaps cut off at the threshold, the first maximum is the first kept box that reaches it.
     parts = boxes.split(max(_PAIRS_AT_ONCE // len(kept), 1))
     groups = torch.cat([box_iou(each, boxes[kept]).nan_to_num(-1).clamp(max=iou_threshold).argmax(1) for each in parts])
@@ -81,7 +81,7 @@ def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
 
 def _naive(boxes: Tensor, scores: Tensor, iou_threshold: float, min_score: float, offset: int) -> tuple[Tensor, Tensor]:
     """A box that reaches the threshold gets a score of 0, and so stays only if `min_score` allows that."""
-    kept = api.nms(boxes, scores, _reaching(iou_threshold, boxes), pixel_offset=offset)
+    kept = api.nms(boxes, scores, _inclusive_threshold(iou_threshold, boxes), pixel_offset=offset)
     kept = kept[scores[kept] >= min_score]
     if min_score > 0:
         return kept, scores[kept]
@@ -89,7 +89,7 @@ def _naive(boxes: Tensor, scores: Tensor, iou_threshold: float, min_score: float
     return torch.cat([kept, suppressed]), torch.cat([scores[kept], scores.new_zeros(len(suppressed))])
 
 
-def _reaching(iou_threshold: float, boxes: Tensor) -> float:
+def _inclusive_threshold(iou_threshold: float, boxes: Tensor) -> float:
     """The threshold at which `nms` suppresses the overlaps that are at least this one."""
     return (
         just_below(iou_threshold, "float64") if boxes.dtype == torch.float64 else just_below(as_c_float(iou_threshold))
