@@ -54,7 +54,7 @@ DIFF_IOU = """
     def diff_iou_rotated_2d(first, second):
         return "its own"
 
-    def diff_iou_rotated_3d(first, second):
+    def box_in_box(first, second):
         return "in space"
 """
 POOLING = """
@@ -186,7 +186,13 @@ def test_the_known_differentiable_iou_is_exact_far_from_the_origin(mmcv, monkeyp
     near = torch.tensor([[[0, 0, 4, 2, 0.3]]]), torch.tensor([[[1, 0, 4, 2, 0.5]]])
     far = [each + torch.tensor([1e4, 1e4, 0, 0, 0]) for each in near]
     assert imported(name, "diff_iou_rotated_2d")(*far).item() == pytest.approx(0.454, abs=5e-4)
-    assert imported(name, "diff_iou_rotated_3d")(*far) == "in space"
+    assert imported(name, "box_in_box")(*far) == "in space"
+
+    random = torch.Generator().manual_seed(0)
+    boxes = torch.rand(1, 200, 7, generator=random) * torch.tensor([1e4, 1e4, 0, 9, 9, 0, 6]) + 1
+    raised = boxes + torch.tensor([0, 0, 0.25, 0, 0, 0, 0])
+    for other, expected in (boxes, 1.0), (raised, 0.6):
+        assert_close(imported(name, "diff_iou_rotated_3d")(boxes, other), torch.full((1, 200), expected))
 
 
 def test_a_changed_differentiable_iou_is_left_alone(mmcv):

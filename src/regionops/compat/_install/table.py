@@ -155,12 +155,7 @@ MODULES = (
     Module(rf"({_ANYWHERE}DCNv2\.)?dcn_v2_func", "dcn_v2._functions", _DCN_V2_FUNC),
     Module(rf"{_OPENSEG}(\.functions|\.modules(\.deform_conv|\.modulated_dcn)?)?", "openseg"),
     Module(rf"{_OPENSEG}\.functions\.(deform_conv|modulated_dcn_func)", "openseg", _OPENSEG_FUNCTIONS),
-    Module(
-        r"mmcv\.ops\.diff_iou_rotated",
-        "mmcv._diff_iou",
-        _MMCV_DIFF_IOU,
-        star=("diff_iou_rotated_2d", "diff_iou_rotated_3d"),
-    ),
+    Module(r"mmcv\.ops\.diff_iou_rotated", "mmcv._diff_iou", _MMCV_DIFF_IOU),
     Module("prroi_pool", "prroi_pool"),
     Module(
         rf"{_ANYWHERE}PreciseRoIPooling\.pytorch\.prroi_pool",
