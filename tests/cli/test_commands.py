@@ -218,6 +218,7 @@ class TestDemo:
         before, after = re.search(r"all \d+ boxes +([\d.]+) px +([\d.]+) px", result.stdout).groups()
         assert float(before) == 10
         assert float(after) < 1
+        assert "with roi_align_rotated" in result.stdout
         with Image.open("regionops-demo.png") as picture:
             assert np.asarray(picture.convert("L")).std() > 50
 
@@ -259,6 +260,31 @@ class TestDemo:
         for bins in pooled.values():
             assert bins.min() > 0.85
             np.testing.assert_allclose(bins, bins[:, ::-1, ::-1], atol=1e-6)
+
+    @pytest.mark.parametrize("degrees", [30, 74, -120])
+    def test_a_tilted_object_is_pooled_upright_from_within_its_outline(self, degrees):
+        upright = np.zeros((200, 200, 3), np.uint8)
+        upright[58:142, 72:128, 0] = 255
+        upright[58:86, 72:100, 1] = 255  # the top left, which tells a turn from a mirror image
+        tilted = np.asarray(Image.fromarray(upright).rotate(-degrees), np.float32) / 255
+        box = pooling.RotatedBox(100, 100, 56, 84, degrees)
+        pooled = pooling.pool_rotated_box(tilted, box)
+        assert np.abs(pooled.bins - upright[58:142:2, 72:128:2] / 255).mean() < 0.02
+
+        rows, columns = np.nonzero(tilted[..., 0])
+        np.testing.assert_allclose(box.enclosing()[1:], [columns.min(), rows.min(), columns.max(), rows.max()], atol=2)
+        x, y = (0.9 * box.corners()[0] + 0.1 * box.corners()[2]).astype(int)
+        assert tilted[y, x, 1] == 1
+        assert pooled.enclosing_bins[..., 0].sum() == pytest.approx(pooled.bins[..., 0].size, rel=0.03)
+
+    @pytest.mark.parametrize("size", [(1, 1), (1, 768), (768, 2), (480, 640)])
+    def test_the_rotated_box_fits_a_photograph_of_any_size(self, size):
+        photograph = np.ones((*size, 3), np.float32)
+        box = pooling.place_rotated_box(photograph, pooling.ANY_ROTATED_SPOT)
+        assert ((box.corners() > 0) & (box.corners() < size[::-1])).all()
+        pooled = pooling.pool_rotated_box(photograph, box)
+        np.testing.assert_allclose(pooled.bins, 1, atol=1e-5)
+        np.testing.assert_allclose(pooled.enclosing_bins, 1, atol=1e-5)
 
     def test_boxes_find_a_known_shift_whatever_the_disparity_claims(self):
         coarse = Image.fromarray(noise(8, 16))

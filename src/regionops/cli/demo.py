@@ -1,5 +1,5 @@
-"""Pool boxes from a photograph with each operator, move misplaced boxes onto their targets by precise
-pooling's box gradient, and draw both. Needs the 'demo' extra, and no network or GPU."""
+"""Pool boxes from a photograph with each operator, pool a rotated box upright, move misplaced boxes onto their
+targets by precise pooling's box gradient, and draw all three. Needs the 'demo' extra, and no network or GPU."""
 
 from pathlib import Path
 
@@ -21,12 +21,16 @@ def run(image: Path | None, out: Path) -> int:
 
     photograph = photographs.portrait() if image is None else photographs.read(image)
     boxes = pooling.place_boxes(photograph, pooling.PORTRAIT_SPOTS if image is None else pooling.ANY_SPOTS)
+    rotated_spot = pooling.PORTRAIT_ROTATED_SPOT if image is None else pooling.ANY_ROTATED_SPOT
+    rotated_box = pooling.place_rotated_box(photograph, rotated_spot)
     left, right, disparity = photographs.stereo_pair()
 
     with showing_compilations():
         source = "a portrait of Eileen Collins" if image is None else image
         print(f"Pooling {len(boxes)} boxes from {source} with roi_pool, roi_align and prroi_pool", flush=True)
         pooled = pooling.pool_with_each_operator(photograph, boxes)
+        print(f"Pooling a box that is turned by {rotated_box.degrees:g} degrees with roi_align_rotated", flush=True)
+        rotated = pooling.pool_rotated_box(photograph, rotated_box)
         print("Moving misplaced boxes in a stereo pair by prroi_pool's box gradient", flush=True)
         refinement = refine.refine_stereo_boxes(left, right, disparity)
     _print_errors(refinement)
@@ -34,7 +38,7 @@ def run(image: Path | None, out: Path) -> int:
     from regionops.cli import picture
 
     try:
-        picture.draw(photograph, boxes, pooled, right, refinement).savefig(out)
+        picture.draw(photograph, boxes, pooled, rotated, right, refinement).savefig(out)
     except OSError as error:
         raise CommandError(f"cannot write {out}: {one_line(error)}") from None
     print(f"Wrote {out}")

@@ -7,17 +7,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon, Rectangle
 
 from regionops.cli import pooling, refine
 from regionops.cli.pooling import Floats
 
 _INK, _MUTED = "#1c2430", "#5b6675"
 _BOX_COLOURS = ("#00b4e6", "#ffc21a", "#f0409c")
+_ROTATED_COLOUR, _ENCLOSING_COLOUR = "#3df03d", "#00b4e6"
 _CURVE_COLOURS = (_INK, "#0089b3")
 _NEAR, _CLOSE, _FAR = "#2ee6a0", "#ffd84d", "#ff5c4d"
 _CLOSE_PIXELS = 3
 _MARGIN = 0.018
+_ARROW_LENGTH = 0.08  # as a share of the rotated box's height
 
 _CAPTIONS = {
     "roi_pool": "maximum over pixels",
@@ -27,12 +29,18 @@ _CAPTIONS = {
 
 
 def draw(
-    photograph: Floats, boxes: Floats, pooled: Mapping[str, Floats], right: Floats, refinement: refine.Refinement
+    photograph: Floats,
+    boxes: Floats,
+    pooled: Mapping[str, Floats],
+    rotated: pooling.RotatedPooling,
+    right: Floats,
+    refinement: refine.Refinement,
 ) -> Figure:
-    figure = Figure(figsize=(13, 11), dpi=100)
-    grid = figure.add_gridspec(2, 1, height_ratios=(6.4, 4.6))
+    figure = Figure(figsize=(13, 15.2), dpi=100)
+    grid = figure.add_gridspec(3, 1, height_ratios=(6.4, 4.2, 4.6))
     _draw_pooling(figure.add_subfigure(grid[0]), photograph, boxes, pooled)
-    _draw_refinement(figure.add_subfigure(grid[1]), right, refinement)
+    _draw_rotated(figure.add_subfigure(grid[1]), photograph, rotated)
+    _draw_refinement(figure.add_subfigure(grid[2]), right, refinement)
     return figure
 
 
@@ -56,6 +64,37 @@ def _draw_pooling(section: SubFigure, photograph: Floats, boxes: Floats, pooled:
             _title(crop, "Box", "its pixels, enlarged")
             for tile, operator in zip(tiles, pooled, strict=True):
                 _title(tile, operator, _CAPTIONS[operator])
+
+
+def _draw_rotated(section: SubFigure, photograph: Floats, rotated: pooling.RotatedPooling) -> None:
+    _heading(section, "roi_align_rotated turns the contents of a rotated box upright")
+    box, (rows, columns) = rotated.box, pooling.ROTATED_BINS
+    grid = section.add_gridspec(1, 4, width_ratios=(1, 1, columns / rows, 1))
+    grid.update(left=_MARGIN, right=1 - _MARGIN, top=0.77, bottom=0.025, wspace=0.08)
+    whole, enlarged, upright, enclosing = panels = [section.add_subplot(grid[column]) for column in range(4)]
+    for axes in panels:
+        axes.set_anchor("NW")
+
+    _title(whole, "Photograph", f"with a box turned {box.degrees:g}° clockwise")
+    _show(whole, photograph)
+    _draw_rotated_box(whole, box, linewidth=2)
+
+    _title(enlarged, "Rotated box", "enlarged; the arrow marks the box's top")
+    _show(enlarged, photograph, interpolation="nearest")
+    reach = 0.72 * box.height
+    enlarged.set(xlim=(box.x - reach, box.x + reach), ylim=(box.y + reach, box.y - reach))
+    _draw_box(enlarged, box.enclosing(), edgecolor=_ENCLOSING_COLOUR, linewidth=2, linestyle="--")
+    _draw_rotated_box(enlarged, box, linewidth=3)
+
+    _title(upright, "roi_align_rotated", f"{rows} × {columns} bins inside the box")
+    _show(upright, rotated.bins, interpolation="nearest")
+    upright.set_ylim(rows, -_ARROW_LENGTH * rows)
+    _draw_rotated_box(upright, pooling.RotatedBox(columns / 2, rows / 2, columns, rows, 0), linewidth=4)
+
+    _title(enclosing, "roi_align, for comparison", "the upright box around it: nothing is turned")
+    _show(enclosing, rotated.enclosing_bins, interpolation="nearest")
+    frame = np.array([0, 0, 0, *rotated.enclosing_bins.shape[1::-1]], np.float32)
+    _draw_box(enclosing, frame, edgecolor=_ENCLOSING_COLOUR, linewidth=3, linestyle="--", clip_on=False)
 
 
 def _draw_refinement(section: SubFigure, right: Floats, refinement: refine.Refinement) -> None:
@@ -121,3 +160,13 @@ def _show(axes: Axes, pixels: Floats, interpolation: str = "antialiased") -> Non
 def _draw_box(axes: Axes, box: Floats, fill: bool = False, **style: Any) -> None:
     _, left, top, right, bottom = box
     axes.add_artist(Rectangle((left, top), right - left, bottom - top, fill=fill, **style))
+
+
+def _draw_rotated_box(axes: Axes, box: pooling.RotatedBox, linewidth: float) -> None:
+    """The outline, with an arrowhead on the side that becomes the first row of bins."""
+    corners = box.corners()
+    top_left, top_right, _, bottom_left = corners
+    middle, across, down = (top_left + top_right) / 2, top_right - top_left, bottom_left - top_left
+    arrowhead = [middle - 0.12 * across, middle - _ARROW_LENGTH * down, middle + 0.12 * across]
+    axes.add_artist(Polygon(corners, fill=False, edgecolor=_ROTATED_COLOUR, linewidth=linewidth, clip_on=False))
+    axes.add_artist(Polygon(arrowhead, facecolor=_ROTATED_COLOUR, clip_on=False))
