@@ -100,7 +100,7 @@ def deform_conv_backward_parameters(
     *sizes: Any,
     **named: Any,
 ) -> None:
-    """After `deformable_group` comes one more argument than in the other two: the gradient's `scale`."""
+    """The weight's gradient. After `deformable_group`, this function also takes `scale`, a factor for the gradient."""
     name, needs_grad = "deform_conv_backward_parameters", (False, False, True, False, False)
     scale = named.pop("scale", sizes[10] if len(sizes) > 10 else 1)
     given = _Sizes(*sizes[:10], *sizes[11:], **named)
@@ -123,7 +123,10 @@ def modulated_deform_conv_forward(
     *sizes: Any,
     **named: Any,
 ) -> None:
-    """Of an `offset` or `mask` that is too large, each image's first numbers are read. DyHead relies on that."""
+    """The forward pass of modulated deformable convolution.
+
+    If `offset` or `mask` is too large, only the leading elements of each image are read. DyHead relies on that.
+    """
     name, given = "modulated_deform_conv_forward", _ModulatedSizes(*sizes, **named)
     check_tensor(name, "weight", weight, "O", "C", given.kernel_h, given.kernel_w)
     _convolve(name, output, input, offset, mask, weight, bias if given.with_bias else None, given)

@@ -21,7 +21,10 @@ _MOSTLY_INSIDE = 0.95
 
 
 def nms(dets: NDArray[np.float32], thresh: float) -> list[int]:
-    """An IoU of `thresh` or more suppresses. The IoU is float32, and the threshold is not rounded to that."""
+    """NMS in which an IoU of `thresh` or more suppresses a box.
+
+    The IoU is computed in float32. `thresh` is not rounded to float32.
+    """
     return _suppress_above("nms", dets, just_below(number("nms", "thresh", thresh)))
 
 
@@ -31,7 +34,10 @@ def cpu_nms(dets: NDArray[np.float32], thresh: float) -> list[int]:
 
 
 def gpu_nms(dets: NDArray[np.float32], thresh: float, device_id: int = 0) -> list[int]:
-    """Only an IoU strictly above `thresh`, in float32, suppresses. It runs on the CPU, and ignores `device_id`."""
+    """NMS in which only an IoU strictly above `thresh` suppresses a box.
+
+    The comparison is in float32. Despite its name, the function runs on the CPU, and ignores `device_id`.
+    """
     check_rows("gpu_nms", "dets", dets, "float32", 5)
     if len(dets) and dets.shape[1] != 5:  # the original would read its rows out of step
         raise ValueError(f"gpu_nms: dets must have shape (N, 5), got {dets.shape}")
@@ -39,7 +45,7 @@ def gpu_nms(dets: NDArray[np.float32], thresh: float, device_id: int = 0) -> lis
 
 
 def nms_new(dets: NDArray[np.float32], thresh: float) -> list[int]:
-    """`nms`, in which a box is also suppressed if more than 95% of it, or of the kept box, lies in the other."""
+    """Like `nms`, but a kept box also suppresses a box if more than 95% of either one lies inside the other."""
     limit = just_below(number("nms_new", "thresh", thresh))
     order, keep = _order("nms_new", dets), []
     while len(order):

@@ -9,10 +9,11 @@ _PATCH = Patch(TRANSFORMERS)
 
 
 def patch() -> None:
-    """Make every model of transformers that has multi-scale deformable attention run it on regionops.
+    """Make all models of transformers run their multi-scale deformable attention on regionops.
 
-    It reaches models that exist already. It imports none: a model's module is patched when it loads. One whose
-    attention is not written as in the known releases is left as it is, with a warning. A second call changes nothing.
+    The patch also applies to models that exist already. It imports no model: each model's module is patched when it is
+    imported. If a model's attention code differs from that of the known releases, the model is left unchanged, with a
+    warning. A second call changes nothing.
 
     Raises:
         ImportError: transformers is not installed.

@@ -11,9 +11,11 @@ _PATCH = Patch(ULTRALYTICS)
 def patch() -> None:
     """Make ultralytics' RT-DETR run its multi-scale deformable attention on regionops.
 
-    It reaches models that exist already, and does not import ultralytics. If the attention is not written as in the
-    known releases, it is left as it is, with a warning. A second call changes nothing. The CPU's forward kernel is
-    compiled or loaded as the patch takes effect, so that the times which ultralytics reports do not include that.
+    The patch also applies to models that exist already, and does not import ultralytics. If the attention code differs
+    from that of the known releases, the code is left unchanged, with a warning. A second call changes nothing.
+
+    The CPU's forward kernel is compiled or loaded when the patch takes effect. So the times that ultralytics reports do
+    not include the compilation.
 
     Raises:
         ImportError: ultralytics is not installed.

@@ -23,15 +23,48 @@ _INPUTS = "query", "reference_points", "value", "padding_mask"
 
 @serializable
 class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
-    """`regionops.ms_deform_attn` between the four projections of "Deformable DETR" (Zhu et al., 2020).
+    """Multi-scale deformable attention with its four `Dense` layers.
 
-    They are the `Dense` layers `sampling_offsets`, `attention_weights`, `value_proj` and `output_proj`, with the
-    paper's initial values. Offsets, locations and the softmax are computed in float32 under a half-precision policy.
+    This is the attention module of "Deformable DETR" (Zhu et al., 2020). It projects the feature pyramid, predicts
+    sampling offsets and attention weights from each query, calls [`regionops.ms_deform_attn`][], and projects the
+    result. The number of channels `C` comes from the query.
+
+    Offsets, sampling locations and the softmax are computed in float32, even under a half-precision policy.
 
     Args:
-        num_levels: The levels of the pyramid.
-        num_heads: It must divide the channels of the query.
-        num_points: The samples that each head takes on each level.
+        num_levels: The number of levels in the feature pyramid.
+        num_heads: The number of attention heads. It must divide `C`.
+        num_points: The number of points that each head samples on each level.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `query`: `(N, Q, C)`.
+        - `reference_points`: `(N, Q, num_levels, 2)` points `(x, y)`, or `(N, Q, num_levels, 4)` boxes
+          `(cx, cy, w, h)`, as fractions of a level's width and height. Any of the first three sizes may be 1.
+        - `value`: `(N, S, C)`, the pixels of all levels, each level in row-major order.
+        - `spatial_shapes`: each level's `(height, width)`, as a `(num_levels, 2)` tensor or as a list. Pass a list by
+          keyword.
+        - `padding_mask`: optional `(N, S)`, true for the pixels that count as zero.
+        - Output: `(N, Q, C)`.
+
+    Attributes:
+        sampling_offsets (keras.layers.Dense): Maps `C` to `2 * num_heads * num_levels * num_points` channels. Its
+            kernel starts at zero. Its initial bias gives each head its own direction, and puts point `p` at `p + 1`
+            steps in that direction.
+        attention_weights (keras.layers.Dense): Maps `C` to `num_heads * num_levels * num_points` channels. Its kernel
+            and bias start at zero, so all points start with equal attention.
+        value_proj (keras.layers.Dense): Maps `C` to `C` channels. Its kernel starts Xavier-uniform, and its bias at
+            zero.
+        output_proj (keras.layers.Dense): Has the shape and initialisation of `value_proj`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import MSDeformAttn
+        >>> attention = MSDeformAttn(num_levels=2, num_heads=4)
+        >>> query, reference_points = np.ones((1, 10, 32), np.float32), np.full((1, 10, 2, 2), 0.5, np.float32)
+        >>> pyramid = np.ones((1, 8 * 8 + 4 * 4, 32), np.float32)
+        >>> tuple(attention(query, reference_points, pyramid, spatial_shapes=[(8, 8), (4, 4)]).shape)
+        (1, 10, 32)
     """
 
     def __init__(self, num_levels: int = 4, num_heads: int = 8, num_points: int = 4, **kwargs: Any) -> None:
@@ -71,16 +104,7 @@ class MSDeformAttn(keras.layers.Layer):  # type: ignore[misc]
         spatial_shapes: Sequence[Sequence[int]] | Array,
         padding_mask: Array | None = None,
     ) -> Array:
-        """Each query's attention to a pyramid, as `(N, Q, C)`.
-
-        Args:
-            query: `(N, Q, C)`.
-            reference_points: `(N, Q, num_levels, 2)` points `(x, y)`, or `(N, Q, num_levels, 4)` boxes `(x, y, w, h)`
-                around such centres, as fractions of a level. Any of the first three sizes may be 1.
-            value: `(N, S, C)`: the pixels of all levels.
-            spatial_shapes: Each level's `(height, width)`: a `(num_levels, 2)` tensor, or by keyword a list.
-            padding_mask: `(N, S)`, true for the pixels that count as zero.
-        """
+        """Attend to the pyramid from each query. The class's docstring gives the shapes."""
         framework = framework_of(_TITLE, "query", query)
         check, xp = framework.check(_TITLE), framework.namespace
         self._check_shapes(check, query, reference_points, value, padding_mask)

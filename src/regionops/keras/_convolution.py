@@ -165,10 +165,51 @@ class _Convolution(MapLayer):
 
 @serializable
 class DeformConv2D(_Convolution):
-    """`regionops.deform_conv2d` with its kernel and bias, called as `(inputs, offset, mask=None)`.
+    """A deformable convolution whose offsets and mask you supply.
 
-    The arguments and weights are those of `keras.layers.Conv2D`. `offset` and `mask` are maps in `data_format` with
-    the result's height and width, and for each offset group `2 * kh * kw` and `kh * kw` channels.
+    The layer holds the kernel and bias for [`regionops.deform_conv2d`][]. Its arguments, weights and padding are those
+    of `keras.layers.Conv2D`. For a layer that predicts its own offsets, use `SelfDeformConv2D`.
+
+    Args:
+        filters: The number of output channels.
+        kernel_size: The kernel's size `(kh, kw)`, or one int for both.
+        strides: The stride, as an int or as `(height, width)`.
+        padding: `"valid"` or `"same"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        dilation_rate: The spacing of the kernel's taps, as an int or as `(height, width)`.
+        groups: The number of weight groups, as in an ordinary convolution. It must divide the input and output
+            channels.
+        activation: The activation function of the output, or `None`.
+        use_bias: Whether to add a learnable bias.
+        kernel_initializer: The initializer of the kernel.
+        bias_initializer: The initializer of the bias.
+        kernel_regularizer: The regularizer of the kernel.
+        bias_regularizer: The regularizer of the bias.
+        activity_regularizer: The regularizer of the output.
+        kernel_constraint: The constraint of the kernel.
+        bias_constraint: The constraint of the bias.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - `offset`: `(N, H', W', 2 * D * kh * kw)` for `D` offset groups, with `(y, x)` in pixels for each tap.
+        - `mask`: optional, `(N, H', W', D * kh * kw)`. No sigmoid is applied.
+        - Output: `(N, H', W', filters)`, with `H'` and `W'` as in an ordinary convolution.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Attributes:
+        kernel (keras.Variable): `(kh, kw, C / groups, filters)`, from `kernel_initializer`, which is Glorot-uniform by
+            default.
+        bias (keras.Variable | None): `(filters,)`, from `bias_initializer`, which is zero by default. `None` with
+            `use_bias=False`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import DeformConv2D
+        >>> conv = DeformConv2D(16, 3, padding="same")
+        >>> features, offset = np.ones((2, 20, 30, 8), np.float32), np.zeros((2, 20, 30, 2 * 3 * 3), np.float32)
+        >>> tuple(conv(features, offset).shape)
+        (2, 20, 30, 16)
     """
 
     def call(self, inputs: Array, offset: Array, mask: Array | None = None) -> Array:
@@ -189,11 +230,45 @@ class DeformConv2D(_Convolution):
 
 @serializable
 class SelfDeformConv2D(_Convolution):
-    """A `keras.layers.Conv2D` that predicts its own offsets and mask, and starts out computing what a plain one does.
+    """A deformable convolution that predicts its own offsets and mask, and is used like `keras.layers.Conv2D`.
 
-    An ordinary convolution of the same geometry, with the weights `offset_kernel` and `offset_bias`, makes the
-    offsets in its first channels. With `modulated`, the mask is twice the sigmoid of the rest. Both weights start
-    at zero, so the offsets start at zero and the mask at one. All other arguments are those of `Conv2D`.
+    An ordinary convolution with the same kernel size, stride, padding and dilation predicts the offsets from the input.
+    The offsets are its first `2 * offset_groups * kh * kw` channels. With `modulated=True`, the mask is twice the
+    sigmoid of its remaining channels.
+
+    The offsets start at zero and the mask at one. So a new layer computes the same output as a `Conv2D` with the same
+    weights, and can replace one in a trained model: see `from_conv`.
+
+    Args:
+        filters: The number of output channels.
+        kernel_size: The kernel's size `(kh, kw)`, or one int for both.
+        *args: The further arguments of `DeformConv2D` and `Conv2D` in their order, from `strides` on. As in `Conv2D`,
+            `strides` and `dilation_rate` cannot both be above 1.
+        offset_groups: The number of groups of adjacent input channels that share their offsets. It must divide the
+            input channels.
+        modulated: Whether to predict a mask as well as offsets (DCNv2), or offsets alone (DCNv1).
+        **kwargs: The same arguments by keyword, and those of `keras.layers.Layer`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - Output: `(N, H', W', filters)`, with `H'` and `W'` as in an ordinary convolution.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Attributes:
+        kernel (keras.Variable): `(kh, kw, C / groups, filters)`, from `kernel_initializer`, which is Glorot-uniform by
+            default.
+        bias (keras.Variable | None): `(filters,)`, from `bias_initializer`, which is zero by default. `None` with
+            `use_bias=False`.
+        offset_kernel (keras.Variable): `(kh, kw, C, P)`, initially zero. `P` is `offset_groups * kh * kw` times 3 if
+            `modulated`, and otherwise times 2.
+        offset_bias (keras.Variable): `(P,)`, initially zero. Neither offset weight has a regularizer or a constraint.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import SelfDeformConv2D
+        >>> conv = SelfDeformConv2D(16, 3, padding="same")
+        >>> tuple(conv(np.ones((2, 20, 30, 8), np.float32)).shape)
+        (2, 20, 30, 16)
     """
 
     def __init__(
@@ -210,7 +285,20 @@ class SelfDeformConv2D(_Convolution):
 
     @classmethod
     def from_conv(cls, conv: keras.layers.Conv2D, *, offset_groups: int = 1, modulated: bool = True) -> Self:
-        """A layer to put in the place of `conv`, with its name and settings and a copy of any weights that it has."""
+        """Make a layer that replaces `conv`.
+
+        Args:
+            conv: The convolution to replace.
+            offset_groups: The number of groups of adjacent input channels that share their offsets. It must divide the
+                input channels.
+            modulated: Whether to predict a mask as well as offsets (DCNv2), or offsets alone (DCNv1).
+
+        Returns:
+            A layer with the name and settings of `conv`, and with a copy of its weights if `conv` is built.
+
+        Raises:
+            TypeError: `conv` is not a plain `keras.layers.Conv2D`, or it uses LoRA. Subclasses are refused.
+        """
         # A subclass may compute anything, and the new layer would silently differ.
         if type(conv) is not keras.layers.Conv2D or conv.lora_rank:
             raise TypeError(f"{cls.__name__}: conv must be a plain keras.layers.Conv2D without LoRA, got {conv!r}")

@@ -22,6 +22,16 @@ Values = TypeVar("Values")
 
 
 class Detections(NamedTuple, Generic[Values]):
+    """What the NMS layers return. Each image has `max_output` rows, by descending score.
+
+    Attributes:
+        boxes: The kept boxes, `(N, max_output, 4)`, or `(N, max_output, 5)` if rotated, padded with zeros.
+        scores: The kept boxes' scores, `(N, max_output)`, padded with zeros.
+        classes: The kept boxes' classes, `(N, max_output)` in int32, padded with -1.
+        indices: The kept boxes' indices into the input, `(N, max_output)` in int32, padded with -1.
+        counts: The number of kept boxes in each image, `(N,)` in int32.
+    """
+
     boxes: Values
     scores: Values
     classes: Values
@@ -52,11 +62,7 @@ class _Suppression(keras.layers.Layer):  # type: ignore[misc]
     def call(
         self, boxes: Array, scores: Array, classes: Array | None = None, *, counts: Array | None = None
     ) -> Detections[Array]:
-        """Select from `(N, n, 4)` boxes, or `(N, n, 5)` rotated ones, by their `(N, n)` scores.
-
-        `classes` is `(N, n)` whole numbers, and only boxes of one class suppress each other. Without it all are of
-        class 0. `counts` is `(N,)` integers that say how many of each image's boxes take part.
-        """
+        """Select each image's boxes. The class's docstring gives the shapes."""
         self._check_shapes(boxes, scores, classes, counts)
         kept = self._operator(boxes, scores, idxs=classes, counts=counts, **self._selection())
         xp = framework_of(self._title, "boxes", boxes).namespace
@@ -107,18 +113,35 @@ leave_unconverted(vars(_Suppression).values())
 
 @serializable
 class NonMaxSuppression(_Suppression):
-    """`regionops.padded_nms` as a layer that gathers what it keeps, called as `(boxes, scores, classes=None)`.
+    """Non-maximum suppression for a batch of boxes, with outputs of fixed shape.
 
-    The result is the named tuple `(boxes, scores, classes, indices, counts)`. Each image has `max_output` rows, by
-    falling score, of which the first `counts` are real. The others hold zeros for boxes and scores, and -1 for classes
-    and indices. Classes, indices and counts are int32. Nothing is cast to the compute type, and the boxes and scores
-    that are kept pass their gradients on.
+    The layer calls [`regionops.padded_nms`][], and gathers the boxes, scores and classes that are kept. It has no
+    weights, and casts nothing to the compute dtype. Gradients flow through the kept boxes and scores.
 
     Args:
-        iou_threshold: A box is suppressed by an intersection over union strictly above this.
-        max_output: The most boxes that an image keeps, of all classes together.
-        score_threshold: Only boxes that score strictly more take part.
-        pixel_offset: 1 to count both ends of a box as inside it.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes that one image keeps, in all classes together. The outputs are padded to this length.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `boxes`: `(N, n, 4)` rows of `(x1, y1, x2, y2)`.
+        - `scores`: `(N, n)`.
+        - `classes`: optional `(N, n)` whole numbers. Only boxes of the same class suppress each other. By default, all
+          boxes are of class 0.
+        - `counts`: optional `(N,)` integers. Only the first `counts[i]` boxes of image `i` take part.
+        - Output: the named tuple `Detections(boxes, scores, classes, indices, counts)`, by descending score. `boxes` is
+          `(N, max_output, 4)`, `counts` is `(N,)`, and the others are `(N, max_output)`. Boxes and scores are padded
+          with zeros, and classes and indices with -1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import NonMaxSuppression
+        >>> boxes = np.float32([[[0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]]])
+        >>> found = NonMaxSuppression(0.5, max_output=3)(boxes, np.float32([[0.8, 0.9, 0.7]]))
+        >>> [int(index) for index in found.indices[0]], int(found.counts[0])
+        ([1, 2, -1], 2)
     """
 
     _title, _form, _box_options = "NonMaxSuppression", UPRIGHT, ("pixel_offset",)
@@ -140,11 +163,36 @@ class NonMaxSuppression(_Suppression):
 
 @serializable
 class NonMaxSuppressionRotated(_Suppression):
-    """`NonMaxSuppression` for `(N, n, 5)` boxes of `(cx, cy, w, h, angle)`, by `regionops.padded_nms_rotated`.
+    """Non-maximum suppression for a batch of rotated boxes, with outputs of fixed shape.
+
+    The layer calls [`regionops.padded_nms_rotated`][], and gathers the boxes, scores and classes that are kept. It has
+    no weights, and casts nothing to the compute dtype. Gradients flow through the kept boxes and scores.
 
     Args:
-        degrees: Whether angles are in degrees, and not in radians.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes that one image keeps, in all classes together. The outputs are padded to this length.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        degrees: Whether angles are in degrees. The default is radians.
         clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `boxes`: `(N, n, 5)` rows of `(cx, cy, w, h, angle)`.
+        - `scores`: `(N, n)`.
+        - `classes`: optional `(N, n)` whole numbers. Only boxes of the same class suppress each other. By default, all
+          boxes are of class 0.
+        - `counts`: optional `(N,)` integers. Only the first `counts[i]` boxes of image `i` take part.
+        - Output: the named tuple `Detections(boxes, scores, classes, indices, counts)`, by descending score. `boxes` is
+          `(N, max_output, 5)`, `counts` is `(N,)`, and the others are `(N, max_output)`. Boxes and scores are padded
+          with zeros, and classes and indices with -1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import NonMaxSuppressionRotated
+        >>> boxes = np.float32([[[50, 50, 40, 10, 45], [51, 51, 40, 10, 47], [50, 50, 40, 10, -45]]])
+        >>> found = NonMaxSuppressionRotated(0.5, max_output=3, degrees=True)(boxes, np.float32([[0.8, 0.9, 0.7]]))
+        >>> [int(index) for index in found.indices[0]], int(found.counts[0])
+        ([1, 2, -1], 2)
     """
 
     _title, _form, _box_options = "NonMaxSuppressionRotated", ROTATED, ("degrees", "clockwise")

@@ -47,10 +47,7 @@ class _Pooling(RegionLayer):
         return *self.output_size, self.spatial_scale, self._layout
 
     def call(self, inputs: Array, boxes: Array, *, counts: Array | None = None) -> Array:
-        """Pool `(K, 5)` rows to `(K, ...)`, or a padded batch of `(N, n, 4)` boxes to `(N, n, ...)`.
-
-        `counts` is `(N,)` integers that say how many of each image's padded boxes are real. The others give zeros.
-        """
+        """Pool each box from the feature maps. The class's docstring gives the shapes."""
         self._check_boxes(*shape_of([inputs, boxes, counts]))
         maps = self._in_compute_type(inputs)
         return by_box(self._pool(maps, self._as_rows(maps, boxes, counts)), boxes)
@@ -66,7 +63,39 @@ class _Pooling(RegionLayer):
 
 @serializable
 class RoIAlign(_Pooling):
-    """`regionops.roi_align` as a layer, called as `(inputs, boxes, *, counts=None)`."""
+    """RoI align: pool each box to a fixed size by averaging bilinear samples.
+
+    The layer calls [`regionops.roi_align`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        box_grad: Whether the boxes get a gradient too.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import RoIAlign
+        >>> pool = RoIAlign(7, spatial_scale=1 / 16, sampling_ratio=2, aligned=True)
+        >>> features = np.ones((1, 20, 30, 8), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def __init__(
         self,
@@ -98,9 +127,39 @@ class RoIAlign(_Pooling):
 
 @serializable
 class RoIAlignRotated(_Pooling):
-    """`regionops.roi_align_rotated` as a layer, called as `(inputs, boxes, *, counts=None)`.
+    """RoI align for rotated boxes: pool each box to a fixed size, on bins that turn with the box.
 
-    The boxes are a padded batch of `(N, n, 5)`, or `(K, 6)` rows that start with the image index.
+    The layer calls [`regionops.roi_align_rotated`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        degrees: Whether angles are in degrees. The default is radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - `boxes`: a padded batch `(N, n, 5)` of `(cx, cy, w, h, angle)`, or `(K, 6)` rows that start with the image
+          index. `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import RoIAlignRotated
+        >>> pool = RoIAlignRotated(7, spatial_scale=1 / 16, degrees=True)
+        >>> features = np.ones((1, 20, 30, 8), np.float32)
+        >>> boxes = np.float32([[[160, 120, 200, 80, 30], [0, 0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
     """
 
     _form = ROTATED
@@ -136,7 +195,34 @@ class RoIAlignRotated(_Pooling):
 
 @serializable
 class RoIPool(_Pooling):
-    """`regionops.roi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
+    """RoI max pooling: pool each box to a fixed size by taking the maximum of each bin.
+
+    The layer calls [`regionops.roi_pool`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import RoIPool
+        >>> pool = RoIPool(7, spatial_scale=1 / 16)
+        >>> features = np.ones((1, 20, 30, 8), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -147,7 +233,34 @@ class RoIPool(_Pooling):
 
 @serializable
 class PrRoIPool(_Pooling):
-    """`regionops.prroi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
+    """Precise RoI pooling: the exact mean over each bin of each box, with gradients for the boxes too.
+
+    The layer calls [`regionops.prroi_pool`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import PrRoIPool
+        >>> pool = PrRoIPool(7, spatial_scale=1 / 16)
+        >>> features = np.ones((1, 20, 30, 8), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return prroi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -158,7 +271,34 @@ class PrRoIPool(_Pooling):
 
 @serializable
 class PSRoIPool(_Pooling):
-    """`regionops.ps_roi_pool` as a layer, called as `(inputs, boxes, *, counts=None)`."""
+    """Position-sensitive RoI pooling: average the pixels of each bin, with separate input channels for each bin.
+
+    The layer calls [`regionops.ps_roi_pool`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C * height * width)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import PSRoIPool
+        >>> pool = PSRoIPool(7, spatial_scale=1 / 16)
+        >>> features = np.ones((1, 20, 30, 8 * 7 * 7), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def _pool(self, maps: Array, rois: Array) -> Array:
         return ps_roi_pool(maps, rois, self.output_size, self.spatial_scale, layout=self._layout)
@@ -169,7 +309,36 @@ class PSRoIPool(_Pooling):
 
 @serializable
 class PSRoIAlign(_Pooling):
-    """`regionops.ps_roi_align` as a layer, called as `(inputs, boxes, *, counts=None)`."""
+    """Position-sensitive RoI align: average bilinear samples in each bin, with separate input channels for each bin.
+
+    The layer calls [`regionops.ps_roi_align`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C * height * width)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import PSRoIAlign
+        >>> pool = PSRoIAlign(7, spatial_scale=1 / 16, sampling_ratio=2)
+        >>> features = np.ones((1, 20, 30, 8 * 7 * 7), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def __init__(
         self,
@@ -196,9 +365,42 @@ class PSRoIAlign(_Pooling):
 
 @serializable
 class DeformPSRoIPool(_Pooling):
-    """`regionops.deform_ps_roi_pool` as a layer, called as `(inputs, boxes, offset=None, *, counts=None)`.
+    """Deformable RoI pooling: shift each bin of each box by an offset, and average bilinear samples in the bin.
 
-    The caller brings the offsets. Like the result, they have a small map in `data_format` for each box.
+    The layer calls [`regionops.deform_ps_roi_pool`][], and has no weights. You supply the offsets, usually from a small
+    network of your own.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        group_size: The grid of positions in a box, as an int or as `(height, width)`. Each position has its own input
+            channels. With 1, all bins read the same channels.
+        part_size: The grid of offsets in a box, as an int or as `(height, width)`. `None` means `output_size`.
+        sample_per_part: The number of samples in a bin along each axis.
+        trans_std: How far an offset of 1 shifts a bin, as a fraction of the box's width or height.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: `(N, H, W, C * gh * gw)` for a `group_size` of `(gh, gw)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `offset`: `(N, n, *part_size, 2 * classes)` for a padded batch, or `(K, *part_size, 2 * classes)` for rows.
+          Each class has an x shift and then a y shift. `None` shifts nothing.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import DeformPSRoIPool
+        >>> pool = DeformPSRoIPool(7, spatial_scale=1 / 16)
+        >>> features = np.ones((1, 20, 30, 8), np.float32)
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> offset = np.zeros((1, 2, 7, 7, 2), np.float32)
+        >>> tuple(pool(features, boxes, offset, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
     """
 
     def __init__(

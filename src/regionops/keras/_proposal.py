@@ -24,18 +24,44 @@ Levels = Array | Sequence[Array]
 
 @serializable
 class Proposal(MapLayer):
-    """`regionops.proposal` as a layer that makes its own anchors, called as `(scores, deltas, image_sizes=None)`.
+    """Turn the outputs of a region proposal network into each image's best boxes.
 
-    For a pyramid, `scores` and `deltas` are lists. Without `image_sizes`, boxes are clipped to the first level's
-    map times its stride. The result is the named tuple `(boxes, scores, counts)`, whose boxes and counts the pooling
-    layers take as they are. Nothing is cast to the compute type, and nothing gets a gradient.
+    The layer makes its anchors with [`regionops.anchor_grid`][], and calls [`regionops.proposal`][]. The pooling layers
+    take the resulting boxes and counts as they are. The layer has no weights, casts nothing to the compute dtype, and
+    passes no gradient.
 
     Args:
-        strides: The map's stride in image pixels: a number, or for a pyramid a list with one for each level.
-        sizes: The square roots of the anchors' areas, in image pixels. For a pyramid, a list with one size or one
-            list of sizes for each level.
-        aspect_ratios: Heights over widths, for all levels. A pixel has an anchor for each and, within that, for each
-            size. The other arguments are those of `regionops.proposal`.
+        strides: The feature map's stride in image pixels. For a pyramid, a list with one stride for each level.
+        sizes: The square roots of the anchors' areas, in image pixels. For a pyramid, a list with one size or one list
+            of sizes for each level.
+        aspect_ratios: The anchors' ratios of height to width, on all levels. Each pixel has one anchor for each
+            combination of aspect ratio and size, and the size varies fastest.
+        pre_nms_top_n: How many of each level's best anchors are decoded, or `None` for all.
+        post_nms_top_n: The most proposals for one image. The output is padded to this length.
+        iou_threshold: The threshold of NMS. Only boxes of the same level suppress each other.
+        min_size: A box is dropped if its width or height after clipping is below this size.
+        score_threshold: If given, a box that scores below this threshold is dropped.
+        max_log_scale: The upper limit to which `dw` and `dh` are clamped before decoding.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `scores`: `(N, H, W, A)` for `A` anchors at each pixel. For a pyramid, a list with one tensor for each level.
+        - `deltas`: `(N, H, W, 4 * A)`, with `(dx, dy, dw, dh)` for one anchor after the other. For a pyramid, a list.
+        - `image_sizes`: optional `(N, 2)`, each image's `(height, width)`, to which boxes are clipped. The default is
+          the size of the first feature map times its stride.
+        - Output: the named tuple `Proposals(boxes, scores, counts)`, with the shapes `(N, post_nms_top_n, 4)`,
+          `(N, post_nms_top_n)` and `(N,)`. Boxes and scores are padded with zeros, and the counts are int32.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import Proposal
+        >>> propose = Proposal(16, sizes=(32, 64), post_nms_top_n=10)  # 3 aspect ratios and 2 sizes make 6 anchors
+        >>> scores, deltas = np.ones((2, 20, 30, 6), np.float32), np.zeros((2, 20, 30, 4 * 6), np.float32)
+        >>> tuple(propose(scores, deltas).boxes.shape)
+        (2, 10, 4)
     """
 
     def __init__(

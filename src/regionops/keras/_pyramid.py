@@ -16,7 +16,40 @@ _SETTINGS = "spatial_scales", "sampling_ratio", "aligned", "canonical_scale", "c
 
 @serializable
 class MultiScaleRoIAlign(RegionLayer):
-    """`regionops.multiscale_roi_align` as a layer, called as `(list of maps, boxes, *, counts=None)`."""
+    """RoI align on a feature pyramid: pool each box from the level that suits its size.
+
+    The layer calls [`regionops.multiscale_roi_align`][], and has no weights.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scales: One factor for each feature map, from box coordinates to its pixels, such as `[1 / 4, 1 / 8]`.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        canonical_scale: The side of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The pyramid level of a box with the area `canonical_scale**2`. Level `k` has the scale `2**-k`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for `keras.config.image_data_format()`.
+        **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Shape:
+        - `inputs`: a list of feature maps, finest first, each `(N, H_i, W_i, C)`.
+        - `boxes`: a padded batch `(N, n, 4)` of `(x1, y1, x2, y2)`, or `(K, 5)` rows that start with the image index.
+          `fit` and `predict` need the padded batch.
+        - `counts`: optional `(N,)` integers, the number of real boxes in each image of a padded batch. The other boxes
+          give zeros.
+        - Output: `(N, n, height, width, C)` for a padded batch, or `(K, height, width, C)` for rows.
+        - With `"channels_first"`, the channels come before the height and width instead.
+
+    Examples:
+        >>> import numpy as np
+        >>> from regionops.keras import MultiScaleRoIAlign
+        >>> pool = MultiScaleRoIAlign(7, spatial_scales=[1 / 8, 1 / 16])
+        >>> features = [np.ones((1, 40, 60, 8), np.float32), np.ones((1, 20, 30, 8), np.float32)]
+        >>> boxes = np.float32([[[32, 48, 300, 200], [0, 0, 0, 0]]])
+        >>> tuple(pool(features, boxes, counts=np.array([1])).shape)
+        (1, 2, 7, 7, 8)
+    """
 
     def __init__(
         self,
@@ -37,7 +70,7 @@ class MultiScaleRoIAlign(RegionLayer):
             setattr(self, name, getattr(options, name))
 
     def call(self, inputs: Sequence[Array], boxes: Array, *, counts: Array | None = None) -> Array:
-        """Pool `(K, 5)` rows to `(K, ...)`, or a padded batch of `(N, n, 4)` boxes to `(N, n, ...)`."""
+        """Pool each box from its level of the pyramid. The class's docstring gives the shapes."""
         self.compute_output_shape(*shape_of([inputs, boxes, counts]))
         maps, settings = [*map(self._in_compute_type, inputs)], self._settings("output_size", *_SETTINGS)
         rois = self._as_rows(maps[0], boxes, counts)

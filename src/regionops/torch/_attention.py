@@ -17,10 +17,51 @@ _NAMES = Names("input_flatten", "input_spatial_shapes")
 
 
 class MSDeformAttn(nn.Module):
-    """`regionops.ms_deform_attn` between the four projections of "Deformable DETR" (Zhu et al., 2020).
+    """Multi-scale deformable attention with its four linear layers.
 
-    The arguments, parameters and initial values are those of that paper's module, whose checkpoints it loads.
-    Offsets, locations and the softmax are computed in float32, also under autocast and with half-precision parameters.
+    This is the attention module of "Deformable DETR" (Zhu et al., 2020). It projects the feature pyramid, predicts
+    sampling offsets and attention weights from each query, calls [`regionops.ms_deform_attn`][], and projects the
+    result. The arguments, parameters and initial values are those of the original module, so the original's checkpoints
+    load.
+
+    Offsets, sampling locations and the softmax are computed in float32, even under autocast or with half-precision
+    parameters.
+
+    Args:
+        d_model: The number of channels of the queries, the feature maps and the output.
+        n_levels: The number of levels in the feature pyramid.
+        n_heads: The number of attention heads. It must divide `d_model`.
+        n_points: The number of points that each head samples on each level.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `query`: `(N, Q, d_model)`.
+        - `reference_points`: `(N, Q, n_levels, 2)` points `(x, y)`, or `(N, Q, n_levels, 4)` boxes `(cx, cy, w, h)`, as
+          fractions of a level's width and height. Any of the first three sizes may be 1.
+        - `input_flatten`: `(N, S, d_model)`, the pixels of all levels, each level in row-major order.
+        - `input_spatial_shapes`: each level's `(height, width)`, as a list or as an `(n_levels, 2)` tensor.
+        - `input_level_start_index`: ignored, since it follows from the shapes.
+        - `input_padding_mask`: optional `(N, S)` bools, true for the pixels that count as zero.
+        - Output: `(N, Q, d_model)`.
+
+    Attributes:
+        sampling_offsets: Maps `d_model` to `2 * n_heads * n_levels * n_points` channels. Its weight starts at zero. Its
+            initial bias gives each head its own direction, and puts point `p` at `p + 1` steps in that direction.
+        attention_weights: Maps `d_model` to `n_heads * n_levels * n_points` channels. Its weight and bias start at
+            zero, so all points start with equal attention.
+        value_proj: Maps `d_model` to `d_model` channels. Its weight starts Xavier-uniform, and its bias at zero.
+        output_proj: Has the shape and initialisation of `value_proj`.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import MSDeformAttn
+        >>> attention = MSDeformAttn(d_model=32, n_levels=2, n_heads=4)
+        >>> query, reference_points = torch.randn(1, 10, 32), torch.rand(1, 10, 2, 2)
+        >>> pyramid = torch.randn(1, 8 * 8 + 4 * 4, 32)
+        >>> attention(query, reference_points, pyramid, [(8, 8), (4, 4)]).shape
+        torch.Size([1, 10, 32])
     """
 
     class _UnroundedLinear(nn.Linear):
@@ -87,17 +128,7 @@ class MSDeformAttn(nn.Module):
         input_level_start_index: Tensor | None = None,
         input_padding_mask: Tensor | None = None,
     ) -> Tensor:
-        """Each query's attention to a pyramid, as `(N, Q, d_model)`.
-
-        Args:
-            query: `(N, Q, d_model)`.
-            reference_points: `(N, Q, n_levels, 2)` points `(x, y)`, or `(N, Q, n_levels, 4)` boxes `(x, y, w, h)`
-                around such centres, as fractions of a level. Any of the first three sizes may be 1.
-            input_flatten: `(N, S, d_model)`: the pixels of all levels.
-            input_spatial_shapes: Each level's `(height, width)`, as for `regionops.ms_deform_attn`.
-            input_level_start_index: Not read, since it follows from the shapes.
-            input_padding_mask: `(N, S)` bools, true for the pixels that count as zero.
-        """
+        """Attend to the pyramid from each query. The class's docstring gives the shapes."""
         name, given = type(self).__name__, (query, reference_points, input_flatten, input_padding_mask)
         for argument, tensor in zip(_INPUTS, given, strict=True):
             if tensor is not None or argument != "input_padding_mask":

@@ -15,9 +15,45 @@ from regionops.ops.deform_conv.shapes import check_options
 
 
 class DeformConv2d(nn.Module):
-    """`regionops.deform_conv2d` with its weight and bias, called as `(input, offset, mask=None)`.
+    """A deformable convolution whose offsets and mask you supply.
 
-    The arguments, parameters and initial values are those of `torchvision.ops.DeformConv2d`.
+    The module holds the weight and bias for [`regionops.deform_conv2d`][]. Its arguments, parameters and initial values
+    are those of `torchvision.ops.DeformConv2d`. For a module that predicts its own offsets, use `SelfDeformConv2d`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The kernel's size `(kh, kw)`, or one int for both.
+        stride: The stride, as an int or as `(height, width)`.
+        padding: The zero padding on each side, as an int or as `(height, width)`.
+        dilation: The spacing of the kernel's taps, as an int or as `(height, width)`.
+        groups: The number of weight groups, as in an ordinary convolution. It must divide the input and output
+            channels.
+        bias: Whether to add a learnable bias.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        layout: The axis order of the input, offsets, mask and output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, in_channels, H, W)`.
+        - `offset`: `(N, 2 * D * kh * kw, H', W')` for `D` offset groups, with `(y, x)` in pixels for each tap.
+        - `mask`: optional, `(N, D * kh * kw, H', W')`. No sigmoid is applied.
+        - Output: `(N, out_channels, H', W')`, with `H'` and `W'` as in an ordinary convolution.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Attributes:
+        weight: `(out_channels, in_channels / groups, kh, kw)`. It starts uniform in `[-b, b]`, where
+            `b = 1 / sqrt(in_channels / groups * kh * kw)`.
+        bias: `(out_channels,)`, or `None` with `bias=False`. It starts uniform in the same range.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import DeformConv2d
+        >>> conv = DeformConv2d(8, 16, 3, padding=1)
+        >>> features, offset = torch.randn(2, 8, 20, 30), torch.zeros(2, 2 * 3 * 3, 20, 30)
+        >>> conv(features, offset).shape
+        torch.Size([2, 16, 20, 30])
     """
 
     def __init__(
@@ -75,11 +111,54 @@ class DeformConv2d(nn.Module):
 
 
 class SelfDeformConv2d(nn.Conv2d):
-    """An `nn.Conv2d` that predicts its own offsets and mask, and starts out computing what a plain one does.
+    """A deformable convolution that predicts its own offsets and mask. It is a subclass of `nn.Conv2d`.
 
-    An ordinary convolution of the same geometry, with the parameters `offset_weight` and `offset_bias`, makes the
-    offsets in its first channels. With `modulated`, the mask is twice the sigmoid of the rest. Both parameters start
-    at zero, so the offsets start at zero and the mask at one.
+    An ordinary convolution with the same kernel size, stride, padding and dilation predicts the offsets from the input.
+    The offsets are its first `2 * offset_groups * kh * kw` channels. With `modulated=True`, the mask is twice the
+    sigmoid of its remaining channels.
+
+    The offsets start at zero and the mask at one. So a new layer computes the same output as an `nn.Conv2d` with the
+    same weights, and can replace one in a trained model: see `from_conv`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The kernel's size `(kh, kw)`, or one int for both.
+        stride: The stride, as an int or as `(height, width)`.
+        padding: The padding on each side, as an int or as `(height, width)`, or `"same"` or `"valid"`.
+        dilation: The spacing of the kernel's taps, as an int or as `(height, width)`.
+        groups: The number of weight groups, as in an ordinary convolution. It must divide the input and output
+            channels.
+        bias: Whether to add a learnable bias.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`, as in `nn.Conv2d`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        offset_groups: The number of groups of adjacent input channels that share their offsets. It must divide the
+            input channels.
+        modulated: Whether to predict a mask as well as offsets (DCNv2), or offsets alone (DCNv1).
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, in_channels, H, W)`, or `(in_channels, H, W)`.
+        - Output: `(N, out_channels, H', W')` or `(out_channels, H', W')`, with `H'` and `W'` as in an ordinary
+          convolution.
+
+    Attributes:
+        weight (nn.Parameter): `(out_channels, in_channels / groups, kh, kw)`, initialised as in `nn.Conv2d`.
+        bias (nn.Parameter | None): `(out_channels,)`, initialised as in `nn.Conv2d`, or `None` with `bias=False`.
+        offset_weight: `(P, in_channels, kh, kw)`, initially zero. `P` is `offset_groups * kh * kw` times 3 if
+            `modulated`, and otherwise times 2.
+        offset_bias: `(P,)`, initially zero.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import SelfDeformConv2d
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> SelfDeformConv2d(8, 16, 3, padding=1)(features).shape
+        torch.Size([2, 16, 20, 30])
+        >>> plain = torch.nn.Conv2d(8, 16, 3, padding=1)
+        >>> torch.allclose(SelfDeformConv2d.from_conv(plain)(features), plain(features), atol=1e-4)
+        True
     """
 
     def __init__(
@@ -115,7 +194,21 @@ class SelfDeformConv2d(nn.Conv2d):
     def from_conv(
         cls, conv: nn.Conv2d, *, offset_groups: int = 1, modulated: bool = True, backend: str | None = None
     ) -> Self:
-        """A layer to put in the place of `conv`. It takes over that layer's weight and bias, without copying them."""
+        """Make a layer that replaces `conv`. The new layer shares the weight and bias of `conv`, without a copy.
+
+        Args:
+            conv: The convolution to replace.
+            offset_groups: The number of groups of adjacent input channels that share their offsets. It must divide the
+                input channels.
+            modulated: Whether to predict a mask as well as offsets (DCNv2), or offsets alone (DCNv1).
+            backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+        Returns:
+            A layer with the settings and training mode of `conv`.
+
+        Raises:
+            TypeError: `conv` is not a plain `nn.Conv2d` with its own weight. Subclasses are refused.
+        """
         # A subclass may compute anything, and the new layer would silently differ.
         if type(conv) is not nn.Conv2d or not isinstance(conv.weight, nn.Parameter):
             raise TypeError(f"{cls.__name__}: conv must be a plain nn.Conv2d with its own weight, got {conv!r}")

@@ -30,7 +30,36 @@ class _Pooling(nn.Module):
 
 
 class RoIAlign(_Pooling):
-    """`regionops.roi_align` as a module."""
+    """RoI align: pool each box to a fixed size by averaging bilinear samples.
+
+    The module calls [`regionops.roi_align`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        box_grad: Whether the boxes get a gradient too.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C, H, W)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import RoIAlign
+        >>> pool = RoIAlign(7, spatial_scale=1 / 16, sampling_ratio=2, aligned=True)
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(
         self,
@@ -67,7 +96,38 @@ class RoIAlign(_Pooling):
 
 
 class RoIAlignRotated(_Pooling):
-    """`regionops.roi_align_rotated` as a module."""
+    """RoI align for rotated boxes: pool each box to a fixed size, on bins that turn with the box.
+
+    The module calls [`regionops.roi_align_rotated`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        degrees: Whether angles are in degrees. The default is radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C, H, W)`.
+        - `rois`: `(K, 6)` rows of `(image index, cx, cy, w, h, angle)`, or a list with one `(K_i, 5)` tensor for each
+          image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import RoIAlignRotated
+        >>> pool = RoIAlignRotated(7, spatial_scale=1 / 16, degrees=True)
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> rois = torch.tensor([[0.0, 160, 120, 200, 80, 30]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(
         self,
@@ -106,7 +166,37 @@ class RoIAlignRotated(_Pooling):
 
 
 class MultiScaleRoIAlign(nn.Module):
-    """`regionops.multiscale_roi_align` as a module."""
+    """RoI align on a feature pyramid: pool each box from the level that suits its size.
+
+    The module calls [`regionops.multiscale_roi_align`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scales: One factor for each feature map, from box coordinates to its pixels, such as `[1 / 4, 1 / 8]`.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        canonical_scale: The side of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The pyramid level of a box with the area `canonical_scale**2`. Level `k` has the scale `2**-k`.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `inputs`: a list of feature maps, finest first, each `(N, C, H_i, W_i)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import MultiScaleRoIAlign
+        >>> pool = MultiScaleRoIAlign(7, spatial_scales=[1 / 8, 1 / 16])
+        >>> features = [torch.randn(2, 8, 40, 60), torch.randn(2, 8, 20, 30)]
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(
         self,
@@ -151,28 +241,126 @@ class MultiScaleRoIAlign(nn.Module):
 
 
 class RoIPool(_Pooling):
-    """`regionops.roi_pool` as a module."""
+    """RoI max pooling: pool each box to a fixed size by taking the maximum of each bin.
+
+    The module calls [`regionops.roi_pool`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C, H, W)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import RoIPool
+        >>> pool = RoIPool(7, spatial_scale=1 / 16)
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
 
 
 class PrRoIPool(_Pooling):
-    """`regionops.prroi_pool` as a module."""
+    """Precise RoI pooling: the exact mean over each bin of each box, with gradients for the boxes too.
+
+    The module calls [`regionops.prroi_pool`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C, H, W)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import PrRoIPool
+        >>> pool = PrRoIPool(7, spatial_scale=1 / 16)
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return prroi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
 
 
 class PSRoIPool(_Pooling):
-    """`regionops.ps_roi_pool` as a module."""
+    """Position-sensitive RoI pooling: average the pixels of each bin, with separate input channels for each bin.
+
+    The module calls [`regionops.ps_roi_pool`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C * height * width, H, W)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import PSRoIPool
+        >>> pool = PSRoIPool(7, spatial_scale=1 / 16)
+        >>> features = torch.randn(2, 8 * 7 * 7, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return ps_roi_pool(input, rois, self.output_size, self.spatial_scale, layout=self.layout, backend=self.backend)
 
 
 class PSRoIAlign(_Pooling):
-    """`regionops.ps_roi_align` as a module."""
+    """Position-sensitive RoI align: average bilinear samples in each bin, with separate input channels for each bin.
+
+    The module calls [`regionops.ps_roi_align`][], and has no parameters.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C * height * width, H, W)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import PSRoIAlign
+        >>> pool = PSRoIAlign(7, spatial_scale=1 / 16, sampling_ratio=2)
+        >>> features = torch.randn(2, 8 * 7 * 7, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> pool(features, rois).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(
         self,
@@ -195,7 +383,39 @@ class PSRoIAlign(_Pooling):
 
 
 class DeformPSRoIPool(_Pooling):
-    """`regionops.deform_ps_roi_pool` as a module. The caller brings the offsets."""
+    """Deformable RoI pooling: shift each bin of each box by an offset, and average bilinear samples in the bin.
+
+    The module calls [`regionops.deform_ps_roi_pool`][], and has no parameters. You supply the offsets, usually from a
+    small network of your own.
+
+    Args:
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        group_size: The grid of positions in a box, as an int or as `(height, width)`. Each position has its own input
+            channels. With 1, all bins read the same channels.
+        part_size: The grid of offsets in a box, as an int or as `(height, width)`. `None` means `output_size`.
+        sample_per_part: The number of samples in a bin along each axis.
+        trans_std: How far an offset of 1 shifts a bin, as a fraction of the box's width or height.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Shape:
+        - `input`: `(N, C * gh * gw, H, W)` for a `group_size` of `(gh, gw)`.
+        - `rois`: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` tensor for each image.
+        - `offset`: `(K, 2 * classes, *part_size)`. Each class has an x shift and then a y shift. `None` shifts nothing.
+        - Output: `(K, C, height, width)`.
+        - With `layout="NHWC"`, the channels come last instead.
+
+    Examples:
+        >>> import torch
+        >>> from regionops.torch import DeformPSRoIPool
+        >>> pool = DeformPSRoIPool(7, spatial_scale=1 / 16)
+        >>> features = torch.randn(2, 8, 20, 30)
+        >>> rois = torch.tensor([[0.0, 32, 48, 300, 200]])
+        >>> offset = torch.zeros(1, 2, 7, 7)
+        >>> pool(features, rois, offset).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(
         self,

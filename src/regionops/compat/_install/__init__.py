@@ -11,14 +11,16 @@ from regionops.compat._install.finder import FINDER, is_too_late
 
 
 def install() -> None:
-    """Make the original implementations and their forks run with nothing built.
+    """Let existing projects and their forks run without building their extensions.
 
-    These are mmcv, detectron2, maskrcnn-benchmark, faster-rcnn.pytorch, BasicSR, DCNv2, PreciseRoIPooling, openseg's
+    This covers mmcv, detectron2, maskrcnn-benchmark, faster-rcnn.pytorch, BasicSR, DCNv2, PreciseRoIPooling, openseg's
     `dcn`, `roi_pooling_layer`, Deformable DETR, GroundingDINO, and the Cython modules for box overlap and NMS.
 
-    Call it before they are imported. A checkout's own Python runs, on stand-ins for its compiled modules. A whole
-    module is replaced only if it is missing or is the unchanged original. No framework is loaded until a stand-in is
-    used, and a second call changes nothing.
+    Call `install` before you import any of these projects. The project's own Python code still runs, and its imports of
+    compiled modules get regionops' stand-ins. A whole Python module is replaced only if it is missing or is the
+    unchanged original.
+
+    No framework is loaded until a stand-in is used. A second call changes nothing.
     """
     if FINDER in sys.meta_path:
         return

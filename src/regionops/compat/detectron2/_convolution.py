@@ -19,7 +19,10 @@ def modulated_deform_conv_forward(
     columns: Tensor,
     *sizes: Any,
 ) -> None:
-    """detectron2 refuses an `offset` or `mask` that is too large, where the others read its first numbers."""
+    """The forward pass of modulated deformable convolution.
+
+    As in detectron2, an `offset` or `mask` that is too large is refused. The other projects read its leading elements.
+    """
     name = "modulated_deform_conv_forward"
     kernel_h, kernel_w, *_, deformable_group, _with_bias = sizes
     samples = deformable_group * kernel_h * kernel_w

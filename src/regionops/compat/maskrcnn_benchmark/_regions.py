@@ -23,10 +23,10 @@ __all__ = ["nms", "roi_align_backward", "roi_align_forward", "roi_pool_backward"
 
 
 def nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """The kept boxes' indices in rising order, not by score. Both ends count as inside a box.
+    """The indices of the kept boxes, in ascending order and not by score. Both ends count as inside a box.
 
-    As in the original, an IoU equal to the threshold suppresses on the CPU and not on a GPU, and no boxes give a
-    result on the CPU.
+    As in the original, an IoU equal to the threshold suppresses a box on the CPU, but not on a GPU. If there are no
+    boxes, the empty result is a CPU tensor.
     """
     if isinstance(dets, Tensor) and not dets.numel():
         return torch.empty(0, dtype=torch.int64, device="cpu")

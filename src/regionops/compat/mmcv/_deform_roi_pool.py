@@ -49,7 +49,7 @@ def deform_roi_pool_backward(
     sampling_ratio: int,
     gamma: float,
 ) -> None:
-    """The offsets get the true derivative, which mmcv's is not for samples that are clamped to the map's edge."""
+    """The offsets get the true derivative. mmcv's gradient differs for samples that are clamped to the map's edge."""
     options, boxes = _translate(input, rois, (pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
     grad_output = grad_output.to(input.dtype)
     if offset.numel():

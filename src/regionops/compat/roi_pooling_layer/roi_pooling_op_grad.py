@@ -1,1 +1,4 @@
-"""Callers import this to register the gradient. `roi_pooling_op.roi_pool` brings its own, so nothing is left to do."""
+"""The original registers the gradient when this module is imported.
+
+Here the module is empty, because `roi_pooling_op.roi_pool` has its gradient already.
+"""

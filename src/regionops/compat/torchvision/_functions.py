@@ -89,7 +89,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 @fx_leaf
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`torchvision.ops.batched_nms`, with the threshold of `nms`. See `regionops.batched_nms`."""
+    """`torchvision.ops.batched_nms`, whose threshold works as in `nms` here. See `regionops.batched_nms`."""
     if isinstance(boxes, Tensor) and boxes.dim() == 1 and boxes.numel() == 0:  # `torch.tensor` of an empty list
         return torch.empty(0, dtype=torch.int64, device=boxes.device)
     if not torch.jit.is_scripting():

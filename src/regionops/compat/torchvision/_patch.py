@@ -12,14 +12,14 @@ _lock = threading.Lock()
 
 
 def patch() -> None:
-    """Make torchvision's region operators and IoU, and so its detectors, run on regionops.
+    """Make torchvision's region operators and IoU functions run on regionops, and with them its detectors.
 
-    It reaches models that exist already, and names that were imported before. A second call changes nothing.
-    It first compiles the NMS kernels, or loads them from the cache, so that no call of NMS has to.
+    The patch also applies to models that exist already, and to names that were imported earlier. It compiles the NMS
+    kernels, or loads them from the cache, so that no later call of NMS has to. A second call changes nothing.
 
     Raises:
         ImportError: torchvision is not installed.
-        RuntimeError: This torchvision is not laid out as the known ones are. Nothing has been changed.
+        RuntimeError: The code of this torchvision differs from that of the known releases. Nothing has been changed.
     """
     with _lock:
         if _applied:

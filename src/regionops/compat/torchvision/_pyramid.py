@@ -79,10 +79,10 @@ def _pool_each_level(
 
 
 class MultiScaleRoIAlign(_Base):
-    """`torchvision.ops.MultiScaleRoIAlign`, and a subclass of it wherever torchvision is installed.
+    """`torchvision.ops.MultiScaleRoIAlign`. If torchvision is installed, this is a subclass of the original.
 
-    The first call sets `scales` to the powers of two nearest to the maps' sizes over the images', along the
-    side that padding has changed less.
+    The first call sets `scales`. Each scale is the ratio of a feature map's size to the images' size, rounded to a
+    power of two. The ratio is taken along the side that padding has changed less.
     """
 
     scales: list[float] | None

@@ -25,27 +25,35 @@ def box_iou(
     pixel_offset: int = 0,
     backend: str | None = None,
 ) -> Values:
-    """The overlap of upright boxes: of all pairs, or row by row. `1 - box_iou(..., aligned=True)` is a loss.
+    """The IoU of axis-aligned boxes, or a variant of it, for all pairs of boxes or row by row.
 
-    The numbers and gradients are those of torchvision's `box_iou`, `generalized_box_iou`, `distance_box_iou` and
-    `complete_box_iou`. So 0 / 0 is NaN: for two boxes without area, and for one that is the divisor of `"iof"` or
-    has no aspect ratio for `"ciou"`. A box whose area is not finite gives NaN too. No pair that gives NaN passes a
-    gradient, and the weight of CIoU's aspect term is a constant to it.
+    For a loss, use `1 - box_iou(..., aligned=True)`. The results and gradients match torchvision's `box_iou`,
+    `generalized_box_iou`, `distance_box_iou` and `complete_box_iou`. As in torchvision, the gradient treats the weight
+    of CIoU's aspect ratio term as a constant.
+
+    A pair gives NaN, and passes no gradient, in these cases:
+
+    - Neither box has an area, so that the IoU is 0 / 0.
+    - The mode is `"iof"`, and the box from `boxes1` has no area.
+    - The mode is `"ciou"`, and one box is a point, which has no aspect ratio.
+    - The area of one box is not finite.
 
     Args:
-        boxes1: `(..., N, 4)` rows of `(x1, y1, x2, y2)`. Any leading axes are a batch, and broadcast.
-        boxes2: `(..., M, 4)`.
-        mode: `"iou"`; `"iof"`, the intersection over the area of `boxes1`; `"giou"` (Rezatofighi et al., 2019); or
-            `"diou"` or `"ciou"` (Zheng et al., 2020).
-        aligned: Whether to pair each row only with the same row of the other. `M` must then be `N`.
-        pixel_offset: 1 to count both ends of a box as inside it, as the original Faster R-CNN does.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        boxes1: `(..., N, 4)` rows of `(x1, y1, x2, y2)`. Any leading axes are batch axes, and broadcast.
+        boxes2: `(..., M, 4)` rows of the same form.
+        mode: One of `"iou"`, `"iof"` (the intersection over the area of `boxes1`), `"giou"` (Rezatofighi et al., 2019),
+            `"diou"` and `"ciou"` (both Zheng et al., 2020).
+        aligned: If true, row `i` of `boxes1` is compared only with row `i` of `boxes2`. `M` must then equal `N`.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(..., N, M)`, or `(..., N)` if `aligned`. It is float64 if either argument is, and otherwise float32.
+        The overlaps, `(..., N, M)`, or `(..., N)` with `aligned=True`. They are float64 if either argument is float64,
+        and otherwise float32.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import box_iou
         >>> box_iou(np.array([[0, 0, 4, 4]]), np.array([[0, 0, 4, 2], [2, 2, 4, 4], [5, 5, 6, 6]]))
         array([[0.5 , 0.25, 0.  ]], dtype=float32)
     """
@@ -64,26 +72,31 @@ def box_iou_rotated(
     clockwise: bool = True,
     backend: str | None = None,
 ) -> Values:
-    """The exact overlap of rotated boxes: of all pairs, or row by row. Both arguments get a gradient.
+    """The exact IoU of rotated boxes, for all pairs of boxes or row by row.
 
-    The result lies in `[0, 1]`, and in float32 it is within 1e-5 of the true value. A box with a negative side, or
-    with an area below 1e-14, overlaps nothing. One with a NaN, an infinity or a side beyond 2⁶⁰ gives NaN. Such pairs
-    pass no gradient, and nor do boxes that are apart.
+    The result lies in `[0, 1]`. In float32, it is within 1e-5 of the true value. Both arguments get gradients, except
+    from these pairs:
+
+    - Boxes that are apart give 0.
+    - A box with a negative side, or with an area below 1e-14, gives 0 with every box.
+    - A box with a NaN, an infinity or a side above 2⁶⁰ gives NaN.
 
     Args:
-        boxes1: `(..., N, 5)` rows of `(cx, cy, w, h, angle)`. Any leading axes are a batch, and broadcast.
-        boxes2: `(..., M, 5)`.
+        boxes1: `(..., N, 5)` rows of `(cx, cy, w, h, angle)`. Any leading axes are batch axes, and broadcast.
+        boxes2: `(..., M, 5)` rows of the same form.
         mode: `"iou"`, or `"iof"` for the intersection over the area of `boxes1`.
-        aligned: Whether to pair each row only with the same row of the other. `M` must then be `N`.
-        degrees: Whether angles are in degrees, and not in radians.
+        aligned: If true, row `i` of `boxes1` is compared only with row `i` of `boxes2`. `M` must then equal `N`.
+        degrees: Whether angles are in degrees. The default is radians.
         clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(..., N, M)`, or `(..., N)` if `aligned`. It is float64 if either argument is, and otherwise float32.
+        The overlaps, `(..., N, M)`, or `(..., N)` with `aligned=True`. They are float64 if either argument is float64,
+        and otherwise float32.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import box_iou_rotated
         >>> boxes = np.array([[0, 0, 6, 2, 30], [0, 0, 6, 2, 120]])
         >>> box_iou_rotated(boxes, boxes, degrees=True)
         array([[1. , 0.2],

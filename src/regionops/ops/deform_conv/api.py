@@ -29,33 +29,39 @@ def deform_conv2d(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """A convolution in which each tap, at each position, reads the input at a location of its own.
+    """Deformable convolution: each kernel tap samples the input at a learnt offset from its usual position.
 
-    From "Deformable Convolutional Networks" (Dai et al., 2017) and, with a mask, "Deformable ConvNets v2" (Zhu et
-    al., 2019), with the arguments and numbers of `torchvision.ops.deform_conv2d`. Taps read bilinearly, and pixels
-    off the map hold zero. All five arrays get gradients. The shapes decide both kinds of groups: `g` groups of
-    weights as in an ordinary convolution, and `D` groups of adjacent input channels that share their offsets.
+    From "Deformable Convolutional Networks" (Dai et al., 2017) and, with a mask, "Deformable ConvNets v2" (Zhu et al.,
+    2019). The arguments and results match `torchvision.ops.deform_conv2d`. Sampling is bilinear, and pixels outside the
+    feature map count as zero. `input`, `offset`, `weight`, `bias` and `mask` all get gradients.
+
+    There are two kinds of groups, and the shapes determine both. `g` is the number of weight groups, as in an ordinary
+    convolution. `D` is the number of offset groups, which are runs of adjacent input channels that share their offsets.
+
+    Under PyTorch's autocast, `input`, `weight` and `bias` are first cast as they are for `conv2d`.
 
     Args:
-        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        offset: `(N, 2 * D * kh * kw, H', W')`, in pixels. Channels run over offset groups, then over taps in
-            row-major order, then over `(y, x)`. It may have another type than `input`, and is never rounded to a
-            half type. A NaN gives NaN in the outputs that use it.
-        weight: `(O, C / g, kh, kw)` in either layout, of the type of `input`.
-        bias: `(O,)`, of the type of `input`.
-        stride: An int, or `(height, width)`. So are `padding` and `dilation`.
-        padding: Zeros on each side.
-        dilation: The distance between taps.
-        mask: `(N, D * kh * kw, H', W')`, a factor for each tap, used as given. It may have another type too.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input`, `offset`, `mask` and the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        input: The feature maps, `(N, C, H, W)`, in float32, float64, float16 or bfloat16, with any strides.
+        offset: The offsets in pixels, `(N, 2 * D * kh * kw, H', W')`. The channels are ordered by offset group, then by
+            tap in row-major order, then as `(y, x)`. The dtype may differ from that of `input`, and offsets are never
+            rounded to half precision. A NaN offset gives NaN in the outputs that use it.
+        weight: The kernel, `(O, C / g, kh, kw)` whatever the `layout`, in the dtype of `input`.
+        bias: `(O,)` in the dtype of `input`, or `None`.
+        stride: The stride, as an int or as `(height, width)`.
+        padding: The zero padding on each side, as an int or as `(height, width)`.
+        dilation: The spacing of the kernel's taps, as an int or as `(height, width)`.
+        mask: A factor for each sample, `(N, D * kh * kw, H', W')`, or `None`. No sigmoid is applied. The dtype may
+            differ from that of `input`.
+        layout: The axis order of `input`, `offset`, `mask` and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(N, O, H', W')`, sized as in an ordinary convolution, in the framework, type, device and memory format of
-        `input`. Under PyTorch's autocast, `input`, `weight` and `bias` are first cast as `conv2d`'s are.
+        The output, `(N, O, H', W')`, with `H'` and `W'` as in an ordinary convolution. It has the framework, dtype,
+        device and memory format of `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import deform_conv2d
         >>> ramp = np.arange(4, dtype=np.float32).reshape(1, 1, 1, 4)
         >>> half_right = np.zeros((1, 2, 1, 4), np.float32)
         >>> half_right[:, 1] = 0.5

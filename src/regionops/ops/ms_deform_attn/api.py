@@ -36,29 +36,35 @@ def ms_deform_attn(
     mode: str = "bilinear",
     backend: str | None = None,
 ) -> Value:
-    """Multi-scale deformable attention: for each query and head, a weighted sum of a few samples of a pyramid.
+    """Multi-scale deformable attention: for each query and head, a weighted sum of samples from a feature pyramid.
 
-    From "Deformable DETR" (Zhu et al., 2020), with the numbers of its CUDA extension. Samples are bilinear, and pixels
-    off a level hold zero. `value`, `sampling_locations` and `attention_weights` get gradients.
+    From "Deformable DETR" (Zhu et al., 2020). The results match that paper's CUDA extension. Sampling is bilinear, and
+    pixels outside a level count as zero. `value`, `sampling_locations` and `attention_weights` get gradients.
+
+    In the shapes, `Q` is the number of queries, `L` the number of levels, and `P` the number of points on a level.
 
     Args:
-        value: `(N, S, heads, channels)`: float32, float64, float16 or bfloat16, with any strides. Its `S` rows are the
-            pixels of all levels, each level in row-major order.
-        spatial_shapes: Each level's `(height, width)`, as a list or an `(L, 2)` array of integers. They must add up to
-            `S`. If they do not, this raises, or gives NaN where they are on a GPU or being traced.
-        sampling_locations: `(N, Q, heads, L, P, 2)` points `(x, y)`, with 0 and 1 at a level's outer edges. They may
-            have another type than `value`, and are never rounded to a half type. A NaN gives NaN in its query's head.
-        attention_weights: `(N, Q, heads, L, P)`, used as given. They may have another type too.
-        points_per_level: Each level's number of points, for locations and weights that have one axis for the points of
-            all levels in place of `L` and `P`.
-        mode: `"bilinear"`, or `"discrete"` for RT-DETRv2's sampling of one pixel, where locations get no gradient.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        value: The flattened pyramid, `(N, S, heads, channels)`, in float32, float64, float16 or bfloat16, with any
+            strides. The `S` rows are the pixels of all levels, each level in row-major order.
+        spatial_shapes: Each level's `(height, width)`, as a list or as an `(L, 2)` array of integers. The levels must
+            have `S` pixels in all. Wrong shapes raise `ValueError`. If they are on a GPU or being traced, they make the
+            output NaN instead.
+        sampling_locations: `(N, Q, heads, L, P, 2)` points `(x, y)`, where 0 and 1 are a level's outer edges. The dtype
+            may differ from that of `value`, and locations are never rounded to half precision. A NaN location gives NaN
+            in that head of that query.
+        attention_weights: `(N, Q, heads, L, P)`. No softmax is applied. The dtype may differ from that of `value`.
+        points_per_level: The number of points on each level, for levels that differ in it. `sampling_locations` and
+            `attention_weights` then have one axis for all points in place of the axes `L` and `P`.
+        mode: `"bilinear"`, or `"discrete"` to read a single pixel for each point, as RT-DETRv2 does. In the discrete
+            mode, the locations get no gradient.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(N, Q, heads * channels)`, in the framework, type and device of `value`.
+        The attended values, `(N, Q, heads * channels)`, with the framework, dtype and device of `value`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import ms_deform_attn
         >>> value = np.float32([0, 1, 2, 3, 10, 11, 12, 13]).reshape(1, 8, 1, 1)
         >>> centre = np.full((1, 1, 1, 1, 1, 2), 0.5, np.float32)
         >>> ms_deform_attn(value, [(2, 4)], centre, np.ones((1, 1, 1, 1, 1), np.float32))

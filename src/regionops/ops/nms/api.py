@@ -24,11 +24,25 @@ Values = TypeVar("Values")
 
 
 class Kept(NamedTuple, Generic[Values]):
+    """What `padded_nms` and `padded_nms_rotated` return.
+
+    Attributes:
+        indices: The indices of each image's kept boxes, `(B, max_output)`, by descending score and padded with -1.
+        counts: The number of kept boxes in each image, `(B,)`.
+    """
+
     indices: Values
     counts: Values
 
 
 class Rescored(NamedTuple, Generic[Values]):
+    """What `soft_nms` returns.
+
+    Attributes:
+        indices: The indices of the picked boxes, in the order in which they were picked.
+        scores: The decayed score that each box had when it was picked.
+    """
+
     indices: Values
     scores: Values
 
@@ -43,27 +57,31 @@ def nms(
     pixel_offset: int = 0,
     backend: str | None = None,
 ) -> Values:
-    """Visit boxes by falling score, and keep each unless one that is kept already overlaps it too much.
+    """Non-maximum suppression: go through the boxes by descending score, and drop those that overlap a kept box.
 
-    With the arguments and results of `torchvision.ops.nms`. Of equal scores the lower index comes first, and NaN
-    scores come last. A box with a NaN or infinite coordinate is kept and suppresses nothing. The result is the same
-    on every device. Its length depends on the data, so this call waits for the GPU; `padded_nms` does not.
+    The arguments and results match `torchvision.ops.nms`, and the result is the same on every device. The result's
+    length depends on the data, so the call waits for the GPU. `padded_nms` does not wait.
+
+    - Among equal scores, the lower index comes first. NaN scores come last.
+    - A box with a NaN or infinite coordinate is kept, and suppresses nothing.
+    - The IoU is computed in float64 if `boxes` is float64, and otherwise in float32. `iou_threshold` is rounded to the
+      same dtype.
 
     Args:
-        boxes: `(n, 4)` rows of `(x1, y1, x2, y2)`. Overlaps are computed in float64 if these are, else in float32.
-        scores: `(n,)`, of any real type.
-        iou_threshold: A box is suppressed by an intersection over union strictly above this, once it is rounded to
-            the overlaps' type.
-        max_output: Stop when this many are kept.
-        score_threshold: Only boxes that score strictly more take part.
-        pixel_offset: 1 to count both ends of a box as inside it, as the original Faster R-CNN does.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        boxes: `(n, 4)` rows of `(x1, y1, x2, y2)`.
+        scores: The boxes' scores, `(n,)`, in any real dtype.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes to keep, or `None` for no limit.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        The indices of the kept boxes, by falling score: int64, or int32 in JAX without its 64-bit mode.
+        The indices of the kept boxes, by descending score. They are int64, or int32 in JAX without its 64-bit mode.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import nms
         >>> boxes = np.array([[0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]])
         >>> nms(boxes, np.array([0.8, 0.9, 0.7]), 0.5)
         array([1, 2])
@@ -83,18 +101,26 @@ def batched_nms(
     pixel_offset: int = 0,
     backend: str | None = None,
 ) -> Values:
-    """`nms`, in which only boxes of the same class suppress each other.
+    """NMS for each class: only boxes of the same class suppress each other.
+
+    All other rules are those of `nms`.
 
     Args:
-        idxs: `(n,)`, each box's class: integers or floats, which are compared by value. NaN equals no class.
-
-    The other arguments are those of `nms`. `max_output` counts all classes together.
+        boxes: `(n, 4)` rows of `(x1, y1, x2, y2)`.
+        scores: The boxes' scores, `(n,)`, in any real dtype.
+        idxs: The boxes' classes, `(n,)`, as integers or floats. Classes are compared by value, and NaN equals no class.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes to keep, in all classes together, or `None` for no limit.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        The indices of the kept boxes of all classes, by falling score.
+        The indices of the kept boxes of all classes, by descending score.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import batched_nms
         >>> boxes = np.array([[0, 0, 10, 10], [1, 1, 11, 11], [0, 0, 10, 10]])
         >>> batched_nms(boxes, np.array([0.8, 0.9, 0.7]), np.array([0, 0, 1]), 0.5)
         array([1, 2])
@@ -115,24 +141,29 @@ def padded_nms(
     pixel_offset: int = 0,
     backend: str | None = None,
 ) -> Kept[Values]:
-    """`nms` for each image of a batch, with a result of fixed shape.
+    """NMS for each image of a batch, with an output of fixed shape.
 
-    It never waits for the GPU, and so suits `jax.jit`, XLA and CUDA graphs.
+    The call never waits for the GPU, so it suits `jax.jit`, XLA and CUDA graphs. Boxes are selected as in `nms`, or as
+    in `batched_nms` if `idxs` is given.
 
     Args:
-        boxes: `(B, n, 4)`.
-        scores: `(B, n)`.
-        max_output: The width of the result, and the most boxes that an image keeps.
-        idxs: `(B, n)` classes, as in `batched_nms`.
-        counts: `(B,)` integers: only the first so many boxes of each image take part.
-
-    The other arguments are those of `nms`.
+        boxes: `(B, n, 4)` rows of `(x1, y1, x2, y2)`.
+        scores: The boxes' scores, `(B, n)`.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes that one image keeps. The output is padded to this length.
+        idxs: The boxes' classes, `(B, n)`, or `None`. Only boxes of the same class suppress each other.
+        counts: `(B,)` integers, or `None`. Only the first `counts[i]` boxes of image `i` take part.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        The named tuple `(indices, counts)`: `(B, max_output)` indices padded with -1, and `(B,)` numbers of kept boxes.
+        The named tuple `Kept(indices, counts)`. `indices` is `(B, max_output)`, padded with -1. `counts` is `(B,)`, the
+        number of kept boxes in each image.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import padded_nms
         >>> boxes = np.array([[[0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]]])
         >>> padded_nms(boxes, np.array([[0.8, 0.9, 0.7]]), 0.5, 4)
         Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
@@ -153,17 +184,26 @@ def nms_rotated(
     clockwise: bool = True,
     backend: str | None = None,
 ) -> Values:
-    """`nms` of rotated boxes, by the overlaps of `box_iou_rotated`.
+    """NMS for rotated boxes, with the IoU of `box_iou_rotated`.
+
+    All other rules are those of `nms`.
 
     Args:
         boxes: `(n, 5)` rows of `(cx, cy, w, h, angle)`.
-        degrees: Whether angles are in degrees, and not in radians.
+        scores: The boxes' scores, `(n,)`, in any real dtype.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes to keep, or `None` for no limit.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        degrees: Whether angles are in degrees. The default is radians.
         clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
-    The other arguments, and the result, are those of `nms`.
+    Returns:
+        The indices of the kept boxes, by descending score. They are int64, or int32 in JAX without its 64-bit mode.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import nms_rotated
         >>> boxes = np.array([[50, 50, 40, 10, 45], [51, 51, 40, 10, 47], [50, 50, 40, 10, -45]])
         >>> nms_rotated(boxes, np.array([0.8, 0.9, 0.7]), 0.5, degrees=True)
         array([1, 2])
@@ -184,10 +224,27 @@ def batched_nms_rotated(
     clockwise: bool = True,
     backend: str | None = None,
 ) -> Values:
-    """`batched_nms` of rotated boxes. The boxes, `degrees` and `clockwise` are as in `nms_rotated`.
+    """NMS for rotated boxes, in which only boxes of the same class suppress each other.
 
-    Example:
+    All other rules are those of `nms_rotated`.
+
+    Args:
+        boxes: `(n, 5)` rows of `(cx, cy, w, h, angle)`.
+        scores: The boxes' scores, `(n,)`, in any real dtype.
+        idxs: The boxes' classes, `(n,)`, as integers or floats. Classes are compared by value, and NaN equals no class.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes to keep, in all classes together, or `None` for no limit.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        degrees: Whether angles are in degrees. The default is radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Returns:
+        The indices of the kept boxes of all classes, by descending score.
+
+    Examples:
         >>> import numpy as np
+        >>> from regionops import batched_nms_rotated
         >>> boxes = np.array([[50, 50, 40, 10, 0.8], [51, 51, 40, 10, 0.8], [50, 50, 40, 10, 0.8]])
         >>> batched_nms_rotated(boxes, np.array([0.8, 0.9, 0.7]), np.array([0, 0, 1]), 0.5)
         array([1, 2])
@@ -209,10 +266,29 @@ def padded_nms_rotated(
     clockwise: bool = True,
     backend: str | None = None,
 ) -> Kept[Values]:
-    """`padded_nms` of `(B, n, 5)` rotated boxes. Their rows, `degrees` and `clockwise` are as in `nms_rotated`.
+    """NMS for the rotated boxes of each image of a batch, with an output of fixed shape.
 
-    Example:
+    This is `padded_nms` with the IoU of `box_iou_rotated`.
+
+    Args:
+        boxes: `(B, n, 5)` rows of `(cx, cy, w, h, angle)`.
+        scores: The boxes' scores, `(B, n)`.
+        iou_threshold: A box is suppressed if its IoU with a kept box is strictly above this threshold.
+        max_output: The most boxes that one image keeps. The output is padded to this length.
+        idxs: The boxes' classes, `(B, n)`, or `None`. Only boxes of the same class suppress each other.
+        counts: `(B,)` integers, or `None`. Only the first `counts[i]` boxes of image `i` take part.
+        score_threshold: If given, only boxes that score strictly above this threshold take part.
+        degrees: Whether angles are in degrees. The default is radians.
+        clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
+
+    Returns:
+        The named tuple `Kept(indices, counts)`. `indices` is `(B, max_output)`, padded with -1. `counts` is `(B,)`, the
+        number of kept boxes in each image.
+
+    Examples:
         >>> import numpy as np
+        >>> from regionops import padded_nms_rotated
         >>> boxes = np.array([[[50, 50, 40, 10, 0.8], [51, 51, 40, 10, 0.8], [50, 50, 40, 10, -0.8]]])
         >>> padded_nms_rotated(boxes, np.array([[0.8, 0.9, 0.7]]), 0.5, 4)
         Kept(indices=array([[ 1,  2, -1, -1]]), counts=array([2]))
@@ -234,27 +310,31 @@ def soft_nms(
     pixel_offset: int = 0,
     backend: str | None = None,
 ) -> Rescored[Values]:
-    """Pick the box with the highest score, lower the scores of those it overlaps, and repeat.
+    """Soft-NMS: pick the box with the highest score, lower the scores of the boxes that overlap it, and repeat.
 
     From "Soft-NMS: Improving Object Detection With One Line of Code" (Bodla et al., 2017), with the formulas of
-    `mmcv.ops.soft_nms`. Types, ties and NaN are as in `nms`. The time grows with boxes times picks.
+    `mmcv.ops.soft_nms`. Dtypes, equal scores and NaN are treated as in `nms`. The time grows with the number of boxes
+    times the number of picks.
 
     Args:
         boxes: `(n, 4)` rows of `(x1, y1, x2, y2)`.
-        scores: `(n,)`. They should not be negative, since decay moves them towards zero.
-        iou_threshold: For `"linear"`, the least intersection over union that lowers a score.
-        method: `"linear"` multiplies a score by `1 - IoU`, and `"gaussian"` by `exp(-IoU² / sigma)`.
+        scores: The boxes' scores, `(n,)`. Avoid negative scores: the decay moves a score towards zero, which would
+            raise them.
+        iou_threshold: With `method="linear"`, a score is lowered only if the IoU is at least this threshold.
+        method: `"linear"` multiplies a score by `1 - IoU`. `"gaussian"` multiplies it by `exp(-IoU² / sigma)`.
         sigma: The width of the Gaussian.
-        score_threshold: Boxes that score strictly less are dropped, at the start and after each pick.
-        max_output: Stop after this many picks.
-        pixel_offset: 1 to count both ends of a box as inside it.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        score_threshold: Boxes that score strictly below this threshold are dropped, at the start and after each pick.
+        max_output: The most boxes to pick, or `None` for no limit.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        The named tuple `(indices, scores)`: the picks in order, and the score that each had when it was picked.
+        The named tuple `Rescored(indices, scores)`. It holds the picked boxes in order, and the score that each had
+        when it was picked.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import soft_nms
         >>> soft_nms(np.array([[0, 0, 10, 10], [0, 0, 10, 5]]), np.array([1.0, 0.5]))
         Rescored(indices=array([0, 1]), scores=array([1.  , 0.25]))
     """

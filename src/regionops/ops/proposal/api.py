@@ -28,6 +28,14 @@ _MAX_PIXEL_ANCHORS = 2**16  # each is worked out in Python
 
 
 class Proposals(NamedTuple, Generic[Values]):
+    """What `proposal` and the Keras layer `Proposal` return.
+
+    Attributes:
+        boxes: `(N, post_nms_top_n, 4)` rows of `(x1, y1, x2, y2)`, by descending score and padded with zeros.
+        scores: The boxes' scores, `(N, post_nms_top_n)`, padded with zeros.
+        counts: The number of real boxes in each image, `(N,)`.
+    """
+
     boxes: Values
     scores: Values
     counts: Values
@@ -49,37 +57,43 @@ def proposal(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Proposals[Array]:
-    """Turn a region proposal network's outputs into each image's best boxes.
+    """Turn the outputs of a region proposal network into each image's best boxes.
 
-    From "Faster R-CNN" (Ren et al., 2015), with the steps of torchvision's `RegionProposalNetwork`. On each level
-    the best candidates are decoded and clipped to the image, small and low-scoring ones are dropped, and NMS thins
-    the rest. The best survivors of all levels are the result. Of equal scores the earlier level, row, column and
-    anchor comes first, and NaN scores come last. A box that decodes to NaN is dropped. The result is the same on
-    every device, and no step waits for the GPU.
+    From "Faster R-CNN" (Ren et al., 2015). The steps are those of torchvision's `RegionProposalNetwork`:
+
+    - On each level, decode the best-scoring anchors, and clip the boxes to the image.
+    - Drop the boxes that are too small, score too low or decode to NaN.
+    - Run NMS within each level, and return the best boxes of all levels.
+
+    Equal scores are ordered by level, row, column and anchor. NaN scores come last. The result is the same on every
+    device, and no step waits for the GPU.
+
+    For a feature pyramid, `scores`, `deltas` and `anchors` are lists with one array for each level.
 
     Args:
-        scores: `(N, A, H, W)`, or a list with one for each level of a pyramid. Logits serve as well as probabilities.
-        deltas: `(N, 4A, H, W)` or a list: each anchor's shifts in x and y, as fractions of its size, and then the
-            logarithms of the factors for its width and height.
-        anchors: `(H, W, A, 4)` boxes, as from `anchor_grid`, or a list.
+        scores: The objectness of the `A` anchors at each pixel, `(N, A, H, W)`, as logits or as probabilities.
+        deltas: `(N, 4 * A, H, W)`, with `(dx, dy, dw, dh)` for one anchor after the other. `dx` and `dy` shift the
+            anchor by fractions of its size. `dw` and `dh` are the logarithms of the factors for its width and height.
+        anchors: `(H, W, A, 4)` boxes, such as `anchor_grid` returns.
         image_sizes: Each image's `(height, width)`, as an `(N, 2)` array or a list of pairs, or one pair for all.
-        pre_nms_top_n: How many candidates of each level are decoded, or `None` for all.
-        post_nms_top_n: The most boxes that an image gets, and the width of the result.
-        iou_threshold: As in `nms`. Only boxes of one level suppress each other.
-        min_size: A clipped box whose width or height is less is dropped.
-        score_threshold: A box that scores less is dropped.
-        max_log_scale: The cap on the logarithms in `deltas`.
-        pixel_offset: 1 to count both ends of a box as inside it.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `scores` and `deltas`.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        pre_nms_top_n: How many of each level's best anchors are decoded, or `None` for all.
+        post_nms_top_n: The most proposals for one image. The output is padded to this length.
+        iou_threshold: The threshold of NMS. Only boxes of the same level suppress each other.
+        min_size: A box is dropped if its width or height after clipping is below this size.
+        score_threshold: If given, a box that scores below this threshold is dropped.
+        max_log_scale: The upper limit to which `dw` and `dh` are clamped before decoding.
+        pixel_offset: 0, or 1 to add a pixel to every width and height, as the original Faster R-CNN does.
+        layout: The axis order of `scores` and `deltas`, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        The named tuple `(boxes, scores, counts)`, of shapes `(N, post_nms_top_n, 4)`, `(N, post_nms_top_n)` and
-        `(N,)`, by falling score and padded with zeros. Boxes are float64 if `deltas` is, and otherwise float32.
+        The named tuple `Proposals(boxes, scores, counts)`, with the shapes `(N, post_nms_top_n, 4)`,
+        `(N, post_nms_top_n)` and `(N,)`. Boxes and scores are sorted by descending score, and padded with zeros. The
+        boxes are float64 if `deltas` is float64, and otherwise float32.
 
-    Example:
+    Examples:
         >>> import numpy as np
-        >>> from regionops import anchor_grid
+        >>> from regionops import anchor_grid, proposal
         >>> scores, deltas = np.array([[[[0.2, 0.9]]]], np.float32), np.zeros((1, 4, 1, 2), np.float32)
         >>> proposal(scores, deltas, anchor_grid((1, 2), 16, [16], [1]), (16, 32), post_nms_top_n=3).boxes[0]
         array([[ 8.,  0., 24.,  8.],
@@ -160,22 +174,23 @@ def anchor_grid(
     *,
     like: Array | None = None,
 ) -> Array:
-    """The anchors of one feature map, as torchvision's `AnchorGenerator` makes them.
+    """Make the anchors of one feature map, as torchvision's `AnchorGenerator` does.
 
-    Each pixel of the map has an anchor for each aspect ratio and, within that, for each size. They are centred on its
-    top left corner, and their half widths and half heights are rounded to whole image pixels.
+    Each pixel has one anchor for each combination of aspect ratio and size, and the size varies fastest. The anchors
+    are centred on the pixel's top left corner. Their half widths and half heights are rounded to whole image pixels.
 
     Args:
-        map_size: The map's `(height, width)`, or one int for both.
-        stride: The map's stride in image pixels, as one number or as `(down, across)`.
+        map_size: The feature map's `(height, width)`, or one int for both.
+        stride: The feature map's stride in image pixels, as one number or as `(vertical, horizontal)`.
         sizes: The square roots of the anchors' areas, in image pixels.
-        aspect_ratios: Heights over widths.
-        like: An array whose framework and device the result gets. Without it the result is NumPy's.
+        aspect_ratios: The anchors' ratios of height to width.
+        like: An array whose framework and device the anchors get. With `None`, they are a NumPy array.
 
     Returns:
-        `(H, W, A, 4)` boxes `(x1, y1, x2, y2)`: float64 if `like` is, and otherwise float32.
+        `(H, W, A, 4)` boxes `(x1, y1, x2, y2)`. They are float64 if `like` is float64, and otherwise float32.
 
-    Example:
+    Examples:
+        >>> from regionops import anchor_grid
         >>> anchor_grid((2, 3), 16, [32], [0.5, 1])[1, 2]
         array([[ 9.,  5., 55., 27.],
                [16.,  0., 48., 32.]], dtype=float32)
@@ -214,19 +229,22 @@ def anchor_grid(
 
 
 def to_rois(boxes: Values, counts: Array | None = None, *, rotated: bool = False) -> Values:
-    """A padded batch of boxes in the form that the pooling operators take.
+    """Convert a padded batch of boxes to the rows that the pooling operators take.
 
     Args:
-        boxes: `(N, n, 4)`, as from `proposal`.
-        counts: `(N,)` integers: how many of each image's boxes are real. The others get the image index -1, for
-            which pooling gives zeros and no gradient.
-        rotated: Whether the boxes are `(N, n, 5)` rotated ones, for `roi_align_rotated`. The result then has 6 columns.
+        boxes: `(N, n, 4)` boxes, such as `proposal` returns.
+        counts: The number of real boxes in each image, as `(N,)` integers, or `None` if all are real. The other boxes
+            get the image index -1, for which pooling gives zeros and no gradient.
+        rotated: Whether `boxes` holds `(N, n, 5)` rotated boxes, for `roi_align_rotated`. The output then has 6
+            columns.
 
     Returns:
-        `(N * n, 5)` rows of `(image index, x1, y1, x2, y2)`: float64 if `boxes` is, and otherwise float32.
+        `(N * n, 5)` rows of `(image index, x1, y1, x2, y2)`. They are float64 if `boxes` is float64, and otherwise
+        float32.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import to_rois
         >>> to_rois(np.ones((2, 2, 4), np.float32), np.array([2, 1]))[:, 0]
         array([ 0.,  0.,  1., -1.], dtype=float32)
     """

@@ -23,26 +23,33 @@ def ps_roi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Round each box to whole pixels, divide it into bins, and average each bin over channels of its own.
+    """Position-sensitive RoI pooling: average the pixels of each bin, with separate input channels for each bin.
 
-    From "R-FCN" (Dai et al., 2016), with the arguments and numbers of `torchvision.ops.ps_roi_pool`. Output channel
-    `c` of bin `(i, j)` reads input channel `(c * height + i) * width + j`. Halves round away from zero, the box's
-    far end is left out, and so are the map's last row and column. A bin with no pixels gives zero.
+    From "R-FCN" (Dai et al., 2016). The arguments and results match `torchvision.ops.ps_roi_pool`. Output channel `c`
+    of bin `(i, j)` reads input channel `(c * height + i) * width + j`.
+
+    - Coordinates are rounded to whole pixels, half away from zero. The pixels at `x2` and `y2` lie outside the box.
+    - The last row and the last column of `input` are never read.
+    - A bin with no pixels gives zero.
 
     Args:
-        input: The maps, `(N, C * height * width, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        input: The score maps, `(N, C * height * width, H, W)`, in float32, float64, float16 or bfloat16, with any
+            strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import ps_roi_pool
         >>> numbered = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1) * np.ones((5, 5), np.float32)
         >>> ps_roi_pool(numbered, np.array([[0, 0, 0, 4, 4]]), 2)[0, 0]
         array([[0., 1.],
@@ -64,27 +71,34 @@ def ps_roi_align(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Divide each box into bins, and average bilinear samples in each bin over channels of its own.
+    """Position-sensitive RoI align: average bilinear samples in each bin, with separate input channels for each bin.
 
-    From "Light-Head R-CNN" (Li et al., 2017), with the arguments and numbers of `torchvision.ops.ps_roi_align`.
-    The samples are those of `roi_align` with `aligned=True`, and the channels those of `ps_roi_pool`. A bin with
-    no samples gives zero. Coordinates and sums are float64 for a float64 map, and otherwise float32.
+    From "Light-Head R-CNN" (Li et al., 2017). The arguments and results match `torchvision.ops.ps_roi_align`.
+
+    Samples are placed as in `roi_align` with `aligned=True`. Channels are assigned to bins as in `ps_roi_pool`. A bin
+    with no samples gives zero. Coordinates and sums are computed in float64 if `input` is float64, and otherwise in
+    float32.
 
     Args:
-        input: The maps, `(N, C * height * width, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in pixels, rounded up.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        input: The score maps, `(N, C * height * width, H, W)`, in float32, float64, float16 or bfloat16, with any
+            strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import ps_roi_align
         >>> ramps = np.arange(64, dtype=np.float32).reshape(1, 4, 4, 4)
         >>> ps_roi_align(ramps, np.array([[0, 0, 0, 4, 4]]), 2)[0, 0]
         array([[ 2.5, 20.5],
@@ -115,34 +129,42 @@ def deform_ps_roi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Divide each box into bins, shift each bin by a learnt offset, and average bilinear samples in it.
+    """Deformable RoI pooling: shift each bin of each box by a learnt offset, and average bilinear samples in the bin.
 
-    From "Deformable Convolutional Networks" (Dai et al., 2017), with the numbers of MXNet's
-    `DeformablePSROIPooling` and of DCNv2. Corners are rounded before they are scaled, and both ends belong to the
-    box. Samples over half a pixel beyond the outermost pixels are left out of the mean, and a bin with none gives
-    zero. Coordinates, offsets and sums are float64 for a float64 map, and otherwise float32. The maps and the
-    offsets get gradients.
+    From "Deformable Convolutional Networks" (Dai et al., 2017). The results match MXNet's `DeformablePSROIPooling` and
+    DCNv2. Both `input` and `offset` get gradients.
+
+    - Box corners are rounded before they are scaled. The pixels at `x2` and `y2` belong to the box.
+    - A sample more than half a pixel beyond the outermost pixels is left out of the mean. A bin with no samples left
+      gives zero.
+    - Coordinates, offsets and sums are computed in float64 if `input` is float64, and otherwise in float32.
 
     Args:
-        input: The maps, `(N, C * positions, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        offset: `(K, 2 * classes, *part_size)` in any real type, or `None` for no shift. The output channels are
-            divided evenly among the classes, and each class has an x shift and then a y shift. A NaN gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        group_size: The grid of positions, each of which has channels of its own. With 1, all bins read the same.
-        part_size: The grid of offsets, if it is not that of the bins.
-        sample_per_part: Samples for each bin and axis.
+        input: The feature maps, `(N, C * gh * gw, H, W)` for a `group_size` of `(gh, gw)`. They may be in float32,
+            float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        offset: The shifts, `(K, 2 * classes, *part_size)` in any real dtype, or `None` for no shift. The output
+            channels are divided evenly among the classes. Each class has two channels here: the x shift, then the y
+            shift. A NaN offset gives NaN in the bins that use it.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        group_size: The grid of positions in a box, as an int or as `(height, width)`. Each position has its own input
+            channels. With 1, all bins read the same channels.
+        part_size: The grid of offsets in a box, as an int or as `(height, width)`. `None` means `output_size`.
+        sample_per_part: The number of samples in a bin along each axis.
         trans_std: How far an offset of 1 shifts a bin, as a fraction of the box's width or height.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input`, of `offset` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        layout: The axis order of `input`, `offset` and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import deform_ps_roi_pool
         >>> ramp = np.tile(np.arange(8, dtype=np.float32), (1, 1, 8, 1))
         >>> box, rightwards = np.array([[0, 1, 1, 4, 4]]), np.array([1.0, 0.0]).reshape(1, 2, 1, 1)
         >>> [deform_ps_roi_pool(ramp, box, offset, 1, trans_std=0.5).item() for offset in (None, rightwards)]

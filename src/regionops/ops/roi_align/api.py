@@ -32,30 +32,35 @@ def roi_align(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Divide each box into bins, and average evenly spaced bilinear samples in each bin.
+    """RoI align: divide each box into bins, and average evenly spaced bilinear samples in each bin.
 
-    From "Mask R-CNN" (He et al., 2017), with the arguments and numbers of `torchvision.ops.roi_align`. A sample
-    up to one pixel beyond the outermost pixels reads the border; one further out counts as zero. Coordinates and
-    sums are float64 for a float64 map, and otherwise float32.
+    From "Mask R-CNN" (He et al., 2017). The arguments and results match `torchvision.ops.roi_align`.
+
+    A sample up to one pixel beyond the outermost pixels takes the value at the border. A sample further out counts as
+    zero. Coordinates and sums are computed in float64 if `input` is float64, and otherwise in float32.
 
     Args:
-        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in pixels, rounded up.
-        aligned: Whether the centre of pixel `k` lies at coordinate `k + 0.5`. If false, it lies at
-            `k`, and boxes are made at least one pixel high and wide.
+        input: The feature maps, `(N, C, H, W)`, in float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
         box_grad: Whether the boxes get a gradient too.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import roi_align
         >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
         >>> roi_align(ramp, np.array([[0, 0, 0, 4, 4]]), 2, aligned=True)[0, 0]
         array([[ 2.5,  4.5],
@@ -81,27 +86,31 @@ def prroi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """Divide each box into bins, and take the exact mean of the bilinearly interpolated map over each bin.
+    """Precise RoI pooling: the exact mean of the bilinearly interpolated feature map over each bin of each box.
 
-    Precise RoI pooling, from "Acquisition of Localization Confidence for Accurate Object Detection" (Jiang et
-    al., 2018). Nothing is rounded or sampled, so the result is smooth in the boxes, and they get a gradient as
-    the map does. Pixel `k` lies at coordinate `k`, and the map is zero beyond its border. A box with no area gives
-    zeros. Coordinates and sums are float64 for a float64 map, and otherwise float32.
+    From "Acquisition of Localization Confidence for Accurate Object Detection" (Jiang et al., 2018). Nothing is rounded
+    or sampled, so the output is a smooth function of the box coordinates. Both `input` and `boxes` get gradients.
+
+    Pixel `k` lies at coordinate `k`, and the feature map is zero beyond its border. A box with no area gives zeros.
+    Coordinates and sums are computed in float64 if `input` is float64, and otherwise in float32.
 
     Args:
-        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        input: The feature maps, `(N, C, H, W)`, in float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import prroi_pool
         >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
         >>> prroi_pool(ramp, np.array([[0, 0, 0, 2, 2]]), 2)[0, 0]
         array([[2.5, 3.5],
@@ -126,32 +135,39 @@ def multiscale_roi_align(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """`roi_align` on a feature pyramid, each box from the level that suits its size.
+    """RoI align on a feature pyramid: pool each box from the level that suits its size.
 
-    From "Feature Pyramid Networks for Object Detection" (Lin et al., 2017), with the numbers of torchvision's
-    `MultiScaleRoIAlign`. Level `k` is the map of scale `2**-k`. A box of area `canonical_scale**2` belongs to level
-    `canonical_level`, and each doubling of its sides moves it one level on. It is pooled from the coarsest map that
-    is not beyond its level, or else from the finest.
+    From "Feature Pyramid Networks for Object Detection" (Lin et al., 2017). The results match torchvision's
+    `MultiScaleRoIAlign`.
+
+    A box with the area `canonical_scale**2` belongs to level `canonical_level`. Doubling its sides moves a box to the
+    next coarser level. If the pyramid lacks that level, the box is pooled from the nearest finer feature map. If there
+    is no finer one either, the box is pooled from the finest.
 
     Args:
-        inputs: The maps, finest first, each `(N, C, H_i, W_i)` and all of one type: float32, float64, float16 or
-            bfloat16. Each may have its own strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scales: For each map, its pixels for each unit of the boxes' coordinates.
-        sampling_ratio: As in `roi_align`.
-        aligned: As in `roi_align`.
-        canonical_scale: The side of the smallest square box at `canonical_level`.
-        canonical_level: See above.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of the maps and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        inputs: A list of feature maps, finest first, each `(N, C, H_i, W_i)`. All have the same dtype: float32,
+            float64, float16 or bfloat16. Each may have its own strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scales: One factor for each feature map, from box coordinates to its pixels, such as `[1 / 4, 1 / 8]`.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        canonical_scale: The side of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The pyramid level of a box with the area `canonical_scale**2`. Level `k` has the scale `2**-k`.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)` in the order of the boxes, contiguous, in the framework, type and device of the maps.
+        The pooled features, `(K, C, height, width)`, in the order of the boxes. They are contiguous, and have the
+        framework, dtype and device of the feature maps.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import multiscale_roi_align
         >>> maps = [np.full((1, 1, 512 >> level, 512 >> level), level, np.float32) for level in (3, 4, 5)]
         >>> boxes = np.array([[0, 0, 0, side, side] for side in (20, 223, 224, 500)])
         >>> multiscale_roi_align(maps, boxes, 1, [1 / 8, 1 / 16, 1 / 32]).ravel()

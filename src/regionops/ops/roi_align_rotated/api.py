@@ -25,31 +25,37 @@ def roi_align_rotated(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Map:
-    """`roi_align` of rotated boxes. The bins turn with the box, so the result's columns run along its width.
+    """RoI align for rotated boxes. The bins turn with the box, so the output's x axis runs along the box's width.
 
-    With `clockwise=False` the numbers are mmcv's, and with `degrees=True` as well, detectron2's. At angle 0 it equals
-    `roi_align` with the same `aligned`, except that a box which is made one pixel wide grows about its centre. Only
-    `input` gets a gradient.
+    The results match mmcv's with `clockwise=False`, and detectron2's with `clockwise=False, degrees=True`. Only `input`
+    gets a gradient.
+
+    At angle 0, the output equals that of `roi_align` with the same `aligned`. The exception is a box that
+    `aligned=False` enlarges to one pixel: here, such a box grows about its centre.
 
     Args:
-        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
+        input: The feature maps, `(N, C, H, W)`, in float32, float64, float16 or bfloat16, with any strides.
         boxes: `(K, 6)` rows of `(image index, cx, cy, w, h, angle)`, or a list with one `(K_i, 5)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite number gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' centres and sides.
-        sampling_ratio: Samples for each bin and axis. If not positive, the bin's size in pixels, rounded up.
-        aligned: Whether the centre of pixel `k` lies at coordinate `k + 0.5`. If false, it lies at
-            `k`, and boxes are made at least one pixel high and wide.
-        degrees: Whether angles are in degrees, and not in radians.
+            image. Image index -1 marks a padding box, whose output is zero. A NaN or infinite number makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from the boxes' centres and sides to feature map pixels, such as `1 / 16`.
+        sampling_ratio: The number of samples in a bin along each axis. If it is 0 or negative, the number is the bin's
+            size in pixels, rounded up.
+        aligned: If true, the centre of pixel `k` lies at coordinate `k + 0.5`. If false, the centre lies at `k`, and
+            boxes are made at least one pixel high and wide.
+        degrees: Whether angles are in degrees. The default is radians.
         clockwise: Whether a positive angle turns a box clockwise on the screen, where y points down.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the result.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import roi_align_rotated
         >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
         >>> roi_align_rotated(ramp, np.array([[0, 2, 2, 4, 4, 90]]), 2, degrees=True)[0, 0]
         array([[ 4.5, 12.5],

@@ -17,6 +17,13 @@ _NAME = "roi_pool"
 
 
 class Pooled(NamedTuple, Generic[Map]):
+    """What `roi_pool` returns with `return_indices=True`.
+
+    Attributes:
+        output: The pooled features, `(K, C, height, width)`.
+        indices: The position `y * W + x` of each maximum, or -1 for an empty bin. The shape is that of `output`.
+    """
+
     output: Map
     indices: Map
 
@@ -53,28 +60,34 @@ def roi_pool(
     layout: str = "NCHW",
     backend: str | None = None,
 ) -> Any:
-    """Round each box to whole pixels, divide it into bins, and take the largest value in each bin.
+    """RoI max pooling: round each box to whole pixels, divide it into bins, and take the maximum of each bin.
 
-    From "Fast R-CNN" (Girshick, 2015), with the arguments and numbers of `torchvision.ops.roi_pool`. Halves round
-    away from zero, and both ends belong to the box. Of equal values the first in row-major order wins, and gets
-    the bin's whole gradient. A NaN beats every number. A bin that lies off the map gives zero.
+    From "Fast R-CNN" (Girshick, 2015). The arguments and results match `torchvision.ops.roi_pool`.
+
+    - Coordinates are rounded half away from zero. The pixels at `x2` and `y2` belong to the box.
+    - If several pixels hold the maximum, the first in row-major order gets the bin's whole gradient.
+    - NaN counts as larger than every number.
+    - A bin outside the feature map gives zero.
 
     Args:
-        input: The maps, `(N, C, H, W)`: float32, float64, float16 or bfloat16, with any strides.
-        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each
-            image. Image index -1 marks padding and gives zeros. A NaN or infinite coordinate gives NaN.
-        output_size: The number of bins, as an int or as `(height, width)`.
-        spatial_scale: Map pixels for each unit of the boxes' coordinates.
-        return_indices: Whether to return each bin's argmax too, as `y * W + x`, or -1 if it has none.
-        layout: `"NCHW"` or `"NHWC"`, the axis order of `input` and of the results.
-        backend: `"kernel"`, `"portable"`, or `None` for the fastest that can run.
+        input: The feature maps, `(N, C, H, W)`, in float32, float64, float16 or bfloat16, with any strides.
+        boxes: `(K, 5)` rows of `(image index, x1, y1, x2, y2)`, or a list with one `(K_i, 4)` array for each image.
+            Image index -1 marks a padding box, whose output is zero. A NaN or infinite coordinate makes the box's
+            output NaN.
+        output_size: The number of bins for each box, as an int or as `(height, width)`.
+        spatial_scale: The factor from box coordinates to feature map pixels, such as `1 / 16` for a stride of 16.
+        return_indices: Whether to return each bin's argmax too, as `y * W + x`, or -1 for an empty bin.
+        layout: The axis order of the input and the output, `"NCHW"` or `"NHWC"`.
+        backend: `"kernel"`, `"portable"`, or `None` for the fastest backend that can run.
 
     Returns:
-        `(K, C, height, width)`, contiguous, in the framework, type and device of `input`. With `return_indices`,
-        the named tuple `(output, indices)`; indices are int64, or int32 in JAX without its 64-bit mode.
+        The pooled features, `(K, C, height, width)`. They are contiguous, and have the framework, dtype and device of
+        `input`. With `return_indices=True`, the result is the named tuple `Pooled(output, indices)`. The indices are
+        int64, or int32 in JAX without its 64-bit mode.
 
-    Example:
+    Examples:
         >>> import numpy as np
+        >>> from regionops import roi_pool
         >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
         >>> roi_pool(ramp, np.array([[0, 0, 0, 3, 3]]), 2)[0, 0]
         array([[ 5.,  7.],
