@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= python3.10
 # Python compiles the few modules that get imported in far less time than pip compiles all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-mmdet test-oldest benchmark
+.PHONY: demo docs test test-all test-mmdet test-oldest benchmark
 
 demo: .venv-demo/.has-demo
 	.venv-demo/bin/regionops demo
@@ -30,11 +30,25 @@ test-oldest: .venv-oldest/.has-oldest
 benchmark: .venv/.has-benchmark
 	.venv/bin/python -m benchmarks $(OPTIONS)
 
+# The site is built from a copy of the pages in the repository's layout: see mkdocs.yml.
+docs: .venv-docs/.has-docs
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/manual
+	.venv-docs/bin/zensical build --clean --strict
+
 # A marker file stands for an environment with its packages installed. The demo has an environment of its own, because
 # it needs none of the frameworks.
 .venv-demo/.has-demo: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --editable ".[demo]"
+	touch $@
+
+# The site reads the source, so regionops itself is not installed.
+.venv-docs/.has-docs: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "pip>=25.1"
+	$(@D)/bin/pip install --quiet --no-compile --group docs
 	touch $@
 
 .venv-oldest/.has-oldest: override PYTHON = $(OLDEST_PYTHON)

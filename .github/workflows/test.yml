@@ -40,6 +40,19 @@ jobs:
           python-version: "3.10"
       - run: make test-oldest
 
+  docs:
+    name: Documentation site
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: make docs
+
   numpy-and-torch:
     name: NumPy and PyTorch (${{ matrix.os }})
     runs-on: ${{ matrix.os }}
