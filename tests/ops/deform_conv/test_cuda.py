@@ -130,9 +130,35 @@ def test_the_convolution_kernels_compile(fresh_process, capability, dtype, chann
     shared_bytes, *names = printed.split()
     # 8.6 and 8.9 run the same code as 8.0, and have 99 KB.
     assert int(shared_bytes) <= {75: 64, 80: 99, 90: 227, 100: 227}[capability] * 1024
-    own = "append_far", "clear_lists", "forward", "grad_bias", "grad_input", "grad_offset", "grad_weight"
+    own = "append_far", "forward", "grad_bias", "grad_input", "grad_offset", "grad_weight"
     own += "pack_weight", "reduce_grad_weight", "search", "sort_lists", "widen_windows"
-    assert names == ["copy_maps_kernel", *(f"deform_conv_{name}_kernel" for name in own), "reduce_partials_kernel"]
+    assert names == [
+        "clear_kernel",
+        "copy_maps_kernel",
+        *(f"deform_conv_{name}_kernel" for name in own),
+        "reduce_partials_kernel",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 80, 90, 100])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_the_kernels_of_narrow_spans_compile(fresh_process, capability, dtype):
+    printed = fresh_process(f"""
+        import torch, regionops
+        from tests.support.recording import binaries, recording
+        from regionops.frameworks.torch import execution
+        from regionops.runtime.cuda import launcher
+
+        execution.execute = recording(lambda recipe: launcher.prepare(recipe, {capability}), {capability})
+        for span in 1, 4, 8, 16:
+            shapes = (2, 20, 20, 8 * span), (2, 20, 20, 8 * 18), (64, 8 * span, 3, 3)
+            arrays = [torch.empty(shape, dtype=torch.{dtype}, device="meta", requires_grad=True) for shape in shapes]
+            output = regionops.deform_conv2d(*arrays, padding=1, layout="NHWC")
+            output.backward(torch.empty_like(output))
+        print(max(binary.shared_bytes for binary in binaries().values()))
+    """)
+    assert int(printed) <= {75: 64, 80: 99, 90: 227, 100: 227}[capability] * 1024
 
 
 @pytest.mark.slow
@@ -172,6 +198,8 @@ def test_no_product_of_registers_runs_on_into_the_next_step(fresh_process):
         (Layer("uneven", 328, 264), "float16"),
         (Layer("uneven", 328, 264), "float32"),
         (Layer("resnext", 256, 256, groups=32), "float16"),
+        (Layer("video", 128, 64, offset_groups=16), "bfloat16"),
+        (Layer("video", 64, 64, offset_groups=8), "float32"),
     ],
     ids=lambda value: value if isinstance(value, str) else name_of(value),
 )
@@ -271,6 +299,42 @@ def test_taps_in_splits(channels, splits, monkeypatch, launches):
     assert_close(run(TRITON, case, ["input"]), case.expected())
     assert launches.argument("deform_conv_grad_input_kernel", "num_splits") == splits
     assert launches.argument("deform_conv_grad_input_kernel", "STORED") == (channels == 3)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer("video", 32, 5, (1, 3), offset_groups=4), "float16"),
+        (Layer("odd-spans", 15, 5, (1, 2), offset_groups=5), "float32"),
+        (Layer("single-channels", 4, 3, (1, 2), offset_groups=4, has_mask=False), "float64"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_many_narrow_offset_groups(layer, dtype, layout, monkeypatch, launches):
+    """The budget holds some of an image's groups, so that their planar copies take turns."""
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.chunks.SCRATCH_BYTES", 6000)
+    case = problem(layer, (2, 3, 4), dtype)
+    assert_close(run(TRITON, case, layout=layout), case.expected(), TRITON)
+    is_packed_already = layer.name == "single-channels" and layout == "NCHW"
+    assert bool(launches.of("deform_conv_pack_input_kernel")) != is_packed_already
+    assert len(launches.of("deform_conv_search_kernel")) > 2
+    assert not launches.argument("deform_conv_search_kernel", "sampling").offset.channels_last
+
+
+def test_a_narrow_span_with_more_taps_than_one_block(forced, launches):
+    forced.update(split_k=False)
+    case = problem(Layer("many-taps", 2, 2, (3, 6)), (1, 3, 7), padding=(0, 0))
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+def test_a_window_of_several_patches():
+    """The samples from all four corners of the positions meet in one tile."""
+    case = problem(Layer("pointwise", 2, 2, (1, 1)), (1, 35, 34), padding=(0, 0))
+    case.offset[...] = 100
+    for row, column in (0, 0), (0, 33), (34, 0), (31, 31), (32, 32), (34, 33):
+        case.offset[0, :, row, column] = 10.25 - row, 11.5 - column
+    assert_close(run(TRITON, case, ["input"]), case.expected())
 
 
 @pytest.mark.parametrize("outputs", [27, 256])

@@ -12,13 +12,16 @@ cores as sums of tf32 or, with `BF16_PARTS`, bfloat16 parts (`runtime/cuda/produ
 `Recipe` records allocations and launches from shapes alone, and is replayed on each call's arrays.
 """
 
+from regionops.ops.common.arguments import ABSENT
 from regionops.ops.deform_conv.cuda.backward_input import InputGradient, stores_grad_samples
 from regionops.ops.deform_conv.cuda.backward_offset import launch_grad_offset
 from regionops.ops.deform_conv.cuda.backward_weight import BiasGradient, WeightGradient
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.chunks import ChunkLoader, as_nchw, optional_chunk, split_into_chunks
-from regionops.ops.deform_conv.cuda.packed_weight import pack_weight
-from regionops.ops.deform_conv.cuda.samples import Sampling, as_sampling
+from regionops.ops.deform_conv.cuda.packed_input import InputLoader, SpanMaps, as_span_maps
+from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, pack_weight
+from regionops.ops.deform_conv.cuda.planar_offsets import PlanarChunks
+from regionops.ops.deform_conv.cuda.samples import as_sampling
 from regionops.ops.deform_conv.shapes import BackwardInputs, BackwardOptions, Grads
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 
@@ -33,46 +36,68 @@ def backward(options: BackwardOptions, recipe: Recipe, x: BackwardInputs[Buffer]
     stores = options.needs_grad_input and stores_grad_samples(recipe, grouping, grad_output, needs_offset_or_mask)
 
     copy_bytes = ChunkLoader.bytes_per_image(grad_output, grouping.out_per_group)
-    copy_bytes += ChunkLoader.bytes_per_image(input, grouping.span) if reads_input else 0
+    copy_bytes += InputLoader.bytes_per_image(grouping, input) if reads_input else 0
     plane_bytes = InputGradient.bytes_per_plane(grouping, input, offset, stores) if options.needs_grad_input else 0
+    plane_bytes += sum(PlanarChunks.bytes_per_plane(grouping, maps) for maps in (offset, mask, grad_offset, grad_mask))
     chunk_size, chunk_starts = split_into_chunks(input.shape[0], copy_bytes + grouping.offset_groups * plane_bytes)
+    # If one image is more than a chunk, steps 1 and 2 take its offset groups a few at a time.
+    num_groups, group_starts = split_into_chunks(grouping.offset_groups, plane_bytes)
     # Each launch of step 3 rewrites all its partial sums, so it takes the whole batch unless it reads copies.
     summed_images = chunk_size if copy_bytes else max(input.shape[0], 1)
 
     weight = pack_weight(recipe, grouping, x.weight, out_last=True) if reads_weight else None
     grad_outputs = ChunkLoader(recipe, grad_output, grouping.out_per_group, chunk_size)
-    inputs = ChunkLoader(recipe, input, grouping.span, chunk_size) if reads_input else None
+    inputs = InputLoader(recipe, grouping, input, chunk_size) if reads_input else None
+    whole_input = as_span_maps(input, grouping.span)
+    offsets = PlanarChunks(recipe, grouping, offset, chunk_size, num_groups)
+    masks, grad_offsets, grad_masks = (
+        None if maps.shape == ABSENT else PlanarChunks(recipe, grouping, maps, chunk_size, num_groups)
+        for maps in (mask, grad_offset, grad_mask)
+    )
     input_pass = None
     if options.needs_grad_input:
-        input_pass = InputGradient(recipe, grouping, grad_input, offset, chunk_size, stores)
+        input_pass = InputGradient(recipe, grouping, grad_input, offset, chunk_size, num_groups, stores)
     weight_pass = WeightGradient(recipe, grouping, grad_output, summed_images) if options.needs_grad_weight else None
     bias_pass = BiasGradient(recipe, grad_output, summed_images) if options.needs_grad_bias else None
 
-    def add_to_weight_and_bias(grad_output: Buffer, input: Buffer, sampling: Sampling) -> None:
+    def run_steps_1_and_2(
+        first: int, groups: range, grad_chunk: Buffer, input_chunk: SpanMaps, weight: PackedWeight
+    ) -> None:
+        first_group = groups.start if grouping.offset_groups > 1 else None
+        arrays = offsets.load(first, groups), masks.load(first, groups) if masks else None
+        sampling = as_sampling(options, input, *arrays, first_group)
+        grads = (
+            grad_offsets.chunk(first, groups) if grad_offsets else None,
+            grad_masks.chunk(first, groups) if grad_masks else None,
+            input_pass.grad_samples if input_pass else None,
+        )
+        if any(grads):
+            launch_grad_offset(
+                options, recipe, grouping, len(groups), grad_chunk, input_chunk, sampling, weight, *grads
+            )
+        for chunks in filter(None, (grad_offsets, grad_masks)):
+            chunks.store(first, groups)
+        if input_pass:
+            input_pass.launch(groups, grad_chunk, sampling, weight, grad_input.part(first, chunk_size))
+
+    def run_step_3(first: int, grad_chunk: Buffer, input_chunk: SpanMaps) -> None:
         if weight_pass:
-            weight_pass.add(grad_output, input, sampling)
+            arrays = offset.part(first, summed_images), optional_chunk(mask, first, summed_images)
+            weight_pass.add(grad_chunk, input_chunk, as_sampling(options, input, *arrays))
         if bias_pass:
-            bias_pass.add(grad_output)
+            bias_pass.add(grad_chunk)
 
     for first in chunk_starts:
         grad_chunk = grad_outputs.load(first)
-        input_chunk = inputs.load(first) if inputs else input  # a placeholder, if no result depends on it
-        sampling = as_sampling(options, input, offset.part(first, chunk_size), optional_chunk(mask, first, chunk_size))
-        grads = (
-            optional_chunk(grad_offset, first, chunk_size),
-            optional_chunk(grad_mask, first, chunk_size),
-            input_pass.grad_samples if input_pass else None,
-        )
-        for groups in input_pass.group_chunks if input_pass else [range(grouping.offset_groups)]:
-            if weight and any(grads):
-                launch_grad_offset(options, recipe, grouping, groups, grad_chunk, input_chunk, sampling, weight, *grads)
-            if weight and input_pass:
-                input_pass.launch(groups, grad_chunk, sampling, weight, grad_input.part(first, chunk_size))
+        input_chunk = inputs.load(first) if inputs else whole_input  # a placeholder, if no result depends on it
+        if weight:
+            for start in group_starts:
+                groups = range(start, min(start + num_groups, grouping.offset_groups))
+                run_steps_1_and_2(first, groups, grad_chunk, input_chunk, weight)
         if copy_bytes:
-            add_to_weight_and_bias(grad_chunk, input_chunk, sampling)
+            run_step_3(first, grad_chunk, input_chunk)
     if chunk_starts and not copy_bytes:
-        sampling = as_sampling(options, input, offset, optional_chunk(mask, 0, summed_images))
-        add_to_weight_and_bias(grad_output, input, sampling)
+        run_step_3(0, grad_output, whole_input)
     if weight_pass:
         weight_pass.reduce(out.grad_weight)
     if bias_pass:

@@ -21,19 +21,28 @@ import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda import chunks
-from regionops.ops.deform_conv.cuda.blocks import NUM_SMS, ConvBlocks, Grouping, block_channels, zero_accumulator
-from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps, split_into_chunks
+from regionops.ops.deform_conv.cuda.blocks import (
+    NARROW,
+    NUM_SMS,
+    ConvBlocks,
+    Grouping,
+    block_channels,
+    zero_accumulator,
+)
+from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps
+from regionops.ops.deform_conv.cuda.narrow_tiles import sum_narrow_tile
 from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight
-from regionops.ops.deform_conv.cuda.samples import Sampling, locate
+from regionops.ops.deform_conv.cuda.samples import Sampling, linear_weight, locate
 from regionops.ops.deform_conv.cuda.tile_lists import (
     TILE,
     TileListBuilder,
     TileLists,
     entries_of,
     image_and_group,
+    segment_range,
     unpack_entry,
 )
-from regionops.runtime.cuda.language import clip, jit, pdl_wait
+from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_add, multiply_parts, split
 from regionops.runtime.cuda.recipe import Buffer, Recipe
 from regionops.runtime.cuda.split_k import allocate_partials, reduce_partials
@@ -42,8 +51,7 @@ from regionops.runtime.spec import ITEM_SIZES, arithmetic_type, ceil_divide
 _TILE_PIXELS = tl.constexpr(TILE.value**2)
 # Locate this many listed samples at once. Each thread then has one, and no work is repeated.
 _LOCATED = tl.constexpr(128)
-# Spans of up to this many channels take the narrow path. H200, a span of one: both passes take 210 µs, not 430.
-_NARROW = tl.constexpr(16)
+_NARROW = tl.constexpr(NARROW)
 # Split the taps until there are this many warps. That takes a 7×7 layer from 290 µs to 210.
 _MIN_WARPS = 8 * NUM_SMS
 
@@ -51,20 +59,23 @@ _MIN_WARPS = 8 * NUM_SMS
 class InputGradient:
     """The scratch memory and launches for `grad_input`. With `stores`, another kernel must fill `grad_samples` first.
 
-    A *plane* is one offset group of one image. A launch takes as many as the scratch budget holds: a whole chunk of
-    images, or else one of `group_chunks` in a single image.
+    A *plane* is one offset group of one image. A launch takes `num_groups` of them in each image of a chunk.
     """
 
     def __init__(
-        self, recipe: Recipe, grouping: Grouping, grad_input: Buffer, offset: Buffer, chunk_size: int, stores: bool
+        self,
+        recipe: Recipe,
+        grouping: Grouping,
+        grad_input: Buffer,
+        offset: Buffer,
+        chunk_size: int,
+        num_groups: int,
+        stores: bool,
     ) -> None:
         self._recipe, self._grouping = recipe, grouping
         blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[grad_input.dtype], stores)
         self._blocks = blocks = blocks.fit(grouping)
-        groups = range(grouping.offset_groups)
-        size, starts = split_into_chunks(len(groups), self.bytes_per_plane(grouping, grad_input, offset, stores))
-        self.group_chunks = [groups[first : first + size] for first in starts]
-        planes = chunk_size * size
+        planes = chunk_size * num_groups
         shape = planes * grouping.taps, grouping.offset_channels, *offset.shape[2:]
         self.grad_samples = recipe.allocate(shape, grad_input.dtype, channels_last=True) if stores else None
         self._builder = TileListBuilder(recipe, grouping, grad_input, offset, planes)
@@ -86,10 +97,10 @@ class InputGradient:
     def launch(
         self, groups: range, grad_output: Buffer, sampling: Sampling, weight: PackedWeight, grad_input: Buffer
     ) -> None:
-        """Compute these offset groups' channels. `grad_input` is complete after the last of `group_chunks`."""
+        """Compute these offset groups' channels. `grad_input` is complete after the last group."""
         grouping, builder, images = self._grouping, self._builder, grad_input.shape[0]
         planes = images * len(groups)
-        lists = builder.build(sampling, groups.start, planes)
+        lists = builder.build(sampling, planes)
         target = self._partials.part(0, self._num_splits * images) if self._partials else grad_input
         grad, maps = chunk_as_maps(self.grad_samples or grad_output), chunk_as_maps(target)
         is_stored = self.grad_samples is not None
@@ -102,7 +113,7 @@ class InputGradient:
 
         run(builder.max_segments, num_splits=1, for_segments=1)
         run(planes * builder.tiles, self._num_splits, for_segments=0)
-        if self._partials and groups == self.group_chunks[-1]:
+        if self._partials and groups.stop == grouping.offset_groups:
             reduce_partials(self._recipe, target, grad_input)
 
 
@@ -110,8 +121,9 @@ def stores_grad_samples(recipe: Recipe, grouping: Grouping, grad_output: Buffer,
     """Store it in narrow spans, and in wide float32 layers if it is computed anyway and one plane's fits.
 
     H200, 256 channels: `grad_input` takes 280 µs rather than 1270, and storing takes 100. In float16 it is a draw.
+    With a span of one, both passes take 210 µs rather than 430.
     """
-    if grouping.span <= _NARROW.value:
+    if grouping.span <= NARROW:
         return True
     pays = is_computed_anyway and grad_output.dtype == "float32" and grouping.out_per_group > 128
     fits = _grad_samples_bytes(grouping, grad_output.dtype, grad_output) <= chunks.SCRATCH_BYTES
@@ -125,8 +137,10 @@ def _grad_samples_bytes(grouping: Grouping, dtype: str, output: Buffer) -> int:
 
 def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int, stores: bool) -> ConvBlocks:
     """Here `positions` is the number of listed samples in one product."""
-    if stores and grouping.span <= _NARROW.value:
-        return ConvBlocks(32, 16, 16, 1)
+    if stores and grouping.span <= NARROW:
+        if item_size == 2 and grouping.span <= 8:
+            return ConvBlocks(64, 16, 16, 1, 128)  # Triton stores whole vectors only if a thread has two samples
+        return ConvBlocks(16 if item_size == 4 and grouping.span > 4 else 32, 16, 16, 1)
     if stores:  # With 128 lanes, Triton 3.6 would need 544 of the 512 columns of Blackwell's tensor memory.
         return ConvBlocks(32, 64 if recipe.has_tensor_memory else 128, 64, 4)
     if item_size == 8 or not recipe.has_tensor_cores:
@@ -171,43 +185,36 @@ def deform_conv_grad_input_kernel(
     num_segments = tl.load(lists.totals_ptr + plane_tile) // lists.segment_size + 1
     tiles = lists.tile_rows * lists.tile_columns
     plane, tile = plane_tile // tiles, plane_tile % tiles
-    image, offset_group = image_and_group(grouping, lists, plane)
+    image, offset_group = image_and_group(grouping, sampling, plane)
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
     lane = tl.arange(0, blocks.lanes)[None, :]
     channel_block = offset_group * channel_blocks + block_in_plane
     group, _, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
     plane_channel = channel - offset_group * grouping.offset_channels
 
-    is_narrow: tl.constexpr = blocks.lanes <= _NARROW  # which implies STORED
-    step: tl.constexpr = blocks.positions if is_narrow else _LOCATED
-    if is_narrow:
-        acc = zero_accumulator(grad.data, TILE * blocks.lanes, TILE)
+    place = plane, image, offset_group, tile, top, left
+    share = split_index, num_splits, segment, num_segments
+    if blocks.lanes <= _NARROW:  # which implies STORED
+        acc = sum_narrow_tile(blocks, grouping, grad, sampling, lists, place, share, (plane_channel, has_channel))
     else:
         acc = zero_accumulator(grad.data, _TILE_PIXELS, blocks.lanes)
-    for tap in range(split_index, grouping.taps, num_splits):
-        plane_tap = plane * grouping.taps + tap
-        extent_ptr = lists.extents_ptr + 2 * (plane_tap * tiles + tile)
-        list_ptr = entries_of(sampling, lists, plane_tap) + tl.load(extent_ptr)
-        length = tl.load(extent_ptr + 1)
-        segment_length = tl.cdiv(length, num_segments)
-        stop = tl.minimum((segment + 1) * segment_length, length)
-        for first in range(segment * segment_length, stop, step):
-            index = first + tl.arange(0, step)
-            entry = tl.load(list_ptr + index, index < stop, -1)  # past the end, a sample with no weights
-            row, column = unpack_entry(lists, entry)
-            y, x, mask = locate(grouping, sampling, image, offset_group, tap, row, column, entry >= 0)
-            located = entry, y - top, x - left, mask  # the helpers below take coordinates within the tile
-            count = tl.minimum(stop - first, _LOCATED)
-            source = plane_tap, plane_channel, has_channel
-            if is_narrow:
-                acc = _add_narrow(_load_grad_samples(grad, lists, source, located), located, acc)
-            elif STORED:
-                acc = _add_from_grad_samples(blocks, grad, lists, source, located, count, acc)
-            else:
-                task = image, group, channel, has_channel, tap
-                acc = _add_from_grad_output(blocks, grouping, grad, lists, weight, task, located, count, acc)
-    if is_narrow:
-        acc = tl.trans(tl.reshape(acc, (blocks.lanes, _TILE_PIXELS)))
+        for tap in range(split_index, grouping.taps, num_splits):
+            plane_tap = plane * grouping.taps + tap
+            start, stop = segment_range(lists, plane_tap, tile, segment, num_segments, tap < grouping.taps)
+            for first in range(start, stop, _LOCATED):
+                index = first + tl.arange(0, _LOCATED)
+                # Past the end, a sample with no weights.
+                entry = tl.load(entries_of(sampling, lists, plane_tap) + index, index < stop, -1)
+                row, column = unpack_entry(lists, entry)
+                y, x, mask = locate(grouping, sampling, image, offset_group, tap, row, column, entry >= 0)
+                located = entry, y - top, x - left, mask  # the helpers below take coordinates within the tile
+                count = tl.minimum(stop - first, _LOCATED)
+                if STORED:
+                    source = plane_tap, plane_channel, has_channel
+                    acc = _add_from_grad_samples(blocks, grad, lists, source, located, count, acc)
+                else:
+                    task = image, group, channel, has_channel, tap
+                    acc = _add_from_grad_output(blocks, grouping, grad, lists, weight, task, located, count, acc)
 
     pixel = tl.arange(0, _TILE_PIXELS)[:, None]
     sums_ptr = segment_sums_ptr + (pixel * grouping.offset_channels + plane_channel)
@@ -271,20 +278,6 @@ def _add_from_grad_samples(
 
 
 @jit
-def _add_narrow(grad: tl.tensor, samples: tl.tuple, acc: tl.tensor) -> tl.tensor:
-    """`acc + B @ grad` for few lanes, as `(lanes * tile rows, tile columns)`. `grad` is `(samples, lanes)`.
-
-    `B` is separable, and scaling the lanes by each row's weight is less work than forming it. H200: 34 µs, not 132.
-    """
-    _, y, x, mask = samples
-    line = tl.arange(0, TILE)[:, None]
-    by_rows = _linear_weight(y[None, :] - line)[None, :, :] * tl.trans(grad)[:, None, :]
-    by_rows = tl.reshape(by_rows, (acc.shape[0], grad.shape[0])).to(grad.dtype)
-    column_weights = (_linear_weight(x[None, :] - line) * mask[None, :]).to(grad.dtype)
-    return multiply_add(by_rows, tl.trans(column_weights), acc)
-
-
-@jit
 def _take_block(blocks: ConvBlocks, located: tl.tuple, first: tl.tensor) -> tl.tuple:
     """`located[first : first + blocks.positions]`."""
     if blocks.positions < _LOCATED:
@@ -329,12 +322,7 @@ def _bilinear_matrix(samples: tl.tuple) -> tl.tensor:
     """`B`, as `(pixels, samples)`."""
     _, y, x, mask = samples
     pixel = tl.arange(0, _TILE_PIXELS)[:, None]
-    return _linear_weight(y[None, :] - pixel // TILE) * (_linear_weight(x[None, :] - pixel % TILE) * mask[None, :])
-
-
-@jit
-def _linear_weight(distance: tl.tensor) -> tl.tensor:
-    return clip(1 - tl.abs(distance), 0.0, 1.0)
+    return linear_weight(y[None, :] - pixel // TILE) * (linear_weight(x[None, :] - pixel % TILE) * mask[None, :])
 
 
 @jit

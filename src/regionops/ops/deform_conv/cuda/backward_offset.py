@@ -9,16 +9,17 @@ import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.blocks import (
+    NARROW,
     NUM_SMS,
     ConvBlocks,
     Grouping,
     block_channels,
     block_positions,
-    channel_and_tap,
-    folded_lanes,
+    span_lanes,
     zero_accumulator,
 )
-from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps
+from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps, groups_as_maps
+from regionops.ops.deform_conv.cuda.packed_input import SpanMaps
 from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight
 from regionops.ops.deform_conv.cuda.samples import Sampling, load_corners, locate, sample_element
 from regionops.ops.deform_conv.shapes import BackwardOptions
@@ -32,38 +33,38 @@ def launch_grad_offset(
     options: BackwardOptions,
     recipe: Recipe,
     grouping: Grouping,
-    offset_groups: range,
+    num_groups: int,
     grad_output: Buffer,
-    input: Buffer,
+    input: SpanMaps,
     sampling: Sampling,
     weight: PackedWeight,
     grad_offset: Buffer | None,
     grad_mask: Buffer | None,
     grad_samples: Buffer | None,
 ) -> None:
-    blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[input.dtype]).fit(grouping)
+    blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[grad_output.dtype]).fit(grouping)
     blocks_per_image = blocks.per_image(grad_output)
-    programs = grad_output.shape[0] * blocks_per_image * len(offset_groups)
+    programs = grad_output.shape[0] * blocks_per_image * num_groups
     # No sum runs across taps, so on a small map they too are split across programs, with nothing to reduce.
-    tap_blocks_per_split = ceil_divide(blocks.tap_blocks, ceil_divide(NUM_SMS, programs))
-    programs *= ceil_divide(blocks.tap_blocks, tap_blocks_per_split)
+    tap_blocks = ceil_divide(grouping.taps, blocks.taps)
+    tap_blocks_per_split = ceil_divide(tap_blocks, ceil_divide(NUM_SMS, programs))
+    programs *= ceil_divide(tap_blocks, tap_blocks_per_split)
     blocks.launch(recipe, deform_conv_grad_offset_kernel, programs, grouping)(
         chunk_as_maps(grad_output),
-        chunk_as_maps(input),
+        input,
         sampling,
         weight,
-        chunk_as_maps(grad_offset or grad_output),  # `grad_output` is a placeholder here, and is never written
-        chunk_as_maps(grad_mask or grad_output),
+        groups_as_maps(grad_offset or grad_output),  # `grad_output` is a placeholder here, and is never written
+        groups_as_maps(grad_mask or grad_output),
         chunk_as_maps(grad_samples or grad_output),
         blocks_per_image,
-        offset_groups.start if grouping.offset_groups > 1 else Constant(0),
-        len(offset_groups) if grouping.offset_groups > 1 else Constant(1),
+        num_groups if grouping.offset_groups > 1 else Constant(1),
         tap_blocks_per_split * blocks.taps,
         STORE_OFFSET=grad_offset is not None,
         STORE_MASK=grad_mask is not None,
         STORE_SAMPLES=grad_samples is not None,
         SLOPE_AT_BORDER=options.slope_at_border,
-        VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[input.dtype], blocks.lanes // blocks.folds),
+        VECTOR=min(POINTER_ALIGNMENT // ITEM_SIZES[grad_output.dtype], blocks.lanes // blocks.folds),
     )
 
 
@@ -74,6 +75,8 @@ def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> ConvBl
         return ConvBlocks(64, 128, 32, 4, num_stages=2, folds=4)
     if item_size == 4:
         return ConvBlocks(64, 64, 64, 4, folds=2)
+    if grouping.span <= NARROW and grouping.out_per_group <= 64:
+        return ConvBlocks(128, 64, 64, 4)
     if grouping.out_per_group <= 128:
         return ConvBlocks(64, 64, 128, 4, max_registers=128)
     if grouping.span > 128:
@@ -86,15 +89,14 @@ def deform_conv_grad_offset_kernel(
     blocks: ConvBlocks,
     grouping: Grouping,
     grad_output: Maps,  # (N, O, H', W')
-    input: Maps,  # (N, C, H, W)
+    input: SpanMaps,
     sampling: Sampling,
     weight: PackedWeight,
-    grad_offset: Maps,  # (N, D * taps * 2, H', W')
-    grad_mask: Maps,  # (N, D * taps, H', W')
+    grad_offset: Maps,  # (N, num_groups * taps * 2, H', W')
+    grad_mask: Maps,  # (N, num_groups * taps, H', W')
     grad_samples: Maps,  # (N * num_groups * taps, C / D, H', W')
     blocks_per_image: tl.tensor,
-    first_group: tl.tensor,  # the launch covers `num_groups` offset groups from this one on
-    num_groups: tl.tensor,
+    num_groups: tl.tensor,  # the launch covers so many offset groups, from `sampling.first_group` on
     taps_per_split: tl.tensor,
     STORE_OFFSET: tl.constexpr,
     STORE_MASK: tl.constexpr,
@@ -108,13 +110,12 @@ def deform_conv_grad_offset_kernel(
     num_splits = tl.cdiv(grouping.taps, taps_per_split)
     start_tap = tl.program_id(0) % num_splits * taps_per_split
     program = tl.program_id(0) // num_splits
-    offset_group = first_group + program % num_groups
+    offset_group = sampling.first_group + program % num_groups
     block = program // num_groups
     image = block // blocks_per_image
     plane = image * num_groups + program % num_groups  # one offset group of one image
     row, column, exists = block_positions(blocks, block % blocks_per_image, grad_output.height, grad_output.width)
     positions = image, row[:, None], column[:, None], exists[:, None]
-    lane = folded_lanes(blocks)
     row, column, exists = row[:, None, None], column[:, None, None], exists[:, None, None]
 
     preloaded = None  # all of these positions' `grad_output`, if one block holds it
@@ -130,13 +131,13 @@ def deform_conv_grad_offset_kernel(
         for index in range(channel_blocks):
             channel_block = offset_group * channel_blocks + index
             grad = _grad_samples(blocks, grouping, grad_output, weight, positions, channel_block, first_tap, preloaded)
-            _, _, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
+            span, channel, has_channel = span_lanes(blocks, grouping, channel_block)
             if STORE_SAMPLES:
-                plane_channel = channel - offset_group * grouping.offset_channels
+                plane_channel = index // blocks.blocks_per_span * grouping.span + channel
                 grad_samples_ptr = element(grad_samples, plane * grouping.taps + tap, plane_channel, row, column)
                 tl.store(grad_samples_ptr, grad, has_sample & has_channel)
             # Load the corners after `grad`. Triton keeps the later operand's layout, and would else convert all four.
-            corners, frac_y, frac_x = load_corners(input, image, channel, has_channel, y, x)
+            corners, frac_y, frac_x = load_corners(input, image, (span, channel, has_channel), y, x)
             top_left = _sum_thread_lanes(blocks, grad * corners[0], VECTOR)
             top_right = _sum_thread_lanes(blocks, grad * corners[1], VECTOR)
             bottom_left = _sum_thread_lanes(blocks, grad * corners[2], VECTOR)
@@ -147,7 +148,7 @@ def deform_conv_grad_offset_kernel(
             acc_x += (1 - frac_y) * (top_right - top_left) + frac_y * (bottom_right - bottom_left)
             acc_mask += top + frac_y * (bottom - top)
 
-        mask_channel = offset_group * grouping.taps + tap
+        mask_channel = (offset_group - sampling.first_group) * grouping.taps + tap
         if STORE_OFFSET:
             if not SLOPE_AT_BORDER:
                 mask = tl.where((y == -1) | (x == -1), 0, mask)
@@ -172,8 +173,10 @@ def _grad_samples(
 ) -> tl.tensor:
     """`grad_output @ weight` for one channel block and one block of taps, in the shape of a gathered block."""
     flat = tl.arange(0, blocks.taps * blocks.lanes)[None, :]
-    group, _, _, _ = block_channels(blocks, grouping, channel_block, 0)
-    channel, tap, exists = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)
+    group, _, channel, exists = block_channels(blocks, grouping, channel_block, flat % blocks.lanes)
+    tap = first_tap + flat // blocks.lanes
+    if grouping.taps % blocks.taps:
+        exists &= tap < grouping.taps
     acc = zero_accumulator(grad_output.data, blocks.positions, blocks.taps * blocks.lanes)
     for first_out in tl.range(0, grouping.out_per_group, blocks.out_channels, num_stages=blocks.num_stages):
         out = first_out + tl.arange(0, blocks.out_channels)

@@ -10,16 +10,19 @@ import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, as_maps, element
 from regionops.ops.deform_conv.cuda.blocks import (
+    NARROW,
     NUM_SMS,
     ConvBlocks,
     Grouping,
     block_channels,
     block_positions,
-    channel_and_tap,
-    folded_lanes,
+    span_lanes,
+    step_rows,
+    step_taps,
     zero_accumulator,
 )
 from regionops.ops.deform_conv.cuda.chunks import chunk_as_maps
+from regionops.ops.deform_conv.cuda.packed_input import SpanMaps
 from regionops.ops.deform_conv.cuda.packed_weight import (
     PackedWeight,
     as_packed,
@@ -63,17 +66,21 @@ class WeightGradient(_SplitSum):
     def __init__(self, recipe: Recipe, grouping: Grouping, grad_output: Buffer, chunk_size: int) -> None:
         blocks, programs_per_sm = _choose_blocks(recipe, grouping, ITEM_SIZES[grad_output.dtype])
         self._blocks = blocks = blocks.fit(grouping)
-        channel_blocks = blocks.channel_blocks(grouping, grouping.in_channels)
-        self._programs_per_split = channel_blocks * blocks.tap_blocks * blocks.out_blocks
+        self._programs_per_split = grouping.in_channels // grouping.in_per_group * blocks.steps * blocks.out_blocks
         self._per_image = blocks.per_image(grad_output)
         num_splits = max(min(programs_per_sm * NUM_SMS // self._programs_per_split, chunk_size * self._per_image), 1)
         super().__init__(recipe, grouping, grad_output.dtype, num_splits)
 
-    def add(self, grad_output: Buffer, input: Buffer, sampling: Sampling) -> None:
+    def add(self, grad_output: Buffer, input: SpanMaps, sampling: Sampling) -> None:
         programs = self._num_splits * self._programs_per_split
-        grad_maps, input_maps = chunk_as_maps(grad_output), chunk_as_maps(input)
         self._blocks.launch(self._recipe, deform_conv_grad_weight_kernel, programs, self._grouping)(
-            grad_maps, input_maps, sampling, self._per_image, self._partials, self._num_splits, self._has_sums
+            chunk_as_maps(grad_output),
+            input,
+            sampling,
+            self._per_image,
+            self._partials,
+            self._num_splits,
+            self._has_sums,
         )
         self._has_sums = 1
 
@@ -105,12 +112,14 @@ def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> tuple[
     if item_size == 4:
         if wide and not recipe.has_tensor_memory:  # Blackwell's, of whose 512 columns Triton 3.6 would need 768
             return ConvBlocks(64, 128, 128, 8, folds=4), 3
-        return ConvBlocks(32, 64, 64, 4, max_registers=168, folds=2), 3
+        return ConvBlocks(32, 64, 64, 4, max_registers=168, folds=2, min_side=64), 3
     if grouping.out_per_group > 128:
         return ConvBlocks(64, 64, 256, 4, num_stages=3, folds=2, prefetch_corners=True), 2
+    if grouping.span <= NARROW and grouping.out_per_group <= 64:
+        return ConvBlocks(64, 64, 64, 4, min_side=128), 4
     if wide:
         return ConvBlocks(32, 128, 128, 4, num_stages=3, folds=4, prefetch_corners=True), 2
-    return ConvBlocks(64, 64, 128, 4, max_registers=128, num_stages=2, folds=2), 4
+    return ConvBlocks(64, 64, 128, 4, max_registers=128, num_stages=2, folds=2, min_side=64), 4
 
 
 @jit
@@ -118,53 +127,54 @@ def deform_conv_grad_weight_kernel(
     blocks: ConvBlocks,
     grouping: Grouping,
     grad_output: Maps,  # (N, O, H', W')
-    input: Maps,  # (N, C, H, W)
+    input: SpanMaps,
     sampling: Sampling,
     per_image: tl.tensor,  # blocks of positions
     partials: PackedWeight,  # (num_splits, taps, C, out_per_group)
     num_splits: tl.tensor,
     has_sums: tl.tensor,  # whether an earlier chunk has written `partials`
 ) -> None:
-    """One program sums one split's positions, for one block each of input channels, taps and output channels."""
+    """One program sums one split's positions, for one step of one weight group and a block of output channels."""
     pdl_wait()
-    channel_blocks: tl.constexpr = grouping.in_channels // grouping.span * blocks.blocks_per_span
+    groups: tl.constexpr = grouping.in_channels // grouping.in_per_group
     program = tl.program_id(0)
     out_channel = (program % blocks.out_blocks * blocks.out_channels + tl.arange(0, blocks.out_channels))[None, :]
     program //= blocks.out_blocks
-    first_tap = program % blocks.tap_blocks * blocks.taps
-    channel_block = program // blocks.tap_blocks % channel_blocks
-    split_index = program // blocks.tap_blocks // channel_blocks
-    lane = folded_lanes(blocks)
-    tap = first_tap + tl.arange(0, blocks.taps)[None, :, None]
-    group, offset_group, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
+    step, group, split_index = (
+        program % blocks.steps,
+        program // blocks.steps % groups,
+        program // blocks.steps // groups,
+    )
+    channel_block, tap, has_tap = step_taps(blocks, grouping, group, step, tl.arange(0, blocks.taps)[None, :, None])
+    _, offset_group, _, _ = block_channels(blocks, grouping, channel_block, 0)
+    taps, lanes = (offset_group, tap, has_tap), span_lanes(blocks, grouping, channel_block)
     has_out = out_channel < grouping.out_per_group
 
     # Locations are loaded one step ahead. With `prefetch_corners`, corners are one step ahead and locations two.
-    acc = zero_accumulator(input.data, blocks.taps * blocks.lanes, blocks.out_channels)
-    next_location = _locate_block(blocks, grouping, sampling, offset_group, tap, split_index, per_image)
+    acc = zero_accumulator(grad_output.data, blocks.taps * blocks.lanes, blocks.out_channels)
+    next_location = _locate_block(blocks, grouping, sampling, taps, split_index, per_image)
     if blocks.prefetch_corners:
-        fetched = fetch(input, split_index // per_image, channel, has_channel, next_location)
+        fetched = fetch(input, split_index // per_image, lanes, next_location)
         second_block = split_index + num_splits
-        next_location = _locate_block(blocks, grouping, sampling, offset_group, tap, second_block, per_image)
+        next_location = _locate_block(blocks, grouping, sampling, taps, second_block, per_image)
     for block in tl.range(split_index, grad_output.images * per_image, num_splits, num_stages=blocks.num_stages):
         image, location = block // per_image, next_location
         row, column, exists = block_positions(blocks, block % per_image, grad_output.height, grad_output.width)
         later_block = block + (1 + blocks.prefetch_corners) * num_splits
-        next_location = _locate_block(blocks, grouping, sampling, offset_group, tap, later_block, per_image)
+        next_location = _locate_block(blocks, grouping, sampling, taps, later_block, per_image)
         grad_channel = group * grouping.out_per_group + out_channel
         grad_ptr = element(grad_output, image, grad_channel, row[:, None], column[:, None])
         grad = tl.load(grad_ptr, exists[:, None] & has_out, 0)
         if blocks.prefetch_corners:
             samples = interpolate(blocks, fetched)
-            fetched = fetch(input, (block + num_splits) // per_image, channel, has_channel, location)
+            fetched = fetch(input, (block + num_splits) // per_image, lanes, location)
         else:
-            samples = gather(blocks, input, image, channel, has_channel, location)
+            samples = gather(blocks, input, image, lanes, location)
         acc = wait_for_dot(
             multiply_parts(transposed(split(samples, BF16_PARTS=True)), split(grad, BF16_PARTS=True), acc)
         )
 
-    flat = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
-    acc_channel, acc_tap, has_row = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)
+    acc_channel, acc_tap, has_row = step_rows(blocks, grouping, group, step)
     partials_ptr = packed_element(partials, out_channel, acc_channel, acc_tap)
     _add_to_partials(partials_ptr + split_index.to(tl.int64) * partials.size, acc, has_row & has_out, has_sums)
 
@@ -174,14 +184,14 @@ def _locate_block(
     blocks: ConvBlocks,
     grouping: Grouping,
     sampling: Sampling,
-    offset_group: tl.tensor,
-    tap: tl.tensor,
+    taps: tl.tuple,  # the offset group and the tap of each, and whether it exists
     block: tl.tensor,  # numbered through all images; it may be past the last
     per_image: tl.tensor,
 ) -> tl.tuple:
+    offset_group, tap, has_tap = taps
     image = block // per_image
     row, column, exists = block_positions(blocks, block % per_image, sampling.offset.height, sampling.offset.width)
-    exists = exists[:, None, None] & (tap < grouping.taps) & (image < sampling.offset.images)
+    exists = exists[:, None, None] & has_tap & (image < sampling.offset.images)
     return locate(grouping, sampling, image, offset_group, tap, row[:, None, None], column[:, None, None], exists)
 
 

@@ -6,6 +6,9 @@ channels. With one group of each kind, the span is all channels. Channel blocks 
 
 A gathered block is `(positions, taps, lanes)`, and enters a matrix product as `(positions, taps * lanes)`. With one
 tap it may be `(positions, folds, lanes / folds)` instead, which only changes how Triton deals it out to threads.
+
+The forward pass and `grad_weight` number the taps of a weight group's channel blocks through, and take them in *steps*
+of `taps`. A step runs on from one channel block into the next, so narrow spans fill a product as well as wide ones.
 """
 
 import math
@@ -23,7 +26,9 @@ from regionops.runtime.spec import ceil_divide, next_power_of_two
 Arguments = ParamSpec("Arguments")
 
 NUM_SMS = 132  # an H100's multiprocessors. Asking the device would make the order of sums depend on it
+NARROW = 16  # spans of up to this many channels have blocks, and a way to `grad_input`, of their own
 _MIN_DOT_SIDE = 16  # fills a tensor core's instruction
+_MAX_TAPS = 16  # in a step
 _MAX_MERGED_CHANNELS = 32
 # Positions are numbered down strips of this many columns, so that a block is compact and its samples share pixels.
 _STRIP_WIDTH = tl.constexpr(8)
@@ -76,25 +81,29 @@ class ConvBlocks(NamedTuple):
     prefetch: bool = False  # spend registers on loading offsets early, or weights in the kernel for grad_input
     folds: int = 1  # a thread has a vector of lanes in each fold, so more folds leave it fewer positions to locate
     prefetch_corners: bool = False  # spend many more on the next step's pixels, which arrive during this step's product
+    min_side: int = _MIN_DOT_SIDE  # with fewer lanes than this, a step takes several taps
 
     # These are for `fit` to set.
     taps: int = 1
     blocks_per_span: int = 1
-    tap_blocks: int = 1
+    steps: int = 1  # in one weight group
     out_blocks: int = 1  # in one weight group
 
     def fit(self, grouping: Grouping) -> "ConvBlocks":
         """These blocks, cut down for few channels. Where spans are short, several taps fill a product's side."""
         lanes = min(self.lanes, next_power_of_two(grouping.span))
-        taps = ceil_divide(_MIN_DOT_SIDE, lanes)
+        blocks_per_span = ceil_divide(grouping.span, lanes)
+        group_taps = grouping.in_per_group // grouping.span * blocks_per_span * grouping.taps
+        taps = min(ceil_divide(self.min_side, lanes), next_power_of_two(group_taps), _MAX_TAPS)
+        taps = max(taps, ceil_divide(_MIN_DOT_SIDE, lanes))
         out_channels = max(min(self.out_channels, next_power_of_two(grouping.out_per_group)), _MIN_DOT_SIDE)
         return self._replace(
             lanes=lanes,
             folds=max(self.folds * lanes // self.lanes, 1) if taps == 1 else 1,
             out_channels=out_channels,
             taps=taps,
-            blocks_per_span=ceil_divide(grouping.span, lanes),
-            tap_blocks=ceil_divide(grouping.taps, taps),
+            blocks_per_span=blocks_per_span,
+            steps=ceil_divide(group_taps, taps),
             out_blocks=ceil_divide(grouping.out_per_group, out_channels),
         )
 
@@ -151,15 +160,32 @@ def block_channels(blocks: ConvBlocks, grouping: Grouping, channel_block: tl.ten
 
 
 @jit
-def channel_and_tap(
-    blocks: ConvBlocks, grouping: Grouping, channel_block: tl.tensor, first_tap: tl.tensor, flat: tl.tensor
-) -> tl.tuple:
-    """For indices along a product's side of `taps * lanes`: the input channel, the tap, and whether both exist."""
-    _, _, channel, exists = block_channels(blocks, grouping, channel_block, flat % blocks.lanes)
-    tap = first_tap + flat // blocks.lanes
-    if grouping.taps % blocks.taps:
-        exists &= tap < grouping.taps
-    return channel, tap, exists
+def span_lanes(blocks: ConvBlocks, grouping: Grouping, channel_block: tl.tensor) -> tl.tuple:
+    """What a gather reads of a channel block: its span, each lane's channel in the span, and whether it has one."""
+    _, _, channel, exists = block_channels(
+        blocks, grouping, channel_block % blocks.blocks_per_span, folded_lanes(blocks)
+    )
+    return channel_block // blocks.blocks_per_span, channel, exists
+
+
+@jit
+def step_taps(blocks: ConvBlocks, grouping: Grouping, group: tl.tensor, step: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """The channel block and the tap at each `index` of a weight group's step, and whether they exist."""
+    channel_blocks: tl.constexpr = grouping.in_per_group // grouping.span * blocks.blocks_per_span
+    number = step * blocks.taps + index if blocks.taps > 1 else step
+    exists = (
+        index >= 0 if channel_blocks * grouping.taps % blocks.taps == 0 else number < channel_blocks * grouping.taps
+    )
+    return group * channel_blocks + number // grouping.taps, number % grouping.taps, exists
+
+
+@jit
+def step_rows(blocks: ConvBlocks, grouping: Grouping, group: tl.tensor, step: tl.tensor) -> tl.tuple:
+    """For a step's `(taps * lanes, 1)` rows of the weight: the input channel, the tap, and whether both exist."""
+    row = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
+    channel_block, tap, has_tap = step_taps(blocks, grouping, group, step, row // blocks.lanes)
+    _, _, channel, has_channel = block_channels(blocks, grouping, channel_block, row % blocks.lanes)
+    return channel, tap, has_tap & has_channel
 
 
 @jit

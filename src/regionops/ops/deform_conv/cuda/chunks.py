@@ -34,6 +34,11 @@ def chunk_as_maps(buffer: Buffer) -> Maps:
     return as_maps(replace(buffer, aligned=buffer.aligned and stays_aligned))
 
 
+def groups_as_maps(buffer: Buffer) -> Maps:
+    """`chunk_as_maps` for some offset groups of an offset or a mask. Their number, too, varies with the image size."""
+    return as_maps(replace(buffer, aligned=False))._replace(channels=buffer.shape[1])
+
+
 class ChunkLoader:
     """Gives an array's chunks, copied to channels-last if that pays for kernels that read `width` channels at once."""
 

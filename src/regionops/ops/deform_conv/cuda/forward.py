@@ -1,6 +1,6 @@
 """The forward pass, as an implicit matrix product: `(positions, C * taps) @ (C * taps, O)` in each weight group.
 
-A program goes through the summed axis in *steps* of one channel block and one block of taps. In each it interpolates
+A program goes through the summed axis in steps (see `blocks.py`). In each it interpolates
 the samples in registers and multiplies them by the weights. A deep layer on a small map has too few blocks of output to
 fill the GPU, so its steps are split across programs (split-K), whose partial sums are then added in a fixed order.
 """
@@ -10,18 +10,29 @@ import triton.language as tl
 from regionops.ops.common.arguments import ABSENT
 from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.blocks import (
+    NARROW,
     NUM_SMS,
     ConvBlocks,
     Grouping,
     block_channels,
     block_positions,
-    channel_and_tap,
-    folded_lanes,
+    span_lanes,
+    step_rows,
+    step_taps,
     zero_accumulator,
 )
-from regionops.ops.deform_conv.cuda.chunks import ChunkLoader, as_nchw, chunk_as_maps, optional_chunk, split_into_chunks
+from regionops.ops.deform_conv.cuda.chunks import as_nchw, chunk_as_maps, optional_chunk, split_into_chunks
+from regionops.ops.deform_conv.cuda.packed_input import InputLoader, SpanMaps
 from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, load_weight, pack_weight
-from regionops.ops.deform_conv.cuda.samples import Sampling, as_sampling, fetch, gather, interpolate, locate
+from regionops.ops.deform_conv.cuda.samples import (
+    Sampling,
+    as_sampling,
+    fetch,
+    gather,
+    interpolate,
+    locate,
+    locate_adjacent,
+)
 from regionops.ops.deform_conv.shapes import ConvOptions, Inputs, Outputs
 from regionops.runtime.cuda.language import jit, pdl_wait
 from regionops.runtime.cuda.products import multiply_parts, split, wait_for_dot
@@ -37,13 +48,13 @@ def forward(options: ConvOptions, recipe: Recipe, x: Inputs[Buffer], out: Output
     input, offset, mask, output = as_nchw(options.layout, x.input, x.offset, x.mask, out.output)
     grouping = Grouping.of(input, offset, x.weight)
     weight = pack_weight(recipe, grouping, x.weight, out_last=False)
-    chunk_size, chunk_starts = split_into_chunks(input.shape[0], ChunkLoader.bytes_per_image(input, grouping.span))
-    inputs = ChunkLoader(recipe, input, grouping.span, chunk_size)
+    chunk_size, chunk_starts = split_into_chunks(input.shape[0], InputLoader.bytes_per_image(grouping, input))
+    inputs = InputLoader(recipe, grouping, input, chunk_size)
 
     blocks = _choose_blocks(recipe, grouping, ITEM_SIZES[output.dtype]).fit(grouping)
     blocks_per_image = blocks.per_image(output)
     programs_per_image = blocks_per_image * grouping.out_channels // grouping.out_per_group * blocks.out_blocks
-    max_splits = blocks.channel_blocks(grouping, grouping.in_per_group) * blocks.tap_blocks // _MIN_STEPS_PER_SPLIT
+    max_splits = blocks.steps // _MIN_STEPS_PER_SPLIT
     num_splits = max(min(2 * NUM_SMS // (chunk_size * programs_per_image), max_splits), 1)
     is_split = max_splits > 1 and recipe.either("split_k", num_splits > 1)
     partials = allocate_partials(recipe, output.part(0, chunk_size), num_splits) if is_split else None
@@ -53,7 +64,7 @@ def forward(options: ConvOptions, recipe: Recipe, x: Inputs[Buffer], out: Output
         images = num_splits * output_chunk.shape[0]
         target = partials.part(0, images) if partials else output_chunk
         blocks.launch(recipe, deform_conv_forward_kernel, images * programs_per_image, grouping)(
-            chunk_as_maps(input_chunk),
+            input_chunk,
             as_sampling(options, input, offset.part(first, chunk_size), optional_chunk(mask, first, chunk_size)),
             weight,
             x.bias,
@@ -75,14 +86,16 @@ def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int) -> ConvBl
         return ConvBlocks(64, 32, 128, 4, max_registers, num_stages=2, prefetch=True, folds=2)
     if grouping.out_per_group > 128:
         return ConvBlocks(64, 64, 256, 4, num_stages=3, folds=2, prefetch_corners=True)
-    return ConvBlocks(64, 64, 128, 4, max_registers=128, prefetch=grouping.span <= 16)
+    if grouping.span <= NARROW:
+        return ConvBlocks(128 if grouping.out_per_group <= 64 else 64, 64, 128, 4, prefetch=True, min_side=32)
+    return ConvBlocks(64, 64, 128, 4, max_registers=128)
 
 
 @jit
 def deform_conv_forward_kernel(
     blocks: ConvBlocks,
     grouping: Grouping,
-    input: Maps,  # (N, C, H, W)
+    input: SpanMaps,
     sampling: Sampling,
     weight: PackedWeight,
     bias_ptr: tl.tensor,  # (O,)
@@ -101,13 +114,12 @@ def deform_conv_forward_kernel(
     block = program // (blocks.out_blocks * groups)
     image_split = block // blocks_per_image
     split_index, image = image_split % num_splits, image_split // num_splits
-    group_steps: tl.constexpr = grouping.in_per_group // grouping.span * blocks.blocks_per_span * blocks.tap_blocks
-    split_steps = (group_steps + num_splits - 1) // num_splits
-    first_step = group * group_steps + split_index * split_steps
-    num_steps = tl.minimum((split_index + 1) * split_steps, group_steps) - split_index * split_steps
+    split_steps = (blocks.steps + num_splits - 1) // num_splits
+    first_step = split_index * split_steps
+    num_steps = tl.minimum(first_step + split_steps, blocks.steps) - first_step
     row, column, exists = block_positions(blocks, block % blocks_per_image, output.height, output.width)
     positions = image, row[:, None, None], column[:, None, None], exists[:, None, None]
-    task = positions, out_channel, first_step, num_steps
+    task = positions, group, out_channel, first_step, num_steps
 
     acc = _sum_steps(blocks, grouping, input, sampling, weight, task, None)
     if grouping.merged > 1 and tl.max((acc != acc).to(tl.int32)):
@@ -120,7 +132,9 @@ def deform_conv_forward_kernel(
     out_channel += group * grouping.out_per_group
     if HAS_BIAS:
         acc += tl.load(bias_ptr + out_channel * bias_stride, has_out & (split_index == 0), 0).to(acc.dtype)
-    output_ptr = element(output, split_index * input.images + image, out_channel, row[:, None], column[:, None])
+    output_ptr = element(
+        output, split_index * sampling.offset.images + image, out_channel, row[:, None], column[:, None]
+    )
     tl.store(output_ptr, acc, exists[:, None] & has_out)
 
 
@@ -128,7 +142,7 @@ def deform_conv_forward_kernel(
 def _sum_steps(
     blocks: ConvBlocks,
     grouping: Grouping,
-    input: Maps,
+    input: SpanMaps,
     sampling: Sampling,
     weight: PackedWeight,
     task: tl.tuple,
@@ -138,44 +152,44 @@ def _sum_steps(
 
     Taps change faster than channel blocks, so that the pixels which one tap brought into L1 serve the next.
     """
-    positions, out_channel, first_step, num_steps = task
+    positions, group, out_channel, first_step, num_steps = task
     image = positions[0]
-    flat = tl.arange(0, blocks.taps * blocks.lanes)[:, None]
-    acc = zero_accumulator(input.data, blocks.positions, blocks.out_channels)
+    acc = zero_accumulator(weight.data, blocks.positions, blocks.out_channels)
     if blocks.prefetch or blocks.prefetch_corners:
-        next_location = _locate_step(blocks, grouping, sampling, positions, first_step, num_steps > 0)
+        next_location = _locate_step(blocks, grouping, sampling, positions, group, first_step, num_steps > 0)
     if blocks.prefetch_corners:
-        fetched = fetch(input, image, *_step_channels(blocks, grouping, first_step, member), next_location)
-        next_location = _locate_step(blocks, grouping, sampling, positions, first_step + 1, num_steps > 1)
+        fetched = fetch(input, image, _step_lanes(blocks, grouping, group, first_step, member), next_location)
+        next_location = _locate_step(blocks, grouping, sampling, positions, group, first_step + 1, num_steps > 1)
     for index in tl.range(num_steps, num_stages=blocks.num_stages):
         step = first_step + index
         if blocks.prefetch:
             location = next_location
-            next_location = _locate_step(blocks, grouping, sampling, positions, step + 1, index + 1 < num_steps)
+            next_location = _locate_step(blocks, grouping, sampling, positions, group, step + 1, index + 1 < num_steps)
         elif not blocks.prefetch_corners:
-            location = _locate_step(blocks, grouping, sampling, positions, step, True)
-        channel_block, first_tap = step // blocks.tap_blocks, step % blocks.tap_blocks * blocks.taps
-        channel, tap, exists = channel_and_tap(blocks, grouping, channel_block, first_tap, flat)
+            location = _locate_step(blocks, grouping, sampling, positions, group, step, True)
+        channel, tap, exists = step_rows(blocks, grouping, group, step)
         weights = load_weight(weight, out_channel, channel, tap, exists & (out_channel < grouping.out_per_group))
         if blocks.prefetch_corners:
             samples = interpolate(blocks, fetched)
-            fetched = fetch(input, image, *_step_channels(blocks, grouping, step + 1, member), next_location)
-            next_location = _locate_step(blocks, grouping, sampling, positions, step + 2, index + 2 < num_steps)
+            fetched = fetch(input, image, _step_lanes(blocks, grouping, group, step + 1, member), next_location)
+            next_location = _locate_step(blocks, grouping, sampling, positions, group, step + 2, index + 2 < num_steps)
         else:
-            samples = gather(blocks, input, image, *_step_channels(blocks, grouping, step, member), location)
+            samples = gather(blocks, input, image, _step_lanes(blocks, grouping, group, step, member), location)
         acc = wait_for_dot(multiply_parts(split(samples), weights, acc))
     return acc
 
 
 @jit
-def _step_channels(
-    blocks: ConvBlocks, grouping: Grouping, step: tl.tensor, member: tl.tensor | None
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's channel, and whether it is to be read."""
-    _, _, channel, has_channel = block_channels(blocks, grouping, step // blocks.tap_blocks, folded_lanes(blocks))
+def _step_lanes(
+    blocks: ConvBlocks, grouping: Grouping, group: tl.tensor, step: tl.tensor, member: tl.tensor | None
+) -> tl.tuple:
+    """A step's `span_lanes`."""
+    channel_block, _, _ = step_taps(blocks, grouping, group, step, tl.arange(0, blocks.taps)[None, :, None])
+    span, channel, has_channel = span_lanes(blocks, grouping, channel_block)
     if member is not None:
-        has_channel &= channel // (grouping.in_per_group // grouping.merged) % grouping.merged == member
-    return channel, has_channel
+        unmerged: tl.constexpr = grouping.in_per_group // grouping.merged
+        has_channel &= (span * grouping.span + channel) // unmerged % grouping.merged == member
+    return span, channel, has_channel
 
 
 @jit
@@ -184,10 +198,23 @@ def _locate_step(
     grouping: Grouping,
     sampling: Sampling,
     positions: tl.tuple,
+    group: tl.tensor,
     step: tl.tensor,
     has_step: tl.tensor,
 ) -> tl.tuple:
     image, row, column, exists = positions
-    _, offset_group, _, _ = block_channels(blocks, grouping, step // blocks.tap_blocks, 0)
-    tap = step % blocks.tap_blocks * blocks.taps + tl.arange(0, blocks.taps)[None, :, None]
-    return locate(grouping, sampling, image, offset_group, tap, row, column, exists & (tap < grouping.taps) & has_step)
+    # If one weight group's channel blocks are the offset groups, its steps go through the mask's channels in order.
+    in_order: tl.constexpr = (
+        blocks.steps * blocks.taps == grouping.offset_groups * grouping.taps
+        and grouping.in_per_group == grouping.in_channels
+        and blocks.lanes >= grouping.span
+    )
+    if in_order and blocks.taps > 1 and sampling.offset.channels_last:
+        location = locate_adjacent(
+            grouping, sampling, (image, row, column, exists & has_step), step * blocks.taps, blocks.taps
+        )
+    else:
+        channel_block, tap, has_tap = step_taps(blocks, grouping, group, step, tl.arange(0, blocks.taps)[None, :, None])
+        _, offset_group, _, _ = block_channels(blocks, grouping, channel_block, 0)
+        location = locate(grouping, sampling, image, offset_group, tap, row, column, exists & has_tap & has_step)
+    return location

@@ -1,7 +1,7 @@
 """For each 8×8 tile of the input and each tap, the list of positions whose samples touch the tile.
 
 Appending with atomics would order each list, and so each sum, differently from run to run. Instead, one program makes
-a list by searching a rectangular *window* of positions in row-major order. A sample is *near* a tile if its tap would
+a list by searching a rectangular *window* of positions in a fixed order. A sample is *near* a tile if its tap would
 read within `_NEAR` pixels of it with no offset, and otherwise *far*. After the counters are cleared, the steps are:
 
 1. Each sample widens the windows of the tiles that it touches, so that they hold its position.
@@ -20,19 +20,21 @@ import triton.language as tl
 
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.samples import ConvAxis, Sampling, locate, undeformed
-from regionops.runtime.cuda.language import jit, pdl_wait
+from regionops.runtime.cuda.clearing import clear
+from regionops.runtime.cuda.language import bit_index, count_bits, jit, pdl_wait
 from regionops.runtime.cuda.recipe import Buffer, Constant, Recipe, as_constants
 from regionops.runtime.cuda.sorting import sort_in_place
 from regionops.runtime.spec import ITEM_SIZES, ceil_divide, next_power_of_two
 
 TILE = tl.constexpr(8)
-_NEAR = tl.constexpr(3)  # pixels. A near sample claims all near positions with one flag, and so needs no atomics
+_NEAR = tl.constexpr(4)  # pixels. A near sample claims all near positions with one flag, and so needs no atomics
 _CORNERS = tl.constexpr(4)  # so a sample touches at most this many tiles
 _COUNTER_STRIDE = tl.constexpr(32)  # atomics on one cache line would queue up
 _MIN_SEGMENT = 256  # a tile is hot from at least this many samples for each tap on; it usually has 81
 _SEGMENT_CHANNELS = 2**14  # slots times an offset group's channels: 4 MB of sums, unless the fewest slots take more
 _BLOCK = 512
-_SEARCH_BLOCK = 128
+_PATCH = tl.constexpr(32)  # a window is searched in squares of this side: a lane for each column, a bit for each row
+_SEARCH_ROWS = 8  # whose loads are issued together
 
 # With fewer positions than this, even the longest search costs less than the two launches of steps 3 and 4.
 _MIN_POSITIONS_TO_SORT = 2**15
@@ -61,7 +63,6 @@ class TileLists(NamedTuple):
     tile_rows: Any
     tile_columns: Any
     max_window: Any
-    first_plane: Any
     segment_slots: Any
 
 
@@ -89,7 +90,7 @@ class TileListBuilder:
         *tables, extents, entries = (memory.part(sum(sizes[:index]), size) for index, size in enumerate(sizes))
         self._counters = memory.part(0, sum(counters))
         max_window = _MAX_WINDOW if self._sorts else _UNLIMITED.value
-        scalars = segment_size, (columns - 1).bit_length(), tile_rows, tile_columns, max_window, 0, Constant(slots)
+        scalars = segment_size, (columns - 1).bit_length(), tile_rows, tile_columns, max_window, Constant(slots)
         self._lists = TileLists._make([entries, extents, *tables, *scalars])
 
     @staticmethod
@@ -99,15 +100,13 @@ class TileListBuilder:
         # A list has two extents, four bounds, a flag and a count.
         return int(grouping.taps * (entries + 8 * tiles + _COUNTER_STRIDE.value) + tiles) * ITEM_SIZES["int32"]
 
-    def build(self, sampling: Sampling, first_plane: int, planes: int) -> TileLists:
-        launch, grouping = self._recipe.launch, as_constants(self._grouping)
-        lists = self._lists._replace(first_plane=first_plane)
-        size = self._counters.shape[0]
+    def build(self, sampling: Sampling, planes: int) -> TileLists:
+        launch, grouping, lists = self._recipe.launch, as_constants(self._grouping), self._lists
         blocks = planes * self._grouping.taps * ceil_divide(self._positions, _BLOCK)
         num_lists = planes * self._grouping.taps * self.tiles
-        launch(deform_conv_clear_lists_kernel, ceil_divide(size, _BLOCK))(self._counters, size, BLOCK=_BLOCK)
+        clear(self._recipe, self._counters)
         launch(deform_conv_widen_windows_kernel, blocks)(grouping, sampling, lists, BLOCK=_BLOCK)
-        launch(deform_conv_search_kernel, num_lists, num_warps=1)(grouping, sampling, lists, BLOCK=_SEARCH_BLOCK)
+        launch(deform_conv_search_kernel, num_lists, num_warps=1)(grouping, sampling, lists, ROWS=_SEARCH_ROWS)
         if self._sorts:
             launch(deform_conv_append_far_kernel, blocks)(grouping, sampling, lists, BLOCK=_BLOCK)
             programs = min(num_lists, _MAX_SORT_PROGRAMS)
@@ -116,8 +115,9 @@ class TileListBuilder:
 
 
 @jit
-def image_and_group(grouping: Grouping, lists: TileLists, plane: tl.tensor) -> tl.tuple:
-    return (lists.first_plane + plane) // grouping.offset_groups, (lists.first_plane + plane) % grouping.offset_groups
+def image_and_group(grouping: Grouping, sampling: Sampling, plane: tl.tensor) -> tl.tuple:
+    number = sampling.first_group + plane
+    return number // grouping.offset_groups, number % grouping.offset_groups
 
 
 @jit
@@ -128,17 +128,26 @@ def entries_of(sampling: Sampling, lists: TileLists, plane_tap: tl.tensor) -> tl
 
 
 @jit
-def unpack_entry(lists: TileLists, entry: tl.tensor) -> tl.tuple:
-    row = entry >> lists.column_bits
-    return row, entry - (row << lists.column_bits)
+def segment_range(
+    lists: TileLists,
+    plane_tap: tl.tensor,
+    tile: tl.tensor,
+    segment: tl.tensor,
+    num_segments: tl.tensor,
+    exists: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where one segment of a tile's list starts and stops among `entries_of(plane_tap)`."""
+    extent_ptr = lists.extents_ptr + 2 * (plane_tap * lists.tile_rows * lists.tile_columns + tile)
+    start, length = tl.load(extent_ptr, exists, 0), tl.load(extent_ptr + 1, exists, 0)
+    segment_length = tl.cdiv(length, num_segments)
+    stop = tl.minimum((segment + 1) * segment_length, length)
+    return start + tl.minimum(segment * segment_length, stop), start + stop
 
 
 @jit
-def deform_conv_clear_lists_kernel(counters_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """One program zeroes a block of the `(size,)` counters."""
-    pdl_wait()
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(counters_ptr + index, 0, index < size)
+def unpack_entry(lists: TileLists, entry: tl.tensor) -> tl.tuple:
+    row = entry >> lists.column_bits
+    return row, entry - (row << lists.column_bits)
 
 
 @jit
@@ -164,7 +173,7 @@ def _touched_lists(grouping: Grouping, sampling: Sampling, lists: TileLists, BLO
     blocks = tl.cdiv(rows * columns, BLOCK)
     plane_tap = tl.program_id(0) // blocks
     position = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    image, offset_group = image_and_group(grouping, lists, plane_tap // grouping.taps)
+    image, offset_group = image_and_group(grouping, sampling, plane_tap // grouping.taps)
     tap, row, column = plane_tap % grouping.taps, position // columns, position % columns
     y, x, _ = locate(grouping, sampling, image, offset_group, tap, row, column, row < rows)
     on_map = (y > -1) & (y < sampling.y_axis.length) & (x > -1) & (x < sampling.x_axis.length)
@@ -196,29 +205,33 @@ def _corner_tile(
 
 
 @jit
-def deform_conv_search_kernel(grouping: Grouping, sampling: Sampling, lists: TileLists, BLOCK: tl.constexpr) -> None:
-    """Step 2. One program makes one list. It searches twice, since it must count before it can take memory."""
+def deform_conv_search_kernel(grouping: Grouping, sampling: Sampling, lists: TileLists, ROWS: tl.constexpr) -> None:
+    """Step 2. One warp makes one list. It must count before it can take memory, so it searches later patches twice."""
     pdl_wait()
     tiles, list_index = lists.tile_rows * lists.tile_columns, tl.program_id(0)
     plane_tap, tile = list_index // tiles, list_index % tiles
     plane, tap = plane_tap // grouping.taps, plane_tap % grouping.taps
-    image, offset_group = image_and_group(grouping, lists, plane)
+    image, offset_group = image_and_group(grouping, sampling, plane)
     top, left = tile // lists.tile_columns * TILE, tile % lists.tile_columns * TILE
     base_y, base_x = undeformed(grouping, sampling, tap, 0, 0)
     bounds_ptr = lists.bounds_ptr + 4 * list_index
     has_near = tl.load(lists.has_near_ptr + list_index) != 0
     vertical = sampling.y_axis, top - base_y, has_near, bounds_ptr, sampling.offset.height
     horizontal = sampling.x_axis, left - base_x, has_near, bounds_ptr + 2, sampling.offset.width
-    full_area = _window(*vertical, True)[1] * _window(*horizontal, True)[1]
+    first_row, rows = _window(*vertical, True)
+    first_column, columns = _window(*horizontal, True)
     num_far = tl.load(lists.far_ptr + list_index)
-    is_scattered = (full_area - lists.max_window) // _POSITIONS_PER_SAMPLE > num_far
-    first_row, rows = _window(*vertical, ~is_scattered)
-    first_column, columns = _window(*horizontal, ~is_scattered)
-    search = image, offset_group, tap, top, left, first_row, first_column, rows, columns
+    is_scattered = (rows * columns - lists.max_window) // _POSITIONS_PER_SAMPLE > num_far
+    if is_scattered:
+        first_row, rows = _window(*vertical, False)
+        first_column, columns = _window(*horizontal, False)
+    target, stop = (image, offset_group, tap, top, left), (first_row + rows, first_column + columns)
 
-    counts = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, rows * columns, BLOCK):
-        counts += _search(grouping, sampling, search, first + tl.arange(0, BLOCK))[0]
+    first_found = _search(grouping, sampling, target, (first_row, first_column), stop, ROWS)
+    counts = count_bits(first_found)
+    for patch_row in range(first_row, stop[0], _PATCH):
+        for patch_column in range(first_column + tl.where(patch_row == first_row, _PATCH, 0), stop[1], _PATCH):
+            counts += count_bits(_search(grouping, sampling, target, (patch_row, patch_column), stop, ROWS))
     count = tl.sum(counts) + tl.where(is_scattered, num_far, 0)
     start = tl.atomic_add(lists.used_ptr + _COUNTER_STRIDE * plane_tap, count, sem="relaxed")
     tl.store(lists.extents_ptr + 2 * list_index, start)
@@ -226,10 +239,11 @@ def deform_conv_search_kernel(grouping: Grouping, sampling: Sampling, lists: Til
     _add_segments(lists, plane * tiles + tile, count)
 
     entries_ptr = entries_of(sampling, lists, plane_tap)
-    for first in range(0, rows * columns, BLOCK):
-        touches, row, column = _search(grouping, sampling, search, first + tl.arange(0, BLOCK))
-        tl.store(entries_ptr + start + tl.cumsum(touches) - 1, row << lists.column_bits | column, touches != 0)
-        start += tl.sum(touches)
+    start = _append(lists, entries_ptr, start, first_found, (first_row, first_column))
+    for patch_row in range(first_row, stop[0], _PATCH):
+        for patch_column in range(first_column + tl.where(patch_row == first_row, _PATCH, 0), stop[1], _PATCH):
+            found = _search(grouping, sampling, target, (patch_row, patch_column), stop, ROWS)
+            start = _append(lists, entries_ptr, start, found, (patch_row, patch_column))
     tl.store(lists.far_ptr + list_index, tl.where(is_scattered, start, -1))
     tl.store(lists.any_scattered_ptr, 1, is_scattered)
 
@@ -248,12 +262,35 @@ def _window(
 
 
 @jit
-def _search(grouping: Grouping, sampling: Sampling, search: tl.tuple, index: tl.tensor) -> tl.tuple:
-    """For some of a window's positions: 1 if the sample touches the tile or else 0, and the row and column."""
-    image, offset_group, tap, top, left, first_row, first_column, rows, columns = search
-    row, column = first_row + index // columns, first_column + index % columns
-    y, x, _ = locate(grouping, sampling, image, offset_group, tap, row, column, index < rows * columns)
-    return ((y > top - 1) & (y < top + TILE) & (x > left - 1) & (x < left + TILE)).to(tl.int32), row, column
+def _search(
+    grouping: Grouping, sampling: Sampling, target: tl.tuple, patch: tl.tuple, stop: tl.tuple, ROWS: tl.constexpr
+) -> tl.tensor:
+    """For each column of a patch of the window, a bit for each row whose sample touches the tile."""
+    image, offset_group, tap, top, left = target
+    rows, column = tl.minimum(stop[0] - patch[0], _PATCH), patch[1] + tl.arange(0, _PATCH)
+    found = tl.zeros_like(column)
+    for first in range(0, tl.where(patch[1] < stop[1], rows, 0), ROWS):
+        touching = tl.zeros_like(column)
+        for line in tl.static_range(ROWS):
+            # Reading the window's last row and column again takes fewer instructions than masking the loads.
+            position = tl.minimum(patch[0] + first + line, stop[0] - 1), tl.minimum(column, stop[1] - 1)
+            y, x, _ = locate(grouping, sampling, image, offset_group, tap, *position, column == column)
+            touching |= tl.where((y > top - 1) & (y < top + TILE) & (x > left - 1) & (x < left + TILE), 1 << line, 0)
+        found |= touching << first
+    return tl.where(column < stop[1], found & tl.where(rows < _PATCH, (1 << rows) - 1, -1), 0)
+
+
+@jit
+def _append(lists: TileLists, entries_ptr: tl.tensor, start: tl.tensor, found: tl.tensor, patch: tl.tuple) -> tl.tensor:
+    """List a patch's samples from `start` on, column by column, and return where they stop."""
+    counts = count_bits(found)
+    entry_ptrs = entries_ptr + (start + tl.cumsum(counts) - counts)
+    first_entries = patch[0] << lists.column_bits | patch[1] + tl.arange(0, _PATCH)
+    for index in range(tl.max(counts)):
+        bit = found & -found
+        tl.store(entry_ptrs + index, first_entries + (bit_index(bit) << lists.column_bits), bit != 0)
+        found ^= bit
+    return start + tl.sum(counts)
 
 
 @jit
