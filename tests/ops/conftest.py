@@ -4,14 +4,13 @@ import pytest
 
 from regionops.frameworks.torch import execution
 from regionops.runtime.cuda.recipe import Constant, Recipe, rebuilt
-from tests.support.engines import HAS_GPU
 
 
 @pytest.fixture
 def short_chunks_and_runs(monkeypatch):
     """So that a few hundred boxes take the paths of many thousands."""
     from regionops.frameworks.torch import execution
-    from regionops.ops.nms.cuda import greedy, soft, sort
+    from regionops.ops.nms.cuda import greedy, sort
 
     for module, name, value in (
         (greedy, "_MAX_CHUNK_WORDS", 4),
@@ -19,7 +18,6 @@ def short_chunks_and_runs(monkeypatch):
         (sort, "_SORT_BLOCK", 32),
         (sort, "_FIRST_RUN", 64),
         (sort, "_RUNS_PER_MERGE", 2),
-        (soft, "_BLOCK", 1024 if HAS_GPU else 32),
         (execution, "plans", {}),
     ):
         monkeypatch.setattr(module, name, value)

@@ -36,6 +36,27 @@ def spoilt(seed, count, dtype=np.float32):
     return boxes, scores
 
 
+def of_all_sizes(seed, count, dtype):
+    """Clusters whose widths, heights and distances from the origin each span many powers of ten."""
+    random = np.random.default_rng(seed)
+    extents = 10.0 ** random.uniform(-14, 8, (count // 8, 1)) * 10.0 ** random.uniform(-2, 2, (count // 8, 2))
+    starts = extents * random.normal(size=extents.shape) * 10.0 ** random.choice([-1, 0, 2, 6, 13], extents.shape)
+    cluster = random.integers(len(extents), size=count)
+    noise = random.normal(size=(count, 4)) * random.choice([0, 0.02, 0.3], (count, 1))
+    boxes = np.hstack([starts, starts + extents])[cluster] + np.tile(extents, 2)[cluster] * noise
+    return boxes.astype(dtype), random.random(count).astype(dtype)
+
+
+def barely_overlapping(count, threshold):
+    """Boxes, and inside each another that is flush with its end, of just over the threshold's share of its length."""
+    random = np.random.default_rng(0)
+    lengths, starts = 2 ** random.uniform(0, 8, count), random.uniform(-999, 999, count)
+    lines = 9.0 * np.arange(count)
+    outer = np.stack([starts, lines, starts + lengths, lines + 5], 1)
+    inner = np.stack([starts, lines, starts + lengths * threshold * (1 + 1e-9), lines + 5], 1)
+    return np.vstack([outer, inner]), np.vstack([inner, outer])[:, [1, 0, 3, 2]]
+
+
 def chain(count):
     """Each box overlaps the next by 0.82 and the one after by 0.67. Scores fall along the chain."""
     left = np.arange(count, dtype=np.float32)

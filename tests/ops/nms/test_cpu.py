@@ -5,20 +5,9 @@ import pytest
 
 import regionops
 from tests.ops.nms import reference
-from tests.ops.nms.cases import clustered, spoilt
+from tests.ops.nms.cases import barely_overlapping, clustered, of_all_sizes, spoilt
 from tests.ops.nms.running import select
 from tests.support.engines import NUMBA
-
-
-def of_all_sizes(seed, count, dtype):
-    """Clusters whose widths, heights and distances from the origin each span many powers of ten."""
-    random = np.random.default_rng(seed)
-    extents = 10.0 ** random.uniform(-14, 8, (count // 8, 1)) * 10.0 ** random.uniform(-2, 2, (count // 8, 2))
-    starts = extents * random.normal(size=extents.shape) * 10.0 ** random.choice([-1, 0, 2, 6, 13], extents.shape)
-    cluster = random.integers(len(extents), size=count)
-    noise = random.normal(size=(count, 4)) * random.choice([0, 0.02, 0.3], (count, 1))
-    boxes = np.hstack([starts, starts + extents])[cluster] + np.tile(extents, 2)[cluster] * noise
-    return boxes.astype(dtype), random.random(count).astype(dtype)
 
 
 @pytest.mark.parametrize("threshold", [-1, 0, 1e-9, 0.05, 0.3, 0.5, 0.7, 0.98, 1])
@@ -69,13 +58,7 @@ def test_fetching_ahead_changes_nothing():
 
 @pytest.mark.parametrize("threshold", [0.1, 0.5, 0.7, 0.9])
 def test_the_grid_reaches_the_farthest_and_the_most_unequal_pairs(threshold):
-    """A box inside another and flush with its end, of just over the threshold's share of its length."""
-    random = np.random.default_rng(0)
-    lengths, starts = 2 ** random.uniform(0, 8, 2000), random.uniform(-999, 999, 2000)
-    lines = 9.0 * np.arange(2000)
-    outer = np.stack([starts, lines, starts + lengths, lines + 5], 1)
-    inner = np.stack([starts, lines, starts + lengths * threshold * (1 + 1e-9), lines + 5], 1)
-    for boxes in np.vstack([outer, inner]), np.vstack([inner, outer])[:, [1, 0, 3, 2]]:
+    for boxes in barely_overlapping(2000, threshold):
         assert regionops.nms(boxes, -np.arange(4000.0), threshold).tolist() == list(range(2000))
 
 

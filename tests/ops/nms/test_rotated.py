@@ -10,7 +10,7 @@ import regionops
 from tests.ops.nms.cases import NMS_ROTATED
 from tests.ops.nms.reference import by_falling_score
 from tests.ops.nms.running import each_implementation, run, select
-from tests.support.engines import HAS_GPU, TRITON, each_engine, each_kernel
+from tests.support.engines import HAS_GPU, TRITON, each_engine, each_kernel, name_of
 from tests.support.exporting import assert_refused
 from tests.support.marks import only
 from tests.support.paths import DATA
@@ -69,6 +69,20 @@ def test_no_shortcut_loses_a_pair(engine, make, threshold):
     assert select(engine, regionops.nms_rotated, boxes, scores, threshold).tolist() == expected(
         boxes, scores, threshold
     )
+
+
+@pytest.mark.triton
+@pytest.mark.usefixtures("short_chunks_and_runs", "launches")
+@pytest.mark.parametrize("make", [clusters, needles, corners])
+@pytest.mark.parametrize("threshold", [0.37, 0.5, 0.9])
+@pytest.mark.parametrize("engine", [TRITON], ids=name_of)
+@only("triton-interpreter", make=[corners], threshold=[0.37])
+def test_the_gpus_grid_loses_no_pair(engine, make, threshold, forced):
+    forced.update(kept_grid=True)
+    boxes = make(np.random.default_rng(0), 5000 if HAS_GPU else 200)
+    scores = -np.arange(len(boxes), dtype=np.float32)
+    kept = select(engine, regionops.nms_rotated, boxes, scores, threshold)
+    assert kept.tolist() == expected(boxes, scores, threshold)
 
 
 @each_kernel

@@ -138,5 +138,6 @@ def test_the_selection_kernels_compile(fresh_process):
         print(*compiled_names())
     """)
     nms = "decide", "gather_sorted", "merge_runs", "overlap_mask", "sort_runs"
-    names = "mxnet_proposal_decode", *(f"nms_{name}" for name in nms), "proposal_decode", "proposal_write", "soft_nms"
+    names = "mxnet_proposal_decode", *(f"nms_{name}" for name in nms), "proposal_decode", "proposal_write"
+    names += "soft_nms_rounds", "soft_nms_start"
     assert printed.split() == [f"{name}_kernel" for name in names]

@@ -20,7 +20,7 @@ from regionops.ops.common.cpu.rotated_pairs import (
 from regionops.ops.common.rotated import AngleUnit, angle_unit
 from regionops.ops.nms.cpu import buckets
 from regionops.ops.nms.cpu.buckets import LANES, BucketTable
-from regionops.ops.nms.cpu.grid import SearchLimits, rotated_limits, upright_limits
+from regionops.ops.nms.search_limits import SearchLimits, rotated_limits, upright_limits
 from regionops.ops.nms.shapes import ROTATED_MARGIN, GreedyOptions, RotatedOptions
 from regionops.runtime.cpu.arithmetic import lanes_above, lanes_below, lanes_equal, lowest_bit
 from regionops.runtime.cpu.casts import rounded

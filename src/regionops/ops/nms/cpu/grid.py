@@ -1,25 +1,21 @@
 """A hashed spatial grid, which narrows down the boxes that a kept box could suppress.
 
 If one box is to suppress another, then on each axis their extents are within some factor of each other, and their
-centres within some part of those extents: see `SearchLimits`. So each axis has *levels*, each for extents 16 times the
-last one's, and a level is divided into *cells* in proportion to its extents. One level is centred on the typical
+centres within some part of those extents: see `search_limits.py`. So each axis has *levels*, each for extents 16 times
+the last one's, and a level is divided into *cells* in proportion to its extents. One level is centred on the typical
 extent, and usually holds most boxes. A label, two levels and a vertical cell make a *row*. It is hashed to a bucket,
 and its cells take consecutive buckets from there on.
 
 The limits are widened beyond all rounding, and a hash collision only costs time.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from regionops.ops.nms.search_limits import MARGIN, MAX_DISTANCE, MAX_EXTENT, MIN_EXTENT, SearchLimits
 from regionops.runtime.cpu.arithmetic import at_least, at_most, from_bits, to_bits
 from regionops.runtime.cpu.jit import inlined
-
-_MIN_EXTENT, _MAX_EXTENT = 2.0**-40, 2.0**60  # beyond them, areas may underflow or overflow
-_MARGIN = 2.0**-10
-_MAX_DISTANCE = 2.0**36  # in extents from the origin; beyond it, rounding moves a centre by more than the margin
 
 # A level leaves out a float64's mantissa and the two lowest bits of its exponent. With three, 12,000 clustered boxes
 # took a tenth less time, but boxes of widely different sizes two to four times as long.
@@ -47,14 +43,6 @@ class BoxSide(NamedTuple):
     extent: float
 
 
-class SearchLimits(NamedTuple):
-    """On either axis, for the boxes that a kept one could suppress."""
-
-    min_ratio: float  # of the shorter extent to the longer one; negative if there are no limits
-    own_radius: float  # their centres are at most this times its extent apart,
-    other_radius: float  # plus this times the other's
-
-
 class HashAxis(NamedTuple):
     level_bias: int  # added to an extent's bits, it makes the leading ones the extent's level
     cells_per_extent: float  # for a level's middle box
@@ -72,32 +60,16 @@ class HashGrid(NamedTuple):
     bucket_bits: int
 
 
-def upright_limits(threshold: float) -> SearchLimits:
-    """Upright boxes have no more IoU than their projections on an axis."""
-    radius = (1 - threshold) / (2 + 2 * threshold) if 0 <= threshold <= 1 else 0.0
-    return SearchLimits(threshold, radius, radius)
-
-
-def rotated_limits(threshold: float) -> SearchLimits:
-    """For the upright bounds of rotated boxes, however long, thin and tilted those are.
-
-    With an IoU above `t`, more than `t` of each box's area lies within the other's bounds. A strip that is `f` times as
-    wide as a rectangle's bounds holds at most `1 - (1 - f)²` of its area. At one end, and up to the middle, it holds at
-    most `f`, so a centre is at most `1/2 - t` of its extent outside the other's bounds.
-    """
-    return SearchLimits(1 - math.sqrt(1 - threshold), 0.5, max(0.5 - threshold, 0.0))
-
-
 @inlined
 def make_grid(
     limits: SearchLimits, offset: Any, typical_width: float, typical_height: float, bucket_bits: int
 ) -> HashGrid:
     """With no `bucket_bits` or no limits, no box fits."""
-    ratio = at_least(at_most(limits.min_ratio, 1), 0) * (1 - _MARGIN)
-    own_radius, other_radius = limits.own_radius + 2 * _MARGIN, limits.other_radius + 2 * _MARGIN
+    ratio = at_least(at_most(limits.min_ratio, 1), 0) * (1 - MARGIN)
+    own_radius, other_radius = limits.own_radius + 2 * MARGIN, limits.other_radius + 2 * MARGIN
     radius = 0.5 * (own_radius + other_radius)
     # Adding the offset to a difference near -1 leaves few digits.
-    min_extent = np.inf if limits.min_ratio < 0 or bucket_bits == 0 else _MARGIN if offset else _MIN_EXTENT
+    min_extent = np.inf if limits.min_ratio < 0 or bucket_bits == 0 else MARGIN if offset else MIN_EXTENT
     x = _make_axis(typical_width, ratio, radius, _CELL_WIDTH)
     y = _make_axis(typical_height, ratio, radius, _CELL_HEIGHT)
     return HashGrid(min_extent, ratio, 1 / at_least(ratio, 2.0**-200), own_radius, other_radius, x, y, bucket_bits)
@@ -117,8 +89,8 @@ def side_of(start: Any, end: Any, offset: Any) -> BoxSide:
 
 @inlined
 def fits(grid: HashGrid, side: BoxSide) -> Any:
-    has_usual_extent = (side.extent >= grid.min_extent) & (side.extent < _MAX_EXTENT)
-    return has_usual_extent & (abs(side.centre) < _MAX_DISTANCE * side.extent)
+    has_usual_extent = (side.extent >= grid.min_extent) & (side.extent < MAX_EXTENT)
+    return has_usual_extent & (abs(side.centre) < MAX_DISTANCE * side.extent)
 
 
 @inlined

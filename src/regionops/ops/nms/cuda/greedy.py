@@ -5,6 +5,8 @@ A mask for all pairs would take quadratic memory, and a serial scan of it would 
 and writes the others' `overlap_mask`: the earlier boxes of the chunk that would suppress them if they were kept. The
 second decides every box as soon as those in its mask are decided. Once an image has enough boxes, both return at once.
 
+Where very many boxes may be kept, a search of the `kept_grid` comes first, and replaces the test against all of them.
+
 A program is a single warp. Programs read states that others are writing, and the warps of a larger one could see
 different values and diverge.
 """
@@ -15,14 +17,15 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.iou import Box, intersection_area, iou, load_box
-from regionops.ops.common.cuda.rotated import BOX_FIELDS, box_at, overlap
+from regionops.ops.common.cuda.iou import Box, intersection_area, load_box
+from regionops.ops.nms.cuda.kept_grid import KeptGrid, add_to_grid, has_grid, make_grid, search_grid
 from regionops.ops.nms.cuda.sorted_boxes import (
     FIELDS,
     WORD,
     CandidateFilter,
     SortedBoxes,
     decided_mask,
+    exact_overlaps,
     gather_sorted,
     kept_mask,
     make_state,
@@ -75,14 +78,17 @@ def suppress(
     overlap_mask = recipe.allocate((images, max_words, max_words, WORD.value), "int32")
     counters = recipe.allocate((1 + images,), "int32")
     threshold = Scalar(options.iou_threshold, boxes.dtype)
+    grid = make_grid(recipe, options, sorted_boxes, limit)
     for first_word, num_words in _chunks(sorted_boxes.num_words, max_words, limit):
         chunk = WordChunk(first_word, num_words, overlap_mask, counters)
         num_splits = min(first_word + num_words, _MAX_SPLITS)
+        if grid.num_buckets and first_word:
+            search_grid(recipe, options, sorted_boxes, grid, range(first_word, first_word + num_words), threshold)
         recipe.launch(nms_overlap_mask_kernel, images * num_words * num_splits, num_warps=1)(
-            sorted_boxes, kept_list, chunk, num_splits, threshold, OFFSET=options.pixel_offset
+            sorted_boxes, kept_list, grid, chunk, num_splits, threshold, OFFSET=options.pixel_offset
         )
         recipe.launch(nms_decide_kernel, images * num_words, num_warps=1)(
-            sorted_boxes, kept_list, chunk, order, length, indices, indices.shape[1], WORDS=_MAX_CHUNK_WORDS
+            sorted_boxes, kept_list, grid, chunk, order, length, indices, indices.shape[1], WORDS=_MAX_CHUNK_WORDS
         )
 
 
@@ -99,6 +105,7 @@ def _chunks(total_words: int, max_words: int, limit: int) -> Iterator[tuple[int,
 def nms_overlap_mask_kernel(
     boxes: SortedBoxes,
     kept_list: KeptList,
+    grid: KeptGrid,
     chunk: WordChunk,
     num_splits: tl.tensor,
     threshold: tl.tensor,
@@ -125,13 +132,13 @@ def nms_overlap_mask_kernel(
 
         # First the boxes kept in earlier chunks. A thread takes the bits that pass the pre-test one at a time.
         kept_ptr = kept_list.ranks_ptr + image * kept_list.limit
-        for start in range(split * WORD, count, num_splits * WORD):
+        for start in range(split * WORD, tl.where(has_grid(grid, image), 0, count), num_splits * WORD):
             others = tl.load(kept_ptr + tl.minimum(start + bits, count - 1))  # the last stands in for those beyond it
             pending = tl.where(alive, _pretest(own, min_overlap, table_ptr + others, stride, OFFSET), 0)
             for _ in range(tl.max(count_bits(pending), 0)):
                 bit = pending & -pending
                 other = tl.load(kept_ptr + tl.minimum(start + bit_index(bit), count - 1), bit != 0, 0)
-                alive &= ~_overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
+                alive &= ~exact_overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
                 pending = tl.where(alive, pending ^ bit, 0)
         suppressed = ~pack_bits(alive)
         if suppressed != decided:
@@ -147,7 +154,7 @@ def nms_overlap_mask_kernel(
             for _ in range(tl.max(count_bits(pending), 0)):
                 bit = pending & -pending
                 other = start + bit_index(bit)
-                overlaps = _overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
+                overlaps = exact_overlaps(boxes, image, own, ranks, other, bit != 0, threshold, OFFSET)
                 overlap_mask |= tl.where(overlaps, bit, 0)
                 pending ^= bit
             tl.store(mask_ptrs + other_word * WORD, overlap_mask)
@@ -166,31 +173,6 @@ def _pretest(own: Box, min_overlap: tl.tensor, x1_ptr: tl.tensor, stride: tl.ten
 
 
 @jit
-def _overlaps(
-    boxes: SortedBoxes,
-    image: tl.tensor,
-    own: Box,
-    ranks: tl.tensor,
-    others: tl.tensor,
-    mask: tl.tensor,
-    threshold: tl.tensor,
-    OFFSET: tl.constexpr,
-) -> tl.tensor:
-    """The exact test of IoU and class, with one other box for each own one."""
-    stride = boxes.num_words * WORD
-    if boxes.are_rotated:
-        x_ptr = boxes.rotated_ptr + image * BOX_FIELDS * stride
-        ious = overlap(box_at(x_ptr + ranks, stride, mask), box_at(x_ptr + others, stride, mask), False, own.x1.dtype)
-    else:
-        ious = iou(own, load_box(boxes.table_ptr + image * FIELDS * stride + others, stride, mask), OFFSET)
-    overlaps = mask & (ious > threshold)
-    if boxes.has_labels:
-        labels_ptr = boxes.labels_ptr + image * stride
-        overlaps &= tl.load(labels_ptr + others, mask, 0) == tl.load(labels_ptr + ranks)
-    return overlaps
-
-
-@jit
 def _any_bit(masks: tl.tensor) -> tl.tensor:
     return tl.max(masks.to(tl.uint32, bitcast=True), 0) != 0
 
@@ -199,6 +181,7 @@ def _any_bit(masks: tl.tensor) -> tl.tensor:
 def nms_decide_kernel(
     boxes: SortedBoxes,
     kept_list: KeptList,
+    grid: KeptGrid,
     chunk: WordChunk,
     order_ptr: tl.tensor,  # (B, length)
     length: tl.tensor,
@@ -239,6 +222,10 @@ def nms_decide_kernel(
                 decided |= kept
             tl.atomic_xchg(states_ptr + word, make_state(decided, kept), sem="relaxed")
 
+        ranks = (chunk.first_word + word) * WORD + bits
+        if grid.num_buckets:
+            add_to_grid(boxes, grid, image, ranks, unpack_bits(kept))
+
         # This word's results follow those of all earlier words, so wait until their number is known.
         first, undecided_words = count, word
         while undecided_words > 0:
@@ -246,7 +233,6 @@ def nms_decide_kernel(
             undecided_words = tl.sum((is_earlier & (decided_mask(states) != -1)).to(tl.int32), 0)
             first = count + tl.sum(count_bits(kept_mask(states)), 0)
 
-        ranks = (chunk.first_word + word) * WORD + bits
         slots = first + count_bits(kept & ((1 << bits) - 1))
         mask = unpack_bits(kept) & (slots < kept_list.limit)
         tl.store(kept_list.ranks_ptr + image * kept_list.limit + slots, ranks, mask)

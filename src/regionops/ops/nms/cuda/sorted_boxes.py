@@ -13,8 +13,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from regionops.ops.common.cuda.iou import box_area, load_box
-from regionops.ops.common.cuda.rotated import BOX_FIELDS, as_angle_unit, read_box, store_box, upright_bounds
+from regionops.ops.common.cuda.iou import Box, box_area, iou, load_box
+from regionops.ops.common.cuda.rotated import (
+    BOX_FIELDS,
+    as_angle_unit,
+    box_at,
+    overlap,
+    read_box,
+    store_box,
+    upright_bounds,
+)
 from regionops.ops.common.cuda.rows import StridedRows, as_rows, row_ptrs
 from regionops.ops.common.rotated import AngleUnit
 from regionops.ops.nms.shapes import ROTATED_MARGIN, GreedyOptions, RotatedOptions
@@ -166,6 +174,31 @@ def _as_labels(classes: tl.tensor, ranks: tl.tensor) -> tl.tensor:
     else:
         labels = classes.to(tl.int64)
     return labels
+
+
+@jit
+def exact_overlaps(
+    boxes: SortedBoxes,
+    image: tl.tensor,
+    own: Box,
+    ranks: tl.tensor,
+    others: tl.tensor,
+    mask: tl.tensor,
+    threshold: tl.tensor,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:
+    """The exact test of IoU and class, with one other box for each own one."""
+    stride = boxes.num_words * WORD
+    if boxes.are_rotated:
+        x_ptr = boxes.rotated_ptr + image * BOX_FIELDS * stride
+        ious = overlap(box_at(x_ptr + ranks, stride, mask), box_at(x_ptr + others, stride, mask), False, own.x1.dtype)
+    else:
+        ious = iou(own, load_box(boxes.table_ptr + image * FIELDS * stride + others, stride, mask), OFFSET)
+    overlaps = mask & (ious > threshold)
+    if boxes.has_labels:
+        labels_ptr = boxes.labels_ptr + image * stride
+        overlaps &= tl.load(labels_ptr + others, mask, 0) == tl.load(labels_ptr + ranks)
+    return overlaps
 
 
 @jit
