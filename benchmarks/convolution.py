@@ -48,7 +48,8 @@ def rows(device: str) -> Iterator[Callable[[], Row]]:
     if device == "cuda":
         yield partial(row, "res3", FLOAT16, False, BOTH)
     yield partial(row, "depthwise", *forms[0], BOTH)
-    for dtype in FLOAT16, FLOAT32, FLOAT64:
+    # On the CPU, one backward pass of torchvision's takes over a minute in float16.
+    for dtype in (FLOAT16, FLOAT32, FLOAT64) if device == "cuda" else (FLOAT32,):
         for channels_last in False, True:
             for passes in "forward", "backward":
                 yield partial(row, "video", dtype, channels_last, passes)
@@ -100,8 +101,7 @@ def _row(
     row.half_tolerance = 1e-3  # factors are rounded twice on the way to the input's gradient, and then the result
     if not piled:
         row.peers["torchvision"] = [call(torchvision.ops.deform_conv2d, plain)]
-    if device == "cuda" or dtype != FLOAT16:
-        row.floor = call(undeformed, formatted)
+    row.floor = call(undeformed, formatted)
     if device == "cpu" and passes == "forward" and dtype == FLOAT32:
         inputs = {key: plain[place].numpy() for key, place in zip("xwobm", (0, 2, 1, 3, 4), strict=True)}
         attributes = {"kernel_shape": (3, 3), "pads": (1,) * 4, "offset_group": layer.offset_groups}

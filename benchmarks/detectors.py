@@ -51,14 +51,14 @@ OUTPUTS = {
 }
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     effort = EFFORTS[device]
     half = torch.float16 if device == "cuda" else torch.bfloat16
     half_name = str(half).removeprefix("torch.")
-    notes = [f"ResNet-50-FPN with seeded weights, on batches of {effort.images} at {effort.size[0]}×{effort.size[1]}."]
+    batch = f"{effort.images} of {effort.size[0]}×{effort.size[1]}"
     precisions = {"float32": None, f"autocast, {half_name}": half}
     if device == "cpu" and (slowdown := _convolution_time(half) / _convolution_time(torch.float32)) > 2:
-        notes.append(f"Autocast is left out: on this processor {half_name} convolutions take {slowdown:.0f}× as long.")
+        print(f"Autocast is left out: {half_name} convolutions take {slowdown:.0f}× as long here.", file=sys.stderr)
         precisions = {"float32": None}
 
     rows = []
@@ -67,13 +67,13 @@ def table(device: str) -> str:
             model, batches = _prepare(kind, effort, device)
             for training in False, True:
                 for precision, dtype in precisions.items():
-                    labels = [name, "training" if training else "inference", precision]
+                    labels = [name, batch, "training" if training else "inference", precision]
                     step = (_training_step if training else _inference_step)(model, device, dtype)
                     rows.append([*labels, *_compare(model, step, batches, effort, device)])
                     print(*rows[-1], sep=" | ", file=sys.stderr)
-    header = ["Model", "Step", "Precision", "torchvision (ms)", "Patched", "Speed-up"]
-    header += ["In the operators (ms)", "Patched", "Speed-up"]
-    return f"{' '.join(notes)}\n\n{report.markdown(header, rows, labels=3)}"
+    header = ["Model", "Images", "Step", "Precision", "torchvision (ms)", "Patched (ms)", "Speed-up"]
+    header += ["In the operators (ms)", "In the patched operators (ms)", "Speed-up of the operators"]
+    yield report.Table("detectors", header, rows)
 
 
 @contextlib.contextmanager
@@ -209,7 +209,7 @@ def _compare(
 
     def cells(steps: slice) -> list[str]:
         theirs, ours = (_typical(times[is_patched][steps]) for is_patched in (False, True))
-        return [_milliseconds(theirs), _milliseconds(ours), f"{theirs / ours:.2f}×"] if ours else [""] * 3
+        return [_milliseconds(theirs), _milliseconds(ours), f"{theirs / ours:.2f}"] if ours else [""] * 3
 
     return [*cells(slice(effort.warm_up_steps, first_clocked)), *cells(slice(first_clocked, None))]
 

@@ -1,6 +1,6 @@
 """Whole pooling calls in NHWC, forward and backward, from each framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -29,19 +29,19 @@ def _work(operator: Callable[..., Any], workload: Workload) -> Work:
     return Work(pool, (maps, boxes), 1, gradient)
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     makers, (unit, scale) = steps.available(device), report.UNITS[device]
     works = {
-        "`roi_align` on `box`": align_work(None),
-        "`roi_pool` on `vgg`": _work(regionops.roi_pool, WORKLOADS["vgg"]),
-        "`prroi_pool` on `box`": _work(regionops.prroi_pool, WORKLOAD)._replace(variables=2),
+        "roi_align on box": align_work(None),
+        "roi_pool on vgg": _work(regionops.roi_pool, WORKLOADS["vgg"]),
+        "prroi_pool on box": _work(regionops.prroi_pool, WORKLOAD)._replace(variables=2),
     }
     columns = [_times(_same_steps(work, makers, device), device) for work in works.values()]
     rows = [[name, *(f"{time * scale:.0f}" for time in times)] for name, *times in zip(makers, *columns, strict=True)]
     if in_a_graph := makers.get("TensorFlow, graph"):
         (time,) = _times([in_a_graph(align_work(None)._replace(function=_crop_and_pool), device)], device)
-        rows.append(["`tf.image.crop_and_resize`, graph", f"{time * scale:.0f}", "", ""])
-    return report.markdown([f"Called from ({unit})", *works], rows, labels=1)
+        rows.append(["tf.image.crop_and_resize, graph", f"{time * scale:.0f}", "", ""])
+    yield report.Table("frameworks", ["Called from", *(f"{work} ({unit})" for work in works)], rows)
 
 
 def _same_steps(work: Work, makers: dict[str, Callable[[Work, str], Step]], device: str) -> list[Step]:

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import regionops
-from benchmarks import measure, report
+from benchmarks import attention, measure, overlap, report
 from benchmarks.convolution import LAYERS
 from benchmarks.selection import THRESHOLD, boxes_and_scores
 from benchmarks.workloads import WORKLOADS
@@ -32,18 +32,17 @@ class Growth(NamedTuple):
         return round(height * math.sqrt(self.area)), round(width * math.sqrt(self.area))
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     unit, scale = report.UNITS[device]
     rows = []
     for operator, workload, build, axes in _cases():
         seconds, peak = _cost(build(operator, workload, Growth(), device), device)
-        row = [f"`{operator}`", f"`{workload}`", f"{seconds * scale:.4g}", f"{peak / 1e6:.1f}"]
-        for axis in Growth._fields:
-            grown = _cost(build(operator, workload, Growth(**{axis: FACTOR}), device), device) if axis in axes else None
-            row.append(f"{grown[0] / seconds:.1f}× / {grown[1] / peak:.1f}×" if grown else "")
-        rows.append(row)
-    grown_columns = [f"{FACTOR}× {axis}: time / peak" for axis in Growth._fields]
-    return report.markdown(["Operator", "Workload", f"Time ({unit})", "Peak (MB)", *grown_columns], rows, labels=2)
+        for axis in axes:
+            grown = _cost(build(operator, workload, Growth(**{axis: FACTOR}), device), device)
+            usual, factors = (report.figure(seconds, scale), f"{peak / 1e6:.1f}"), (grown[0] / seconds, grown[1] / peak)
+            rows.append([operator, workload, *usual, axis, *(f"{factor:.1f}" for factor in factors)])
+    header = "Operator", "Workload", f"Time ({unit})", "Peak (MB)", f"{FACTOR} times the", "Time grows", "Peak grows"
+    yield report.Table("growth", header, rows)
 
 
 def _cases() -> list[tuple[str, str, Callable[[str, str, Growth, str], Call], Sequence[str]]]:
@@ -55,7 +54,12 @@ def _cases() -> list[tuple[str, str, Callable[[str, str, Growth, str], Call], Se
         ("ps_roi_pool", "rfcn", _pooling, Growth._fields),
         ("ps_roi_align", "rfcn", _pooling, Growth._fields),
         ("deform_ps_roi_pool", "dcn", _pooling, Growth._fields),
+        ("roi_align_rotated", "box", _pooling, Growth._fields),
         ("deform_conv2d", "small", _convolution, ["channels", "area"]),
+        ("ms_deform_attn", "decoder", _attention, Growth._fields),
+        ("box_iou", "scattered", _overlap, ["boxes"]),
+        ("box_iou_rotated", "scattered", _overlap, ["boxes"]),
+        ("nms_rotated", "rotated", _rotated_suppression, ["boxes"]),
         ("nms", "clusters", _suppression, ["boxes"]),
         ("batched_nms", "clusters", _suppression, ["boxes"]),
         ("padded_nms", "clusters", _suppression, ["boxes"]),
@@ -86,7 +90,10 @@ def _pooling(operator: str, name: str, growth: Growth, device: str) -> Call:
         return _both_passes(lambda maps, offset: function(maps, boxes, offset, size, scale), maps(), offset)
     if operator == "prroi_pool":
         return _both_passes(partial(function, output_size=size, spatial_scale=scale), maps(), boxes)
-    ratio = [workload.sampling_ratio] if operator.endswith("align") else []
+    if operator == "roi_align_rotated":
+        angles = math.pi * torch.rand_like(boxes[:, :1])
+        boxes = torch.cat([boxes[:, :1], (boxes[:, 1:3] + boxes[:, 3:]) / 2, boxes[:, 3:] - boxes[:, 1:3], angles], 1)
+    ratio = [workload.sampling_ratio] if "align" in operator else []
     return _both_passes(lambda maps: function(maps, boxes, size, scale, *ratio), maps())
 
 
@@ -101,6 +108,30 @@ def _convolution(operator: str, name: str, growth: Growth, device: str) -> Call:
         return regionops.deform_conv2d(maps, offset, weight, padding=1, mask=mask)
 
     return _both_passes(convolve, maps, 2 * offset, weight, mask)
+
+
+def _attention(operator: str, name: str, growth: Growth, device: str) -> Call:
+    """More boxes are more queries, and more channels are more heads."""
+    layer = attention.LAYERS[name]
+    levels = tuple(growth.sides(*level) for level in layer.levels)
+    *arrays, _ = attention.Layer(layer.images, levels, layer.queries * growth.boxes).tensors(device)
+    arrays = [array.repeat_interleave(growth.channels, 2) for array in arrays]
+    return _both_passes(lambda value, *samples: regionops.ms_deform_attn(value, levels, *samples), *arrays)
+
+
+def _overlap(operator: str, name: str, growth: Growth, device: str) -> Call:
+    """The forward pass, with more boxes in the first argument."""
+    boxes = overlap.scattered_pairs((20_000 * growth.boxes, 100), device)
+    boxes = boxes if operator == "box_iou_rotated" else [*map(overlap.upright, boxes)]
+    return lambda: [getattr(regionops, operator)(*boxes)]
+
+
+def _rotated_suppression(operator: str, name: str, growth: Growth, device: str) -> Call:
+    """More boxes are copies of the scene side by side."""
+    boxes, _ = overlap.rotated_clusters(12_000, device)
+    boxes = torch.cat([boxes + boxes.new_tensor([2000 * copy, 0, 0, 0, 0]) for copy in range(growth.boxes)])
+    scores = torch.rand(len(boxes), device=device)
+    return lambda: [regionops.nms_rotated(boxes, scores, 0.5)]
 
 
 def _suppression(operator: str, name: str, growth: Growth, device: str) -> Call:

@@ -1,15 +1,10 @@
 """How a row of the benchmark is measured."""
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from textwrap import dedent
 from typing import Any
 
 import torch
@@ -87,30 +82,6 @@ def copy_bandwidth(device: str) -> float:
     target = torch.empty_like(source)
     (seconds,) = (device_times if device == "cuda" else wall_times)([lambda: target.copy_(source)])
     return 2 * source.nbytes / seconds
-
-
-def first_calls(operator: str, arguments: str, device: str) -> tuple[float, float]:
-    """Seconds for a process's first forward and backward pass, with an empty kernel cache and then with a full one."""
-    script = f"""
-        import threading, time, torch
-        trained = lambda *shape: torch.randn(shape, device="{device}", requires_grad=True)
-        maps, boxes = trained(1, 196, 32, 32), torch.tensor([[0.0, 1, 1, 20, 20]], device="{device}")
-        arguments = {arguments}
-        trained(1).clone().backward(torch.ones_like(boxes[0, :1]))  # PyTorch's own first pass imports modules
-        start = time.perf_counter()
-        import regionops
-        output = regionops.{operator}(*arguments)
-        if getattr(output, "requires_grad", False):
-            output.backward(torch.ones_like(output))
-        boxes.cpu()
-        print(time.perf_counter() - start)
-        [thread.join() for thread in threading.enumerate()[1:] if not thread.daemon]  # these fill the cache
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"REGIONOPS_CACHE_DIR": folder}
-        command = sys.executable, "-c", dedent(script)
-        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
-    return cold, warm
 
 
 def _check(row: Row, peer_calls: Sequence[Call]) -> float | None:

@@ -1,7 +1,7 @@
 """The rows for `box_iou`, and for the operators on rotated boxes.
 
-mmcv and detectron2 need a build. So the floor of rotated NMS and pooling is our upright operator, on the same boxes
-with their angles set to zero.
+mmcv and detectron2 need a build. So the peer of rotated pooling is `grid_sample`. The floor of rotated NMS and pooling
+is our upright operator, on the same boxes with their angles set to zero.
 """
 
 import inspect
@@ -55,7 +55,7 @@ def upright(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
 
 
-def _pairs(sizes: tuple[int, int], device: str) -> tuple[Tensor, Tensor]:
+def scattered_pairs(sizes: tuple[int, int], device: str) -> tuple[Tensor, Tensor]:
     return rotated_boxes(sizes[0], (16, 400), 0, device), rotated_boxes(sizes[1], (16, 200), 1, device)
 
 
@@ -64,7 +64,7 @@ def _all_pairs_row(operator: str, sizes: tuple[int, int], ours: Call) -> Row:
 
 
 def _upright_row(operator: str, sizes: tuple[int, int], device: str) -> Row:
-    boxes = [*map(upright, _pairs(sizes, device))]
+    boxes = [*map(upright, scattered_pairs(sizes, device))]
     row = _all_pairs_row(operator, sizes, partial(regionops.box_iou, *boxes))
     row.expected = partial(torchvision.ops.box_iou, *boxes)
     row.peers["torchvision"] = [row.expected]
@@ -88,7 +88,7 @@ def _loss_row(operator: str, device: str) -> Row:
 
 
 def _rotated_row(operator: str, sizes: tuple[int, int], device: str) -> Row:
-    boxes = _pairs(sizes, device)
+    boxes = scattered_pairs(sizes, device)
     for each in boxes:
         each[:, 4].rad2deg_()
     ours = partial(regionops.box_iou_rotated, *boxes, degrees=True, clockwise=False)
@@ -100,13 +100,17 @@ def _rotated_row(operator: str, sizes: tuple[int, int], device: str) -> Row:
     return row
 
 
-def _nms_row(operator: str, count: int, device: str) -> Row:
+def rotated_clusters(count: int, device: str) -> tuple[Tensor, Tensor]:
     """Twenty copies of each object, with their centres, sides and angles moved by 8%."""
     generator = torch.Generator().manual_seed(2)
     boxes = rotated_boxes(count // 20, (16, 200), 0, "cpu").repeat(20, 1)
     scales = torch.cat([boxes[:, 2:4].prod(1, True).sqrt().expand(-1, 2), boxes[:, 2:4], torch.ones(count, 1)], 1)
     boxes = (boxes + 0.08 * scales * torch.randn(count, 5, generator=generator)).to(device)
-    scores = torch.rand(count, generator=generator).to(device)
+    return boxes, torch.rand(count, generator=generator).to(device)
+
+
+def _nms_row(operator: str, count: int, device: str) -> Row:
+    boxes, scores = rotated_clusters(count, device)
     ours = partial(regionops.nms_rotated, boxes, scores, 0.5)
     row = Row(operator, "rotated", f"{count:,} boxes", "forward", ours, 0, tolerance=0)
     row.expected, row.floor = partial(ours, backend="portable"), partial(regionops.nms, upright(boxes), scores, 0.5)
@@ -131,4 +135,21 @@ def _pooling_row(operator: str, dtype: torch.dtype, channels_last: bool, passes:
     row = Row(operator, "rotated", variant_name(dtype, channels_last), passes, ours, 0)
     row.expected = call(partial(regionops.roi_align_rotated, backend="portable"), maps.float(), boxes)
     row.floor = call(regionops.roi_align, maps, upright(boxes))
+    if dtype == FLOAT32:  # in float16, `grid_sample` would round the coordinates
+        row.peers["grid_sample"], row.peer_tolerance = [call(_with_grid_sample, maps, boxes)], 1e-4
     return row
+
+
+def _with_grid_sample(maps: Tensor, boxes: Tensor, size: int, scale: float, ratio: int, aligned: bool) -> Tensor:
+    """Rotated RoI align in stock PyTorch, for boxes that are shared equally by the images and in their order."""
+    images, channels, height, width = maps.shape
+    x, y, box_width, box_height = (scale * boxes[:, 1:5, None, None]).unbind(1)
+    cos, sin = boxes[:, 5, None, None].cos(), boxes[:, 5, None, None].sin()
+    steps = (torch.arange(size * ratio, device=maps.device) + 0.5) / (size * ratio) - 0.5
+    along, down = box_width * steps, box_height * steps[:, None]
+    x, y = x + along * cos - down * sin, y + along * sin + down * cos
+    on_map = (x >= -0.5) & (x <= width + 0.5) & (y >= -0.5) & (y <= height + 0.5)
+    grid = torch.stack([2 * x / width - 1, 2 * y / height - 1], 3).view(images, -1, size * ratio, 2)
+    samples = torch.nn.functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+    pooled = torch.nn.functional.avg_pool2d(samples * on_map.view(images, 1, -1, size * ratio), ratio)
+    return pooled.view(images, channels, -1, size, size).transpose(1, 2).flatten(0, 1)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -46,24 +47,24 @@ def _nms() -> Work:
 
 
 WORK = {
-    "`roi_align` on `box`, forward and backward": partial(align_work, "portable"),
-    "`roi_pool` with indices on `vgg`": _pool,
-    "`deform_conv2d` on `res3`, forward and backward": _convolution,
-    "`padded_nms` of 12,000 `clusters`": _nms,
+    "roi_align on box, forward and backward": partial(align_work, "portable"),
+    "roi_pool with indices on vgg": _pool,
+    "deform_conv2d on res3, forward and backward": _convolution,
+    "padded_nms of 12,000 clusters": _nms,
 }
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     frameworks = [name for name in steps.available(device) if "eager" not in name]
 
-    def cell(work: str, framework: str) -> str:
+    def row(work: str, framework: str) -> list[str]:
         command = [sys.executable, "-m", __name__, work, framework, device, str(torch.get_num_threads())]
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         seconds, peak = json.loads(subprocess.check_output(command, env=environment))
-        return f"{seconds * 1e3:.{0 if seconds > 0.1 else 1}f} ms, {peak / 1e9:.2f} GB"
+        return [work, framework, report.figure(seconds, 1e3), f"{peak / 1e9:.2f}"]
 
-    rows = [[work, *(cell(work, framework) for framework in frameworks)] for work in WORK]
-    return report.markdown(["Portable path", *frameworks], rows, labels=1)
+    rows = [row(work, framework) for work in WORK for framework in frameworks]
+    yield report.Table("portable", ["Work", "Called from", "Time (ms)", "Peak (GB)"], rows)
 
 
 def _measure(work: str, framework: str, device: str, threads: str) -> tuple[float, int]:

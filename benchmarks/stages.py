@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -26,7 +26,7 @@ STAGES = {
 REPEATS = 30
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     unit, scale, profile = ("µs", 1e6, _on_gpu) if device == "cuda" else ("ms, one thread", 1e3, _on_cpu)
     columns = []
     for workload in RPN_MAPS:
@@ -37,7 +37,7 @@ def table(device: str) -> str:
         [stage, *(f"{scale * sum(column[name] for name in names):.3g}" for column in columns)]
         for stage, names in STAGES.items()
     ]
-    return report.markdown([f"Stage of `MultiProposal` ({unit})", *(f"`{name}`" for name in RPN_MAPS)], rows, labels=1)
+    yield report.Table("stages", ["Stage of MultiProposal", *(f"{name} ({unit})" for name in RPN_MAPS)], rows)
 
 
 def _on_cpu(call: Call) -> Counter[str]:

@@ -93,40 +93,29 @@ class Case(NamedTuple):
     options: tuple[Any, ...]
 
 
-class Times(NamedTuple):
-    ours: float
-    theirs: float
-
-
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     """On a GPU, a slow host would hide slow kernels. So all is measured again with Python running ahead."""
     timers = {"the whole call": partial(_times, device=device)}
     if device == "cuda":
         timers["the GPU alone"] = partial(device_times, rounds=TURNS)
     unit, scale = report.UNITS[device]
-    found: dict[str, dict[tuple[str, str], dict[str, Times]]] = {name: defaultdict(dict) for name in timers}
+    rows, speed_ups = [], defaultdict(list)
     for case in cases(device):
-        for (passes, calls), (name, timer) in itertools.product(checked_calls(case).items(), timers.items()):
-            times = found[name][case.operator, passes][case.label] = Times(*timer(calls))
-            figures = f"{times.ours * scale:.3g} and {times.theirs * scale:.3g} {unit}"
-            print(f"{case.operator}, {passes}, {case.label}, {name}: {figures}", file=sys.stderr)
-    return "\n\n".join(f"The sweep, timing {name}:\n\n{_tables(times, device)}" for name, times in found.items())
+        for (passes, calls), (timed, timer) in itertools.product(checked_calls(case).items(), timers.items()):
+            ours, theirs = timer(calls)
+            speed_ups[timed, case.operator, passes].append(theirs / ours)
+            figures = report.figure(ours, scale), report.figure(theirs, scale), f"{theirs / ours:.2f}"
+            rows.append([timed, case.operator, passes, case.label, *figures])
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    labels = "Timed", "Operator", "Pass"
+    yield report.Table("sweep", [*labels, "Change", f"regionops ({unit})", f"torchvision ({unit})", "Speed-up"], rows)
+    header = *labels, "Cases", "Slower", "Slower by over 1.3×", "Least speed-up", "Median", "Most"
+    yield report.Table("sweep-summary", header, [[*key, *_summary(speed_ups[key])] for key in sorted(speed_ups)])
 
 
-def _tables(found: dict[tuple[str, str], dict[str, Times]], device: str) -> str:
-    unit, scale = report.UNITS[device]
-    summary, losses = [], []
-    for (operator, passes), results in found.items():
-        ratios = [times.theirs / times.ours for times in results.values()]
-        counts = len(ratios), sum(ratio < 1 for ratio in ratios), sum(ratio < 1 / 1.3 for ratio in ratios)
-        spread = (f"{pick(ratios):.1f}×" for pick in (min, statistics.median, max))
-        summary.append([f"`{operator}`", passes, *map(str, counts), *spread])
-        for label, times in results.items():
-            if times.ours > times.theirs:
-                losses.append([f"`{operator}`", passes, label, *(f"{each * scale:.4g}" for each in times)])
-    summary_header = ["Operator", "Pass", "Cases", "Slower", "By over 1.3×", "Least speed-up", "Median", "Most"]
-    loss_header = ["Slower case", "Pass", "Change", f"regionops ({unit})", "torchvision"]
-    return f"{report.markdown(summary_header, summary, labels=2)}\n\n{report.markdown(loss_header, losses, labels=3)}"
+def _summary(speed_ups: Sequence[float]) -> list[str]:
+    counts = len(speed_ups), sum(each < 1 for each in speed_ups), sum(each < 1 / 1.3 for each in speed_ups)
+    return [*map(str, counts), *(f"{pick(speed_ups):.2f}" for pick in (min, statistics.median, max))]
 
 
 def cases(device: str) -> Iterator[Case]:

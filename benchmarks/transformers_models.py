@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,14 +25,15 @@ EFFORTS = {"cuda": Effort(2, (800, 1216), 2, 4), "cpu": Effort(1, (416, 608), 1,
 CLASSES, OBJECTS = 80, 7
 
 
-def table(device: str) -> str:
+def tables(device: str) -> Iterator[report.Table]:
     if importlib.util.find_spec("transformers") is None:
-        return "transformers is not installed, so its models are left out."
+        print("transformers is not installed, so its models are left out.", file=sys.stderr)
+        return
     effort = EFFORTS[device]
-    notes = [f"Seeded weights, on batches of {effort.images} at {effort.size[0]}×{effort.size[1]}."]
+    batch = f"{effort.images} of {effort.size[0]}×{effort.size[1]}"
     precisions = {"float32": None, "autocast, bfloat16": torch.bfloat16}
     if device == "cpu" and (slowdown := _convolution_time(torch.bfloat16) / _convolution_time(torch.float32)) > 2:
-        notes.append(f"Autocast is left out: on this processor bfloat16 convolutions take {slowdown:.0f}× as long.")
+        print(f"Autocast is left out: bfloat16 convolutions take {slowdown:.0f}× as long here.", file=sys.stderr)
         precisions = {"float32": None}
 
     rows = []
@@ -50,11 +51,11 @@ def table(device: str) -> str:
                 for precision, dtype in precisions.items():
                     step = _training_step(model, images, labels) if training else _inference_step(model, images)
                     cells = _compare(name, step, dtype, effort, device)
-                    rows.append([name, "training" if training else "inference", precision, *cells])
+                    rows.append([name, batch, "training" if training else "inference", precision, *cells])
                     print(*rows[-1], sep=" | ", file=sys.stderr)
-    header = ["Model", "Step", "Precision", "transformers (ms)", "Patched", "Speed-up"]
-    header += ["Peak memory (MB)", "Patched"] if device == "cuda" else []
-    return f"{' '.join(notes)}\n\n{report.markdown(header, rows, labels=3)}"
+    header = ["Model", "Images", "Step", "Precision", "transformers (ms)", "Patched (ms)", "Speed-up"]
+    header += ["Peak (MB)", "Patched peak (MB)"] if device == "cuda" else []
+    yield report.Table("transformers", header, rows)
 
 
 def _deformable_detr(effort: Effort) -> tuple[nn.Module, dict[str, Any]]:
@@ -141,6 +142,6 @@ def _compare(name: str, step: Step, dtype: torch.dtype | None, effort: Effort, d
     return [
         _milliseconds(theirs),
         _milliseconds(ours),
-        f"{theirs / ours:.2f}×",
+        f"{theirs / ours:.2f}",
         *(peaks[each] for each in sorted(peaks)),
     ]
