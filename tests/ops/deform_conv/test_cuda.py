@@ -11,7 +11,7 @@ from regionops.frameworks.torch import execution
 from regionops.runtime.cuda.recipe import Recipe
 from tests.ops.deform_conv.cases import PLAIN, Layer, problem
 from tests.ops.deform_conv.running import assert_close, run, run_tensors
-from tests.support.engines import NUMBA, TRITON, name_of, to_torch
+from tests.support.engines import HAS_GPU, NUMBA, TRITON, name_of, to_torch
 from tests.support.marks import only
 from tests.support.recording import recording, variants_of
 
@@ -325,6 +325,16 @@ def test_many_narrow_offset_groups(layer, dtype, layout, monkeypatch, launches):
 def test_a_narrow_span_with_more_taps_than_one_block(forced, launches):
     forced.update(split_k=False)
     case = problem(Layer("many-taps", 2, 2, (3, 6)), (1, 3, 7), padding=(0, 0))
+    assert_close(run(TRITON, case, ["input"]), case.expected())
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a compiled kernel would not see the change")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_narrow_span_in_the_products_of_the_oldest_triton(channels, monkeypatch):
+    import triton.language as tl
+
+    monkeypatch.setattr("regionops.ops.deform_conv.cuda.narrow_tiles._MIN_SIDE", tl.constexpr(16))
+    case = problem(Layer("narrow", channels, 2, (1, 2)), (1, 9, 10))
     assert_close(run(TRITON, case, ["input"]), case.expected())
 
 

@@ -19,6 +19,11 @@ def hidden_pointers() -> int:
     return 2 if installed() >= (3, 5) else 1
 
 
+def min_product_side() -> int:
+    """The fewest rows, and columns, that the result of a `tl.dot` may have here."""
+    return 8 if installed() >= (3, 5) else 16
+
+
 def ptxas_path(capability: int) -> str:
     from triton.backends.nvidia.compiler import get_ptxas
 

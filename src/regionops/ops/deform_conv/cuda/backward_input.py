@@ -140,7 +140,7 @@ def _choose_blocks(recipe: Recipe, grouping: Grouping, item_size: int, stores: b
     if stores and grouping.span <= NARROW:
         if item_size == 2 and grouping.span <= 8:
             return ConvBlocks(64, 16, 16, 1, 128)  # Triton stores whole vectors only if a thread has two samples
-        return ConvBlocks(16 if item_size == 4 and grouping.span > 4 else 32, 16, 16, 1)
+        return ConvBlocks(16 if item_size == 4 and 4 < grouping.span <= 8 else 32, 16, 16, 1)
     if stores:  # With 128 lanes, Triton 3.6 would need 544 of the 512 columns of Blackwell's tensor memory.
         return ConvBlocks(32, 64 if recipe.has_tensor_memory else 128, 64, 4)
     if item_size == 8 or not recipe.has_tensor_cores:

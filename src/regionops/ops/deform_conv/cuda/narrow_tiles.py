@@ -11,10 +11,12 @@ from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.blocks import ConvBlocks, Grouping, zero_accumulator
 from regionops.ops.deform_conv.cuda.samples import Sampling, linear_weight, locate
 from regionops.ops.deform_conv.cuda.tile_lists import TILE, TileLists, entries_of, segment_range, unpack_entry
+from regionops.runtime.cuda import versions
 from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.products import multiply_add
 
 _BLOCK_TAPS = tl.constexpr(16)
+_MIN_SIDE = tl.constexpr(versions.min_product_side())
 
 
 @jit
@@ -32,14 +34,16 @@ def sum_narrow_tile(
     plane, image, offset_group, tile_index, top, left = tile
     split_index, num_splits, segment, num_segments = share
     channel, has_channel = lanes
-    acc = zero_accumulator(grad_samples.data, blocks.lanes * TILE, TILE)
+    height: tl.constexpr = blocks.lanes * TILE
+    acc = zero_accumulator(grad_samples.data, _MIN_SIDE if height < _MIN_SIDE else height, _MIN_SIDE)
     for first_tap in range(split_index, grouping.taps, num_splits * _BLOCK_TAPS):
         taps = first_tap + num_splits * tl.arange(0, _BLOCK_TAPS)
         plane_taps = plane * grouping.taps + taps
         starts, stops = segment_range(lists, plane_taps, tile_index, segment, num_segments, taps < grouping.taps)
-        listed = plane * grouping.taps, taps, starts, tl.cumsum(stops - starts), tl.sum(stops - starts)
+        total = tl.sum(stops - starts)
+        listed = plane * grouping.taps, taps, starts, tl.cumsum(stops - starts), total
         next_samples = _load_entries(blocks, sampling, lists, listed, 0)  # always a step ahead
-        for first in range(0, listed[4], blocks.positions):
+        for first in range(0, total, blocks.positions):
             tap, entry = next_samples
             next_samples = _load_entries(blocks, sampling, lists, listed, first + blocks.positions)
             row, column = unpack_entry(lists, entry)
@@ -48,7 +52,8 @@ def sum_narrow_tile(
             grad_ptr = element(grad_samples, plane_tap, channel, row[:, None], column[:, None])
             grad = tl.load(grad_ptr, (entry >= 0)[:, None] & has_channel, 0)
             by_rows, by_columns = _operands(grad, y - top, x - left, mask)
-            acc = multiply_add(by_rows, by_columns, acc, BF16_PARTS=True)
+            acc = multiply_add(tl.trans(_padded(by_rows)), _padded(by_columns), acc, BF16_PARTS=True)
+    acc = tl.trans(_unpadded(tl.trans(_unpadded(acc, TILE)), height))
     return tl.trans(tl.reshape(acc, (blocks.lanes, TILE * TILE)))
 
 
@@ -67,7 +72,7 @@ def _load_entries(
 
 @jit
 def _operands(grad: tl.tensor, y: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`grad` times each row's weight as `(lanes * TILE, samples)`, and `mask` times each column's as `(samples, TILE)`.
+    """`grad` times each row's weight as `(samples, lanes * TILE)`, and `mask` times each column's as `(samples, TILE)`.
 
     H200: broadcasting takes 0.6 times as long as joining in float64, but 1.5 times as long in float16.
     """
@@ -76,12 +81,15 @@ def _operands(grad: tl.tensor, y: tl.tensor, x: tl.tensor, mask: tl.tensor) -> t
     if grad.dtype == tl.float64:
         line = tl.arange(0, TILE)[:, None]
         by_rows = linear_weight(y[None, :] - line)[None, :, :] * tl.trans(grad)[:, None, :]
-        operands = tl.reshape(by_rows, (height, samples)), tl.trans(linear_weight(x[None, :] - line) * mask[None, :])
+        operands = (
+            tl.trans(tl.reshape(by_rows, (height, samples))),
+            tl.trans(linear_weight(x[None, :] - line) * mask[None, :]),
+        )
     else:
         # The sums over one element hide the joins from Triton, which would else store two bytes at a time.
         by_rows = tl.sum(tl.reshape(_join_lines(grad, y[:, None], 0, 1), (samples, height, 1)), 2)
         by_columns = tl.sum(tl.reshape(_join_lines(mask, x, 0, 1), (samples, TILE, 1)), 2)
-        operands = tl.trans(by_rows.to(grad.dtype)), by_columns.to(grad.dtype)
+        operands = by_rows.to(grad.dtype), by_columns.to(grad.dtype)
     return operands
 
 
@@ -94,3 +102,18 @@ def _join_lines(values: tl.tensor, coordinate: tl.tensor, FIRST: tl.constexpr, S
         even = _join_lines(values, coordinate, FIRST, 2 * STEP)
         scaled = tl.join(even, _join_lines(values, coordinate, FIRST + STEP, 2 * STEP))
     return scaled
+
+
+@jit
+def _padded(block: tl.tensor) -> tl.tensor:
+    """With a column of zeros after each, if there are too few for a product."""
+    if block.shape[1] < _MIN_SIDE:
+        block = tl.reshape(tl.join(block, tl.zeros_like(block)), (block.shape[0], _MIN_SIDE))
+    return block
+
+
+@jit
+def _unpadded(block: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    if COLUMNS < _MIN_SIDE:
+        block, _ = tl.split(tl.reshape(block, (block.shape[0], COLUMNS, 2)))
+    return block
