@@ -27,7 +27,7 @@ from regionops.ops.roi_align.api import multiscale_roi_align, prroi_pool, roi_al
 from regionops.ops.roi_align_rotated.api import roi_align_rotated
 from regionops.ops.roi_pool.api import roi_pool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "anchor_grid",
     "batched_nms",

@@ -1,4 +1,4 @@
-"""Models that release 0.1.0 saved still load, and give the numbers that they gave then."""
+"""Models that each release saved still load, and give the numbers that they gave then."""
 
 import runpy
 from pathlib import Path
@@ -12,18 +12,19 @@ import regionops.torch  # noqa: F401 (registers the operators that the saved pro
 from tests.support.versions import since
 
 STORED = Path(__file__).parents[1] / "data" / "stored"
+ADDED_IN_0_2 = STORED / "0.2.0"
 
 # These give the same bits on every CPU. The others add up terms, in an order that may depend on the vector width.
 EXACT = {"RoIPool", "roi_pool", "nms", "batched_nms", "padded_nms", "soft_nms", "proposal", "Proposal", "MultiProposal"}
 
 
-def recorded(group):
-    with np.load(STORED / "recorded.npz") as arrays:
+def recorded(group, folder=STORED):
+    with np.load(folder / "recorded.npz") as arrays:
         return {key.removeprefix(f"{group}/"): arrays[key] for key in arrays if key.startswith(f"{group}/")}
 
 
-def assert_as_recorded(outputs, group):
-    expected = recorded(group)
+def assert_as_recorded(outputs, group, folder=STORED):
+    expected = recorded(group, folder)
     assert outputs.keys() == expected.keys()
     for name, output in outputs.items():
         tolerance = 0 if EXACT.intersection(name.split(".")) else 1e-5
@@ -84,3 +85,35 @@ def test_keras_model(models):
 
     model = keras.saving.load_model(STORED / "layers.keras")
     assert_as_recorded(models.run_keras_model(model, recorded("inputs")), "keras")
+
+
+@pytest.fixture(scope="module")
+def additions():
+    return SimpleNamespace(**runpy.run_path(str(ADDED_IN_0_2 / "write.py")))
+
+
+@pytest.mark.parametrize(
+    "file", ["pickled.pt", "state_dict.pt", pytest.param("exported.pt2", marks=since("torch", "2.14", "its format"))]
+)
+def test_the_modules_and_operators_added_in_0_2(additions, file):
+    inputs = {name: torch.tensor(values) for name, values in recorded("inputs", ADDED_IN_0_2).items()}
+    model = additions.Additions(additions.make_modules())
+    if file == "pickled.pt":
+        model.layers = torch.load(ADDED_IN_0_2 / file, weights_only=False)
+        assert repr(model.layers) == repr(additions.make_modules())
+    elif file == "state_dict.pt":
+        model.layers.load_state_dict(torch.load(ADDED_IN_0_2 / file, weights_only=True))
+    else:
+        model = torch.export.load(ADDED_IN_0_2 / file).module()
+    assert_as_recorded(model(inputs), "operators", ADDED_IN_0_2)
+
+
+@pytest.mark.keras
+@since("keras", "3.16", "the format of this file")
+def test_the_keras_layers_added_in_0_2(additions):
+    import keras
+
+    import regionops.keras  # noqa: F401
+
+    model = keras.saving.load_model(ADDED_IN_0_2 / "layers.keras")
+    assert_as_recorded(additions.run_keras_model(model, recorded("inputs", ADDED_IN_0_2)), "keras", ADDED_IN_0_2)
