@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 
 import regionops
+from regionops.frameworks.torch import execution
 from tests.ops.nms.cases import awkward, barely_overlapping, clustered, of_all_sizes, spoilt
 from tests.ops.nms.running import select
 from tests.support.engines import HAS_GPU, TRITON
+from tests.support.recording import recording, variants_of
 
 pytestmark = pytest.mark.triton
 
@@ -67,6 +70,15 @@ def test_each_image_has_its_own():
         return regionops.padded_nms(boxes, scores, 0.6, COUNT // 3, counts=counts, backend=backend)
 
     np.testing.assert_equal(select(TRITON, padded, boxes, scores, counts), tuple(padded(boxes, scores, counts)))
+
+
+def test_a_small_call_compiles_all_that_a_large_one_launches(monkeypatch, no_plans):
+    variants = []
+    monkeypatch.setattr(execution, "execute", recording(lambda recipe: variants.append(variants_of(recipe))))
+    for count in 24, 100_000:
+        boxes = torch.empty(1, count, 4, device="meta")
+        regionops.padded_nms(boxes, boxes[..., 0], 0.5, 100_000)
+    assert variants[0] == variants[1]
 
 
 @pytest.mark.gpu

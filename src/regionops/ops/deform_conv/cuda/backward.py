@@ -19,7 +19,7 @@ from regionops.ops.deform_conv.cuda.backward_weight import BiasGradient, WeightG
 from regionops.ops.deform_conv.cuda.blocks import Grouping
 from regionops.ops.deform_conv.cuda.chunks import ChunkLoader, as_nchw, optional_chunk, split_into_chunks
 from regionops.ops.deform_conv.cuda.packed_input import InputLoader, SpanMaps, as_span_maps
-from regionops.ops.deform_conv.cuda.packed_weight import PackedWeight, pack_weight
+from regionops.ops.deform_conv.cuda.packed_weight import pack_weight
 from regionops.ops.deform_conv.cuda.planar_offsets import PlanarChunks
 from regionops.ops.deform_conv.cuda.samples import as_sampling
 from regionops.ops.deform_conv.shapes import BackwardInputs, BackwardOptions, Grads
@@ -38,7 +38,8 @@ def backward(options: BackwardOptions, recipe: Recipe, x: BackwardInputs[Buffer]
     copy_bytes = ChunkLoader.bytes_per_image(grad_output, grouping.out_per_group)
     copy_bytes += InputLoader.bytes_per_image(grouping, input) if reads_input else 0
     plane_bytes = InputGradient.bytes_per_plane(grouping, input, offset, stores) if options.needs_grad_input else 0
-    plane_bytes += sum(PlanarChunks.bytes_per_plane(grouping, maps) for maps in (offset, mask, grad_offset, grad_mask))
+    by_sample = offset, mask, grad_offset, grad_mask
+    plane_bytes += sum(PlanarChunks.bytes_per_plane(grouping, maps) for maps in by_sample) if reads_weight else 0
     chunk_size, chunk_starts = split_into_chunks(input.shape[0], copy_bytes + grouping.offset_groups * plane_bytes)
     # If one image is more than a chunk, steps 1 and 2 take its offset groups a few at a time.
     num_groups, group_starts = split_into_chunks(grouping.offset_groups, plane_bytes)
@@ -49,10 +50,9 @@ def backward(options: BackwardOptions, recipe: Recipe, x: BackwardInputs[Buffer]
     grad_outputs = ChunkLoader(recipe, grad_output, grouping.out_per_group, chunk_size)
     inputs = InputLoader(recipe, grouping, input, chunk_size) if reads_input else None
     whole_input = as_span_maps(input, grouping.span)
-    offsets = PlanarChunks(recipe, grouping, offset, chunk_size, num_groups)
-    masks, grad_offsets, grad_masks = (
-        None if maps.shape == ABSENT else PlanarChunks(recipe, grouping, maps, chunk_size, num_groups)
-        for maps in (mask, grad_offset, grad_mask)
+    offsets, masks, grad_offsets, grad_masks = (
+        PlanarChunks(recipe, grouping, maps, chunk_size, num_groups) if reads_weight and maps.shape != ABSENT else None
+        for maps in by_sample
     )
     input_pass = None
     if options.needs_grad_input:
@@ -60,9 +60,8 @@ def backward(options: BackwardOptions, recipe: Recipe, x: BackwardInputs[Buffer]
     weight_pass = WeightGradient(recipe, grouping, grad_output, summed_images) if options.needs_grad_weight else None
     bias_pass = BiasGradient(recipe, grad_output, summed_images) if options.needs_grad_bias else None
 
-    def run_steps_1_and_2(
-        first: int, groups: range, grad_chunk: Buffer, input_chunk: SpanMaps, weight: PackedWeight
-    ) -> None:
+    def run_steps_1_and_2(first: int, groups: range, grad_chunk: Buffer, input_chunk: SpanMaps) -> None:
+        assert weight and offsets
         first_group = groups.start if grouping.offset_groups > 1 else None
         arrays = offsets.load(first, groups), masks.load(first, groups) if masks else None
         sampling = as_sampling(options, input, *arrays, first_group)
@@ -90,10 +89,10 @@ def backward(options: BackwardOptions, recipe: Recipe, x: BackwardInputs[Buffer]
     for first in chunk_starts:
         grad_chunk = grad_outputs.load(first)
         input_chunk = inputs.load(first) if inputs else whole_input  # a placeholder, if no result depends on it
-        if weight:
+        if reads_weight:
             for start in group_starts:
                 groups = range(start, min(start + num_groups, grouping.offset_groups))
-                run_steps_1_and_2(first, groups, grad_chunk, input_chunk, weight)
+                run_steps_1_and_2(first, groups, grad_chunk, input_chunk)
         if copy_bytes:
             run_step_3(first, grad_chunk, input_chunk)
     if chunk_starts and not copy_bytes:

@@ -37,6 +37,7 @@ from regionops.ops.deform_conv.cuda.tile_lists import (
     TILE,
     TileListBuilder,
     TileLists,
+    TileTask,
     entries_of,
     image_and_group,
     segment_range,
@@ -192,15 +193,14 @@ def deform_conv_grad_input_kernel(
     group, _, channel, has_channel = block_channels(blocks, grouping, channel_block, lane)
     plane_channel = channel - offset_group * grouping.offset_channels
 
-    place = plane, image, offset_group, tile, top, left
-    share = split_index, num_splits, segment, num_segments
+    tile_task = TileTask(plane, image, offset_group, tile, top, left, split_index, num_splits, segment, num_segments)
     if blocks.lanes <= _NARROW:  # which implies STORED
-        acc = sum_narrow_tile(blocks, grouping, grad, sampling, lists, place, share, (plane_channel, has_channel))
+        acc = sum_narrow_tile(blocks, grouping, grad, sampling, lists, tile_task, plane_channel, has_channel)
     else:
         acc = zero_accumulator(grad.data, _TILE_PIXELS, blocks.lanes)
         for tap in range(split_index, grouping.taps, num_splits):
             plane_tap = plane * grouping.taps + tap
-            start, stop = segment_range(lists, plane_tap, tile, segment, num_segments, tap < grouping.taps)
+            start, stop = segment_range(grouping, lists, tile_task, tap)
             for first in range(start, stop, _LOCATED):
                 index = first + tl.arange(0, _LOCATED)
                 # Past the end, a sample with no weights.

@@ -2,21 +2,32 @@
 
 A sample brings so few channels that the work is in locating it, and in its bilinear weights. So the lists of all taps
 are taken as one, which keeps every step full. And `B` is never formed: it is separable, so the lanes are scaled by each
-row's weight, and only the columns are left to the product. H200: 34 µs, not 132.
+row's weight, and only the columns are left to the product. On an H200, forming `B` took four times as long.
 """
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from regionops.ops.common.cuda.arrays import Maps, element
 from regionops.ops.deform_conv.cuda.blocks import ConvBlocks, Grouping, zero_accumulator
 from regionops.ops.deform_conv.cuda.samples import Sampling, linear_weight, locate
-from regionops.ops.deform_conv.cuda.tile_lists import TILE, TileLists, entries_of, segment_range, unpack_entry
+from regionops.ops.deform_conv.cuda.tile_lists import TILE, TileLists, TileTask, entries_of, segment_range, unpack_entry
 from regionops.runtime.cuda import versions
 from regionops.runtime.cuda.language import find_ranks, jit
 from regionops.runtime.cuda.products import multiply_add
 
 _BLOCK_TAPS = tl.constexpr(16)
 _MIN_SIDE = tl.constexpr(versions.min_product_side())
+
+
+class JoinedLists(NamedTuple):
+    """A task's segments of the lists of a block of taps, with their samples numbered through."""
+
+    taps: Any  # (_BLOCK_TAPS,)
+    starts: Any  # of each segment
+    running_count: Any  # of their samples
+    total: Any
 
 
 @jit
@@ -26,32 +37,27 @@ def sum_narrow_tile(
     grad_samples: Maps,
     sampling: Sampling,
     lists: TileLists,
-    tile: tl.tuple,
-    share: tl.tuple,
-    lanes: tl.tuple,
+    task: TileTask,
+    channel: tl.tensor,  # (1, lanes), within the offset group
+    has_channel: tl.tensor,
 ) -> tl.tensor:
-    """The `(pixels, lanes)` sum of one segment of the lists of one split's taps."""
-    plane, image, offset_group, tile_index, top, left = tile
-    split_index, num_splits, segment, num_segments = share
-    channel, has_channel = lanes
+    """The task's `(pixels, lanes)` sum."""
     height: tl.constexpr = blocks.lanes * TILE
     acc = zero_accumulator(grad_samples.data, _MIN_SIDE if height < _MIN_SIDE else height, _MIN_SIDE)
-    for first_tap in range(split_index, grouping.taps, num_splits * _BLOCK_TAPS):
-        taps = first_tap + num_splits * tl.arange(0, _BLOCK_TAPS)
-        plane_taps = plane * grouping.taps + taps
-        starts, stops = segment_range(lists, plane_taps, tile_index, segment, num_segments, taps < grouping.taps)
-        total = tl.sum(stops - starts)
-        listed = plane * grouping.taps, taps, starts, tl.cumsum(stops - starts), total
-        next_samples = _load_entries(blocks, sampling, lists, listed, 0)  # always a step ahead
-        for first in range(0, total, blocks.positions):
+    for first_tap in range(task.first_tap, grouping.taps, task.num_splits * _BLOCK_TAPS):
+        taps = first_tap + task.num_splits * tl.arange(0, _BLOCK_TAPS)
+        starts, stops = segment_range(grouping, lists, task, taps)
+        joined = JoinedLists(taps, starts, tl.cumsum(stops - starts), tl.sum(stops - starts))
+        next_samples = _load_entries(blocks, grouping, sampling, lists, task, joined, 0)  # always a step ahead
+        for first in range(0, joined.total, blocks.positions):
             tap, entry = next_samples
-            next_samples = _load_entries(blocks, sampling, lists, listed, first + blocks.positions)
+            next_samples = _load_entries(blocks, grouping, sampling, lists, task, joined, first + blocks.positions)
             row, column = unpack_entry(lists, entry)
-            y, x, mask = locate(grouping, sampling, image, offset_group, tap, row, column, entry >= 0)
-            plane_tap = plane * grouping.taps + tap[:, None]
+            y, x, mask = locate(grouping, sampling, task.image, task.offset_group, tap, row, column, entry >= 0)
+            plane_tap = task.plane * grouping.taps + tap[:, None]
             grad_ptr = element(grad_samples, plane_tap, channel, row[:, None], column[:, None])
             grad = tl.load(grad_ptr, (entry >= 0)[:, None] & has_channel, 0)
-            by_rows, by_columns = _operands(grad, y - top, x - left, mask)
+            by_rows, by_columns = _operands(grad, y - task.top, x - task.left, mask)
             acc = multiply_add(tl.trans(_padded(by_rows)), _padded(by_columns), acc, BF16_PARTS=True)
     acc = tl.trans(_unpadded(tl.trans(_unpadded(acc, TILE)), height))
     return tl.trans(tl.reshape(acc, (blocks.lanes, TILE * TILE)))
@@ -59,15 +65,20 @@ def sum_narrow_tile(
 
 @jit
 def _load_entries(
-    blocks: ConvBlocks, sampling: Sampling, lists: TileLists, listed: tl.tuple, first: tl.tensor
+    blocks: ConvBlocks,
+    grouping: Grouping,
+    sampling: Sampling,
+    lists: TileLists,
+    task: TileTask,
+    joined: JoinedLists,
+    first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The taps and entries of a block of samples, numbered through the taps' lists. Past the last, entries are -1."""
-    first_plane_tap, taps, starts, running_count, total = listed
+    """The taps and entries of a block of samples. Past the last, entries are -1."""
     number = first + tl.arange(0, blocks.positions)
-    slot, index = find_ranks(running_count, number)
-    tap = tl.gather(taps, slot, 0)
-    entry_ptr = entries_of(sampling, lists, first_plane_tap + tap) + (tl.gather(starts, slot, 0) + index)
-    return tap, tl.load(entry_ptr, number < total, -1)
+    slot, index = find_ranks(joined.running_count, number)
+    tap, start = tl.gather(joined.taps, slot, 0), tl.gather(joined.starts, slot, 0)
+    entry_ptr = entries_of(sampling, lists, task.plane * grouping.taps + tap) + (start + index)
+    return tap, tl.load(entry_ptr, number < joined.total, -1)
 
 
 @jit

@@ -1,8 +1,8 @@
 """The input in the memory order that the gathers want.
 
-A sample reads one span of channels (see `blocks.py`) at each of its corners, so those channels should be adjacent. Wide
+A sample reads one span of channels (see `blocks.py`) at each of its corners, so those channels should be adjacent. Most
 spans are read from channels-last maps. With many offset groups a span is only a few bytes, and the rest of its cache
-line would hold other groups' channels, which are sampled elsewhere. So each narrow span is packed as a channels-last
+line would hold other groups' channels, which are sampled elsewhere. So each such span is packed as a channels-last
 map of its own, `(N, spans, H, W, span)`, in which a line holds neighbouring pixels.
 """
 
@@ -87,9 +87,9 @@ def _span_maps(first_span: Buffer, span_stride: int) -> SpanMaps:
 
 
 def _is_packed(grouping: Grouping, input: Buffer) -> bool:
-    is_narrow = grouping.span < grouping.in_channels and grouping.span * ITEM_SIZES[input.dtype] <= _MAX_PACKED_BYTES
+    is_few_bytes = grouping.span < grouping.in_channels and grouping.span * ITEM_SIZES[input.dtype] <= _MAX_PACKED_BYTES
     is_packed_already = grouping.span == 1 and input.strides[3] == 1
-    return is_narrow and not is_packed_already
+    return is_few_bytes and not is_packed_already
 
 
 @jit

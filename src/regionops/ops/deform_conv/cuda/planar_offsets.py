@@ -1,7 +1,7 @@
-"""Planar copies of channels-last offsets and masks, for the backward pass of layers with many narrow offset groups.
+"""Planar copies of channels-last offsets and masks, for the backward pass of layers with many small offset groups.
 
 Its kernels take one tap at many positions, which in a channels-last offset is a few bytes of each cache line.
-H200, 16 groups: copying both and their gradients takes 150 µs, and saves 550.
+H200, 16 groups on 180×320 positions: copying both and their gradients takes 150 µs, and saves 550.
 """
 
 import math
@@ -60,5 +60,5 @@ def _has_dense_rows(maps: Buffer) -> bool:
 
 def _as_column(maps: Buffer) -> Maps:
     """All pixels as one column. A copy is otherwise bound by dividing their indices into rows."""
-    as_maps = groups_as_maps(maps)
-    return as_maps._replace(height=math.prod(maps.shape[2:]), width=Constant(1), row_stride=as_maps.column_stride)
+    by_rows = groups_as_maps(maps)
+    return by_rows._replace(height=math.prod(maps.shape[2:]), width=Constant(1), row_stride=by_rows.column_stride)

@@ -39,8 +39,8 @@ def as_sampling(
     y_axis = ConvAxis(input.shape[2], options.stride_height, options.padding_height, options.dilation_height)
     x_axis = ConvAxis(input.shape[3], options.stride_width, options.padding_width, options.dilation_width)
     has_mask, in_float64 = Constant(mask is not None), Constant(input.dtype == "float64")
-    as_maps, first = (chunk_as_maps, Constant(0)) if first_group is None else (groups_as_maps, first_group)
-    return Sampling(as_maps(offset), as_maps(mask or offset), has_mask, first, y_axis, x_axis, in_float64)
+    convert, first = (chunk_as_maps, Constant(0)) if first_group is None else (groups_as_maps, first_group)
+    return Sampling(convert(offset), convert(mask or offset), has_mask, first, y_axis, x_axis, in_float64)
 
 
 @jit
@@ -149,7 +149,11 @@ def interpolate(blocks: ConvBlocks, fetched: tl.tuple) -> tl.tensor:
     top_left, top_right, bottom_left, bottom_right, top_weight, bottom_weight, frac_x = fetched
     total = top_weight * (1 - frac_x) * top_left + top_weight * frac_x * top_right
     total = total + bottom_weight * (1 - frac_x) * bottom_left + bottom_weight * frac_x * bottom_right
-    return tl.reshape(total.to(top_left.dtype), (blocks.positions, blocks.taps * blocks.lanes))
+    if blocks.lanes < 8:  # for Blackwell, Triton cannot compile a product of so narrow a block just after a reshape
+        samples = tl.reshape(total, (blocks.positions, blocks.taps * blocks.lanes)).to(top_left.dtype)
+    else:
+        samples = tl.reshape(total.to(top_left.dtype), (blocks.positions, blocks.taps * blocks.lanes))
+    return samples
 
 
 @jit

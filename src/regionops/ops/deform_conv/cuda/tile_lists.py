@@ -66,6 +66,21 @@ class TileLists(NamedTuple):
     segment_slots: Any
 
 
+class TileTask(NamedTuple):
+    """What one program of `backward_input.py` sums: one segment of a tile's lists, for every `num_splits`th tap."""
+
+    plane: Any
+    image: Any
+    offset_group: Any
+    tile: Any  # its index in the plane
+    top: Any
+    left: Any
+    first_tap: Any
+    num_splits: Any
+    segment: Any
+    num_segments: Any
+
+
 class TileListBuilder:
     """The memory for the lists of up to `planes` planes, and the launches that fill it."""
 
@@ -128,20 +143,14 @@ def entries_of(sampling: Sampling, lists: TileLists, plane_tap: tl.tensor) -> tl
 
 
 @jit
-def segment_range(
-    lists: TileLists,
-    plane_tap: tl.tensor,
-    tile: tl.tensor,
-    segment: tl.tensor,
-    num_segments: tl.tensor,
-    exists: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where one segment of a tile's list starts and stops among `entries_of(plane_tap)`."""
-    extent_ptr = lists.extents_ptr + 2 * (plane_tap * lists.tile_rows * lists.tile_columns + tile)
-    start, length = tl.load(extent_ptr, exists, 0), tl.load(extent_ptr + 1, exists, 0)
-    segment_length = tl.cdiv(length, num_segments)
-    stop = tl.minimum((segment + 1) * segment_length, length)
-    return start + tl.minimum(segment * segment_length, stop), start + stop
+def segment_range(grouping: Grouping, lists: TileLists, task: TileTask, tap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a task's segment of a tap's list starts and stops, in `entries_of` that tap."""
+    list_index = (task.plane * grouping.taps + tap) * lists.tile_rows * lists.tile_columns + task.tile
+    start = tl.load(lists.extents_ptr + 2 * list_index, tap < grouping.taps, 0)
+    length = tl.load(lists.extents_ptr + 2 * list_index + 1, tap < grouping.taps, 0)
+    segment_length = tl.cdiv(length, task.num_segments)
+    stop = tl.minimum((task.segment + 1) * segment_length, length)
+    return start + tl.minimum(task.segment * segment_length, stop), start + stop
 
 
 @jit

@@ -82,7 +82,7 @@ def suppress(
     for first_word, num_words in _chunks(sorted_boxes.num_words, max_words, limit):
         chunk = WordChunk(first_word, num_words, overlap_mask, counters)
         num_splits = min(first_word + num_words, _MAX_SPLITS)
-        if grid.num_buckets and first_word:
+        if grid.num_buckets:
             search_grid(recipe, options, sorted_boxes, grid, range(first_word, first_word + num_words), threshold)
         recipe.launch(nms_overlap_mask_kernel, images * num_words * num_splits, num_warps=1)(
             sorted_boxes, kept_list, grid, chunk, num_splits, threshold, OFFSET=options.pixel_offset

@@ -27,9 +27,9 @@ from regionops.runtime.spec import ceil_divide, next_power_of_two
 # H200, clustered boxes: the grid saves a fifth of the kernels' time at 30,000 boxes, and nine tenths at a million.
 _MIN_BOXES = 2**14
 _MIN_RATIO = 0.2  # of extents. Near it the cells are so large that testing all kept boxes is as fast
-_MAX_RATIO = 0.7  # levels are at least an octave wide
+_MAX_RATIO = 0.7  # a higher one would make levels narrower than an octave, and in the end than the margins
 _MAX_ROTATED_RATIO = 0.5  # far from the origin, rounding alone can take a rotated box's bounds down to 0.6
-_MIN_RADIUS = 0.02
+_MIN_RADIUS = 0.02  # keeps cells far wider than the rounding of a centre
 _BLOCK = 256
 _SEARCH_BLOCK = 64
 
@@ -40,9 +40,21 @@ _MAX_DISTANCE = tl.constexpr(search_limits.MAX_DISTANCE)
 class GridScale(NamedTuple):
     min_extent: Any
     max_octaves: Any  # between the extents of two boxes that overlap enough. A level is twice as wide
-    own_radius: Any  # as in `SearchLimits`
+    own_radius: Any  # of `SearchLimits`. IoU is symmetric, so they hold from the side of the box that is tested too
     other_radius: Any
     cell_size: Any  # in units of the largest extent of the cell's level
+
+
+class BoxSide(NamedTuple):
+    """A box on one axis, in float64."""
+
+    centre: Any
+    extent: Any
+
+
+class AxisCell(NamedTuple):
+    level: Any
+    number: Any
 
 
 class KeptGrid(NamedTuple):
@@ -126,7 +138,7 @@ def nms_count_buckets_kernel(boxes: SortedBoxes, grid: KeptGrid, OFFSET: tl.cons
     box, min_overlap = load_box(x1_ptrs, stride, mask), tl.load(x1_ptrs + 4 * stride, mask, 0.0)
     decided = decided_mask(tl.load(boxes.states_ptr + image * boxes.num_words + ranks // WORD, mask, -1))
     x, y = _side_of(box.x1, box.x2, OFFSET), _side_of(box.y1, box.y2, OFFSET)
-    can_overlap = ((decided >> ranks % WORD) & 1 == 0) & (x[1] > 0) & (y[1] > 0) & (min_overlap == min_overlap)
+    can_overlap = ((decided >> ranks % WORD) & 1 == 0) & (x.extent > 0) & (y.extent > 0) & (min_overlap == min_overlap)
     fits = _fits(grid.scale, x) & _fits(grid.scale, y)
     tl.store(grid.misfits_ptr + image + tl.zeros_like(ranks), 1, can_overlap & ~fits)
 
@@ -216,35 +228,33 @@ def _load_labels(boxes: SortedBoxes, image: tl.tensor, ranks: tl.tensor, mask: t
 
 
 @jit
-def _side_of(start: tl.tensor, end: tl.tensor, OFFSET: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A box's centre and extent on one axis, in float64."""
-    return 0.5 * (start.to(tl.float64) + end.to(tl.float64)), extent(start, end, OFFSET).to(tl.float64)
+def _side_of(start: tl.tensor, end: tl.tensor, OFFSET: tl.constexpr) -> BoxSide:
+    return BoxSide(0.5 * (start.to(tl.float64) + end.to(tl.float64)), extent(start, end, OFFSET).to(tl.float64))
 
 
 @jit
-def _fits(scale: GridScale, side: tl.tuple) -> tl.tensor:
+def _fits(scale: GridScale, side: BoxSide) -> tl.tensor:
     centre, length = side
     return (length >= scale.min_extent) & (length < _MAX_EXTENT) & (tl.abs(centre) < length * _MAX_DISTANCE)
 
 
 @jit
-def _own_cell(scale: GridScale, side: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """On one axis, a box's level and its cell."""
+def _own_cell(scale: GridScale, side: BoxSide) -> AxisCell:
     centre, length = side
     level = tl.floor(tl.log2(length.to(tl.float32)) / (2 * scale.max_octaves))
-    return level, tl.floor(centre * _cells_per_unit(scale, level))
+    return AxisCell(level, tl.floor(centre * _cells_per_unit(scale, level)))
 
 
 @jit
-def _near_cells(scale: GridScale, side: tl.tuple, choice: tl.tensor) -> tl.tuple:
-    """On one axis, the level and the cell for each `choice` of four, and whether they are to be searched."""
+def _near_cells(scale: GridScale, side: BoxSide, choice: tl.tensor) -> tuple[AxisCell, tl.tensor]:
+    """On one axis, the cell for each `choice` of four, and whether it is to be searched."""
     centre, length = side
     octave = tl.log2(length.to(tl.float32))
     level = tl.floor((octave - scale.max_octaves) / (2 * scale.max_octaves)) + choice // 2
     max_other = tl.exp2(tl.minimum(2 * scale.max_octaves * (level + 1), octave + scale.max_octaves))
     radius, cells_per_unit = scale.own_radius * length + scale.other_radius * max_other, _cells_per_unit(scale, level)
     cell = tl.floor((centre - radius) * cells_per_unit) + choice % 2
-    return (level, cell), cell <= (centre + radius) * cells_per_unit
+    return AxisCell(level, cell), cell <= (centre + radius) * cells_per_unit
 
 
 @jit
@@ -253,10 +263,10 @@ def _cells_per_unit(scale: GridScale, level: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _hash(grid: KeptGrid, label: tl.tensor, x: tl.tuple, y: tl.tuple) -> tl.tensor:
+def _hash(grid: KeptGrid, label: tl.tensor, x: AxisCell, y: AxisCell) -> tl.tensor:
     """The bucket of a level and a cell on each axis. The odd constants have no other significance."""
-    levels = (x[0].to(tl.int32) * 512 + y[0].to(tl.int32)) * 0x1B873593
-    cells = x[1].to(tl.int64).to(tl.int32) * 0x61C88647 + y[1].to(tl.int64).to(tl.int32) * 0x3C79AC49
+    levels = (x.level.to(tl.int32) * 512 + y.level.to(tl.int32)) * 0x1B873593
+    cells = x.number.to(tl.int64).to(tl.int32) * 0x61C88647 + y.number.to(tl.int64).to(tl.int32) * 0x3C79AC49
     mixed = (label ^ (label >> 32)).to(tl.int32) * 0x2545F491 + levels + cells
     mixed = (mixed ^ (mixed >> 15)) * 0x2C1B3C6D
     return (mixed ^ (mixed >> 13)) & (grid.num_buckets - 1)

@@ -8,7 +8,8 @@ Each pick depends on all before it, but only the best few boxes can be picked ne
 2. One program runs soft NMS on all candidates, in registers, for as long as the best of them beats every bound.
 
 So picks and products come in the same order as on the CPU, and give the same bits. Scores are held as their sort keys,
-and a box that is picked or dropped gets the largest key, `removed`.
+and a box that is picked or dropped gets the largest key, `removed`. Decay raises a negative score, so among those
+no bound is below 0, and a round makes only one pick.
 
 The number of rounds depends on the data, so one launch runs them all. Its programs take *tasks* by an atomic ticket:
 each round's partitions, and then its picks. A task waits only for earlier ones, which are running or done, so nothing
@@ -37,7 +38,7 @@ _WARPS = 4
 _FINISHED = tl.constexpr(2**30)  # more tasks than any call has
 
 
-class Decay(NamedTuple):
+class DecayRule(NamedTuple):
     parameter: Any  # sigma if Gaussian, and otherwise the IoU threshold
     min_score: Any
     is_gaussian: Any
@@ -49,7 +50,8 @@ class SoftState(NamedTuple):
     candidates_ptr: Any  # (partitions, candidates): their indices, or `length`
     bound_keys_ptr: Any  # (partitions,)
     bound_indices_ptr: Any  # (partitions,): lower indices beat a bound at the same key
-    progress_ptr: Any  # (4,): the next ticket, the tasks that are done, and the range of the last round's picks
+    tasks_ptr: Any  # (2,): the next ticket, and how many tasks are done
+    last_picks_ptr: Any  # (2,): the number of the last round's first pick, and of the one after its last
     indices_ptr: Any  # (length,): the picks, padded with -1
     scores_ptr: Any  # (length,): their decayed scores, padded with 0
     count_ptr: Any  # ()
@@ -60,7 +62,7 @@ class SoftState(NamedTuple):
 
 def soft_nms(options: SoftOptions, recipe: Recipe, x: Inputs[Buffer], out: SoftOutputs[Buffer]) -> None:
     length, is_gaussian = x.boxes.shape[0], options.method == "gaussian"
-    decay = Decay(
+    decay = DecayRule(
         Scalar(options.sigma if is_gaussian else options.iou_threshold, x.boxes.dtype),
         Scalar(-math.inf if options.score_threshold is None else options.score_threshold, x.scores.dtype),
         Constant(is_gaussian),
@@ -71,7 +73,8 @@ def soft_nms(options: SoftOptions, recipe: Recipe, x: Inputs[Buffer], out: SoftO
         recipe.allocate((_PARTITIONS, _CANDIDATES), "int32"),
         recipe.allocate((_PARTITIONS,), key_type(x.scores)),
         recipe.allocate((_PARTITIONS,), "int32"),
-        recipe.allocate((4,), "int32"),
+        recipe.allocate((2,), "int32"),
+        recipe.allocate((2,), "int32"),
         *out,
         length,
         Constant(_PARTITIONS),
@@ -86,7 +89,7 @@ def soft_nms(options: SoftOptions, recipe: Recipe, x: Inputs[Buffer], out: SoftO
 
 
 @jit
-def soft_nms_start_kernel(scores: StridedRows, decay: Decay, state: SoftState, BLOCK: tl.constexpr) -> None:
+def soft_nms_start_kernel(scores: StridedRows, decay: DecayRule, state: SoftState, BLOCK: tl.constexpr) -> None:
     """One program turns a block of scores into keys, and pads the results."""
     pdl_wait()
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -96,16 +99,17 @@ def soft_nms_start_kernel(scores: StridedRows, decay: Decay, state: SoftState, B
     tl.store(state.keys_ptr + index, tl.where(score < decay.min_score, max_key(keys), keys), mask)
     tl.store(state.indices_ptr + index, -1, mask)
     tl.store(state.scores_ptr + index, 0.0, mask)
-    tl.store(state.progress_ptr + index, 0, index < 4)
+    tl.store(state.tasks_ptr + index, 0, index < 2)
+    tl.store(state.last_picks_ptr + index, 0, index < 2)
 
 
 @jit
 def soft_nms_rounds_kernel(
-    boxes: StridedRows, decay: Decay, state: SoftState, limit: tl.tensor, BLOCK: tl.constexpr
+    boxes: StridedRows, decay: DecayRule, state: SoftState, limit: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Each program does one task after another, until there are `limit` picks or no box is left."""
     pdl_wait()
-    ticket_ptr, done_ptr = state.progress_ptr, state.progress_ptr + 1
+    ticket_ptr, done_ptr = state.tasks_ptr, state.tasks_ptr + 1
     done = tl.zeros((), tl.int32)
     while done < _FINISHED:
         ticket = tl.atomic_add(ticket_ptr, 1, sem="relaxed")
@@ -127,10 +131,10 @@ def soft_nms_rounds_kernel(
 
 @jit
 def _decay_partition(
-    boxes: StridedRows, decay: Decay, state: SoftState, partition: tl.tensor, BLOCK: tl.constexpr
+    boxes: StridedRows, decay: DecayRule, state: SoftState, partition: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """A partition has one in every `partitions` boxes, so that sorted scores are shared out evenly too."""
-    first_pick, stop_pick = tl.load(state.progress_ptr + 2), tl.load(state.progress_ptr + 3)
+    first_pick, stop_pick = tl.load(state.last_picks_ptr), tl.load(state.last_picks_ptr + 1)
     for start in range(partition, state.length, state.partitions * BLOCK):
         index = start + state.partitions * tl.arange(0, BLOCK)
         mask = index < state.length
@@ -180,7 +184,7 @@ def _next_best(
 
 
 @jit
-def _pick_candidates(boxes: StridedRows, decay: Decay, state: SoftState, limit: tl.tensor) -> tl.tensor:
+def _pick_candidates(boxes: StridedRows, decay: DecayRule, state: SoftState, limit: tl.tensor) -> tl.tensor:
     """Returns whether this was the last round. The first pick is the best of all boxes, whatever the bounds."""
     partition = tl.arange(0, state.partitions)
     bounds = tl.load(state.bound_keys_ptr + partition), tl.load(state.bound_indices_ptr + partition)
@@ -188,7 +192,7 @@ def _pick_candidates(boxes: StridedRows, decay: Decay, state: SoftState, limit: 
     index = tl.load(state.candidates_ptr + tl.arange(0, state.partitions * state.candidates))
     own, keys = _load_boxes(boxes, state, index), _load_keys(state, index)
 
-    first_pick = tl.load(state.progress_ptr + 3)
+    first_pick = tl.load(state.last_picks_ptr + 1)
     picks, removed = first_pick, max_key(keys)
     key, pick = _best(state, keys, index)
     while (key != removed) & (picks < limit) & ((picks == first_pick) | _beats(key, pick, bound_key, bound_index)):
@@ -198,14 +202,14 @@ def _pick_candidates(boxes: StridedRows, decay: Decay, state: SoftState, limit: 
         keys = _decayed(decay, _load_boxes(boxes, state, pick), own, keys, index == pick)
         key, pick = _best(state, keys, index)
     tl.debug_barrier()  # all threads have read the last round's range
-    tl.store(state.progress_ptr + 2, first_pick)
-    tl.store(state.progress_ptr + 3, picks)
+    tl.store(state.last_picks_ptr, first_pick)
+    tl.store(state.last_picks_ptr + 1, picks)
     tl.store(state.count_ptr, picks)
     return (picks == limit) | (key == removed) & (bound_key == removed)
 
 
 @jit
-def _decayed(decay: Decay, picked: Box, boxes: Box, keys: tl.tensor, is_pick: tl.tensor) -> tl.tensor:
+def _decayed(decay: DecayRule, picked: Box, boxes: Box, keys: tl.tensor, is_pick: tl.tensor) -> tl.tensor:
     """The boxes' keys after one pick."""
     intersection = intersection_area(picked, boxes, decay.pixel_offset)
     union = box_area(picked, decay.pixel_offset) + box_area(boxes, decay.pixel_offset) - intersection
