@@ -10,12 +10,12 @@ from regionops.runtime.spec import Spec
 
 
 def _nms(kind: op.Greedy, setting: Setting) -> Calls:
-    for options in _options(kind, None):
+    for options in _options(kind, None) + _options(kind, BOXES):
         yield kind.plain, options, _inputs(kind, setting)
 
 
 def _batched_nms(kind: op.Greedy, setting: Setting) -> Calls:
-    for options in _options(kind, None):
+    for options in _options(kind, None) + _options(kind, BOXES):
         yield kind.batched, options, shapes.BatchedInputs(*_inputs(kind, setting), Spec((BOXES,), "int64"))
 
 

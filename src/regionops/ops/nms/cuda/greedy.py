@@ -223,7 +223,7 @@ def nms_decide_kernel(
             tl.atomic_xchg(states_ptr + word, make_state(decided, kept), sem="relaxed")
 
         ranks = (chunk.first_word + word) * WORD + bits
-        if grid.num_buckets:
+        if grid.is_possible and grid.num_buckets > 0:
             add_to_grid(boxes, grid, image, ranks, unpack_bits(kept))
 
         # This word's results follow those of all earlier words, so wait until their number is known.

@@ -21,7 +21,7 @@ from regionops.ops.nms.search_limits import MARGIN, MIN_EXTENT, rotated_limits, 
 from regionops.ops.nms.shapes import GreedyOptions, RotatedOptions
 from regionops.runtime.cuda.clearing import clear
 from regionops.runtime.cuda.language import find_ranks, jit, pdl_wait
-from regionops.runtime.cuda.recipe import Recipe, Scalar
+from regionops.runtime.cuda.recipe import Constant, Recipe, Scalar
 from regionops.runtime.spec import ceil_divide, next_power_of_two
 
 # H200, clustered boxes: the grid saves a fifth of the kernels' time at 30,000 boxes, and nine tenths at a million.
@@ -67,6 +67,7 @@ class KeptGrid(NamedTuple):
     ranks_ptr: Any  # (B, capacity): their ranks
     num_buckets: Any  # a power of two, or 0 if the call has no grid
     scale: GridScale
+    is_possible: Any  # a constant, so that calls with a small `max_output` pay nothing for the grid
 
 
 def make_grid(recipe: Recipe, options: GreedyOptions, boxes: SortedBoxes, limit: int) -> KeptGrid:
@@ -87,6 +88,7 @@ def make_grid(recipe: Recipe, options: GreedyOptions, boxes: SortedBoxes, limit:
         recipe.allocate((images, capacity), "int32"),
         num_buckets,
         scale,
+        Constant(may_keep_many),
     )
     if is_used:
         clear(recipe, counters)
@@ -123,7 +125,7 @@ def search_grid(
 
 @jit
 def has_grid(grid: KeptGrid, image: tl.tensor) -> tl.tensor:
-    return tl.load(grid.misfits_ptr + image, grid.num_buckets > 0, 1) == 0
+    return grid.is_possible and tl.load(grid.misfits_ptr + image, grid.num_buckets > 0, 1) == 0
 
 
 @jit
