@@ -52,6 +52,7 @@ nav:
       - Command line: docs/cli.md
       - Numerics and limits: docs/numerics.md
       - Performance: docs/performance.md
+      - Benchmark results: docs/results/README.md
       - Changelog: CHANGELOG.md
   - Development:
       - Contributing: CONTRIBUTING.md
