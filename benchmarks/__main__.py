@@ -11,26 +11,20 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
-    attention,
     chart,
-    convolution,
     detectors,
     first_calls,
     frameworks,
     growth,
     measure,
-    overlap,
-    pooling,
     portable,
-    position_sensitive,
     report,
-    selection,
     stages,
     sweep,
     transformers_models,
 )
+from benchmarks.suites import SUITES
 
-SUITES = (pooling, position_sensitive, convolution, attention, selection, overlap)
 SECTIONS = {
     "first-calls": first_calls.tables,
     "frameworks": frameworks.tables,

@@ -29,8 +29,6 @@ _BAR_HEIGHT = 0.4
 
 def draw(folder: Path) -> None:
     devices = [folder / device for device in DEVICES if (folder / device / "operators.csv").exists()]
-    if not devices:
-        return
     figure = Figure((2 + 4.5 * len(devices), 5.4), layout="constrained")
     panels = figure.subplots(1, len(devices), sharey=True, squeeze=False)[0]
     for axes, results in zip(panels, devices, strict=True):

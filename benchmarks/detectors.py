@@ -53,13 +53,8 @@ OUTPUTS = {
 
 def tables(device: str) -> Iterator[report.Table]:
     effort = EFFORTS[device]
-    half = torch.float16 if device == "cuda" else torch.bfloat16
-    half_name = str(half).removeprefix("torch.")
     batch = f"{effort.images} of {effort.size[0]}×{effort.size[1]}"
-    precisions = {"float32": None, f"autocast, {half_name}": half}
-    if device == "cpu" and (slowdown := _convolution_time(half) / _convolution_time(torch.float32)) > 2:
-        print(f"Autocast is left out: {half_name} convolutions take {slowdown:.0f}× as long here.", file=sys.stderr)
-        precisions = {"float32": None}
+    precisions = _precisions(torch.float16 if device == "cuda" else torch.bfloat16, device)
 
     rows = []
     with _default_convolutions():
@@ -74,6 +69,15 @@ def tables(device: str) -> Iterator[report.Table]:
     header = ["Model", "Images", "Step", "Precision", "torchvision (ms)", "Patched (ms)", "Speed-up"]
     header += ["In the operators (ms)", "In the patched operators (ms)", "Speed-up of the operators"]
     yield report.Table("detectors", header, rows)
+
+
+def _precisions(half: torch.dtype, device: str) -> dict[str, torch.dtype | None]:
+    """Each precision to time, with its autocast type."""
+    name = str(half).removeprefix("torch.")
+    if device == "cpu" and (slowdown := _convolution_time(half) / _convolution_time(torch.float32)) > 2:
+        print(f"Autocast is left out: {name} convolutions take {slowdown:.0f}× as long here.", file=sys.stderr)
+        return {"float32": None}
+    return {"float32": None, f"autocast, {name}": half}
 
 
 @contextlib.contextmanager
@@ -209,7 +213,7 @@ def _compare(
 
     def cells(steps: slice) -> list[str]:
         theirs, ours = (_typical(times[is_patched][steps]) for is_patched in (False, True))
-        return [_milliseconds(theirs), _milliseconds(ours), f"{theirs / ours:.2f}"] if ours else [""] * 3
+        return [report.figure(theirs, 1e3), report.figure(ours, 1e3), f"{theirs / ours:.2f}"] if ours else [""] * 3
 
     return [*cells(slice(effort.warm_up_steps, first_clocked)), *cells(slice(first_clocked, None))]
 
@@ -217,10 +221,6 @@ def _compare(
 def _typical(times: list[float]) -> float:
     """Whoever goes first pays for what PyTorch prepares for a new shape, so each order has a median of its own."""
     return (statistics.median(times[::2]) + statistics.median(times[1::2])) / 2
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
 @contextlib.contextmanager

@@ -8,14 +8,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
-from benchmarks import attention, convolution, overlap, pooling, position_sensitive, selection
 from benchmarks.report import Table
+from benchmarks.suites import SUITES
 
-ARGUMENTS = {
-    operator: arguments
-    for suite in (pooling, position_sensitive, convolution, attention, selection, overlap)
-    for operator, arguments in suite.FIRST_CALLS.items()
-}
+ARGUMENTS = {operator: arguments for suite in SUITES for operator, arguments in suite.FIRST_CALLS.items()}
 
 
 def tables(device: str) -> Iterator[Table]:

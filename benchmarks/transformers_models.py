@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import report
-from benchmarks.detectors import _convolution_time, _default_convolutions, _milliseconds, _timed, _typical
+from benchmarks.detectors import _default_convolutions, _precisions, _timed, _typical
 from regionops.compat.transformers import patch, unpatch
 
 
@@ -31,10 +31,7 @@ def tables(device: str) -> Iterator[report.Table]:
         return
     effort = EFFORTS[device]
     batch = f"{effort.images} of {effort.size[0]}×{effort.size[1]}"
-    precisions = {"float32": None, "autocast, bfloat16": torch.bfloat16}
-    if device == "cpu" and (slowdown := _convolution_time(torch.bfloat16) / _convolution_time(torch.float32)) > 2:
-        print(f"Autocast is left out: bfloat16 convolutions take {slowdown:.0f}× as long here.", file=sys.stderr)
-        precisions = {"float32": None}
+    precisions = _precisions(torch.bfloat16, device)
 
     rows = []
     with _default_convolutions():
@@ -140,8 +137,8 @@ def _compare(name: str, step: Step, dtype: torch.dtype | None, effort: Effort, d
     unpatch()
     theirs, ours = (_typical(times[is_patched][effort.warm_up_steps :]) for is_patched in (False, True))
     return [
-        _milliseconds(theirs),
-        _milliseconds(ours),
+        report.figure(theirs, 1e3),
+        report.figure(ours, 1e3),
         f"{theirs / ours:.2f}",
         *(peaks[each] for each in sorted(peaks)),
     ]

@@ -1,6 +1,6 @@
 """detectron2's compiled module `detectron2._C`. As with the original, importing it registers `torch.ops.detectron2`."""
 
-import regionops
+from regionops.compat._compiler import get_compiler_version
 from regionops.compat._deform_conv_ext import (
     deform_conv_backward_input,
     deform_conv_forward,
@@ -36,11 +36,6 @@ __all__ = [
 if not _library.load_build():
     __all__ += ["COCOevalAccumulate", "COCOevalEvaluateImages", "InstanceAnnotation"]
 _library.register()
-
-
-def get_compiler_version() -> str:
-    """What detectron2 logs as the compiler of its extension."""
-    return f"none (regionops {regionops.__version__})"
 
 
 def get_cuda_version() -> str:

@@ -3,6 +3,7 @@
 mmcv's own Python calls these. Those that return nothing write into the tensors that the caller has made for them.
 """
 
+from regionops.compat._compiler import get_compiler_version
 from regionops.compat._deform_conv_ext import (
     deform_conv_backward_input,
     deform_conv_backward_parameters,
@@ -17,7 +18,7 @@ from regionops.compat.mmcv._carafe import carafe_backward, carafe_forward, caraf
 from regionops.compat.mmcv._deform_roi_pool import deform_roi_pool_backward, deform_roi_pool_forward
 from regionops.compat.mmcv._feature_align import rotated_feature_align_backward, rotated_feature_align_forward
 from regionops.compat.mmcv._focal_loss import sigmoid_focal_loss_backward, sigmoid_focal_loss_forward
-from regionops.compat.mmcv._info import get_compiler_version, get_compiling_cuda_version
+from regionops.compat.mmcv._info import get_compiling_cuda_version
 from regionops.compat.mmcv._masked_conv import masked_col2im_forward, masked_im2col_forward
 from regionops.compat.mmcv._nms import nms, nms_match, nms_rotated, softnms
 from regionops.compat.mmcv._prroi_pool import prroi_pool_backward, prroi_pool_coor_backward, prroi_pool_forward
